@@ -11,3 +11,8 @@ def test_the_examples_of_the_page_run_in_order(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_recording_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page("docs/recording.md")
