@@ -27,6 +27,7 @@ class JournalFile:
         self._name = str(self.path)
         self._fd = os.open(self.path, os.O_RDONLY)
         self.close = weakref.finalize(self, os.close, self._fd)
+        self.close.atexit = False  # A spooling producer still reads its journal while it flushes at exit.
         status = os.fstat(self._fd)
         self._inode = status.st_ino
         self.journal = Journal(str(self.path), self._opening(status.st_size))
