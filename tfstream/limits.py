@@ -19,5 +19,6 @@ KEY_BYTES = 1024
 STREAMS = 1024  # of one daemon
 PRODUCERS = 10_000  # connected to one daemon
 REMEMBERED_PRODUCERS = 16_384  # of one stream, and as many forwarders
+REMEMBERED_TERMS = 16_384  # of one stream: the times that a writer has opened it
 NAMED_READERS = 1024  # of one stream
 POSITION_BYTES = 64 * KIB

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from tests.support import REPOSITORY
+from tests.support import REPOSITORY, run_page
 
 
 def test_the_examples_of_the_page_run_in_order(tmp_path):

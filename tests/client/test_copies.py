@@ -84,3 +84,17 @@ def test_a_mark_is_stored_wherever_a_shard_ends(tmp_path, shard_bytes):
         sequencer.offer(Seat(other, 0, 0, sequencer), 0, 8, 1, bytes(64))
         writer.append([job.piece for job in sequencer.encode()], shard_bytes)
         assert writer.journal.producers.marks == {marked: b"mark"}
+
+
+@pytest.mark.parametrize("others", [[7, 7, -1], [1, 2, -1], [1, 2, -1, 4]])
+def test_a_cloned_spool_is_refused_and_kept_however_its_samples_end(daemon, tmp_path, others):
+    with Producer(daemon.ingest, "s", spool=tmp_path / "a") as producer:
+        producer.send({"n": 0})
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    put(tmp_path / "b", others)
+    with Producer(daemon.ingest, "s", spool=tmp_path / "a") as producer:
+        producer.send_batch({"n": np.array([1, 2, -1])})
+    with pytest.raises(tfstream.CorruptionError, match="restored or copied"):
+        Producer(daemon.ingest, "s", spool=tmp_path / "b").close()
+    assert numbers(tmp_path / "b")[-len(others) :] == others
+    assert numbers(daemon.root) == [0, 1, 2, -1]

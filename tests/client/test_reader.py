@@ -97,26 +97,27 @@ def test_a_datetime_starts_at_the_first_sample_stored_since(place):
         next(future)
 
 
-def test_a_datetime_that_retention_may_have_passed_is_logged(place, caplog, tmp_path):
-    def warnings(work):
-        caplog.clear()
-        work()
-        return caplog.text.count("retention has deleted all before it")
-
+def test_a_datetime_among_deleted_samples_is_a_gap(place, tmp_path):
     place.retain()
-    before = datetime.now(timezone.utc)
-    place.count(10)
-    assert warnings(lambda: next(place.reader(start=before))) == 0
-    place.count(600)
-    time.sleep(0.01)
-    between = datetime.now(timezone.utc)
-    place.count(1)
+    moments = []
+    for _ in range(60):
+        moments.append(datetime.now(timezone.utc))
+        place.count(10)
+        time.sleep(0.002)
     first = place.settled_first()
-    assert warnings(lambda: next(place.reader(start=between))) == 0
-    assert warnings(lambda: list(place.reader(start=before, follow=False, shuffle=1))) == 1
-    assert warnings(lambda: next(place.reader(start=before))) == 1
-    assert f"starts at offset {first}," in caplog.text
-    assert warnings(lambda: tfstream.datasets.export(place.source, place.stream, tmp_path / "out", start=before)) == 1
+    assert first > 10
+    for moment, offset in zip(moments, range(0, 600, 10), strict=True):
+        if offset >= first:
+            assert next(place.reader(start=moment)).offsets[0] == offset
+            continue
+        with pytest.raises(tfstream.ExpiredError, match="stored since") as raised:
+            next(place.reader(start=moment))
+        assert raised.value.stop == first
+    with pytest.raises(tfstream.ExpiredError):
+        list(place.reader(start=moments[0], follow=False, shuffle=1))
+    with pytest.raises(tfstream.ExpiredError):
+        tfstream.datasets.export(place.source, place.stream, tmp_path / "out", start=moments[0])
+    assert numbers(place.reader(start=moments[0], follow=False, on_gap="skip")) == list(range(first, 600))
 
 
 def test_fields_choose_keys_and_groups(place):

@@ -105,9 +105,9 @@ def test_a_read_of_a_root_is_whole_or_names_the_gap(stored, tmp_path, kind, dele
 
 
 @every_case
-def test_a_time_in_a_root_never_passes_over_a_sample_that_is_left(stored, tmp_path, deleted, warm):
+def test_a_time_in_a_root_is_its_offset_or_the_start_of_the_gap(stored, tmp_path, deleted, warm):
     found = set(outcomes(stored, tmp_path, lambda view: view.offset_at(stored.moments[20]), deleted, warm))
-    assert found == {20, max(20, deleted * 20)}
+    assert found == ({20} if deleted == 1 else {20, 0})
 
 
 @every_case

@@ -293,15 +293,18 @@ class Feed:
     def offset_at(self, when: datetime) -> int:
         return self.source.offset_at(max(0, min(round(when.timestamp() * 1e6) * 1000, 2**63 - 1)))
 
-    def report_late_start(self, when: datetime, offset: int) -> None:
-        """The times of deleted samples are gone with them, so it is not known whether any came after `when`."""
-        state = self.source.state
-        if state is not None and 0 < offset <= state.first:
-            log.warning(
-                "tfstream: %s starts at offset %d, and retention has deleted all before it. "
-                "Samples that were stored since %s may be among those",
-                *(self, offset, when),
+    def start_at(self, when: datetime) -> int:
+        """As `offset_at`, but raises `ExpiredError` if retention has deleted a sample that was stored since `when`."""
+        offset = self.offset_at(when)
+        first = self.source.state.first if self.source.state else 0
+        if offset < first:
+            raise ExpiredError(
+                f"{self}: retention has deleted the offsets below {first}, and some of them were stored since {when}. "
+                "Start at that offset, or at a later time",
+                offset,
+                first,
             )
+        return offset
 
     def gap(self, error: ExpiredError) -> tuple[int, int]:
         """The offsets that `error` shows to be gone. They start at 0 if it was retention that took them."""

@@ -2,12 +2,12 @@
 
 The source's identity is the producer's id, and its offsets are the samples' numbers. So the target itself knows where
 to go on, and what it has already. A source that was restored or copied gives its next offsets to other samples. To
-notice that, each message is marked with the offset and the CRC of its last record, and the target keeps the last mark.
+notice that, each message is marked with the offset, the CRC and the term of its last record, and the target keeps the
+last mark. The term stands for the whole history up to that record: see `store/terms.py`.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import struct
 import time
@@ -36,7 +36,7 @@ log = logging.getLogger("tfstream")
 _BUFFER_BYTES = 32 * limits.MIB
 _SAVE_SECONDS = 1.0
 _NEVER = 1 << 62
-_MARK = struct.Struct("<Q4s")
+_MARK = struct.Struct("<Q4sI")
 
 
 class Forwarder:
@@ -124,18 +124,23 @@ class Forwarder:
 
     def _check_past(self, welcome: pb.Welcome) -> None:
         """Raises if the samples that the target has under this source's name are not this source's."""
-        count, mark = max(self.outbox.confirmed, welcome.expected), welcome.mark
-        offset = _MARK.unpack(mark)[0] if len(mark) == _MARK.size else -1
+        count = max(self.outbox.confirmed, welcome.expected)
         state = self._source.refresh() or self._source.state
-        same = state is not None and count <= state.end
-        if same and offset >= 0:
-            with contextlib.suppress(ExpiredError):
-                same = _mark(offset, self._source.take(np.array([offset]))) == mark
-        if not same:
+        if state is None or count > state.end or (welcome.mark and not self._fits(welcome.mark, state)):
             raise CorruptionError(
                 f"the target has {count} samples of this source, which has fewer or others. Was the source "
                 "restored or copied? Read what is new in it with a Reader, and send that with a Producer"
             )
+
+    def _fits(self, mark: bytes, state: StreamState) -> bool:
+        """Whether the source has the record that the target has marked. A stored mark may end before its term."""
+        offset, crc, term = _MARK.unpack(mark.ljust(_MARK.size, b"\0"))
+        if offset >= state.end or (len(mark) == _MARK.size and state.terms.contradict(offset + 1, term)):
+            return False
+        try:
+            return _last_crc(self._source.take(np.array([offset]))) == bytes(crc)
+        except ExpiredError:
+            return True
 
     def _copy(self, decoder: Decoder, start: int, stop: int, wait: float) -> None:
         outbox = self.outbox
@@ -159,15 +164,14 @@ class Forwarder:
         done = 0
         for part in rows.split(outbox.message_bytes, outbox.welcome.message_samples):
             done += part.count
-            mark = _mark(start + done - 1, records.slice(0, done))
+            mark = _MARK.pack(start + done - 1, _last_crc(records.slice(0, done)), state.terms.before(start + done))
             outbox.add([part.data], part.count, self._fields, skipped=self._skipped, mark=mark)
             self._skipped = 0
         self.channel.pump()
 
 
-def _mark(offset: int, records: Records) -> bytes:
-    """Of the last of `records`, which has this offset."""
-    return _MARK.pack(offset, records.data[-FOOT.size :].tobytes())
+def _last_crc(records: Records) -> bytes:
+    return records.data[-FOOT.size :].tobytes()
 
 
 def forward(

@@ -7,11 +7,12 @@ source, any order of a list of sources, and any number of ranks, workers or batc
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfstream.client.arguments import integer
 from tfstream.errors import BadArgument
+from tfstream.store.state import StreamState
 
 VERSION = 1
 
@@ -28,6 +29,7 @@ class Position:
     done: int = 0  # samples of a shuffled pass
     owner: list[int] | None = None  # rank, world size, batch size and workers, if it holds for those alone
     window: list[int] | None = None  # of a shuffled pass that keeps to a few places: a run's samples, and the runs
+    terms: dict[str, int] = field(default_factory=dict)  # of the sample before each of `offsets`: see store/terms.py
 
     def dump(self) -> dict[str, Any]:
         value = {
@@ -37,6 +39,8 @@ class Position:
             "starts": self.starts.copy(),
             "offsets": self.offsets.copy(),
         }
+        if self.terms:
+            value["terms"] = self.terms.copy()
         if self.shuffle is not None:
             value["shuffle"], value["done"] = self.shuffle, self.done
         if self.owner:
@@ -60,12 +64,29 @@ class Position:
                 integer("done", value.get("done", 0)),
                 [integer("owner", n) for n in value.get("owner", ())] or None,
                 [integer("window", n, 1, 2**30) for n in value.get("window", ())] or None,
+                {str(identity): integer("term", term) for identity, term in value.get("terms", {}).items()},
             )
             if version == VERSION and position._consistent():
                 return position
         except (LookupError, TypeError, AttributeError, BadArgument):
             pass
         raise BadArgument(f"{value!r:.200} is not a position. Pass the `.position` of a Reader's batch, unchanged")
+
+    def reach(self, state: StreamState, offset: int) -> None:
+        """Sets this position's offset in a stream, and notes which history of that stream it lies in."""
+        identity = state.identity.hex()
+        self.offsets[identity] = offset
+        if offset <= state.end:
+            self.terms[identity] = state.terms.before(offset)
+        else:
+            self.terms.pop(identity, None)
+
+    def part(self, identity: str) -> Position:
+        """What a position in order says about one stream."""
+        starts, offsets, terms = (
+            {identity: each[identity]} if identity in each else {} for each in (self.starts, self.offsets, self.terms)
+        )
+        return replace(self, starts=starts, offsets=offsets, terms=terms)
 
     def _consistent(self) -> bool:
         if self.window is not None and len(self.window) != 2:

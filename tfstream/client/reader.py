@@ -139,8 +139,7 @@ class Reader:
             return False
         start, offset = whole.starts[identity], whole.offsets[identity]
         if whole.shuffle is None:
-            own = Position(whole.stream, whole.epoch, {identity: start}, {identity: offset}, owner=whole.owner)
-            feed.source.commit(name, offset, own.dump())
+            feed.source.commit(name, offset, whole.part(identity).dump())
         else:
             over = whole.done == sum(whole.offsets.values()) - sum(whole.starts.values())
             feed.source.commit(name, offset if over else start, whole.dump())

@@ -20,6 +20,7 @@ from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.store.folder import check_name
 from tfstream.store.state import STEP, Shard, StreamState
+from tfstream.store.terms import Terms
 from tfstream.tfrecord.framing import Records
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
@@ -106,10 +107,14 @@ class RemoteSource:
     def _read(self, start: int, stop: int, keys: Sequence[str] | None, held: float) -> pb.Request:
         return self._request(read=pb.Read(start=start, stop=min(stop, 1 << 63), keys=keys, wait_ms=round(held * 1000)))
 
+    @property
+    def _terms(self) -> Terms:
+        return Terms() if self.state is None else self.state.terms
+
     def _request(self, **kind: Any) -> pb.Request:
         state = self.state
         identity, fields = (state.identity, len(state.schema)) if state else (b"", 0)
-        return pb.Request(stream=self._stream, identity=identity, fields=fields, **kind)
+        return pb.Request(stream=self._stream, identity=identity, fields=fields, terms=self._terms.digest, **kind)
 
     def _call(self, request: pb.Request, body: bytes = b"", held: float = 0.0) -> tuple[pb.Reply, Buffer]:
         reply, data = self._caller.call(request, body, held)
@@ -120,5 +125,11 @@ class RemoteSource:
                     f"{self._stream} ends at {told.end}, but had {known.end} samples. Was its root restored?"
                 )
             schema = known.schema if known and not told.schema else document.loads(told.schema)
-            self.state = StreamState(told.identity, schema, told.first, told.end, told.finished)
+            terms = Terms(told.terms.table) if told.HasField("terms") else self._terms
+            state = StreamState(told.identity, schema, told.first, told.end, told.finished, terms)
+            if known is not None and not state.continues(known):
+                raise StorageError(
+                    f"{self._stream} has other samples below offset {known.end} than it had. Was its root restored?"
+                )
+            self.state = state
         return reply, data

@@ -16,7 +16,7 @@ from tfstream.client.feeds import Feed, Feeds
 from tfstream.client.passes import NO_END, Block, InOrder, Share, Shuffled, window_for
 from tfstream.client.position import Position
 from tfstream.client.waiting import Wait, log
-from tfstream.errors import BadArgument, StorageError, Timeout
+from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
 from tfstream.store.state import StreamState
 
 _AGREE = "Give every rank the same offset or position, or use the torch adapter, which agrees it for them"
@@ -36,6 +36,12 @@ class Leg:
         self.resumed: Position | None = None
         self.walk: InOrder | None = None
 
+    @property
+    def state(self) -> StreamState:
+        """The stream as it was last seen. Only for a leg that has an `identity`."""
+        assert self.feed.state is not None
+        return self.feed.state
+
 
 class Route:
     def __init__(
@@ -48,7 +54,7 @@ class Route:
         self._legs = [Leg(*parts) for parts in zip(feeds, starts, stops, strict=True)]
         self._open = list(self._legs)  # those not yet read to their end, the next one first
         self._position = Position(feeds.stream, shuffle=seed)
-        self._identity = ""
+        self._last = self._legs[0]  # the leg that gave the last block
         self._shuffled: Shuffled | None = None
         self._strict: bool | None = None
         self._turn = 0
@@ -65,13 +71,14 @@ class Route:
             if seed is None:  # sources that are down keep their place
                 self._position.starts.update(self._given.starts)
                 self._position.offsets.update(self._given.offsets)
+                self._position.terms.update(self._given.terms)
         if not follow or "latest" in words or seed is not None:
             self._fix_all(0.0)
 
     def position_at(self, mark: int) -> dict[str, Any]:
         """The position after a batch of the last block."""
         if self._shuffled is None:
-            self._position.offsets[self._identity] = mark
+            self._position.reach(self._last.state, mark)
         else:
             self._position.done = mark
         return self._position.dump()
@@ -155,7 +162,7 @@ class Route:
         leg.walk = InOrder(self._feeds, leg.feed, self._share, start, leg.stop, leg.floating)
         self._position.epoch = self.pass_number()
         self._position.starts[leg.identity] = leg.origin
-        self._position.offsets[leg.identity] = start
+        self._position.reach(leg.state, start)
         return leg.walk
 
     def _advance_leg(self, leg: Leg, wait: float) -> Block | None:
@@ -168,9 +175,9 @@ class Route:
             block = walk.advance(wait)
         finally:
             self._turn = walk.turn
-        self._identity = leg.identity
+        self._last = leg
         if walk.done:
-            self._position.offsets[leg.identity] = walk.next
+            self._position.reach(leg.state, walk.next)
         return block
 
     def _advance_shuffled(self, wait: float) -> Block | None:
@@ -195,13 +202,15 @@ class Route:
         passes = [leg.resumed for leg in legs if leg.resumed and leg.resumed.shuffle is not None]
         if not passes:
             position.starts = {leg.identity: min(leg.start, leg.stop) for leg in legs}
-            position.offsets = {leg.identity: leg.stop for leg in legs}
+            for leg in legs:
+                position.reach(leg.state, leg.stop)
             position.window = window_for(self._ranges(position))
             return position
         resumed = max(passes, key=lambda one: (one.epoch, one.done))
         if not resumed.offsets.keys() <= {leg.identity for leg in legs}:
             raise StorageError(f"this shuffled pass covers a stream that is not among {self._feeds}. List its source")
         position.starts, position.offsets, position.window = resumed.starts, resumed.offsets, resumed.window
+        position.terms = resumed.terms
         position.done = resumed.done if resumed.epoch == position.epoch else 0
         return position
 
@@ -240,8 +249,9 @@ class Route:
                 starts.append(first)  # an offset, because the ranks' grid may lie past the stream's end
             elif leg.identity and self._seed is None:
                 epoch, owner = (leg.resumed.epoch, leg.resumed.owner) if leg.resumed else (0, None)
-                places = {leg.identity: leg.origin}, {leg.identity: leg.start}
-                starts.append(Position(self._feeds.stream, epoch, *places, owner=owner).dump())
+                position = Position(self._feeds.stream, epoch, {leg.identity: leg.origin}, owner=owner)
+                position.reach(leg.state, leg.start)
+                starts.append(position.dump())
             else:
                 starts.append(leg.start.dump() if isinstance(leg.start, Position) else leg.start)
         start = self._shuffled_start().dump() if self._seed is not None else starts if self._feeds.many else starts[0]
@@ -272,8 +282,8 @@ class Route:
             resumed = self._claim(leg, start, state)
             start = "earliest" if resumed is None else resumed.offsets[identity]
         if isinstance(start, datetime):
-            start = leg.feed.offset_at(start)
-            if start >= state.end and self._follow and not state.finished:
+            start = self._since(leg, start)
+            if start != "earliest" and start >= state.end and self._follow and not state.finished:
                 return False
         if start == "latest":
             start = leg.start = state.end
@@ -281,14 +291,22 @@ class Route:
         stop = start if shuffled else self._stop(leg, state)
         if self._seed is not None and stop > state.end:
             return False
-        if isinstance(leg.start, datetime):
-            leg.feed.report_late_start(leg.start, start)
         leg.floating = start == "earliest"
         leg.start, leg.stop = state.first if leg.floating else start, stop
         leg.origin = resumed.starts[identity] if resumed else leg.start
         leg.identity, leg.resumed, leg.fixed = identity, resumed, True
         self._check_found()
         return True
+
+    def _since(self, leg: Leg, when: datetime) -> int | str:
+        """The start that a time stands for."""
+        try:
+            return leg.feed.start_at(when)
+        except ExpiredError as error:
+            if not self._share.skips_gaps:
+                raise
+            log.warning("tfstream: skipping samples that are gone: %s", error)
+            return "earliest"
 
     def _fix_absent(self, leg: Leg) -> None:
         if isinstance(leg.start, Position) and not self._feeds.many:
@@ -329,6 +347,12 @@ class Route:
             raise StorageError(
                 f"this position is at offset {offset}, but {leg.feed} ends at {state.end}. "
                 "Was it restored from an older copy? Start from an offset instead"
+            )
+        term = position.terms.get(state.identity.hex())
+        if term is not None and state.terms.contradict(offset, term):
+            raise StorageError(
+                f"this position is at offset {offset}, but {leg.feed} has other samples below it than it had. "
+                "Was it restored from an older copy? Resume from an earlier position, or start from an offset"
             )
         return position
 

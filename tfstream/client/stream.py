@@ -86,8 +86,9 @@ class Stream:
         if parts and parts[0].keys() != parts[-1].keys():
             return self.read(start, stop)  # a field joined meanwhile
         batch = self._batch(parts, np.arange(start, max(start, stop), dtype=np.int64))
-        identity = state.identity.hex()
-        batch.position = Position(self._feeds.stream, 0, {identity: min(start, stop)}, {identity: stop}).dump()
+        position = Position(self._feeds.stream, starts={state.identity.hex(): min(start, stop)})
+        position.reach(state, stop)
+        batch.position = position.dump()
         return batch
 
     def take(self, offsets: npt.ArrayLike) -> Batch:

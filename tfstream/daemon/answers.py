@@ -54,7 +54,10 @@ def answer(view: History, request: pb.Request, kind: str, body: Buffer, max_byte
     elif kind == "positions":
         for name, (offset, position) in view.local.committed().items():
             reply.positions.add(name=name, offset=offset, json=json.dumps(position))
-    reply.state.CopyFrom(state_message(view.state or state, request.fields))
+    state = view.state or state
+    reply.state.CopyFrom(state_message(state, request.fields))
+    if request.terms and request.terms != state.terms.digest:
+        reply.state.terms.CopyFrom(pb.Terms(table=state.terms.table))
     return reply, data
 
 

@@ -74,10 +74,10 @@ class History:
 
     def offset_at(self, time_ns: int) -> int:
         offset = self.local.offset_at(time_ns)
-        if offset > self._local_first() or not self._reaches_back():
+        if offset >= self._local_first() or not self._reaches_back():
             return offset
         with self._archived(None) as archive:
-            return min(offset, archive.offset_at(time_ns))
+            return min(self._local_first(), archive.offset_at(time_ns))
 
     def shards(self, start: int, most: int) -> list[Shard]:
         newer = self.local.shards(start, most)

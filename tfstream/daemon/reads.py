@@ -191,6 +191,7 @@ class Reads:
                 asked.user,
                 request.identity,
                 request.fields,
+                request.terms,
                 asked.kind,
                 asked.until,
                 request.read.stop,

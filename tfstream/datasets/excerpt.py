@@ -39,15 +39,15 @@ class Excerpt:
         if state is None:
             raise self._feeds.missing()
         self.state = state
-        self.start = state.first if start is None else self._offset("start", start)
-        self.stop = state.end if stop is None else min(self._offset("stop", stop), state.end)
+        start = self.feed.start_at(start) if isinstance(start, datetime) else start
+        stop = self.feed.offset_at(stop) if isinstance(stop, datetime) else stop
+        self.start = state.first if start is None else integer("start", start)
+        self.stop = state.end if stop is None else min(integer("stop", stop), state.end)
         if self.start < state.first:
             message = f"{self.feed}: retention has deleted offsets {self.start} to {state.first}. Start there or later"
             raise ExpiredError(message, self.start, state.first)
         if self.start > self.stop:
             raise BadArgument(f"{self.feed}: start is {self.start}, which is past the end at {self.stop}")
-        if isinstance(start, datetime):
-            self.feed.report_late_start(start, self.start)
         self.lost = 0
 
     def __len__(self) -> int:
@@ -119,11 +119,6 @@ class Excerpt:
             yield first, steps
         if offset < stop:
             self._check_kept(offset)
-
-    def _offset(self, name: str, bound: int | datetime) -> int:
-        if isinstance(bound, datetime):
-            return self.feed.offset_at(bound)
-        return integer(name, bound)
 
     def _is_as_stored(self, shard: Shard) -> bool:
         stored = list(self.state.schema.fields)

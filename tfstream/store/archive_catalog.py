@@ -17,6 +17,7 @@ from tfstream.store.folder import JOURNAL, SEALED, check_name, file_name, is_nam
 from tfstream.store.journal import Journal
 from tfstream.store.state import StreamState
 from tfstream.store.summaries import Summaries, Summary
+from tfstream.store.terms import UNKNOWN
 from tfstream.tfrecord import framing
 
 _RELIST_SECONDS = 600.0  # after which it looks for what a lifecycle rule has deleted
@@ -115,6 +116,7 @@ class ArchiveCatalog:
         newest, last = files[firsts[-1], JOURNAL], None
         if known is not None and newest == self._newest:
             identity, schema, end, finished = known.identity, known.schema, known.end, known.finished
+            terms = known.terms
         else:
             opening = self._opening(newest)
             identity, schema, finished = opening.header.identity, opening.schema, opening.header.finished
@@ -123,18 +125,22 @@ class ArchiveCatalog:
             # A journal with no shard marks the end of a finished stream, or is the open one in a copy of a root.
             last = self._load(newest, identity) if (firsts[-1], SEALED) in files else None
             end = firsts[-1] if last is None else last[1].end
-        if known is not None and (identity != known.identity or end < known.end):
-            raise StorageError(f"{self.url} is no longer the stream that was being read. Was the archive replaced?")
+            terms = opening.terms
+            for first, term in () if last is None else last[1].terms.entries or [(firsts[-1], UNKNOWN)]:
+                terms = terms.extended(first, term)
         if known is not None and len(schema) <= len(known.schema):
             schema = known.schema  # the same object for as long as it is the same schema
         oldest = next((first for first in firsts if (first, SEALED) in files), firsts[-1])
+        state = StreamState(identity, schema, oldest, end, finished, terms)
+        if known is not None and not state.continues(known):
+            raise StorageError(f"{self.url} is no longer the stream that was being read. Was the archive replaced?")
         if any(files.get(key, entry) != entry for key, entry in self._files.items()):
             self._summaries = Summaries()
         if last is not None and known is None:
             self._summaries.add(last)
         self._files, self._newest, self.firsts = files, newest, firsts[firsts.index(oldest) :]
         self.stored_bytes = sum(entry.size for (_, suffix), entry in files.items() if suffix == SEALED)
-        self.state = StreamState(identity, schema, oldest, end, finished)
+        self.state = state
 
     def _opening(self, entry: Entry) -> Journal:
         """The journal with only its first two records read."""

@@ -100,16 +100,17 @@ class Catalog:
         newest = self.newest
         first = max(self.firsts[0], trusted.first) if trusted else self.firsts[0]
         identity, known = newest.header.identity, self.state
-        if known is not None and (identity != known.identity or newest.map.end < known.end):
-            raise StorageError(
-                f"{self.folder.path} is no longer the stream that was being read. Was its root emptied or restored?"
-            )
         schema, finished = (trusted.schema, trusted.finished) if trusted else (newest.schema, newest.header.finished)
         if known is not None and len(schema) <= len(known.schema):
             schema = known.schema  # the same object for as long as it is the same schema
+        state = StreamState(identity, schema, first, newest.map.end, finished, newest.terms)
+        if known is not None and not state.continues(known):
+            raise StorageError(
+                f"{self.folder.path} is no longer the stream that was being read. Was its root emptied or restored?"
+            )
         if trusted and newest.map.end < trusted.end:
             raise newest.damage(f"it ends at offset {newest.map.end}, but {trusted.end} samples were committed")
-        self.state = StreamState(identity, schema, first, newest.map.end, finished)
+        self.state = state
         if not trusted and not newest.complete:
             self._oldest = str(self.folder.file(first, JOURNAL))
         return self.state

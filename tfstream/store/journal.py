@@ -15,6 +15,7 @@ from tfstream.store import journal_pb2 as pb
 from tfstream.store.producers import ProducerTable
 from tfstream.store.shardmap import ShardMap
 from tfstream.store.state import STEP
+from tfstream.store.terms import Terms
 from tfstream.tfrecord import framing
 
 VERSION = 1
@@ -51,6 +52,7 @@ class Journal:
         self.size = len(text) + len(payload) + 2 * framing.OVERHEAD
         self.map = ShardMap(self.header.first)
         self.producers = ProducerTable(self.header)
+        self.terms = Terms(self.header.terms)
         self.started = self.ended = self.header.time
         self.complete = False
 
@@ -86,6 +88,7 @@ class Journal:
             if len(commit.steps) not in (0, (self.map.end - commit.first) * STEP.itemsize):
                 raise self.damage("a commit has the wrong number of steps")
             self.producers.apply(commit, self.map.end)
+            self.terms = self.terms.extended(commit.first, commit.term)
             self.ended = commit.time
         self.size += size
 
@@ -108,7 +111,7 @@ class Journal:
 
     def summary(self) -> pb.Entry:
         """The entry that completes this journal."""
-        entry = pb.Entry(size=1)
+        entry = pb.Entry(size=1, terms=self.terms.since(self.map.first).table)
         entry.summary.CopyFrom(
             pb.Summary(
                 identity=self.header.identity,
@@ -130,6 +133,7 @@ class Journal:
             first=self.map.end,
             time=self.ended,
             finished=self.header.finished,
+            terms=self.terms.table,
         )
         self.producers.carry(header)
         return header
@@ -155,6 +159,7 @@ def read_summary(name: str, size: int, read: Callable[[int, int], bytes]) -> tup
     if entry is None or not entry.HasField("summary"):
         raise CorruptionError(f"{name}, byte {size}: its summary is missing or damaged")
     shard_map = _map_of(entry.summary, name)
+    shard_map.terms = Terms(entry.terms)
     entry.summary.ClearField("runs")
     return pb.Summary.FromString(entry.summary.SerializeToString()), shard_map
 

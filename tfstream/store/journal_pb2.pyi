@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commit(_message.Message):
-    __slots__ = ["first", "joined", "marks", "numbers", "position", "producers", "runs", "steps", "time"]
+    __slots__ = ["first", "joined", "marks", "numbers", "position", "producers", "runs", "steps", "term", "time"]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     JOINED_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Commit(_message.Message):
     PRODUCERS_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     first: int
     joined: _containers.RepeatedCompositeFieldContainer[Producer]
@@ -24,27 +25,31 @@ class Commit(_message.Message):
     producers: _containers.RepeatedScalarFieldContainer[int]
     runs: Runs
     steps: bytes
+    term: int
     time: int
-    def __init__(self, first: _Optional[int] = ..., position: _Optional[int] = ..., time: _Optional[int] = ..., runs: _Optional[_Union[Runs, _Mapping]] = ..., joined: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., producers: _Optional[_Iterable[int]] = ..., numbers: _Optional[_Iterable[int]] = ..., steps: _Optional[bytes] = ..., marks: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, first: _Optional[int] = ..., position: _Optional[int] = ..., time: _Optional[int] = ..., runs: _Optional[_Union[Runs, _Mapping]] = ..., joined: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., producers: _Optional[_Iterable[int]] = ..., numbers: _Optional[_Iterable[int]] = ..., steps: _Optional[bytes] = ..., marks: _Optional[_Iterable[bytes]] = ..., term: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ["commit", "size", "summary"]
+    __slots__ = ["commit", "size", "summary", "terms"]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     commit: Commit
     size: int
     summary: Summary
-    def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., size: _Optional[int] = ...) -> None: ...
+    terms: bytes
+    def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., terms: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ["finished", "first", "forgotten_before", "forgotten_forwarders_before", "identity", "producers", "time", "version"]
+    __slots__ = ["finished", "first", "forgotten_before", "forgotten_forwarders_before", "identity", "producers", "terms", "time", "version"]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_BEFORE_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FORWARDERS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     PRODUCERS_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     finished: bool
@@ -53,9 +58,10 @@ class Header(_message.Message):
     forgotten_forwarders_before: int
     identity: bytes
     producers: _containers.RepeatedCompositeFieldContainer[Producer]
+    terms: bytes
     time: int
     version: int
-    def __init__(self, version: _Optional[int] = ..., identity: _Optional[bytes] = ..., first: _Optional[int] = ..., time: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., forgotten_before: _Optional[int] = ..., forgotten_forwarders_before: _Optional[int] = ..., finished: bool = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., identity: _Optional[bytes] = ..., first: _Optional[int] = ..., time: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., forgotten_before: _Optional[int] = ..., forgotten_forwarders_before: _Optional[int] = ..., finished: bool = ..., terms: _Optional[bytes] = ...) -> None: ...
 
 class Producer(_message.Message):
     __slots__ = ["end", "forwarder", "id", "mark", "number"]

@@ -32,6 +32,7 @@ from tfstream.store.owner import hand_over
 from tfstream.store.remains import Borrowed, JournalRemains, ShardRemains
 from tfstream.store.shardmap import ShardMap, as_runs
 from tfstream.store.state import STEP, step_keys
+from tfstream.store.terms import UNKNOWN
 from tfstream.tfrecord import framing, salvage
 from tfstream.tfrecord.codec import Decoder
 from tfstream.tfrecord.framing import Records
@@ -257,11 +258,14 @@ def _commits(made: Journal, old: JournalRemains, found: ShardRemains, data: memo
     """The shard's commits again, with their times. Each must be applied to `made` before the next is taken."""
     first, count = made.map.first, len(found.sizes)
     times = {commit.first - first: commit.time for commit in old.commits}
+    terms = {commit.first - first: commit.term for commit in old.commits}
+    ends = [commit.first - first + (sum(commit.runs.repeats) or len(commit.runs.sizes)) for commit in old.commits]
     steps = _steps(made.schema, found, data)
-    edges = sorted({0, count, *(start for start in times if start < count)})
+    edges = sorted({0, count, *(edge for edge in (*times, *ends) if edge < count)})
     for start, stop in itertools.pairwise(edges):
         commit = pb.Commit(first=first + start, position=made.map.size, time=max(made.ended, times.get(start, 0)))
         commit.runs.CopyFrom(journal.runs_of(*as_runs(found.sizes[start:stop])))
+        commit.term = terms.get(start, UNKNOWN)
         commit.steps = steps[start:stop].tobytes()
         yield pb.Entry(commit=commit)
 

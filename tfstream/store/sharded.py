@@ -110,7 +110,9 @@ class ShardedView(ABC):
                         catalog.firsts[:-1], time_ns, key=lambda f: catalog.summary_of(f)[0].ended
                     )
                     with closing(self._journal(catalog.firsts[place])) as file:
-                        return _first_since(time_ns, file, state.end)
+                        if file.journal.header.time < time_ns:  # the time of the last commit before this journal
+                            return _first_since(time_ns, file, state.end)
+                    return catalog.summary_of(catalog.firsts[place - 1])[1].end if place else 0
             except ExpiredError:
                 continue
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tfstream.schema.batch import Array
+from tfstream.store.terms import Terms
 
 
 def as_runs(sizes: Array) -> tuple[list[int], list[int]]:
@@ -26,6 +27,7 @@ class ShardMap:
         self.size = 0
         self.lost = 0
         self.inode = 0  # of the journal that a reader took it from
+        self.terms = Terms()  # of its records, if it was taken from a summary
         self._table = np.empty((3, 4), np.int64)  # for each run: its first offset, its position, its record size
         self._runs = 0
         self._last_size = -1

@@ -39,7 +39,10 @@ class Source(Protocol):
         """As `read`, but only the samples' episode fields (dtype `STEP`), and without touching the shards."""
 
     def offset_at(self, time_ns: int) -> int:
-        """The first offset that was committed at or after this time, or the end."""
+        """The first offset that was committed at or after this time, or the end.
+
+        If that sample is gone, its exact offset is gone with it. Then this is the start of the gap that it lies in.
+        """
 
     def shards(self, start: int = 0) -> list[Shard]:
         """The shards that hold offsets from `start` on, the open one too if it has any."""

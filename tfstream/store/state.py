@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from tfstream.schema.encodings import is_packed
 from tfstream.schema.schema import Schema
+from tfstream.store.terms import Terms
 
 STEP = np.dtype([("episode_id", "<i8"), ("step", "<i8"), ("is_last", "?")])
 """The copy of a sample's episode fields that the journal keeps."""
@@ -39,6 +40,13 @@ class StreamState:
     first: int
     end: int
     finished: bool
+    terms: Terms = field(default_factory=Terms)
+
+    def continues(self, earlier: StreamState) -> bool:
+        """False if this stream was emptied, replaced or restored from an older copy since it was in that state."""
+        if self.identity != earlier.identity or self.end < earlier.end:
+            return False
+        return self.terms == earlier.terms or not self.terms.contradict(earlier.end, earlier.terms.before(earlier.end))
 
 
 @dataclass(frozen=True)

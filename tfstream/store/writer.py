@@ -24,6 +24,7 @@ from tfstream.store.journal import Journal
 from tfstream.store.producers import ProducerKey
 from tfstream.store.shardmap import as_runs
 from tfstream.store.state import STEP
+from tfstream.store.terms import new_term
 from tfstream.tfrecord import framing
 from tfstream.tfrecord.framing import Records
 
@@ -62,6 +63,7 @@ class StreamWriter:
         self._folder, self._disk, self._completed, self._clock = folder, disk, completed, clock
         self._journal_fd: int | None = None
         self._shard_fd: int | None = None
+        self._term = new_term()
         self._journal = recovery.recover(folder, disk)
         if self._journal is not None and self._journal.complete:
             self._begin(self._journal.schema, self._journal.successor())
@@ -157,6 +159,7 @@ class StreamWriter:
             time=max(self._clock(), current.ended),
             runs=journal.runs_of(*as_runs(np.concatenate([piece.records.sizes for piece in group]))),
             steps=b"".join([piece.steps for piece in group]),
+            term=self._term,
         )
         numbers = {key: number + count for piece in group for key, number, count in piece.spans}
         marks = {

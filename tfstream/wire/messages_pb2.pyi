@@ -151,7 +151,7 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., block: _Optional[_Union[Block, _Mapping]] = ..., streams: _Optional[_Iterable[str]] = ..., offset: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., positions: _Optional[_Iterable[_Union[Position, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ["append", "bye", "commit", "fields", "finish", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "version", "watch"]
+    __slots__ = ["append", "bye", "commit", "fields", "finish", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "terms", "version", "watch"]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     BYE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +169,7 @@ class Request(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WATCH_FIELD_NUMBER: _ClassVar[int]
     append: Append
@@ -188,9 +189,10 @@ class Request(_message.Message):
     steps: Range
     stream: str
     take: Take
+    terms: bytes
     version: int
     watch: Watch
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ["count", "ended", "fields", "first", "index_path", "lost", "path", "sealed", "size", "started"]
@@ -217,24 +219,32 @@ class Shard(_message.Message):
     def __init__(self, path: _Optional[bytes] = ..., index_path: _Optional[bytes] = ..., first: _Optional[int] = ..., count: _Optional[int] = ..., size: _Optional[int] = ..., sealed: bool = ..., fields: _Optional[int] = ..., lost: _Optional[int] = ..., started: _Optional[int] = ..., ended: _Optional[int] = ...) -> None: ...
 
 class State(_message.Message):
-    __slots__ = ["end", "finished", "first", "identity", "schema"]
+    __slots__ = ["end", "finished", "first", "identity", "schema", "terms"]
     END_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     end: int
     finished: bool
     first: int
     identity: bytes
     schema: str
-    def __init__(self, identity: _Optional[bytes] = ..., schema: _Optional[str] = ..., first: _Optional[int] = ..., end: _Optional[int] = ..., finished: bool = ...) -> None: ...
+    terms: Terms
+    def __init__(self, identity: _Optional[bytes] = ..., schema: _Optional[str] = ..., first: _Optional[int] = ..., end: _Optional[int] = ..., finished: bool = ..., terms: _Optional[_Union[Terms, _Mapping]] = ...) -> None: ...
 
 class Take(_message.Message):
     __slots__ = ["keys"]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Terms(_message.Message):
+    __slots__ = ["table"]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: bytes
+    def __init__(self, table: _Optional[bytes] = ...) -> None: ...
 
 class Watch(_message.Message):
     __slots__ = ["until", "wait_ms"]
