@@ -1,3 +1,4 @@
+import contextlib
 import json
 import tracemalloc
 from itertools import islice
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import tfstream
-from tests.client.reading import counters, lose, numbers, write
+from tests.client.reading import counters, lose, numbers, steps, write
+from tests.support import wait_until
 from tfstream import Replay
+from tfstream.client.finish import finish
 from tfstream.client.sumtree import SPAN, SumTree
 
 
@@ -238,3 +241,48 @@ def test_a_sliding_tree_agrees_with_a_plain_array(moves):
 def test_arguments_that_cannot_work_are_refused_at_once(hundred, options, words):
     with pytest.raises(tfstream.RefusedError, match=words):
         Replay(hundred, "s", **{"batch_size": 4, **options})
+
+
+def test_a_batch_waits_for_every_source_that_has_a_weight(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    write(a, "s", steps([(1, 0, False), (1, 1, True)]))
+    replay = Replay([a, b], "s", batch_size=2000, window=2, weights=[1, 1], seed=0, timeout=0)
+    with pytest.raises(tfstream.Timeout, match=f"stream s at {b} to be created, since weights"):
+        replay.sample()
+    write(b, "other", counters(0, 1))
+    with pytest.raises(tfstream.Timeout, match=f"stream s at {b} to be created"):
+        replay.sample()
+    write(b, "s", steps([(2, 0, False)]))
+    with pytest.raises(tfstream.Timeout, match=f"2 consecutive steps of one episode to draw from stream s at {b}"):
+        replay.sample()
+    write(b, "s", steps([(2, 1, True)]))
+    assert fits(replay.sample()["episode_id"][:, 0], [0, 1, 1])
+
+    finish(b, "s", timeout=60)
+    with pytest.raises(tfstream.RefusedError, match=f"{b} is finished without a sample"):
+        Replay([a, b], "s", batch_size=1, weights=[1, 1], exclude=[2]).sample()
+    assert Replay([a, tmp_path / "none"], "s", batch_size=1, weights=[1, 0]).sample()["episode_id"] == 1
+
+
+def test_a_weighted_source_keeps_its_share_while_it_is_down(daemon, tmp_path):
+    write(daemon.ingest, "s", {"host": [0]})
+    write(tmp_path / "local", "s", {"host": [1]})
+    replay = Replay([daemon.reader, tmp_path / "local"], "s", batch_size=2000, weights=[3, 1], seed=0, timeout=0.1)
+
+    def shares_hold():
+        with contextlib.suppress(tfstream.Timeout):
+            assert fits(replay.sample()["host"], [3, 1])
+            return True
+
+    wait_until(shares_hold)
+    daemon.kill()
+    with pytest.raises(tfstream.Timeout, match=f"{daemon.reader} to answer"):
+        replay.sample()
+    daemon.start()
+    wait_until(shares_hold)
+
+
+def test_a_source_with_no_such_stream_is_reported_once(hundred, tmp_path, caplog):
+    replay = Replay([hundred, tmp_path / "typo"], "s", batch_size=4)
+    assert len(numbers(islice(replay, 3))) == 12
+    assert caplog.text.count(f"there is no stream s at {tmp_path / 'typo'}") == 1

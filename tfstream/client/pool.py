@@ -1,21 +1,20 @@
 """What a Replay can draw from one source: offsets from `start` up to `stop`, less those that are gone.
 
-A plain pool keeps only its bounds and gaps. The other keeps 4 bytes for each sample, and 8 more for windows.
+`Pool` stores only bounds and gaps. `MassPool` stores a float32 mass for each sample, and 8 more bytes for windows.
 """
 
 from __future__ import annotations
 
-import base64
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tfstream.client.episodes import report_repeats, require_steps, scan
 from tfstream.client.feeds import Feed
 from tfstream.client.links import Links, find
-from tfstream.client.sumtree import SumTree
+from tfstream.client.replay_state import Capacity, SourceState
+from tfstream.client.sumtree import Sliding, SumTree
 from tfstream.schema.batch import Array
 from tfstream.store.state import StreamState
 
@@ -26,7 +25,7 @@ STEPS_AT_ONCE = 1 << 15
 class Rules:
     """What makes a sample eligible. `highest` is the mass that a new one gets."""
 
-    capacity: int | None
+    capacity: Capacity
     window: int | None
     pad: bool
     exclude: Array  # sorted episode ids
@@ -46,7 +45,7 @@ class Pool:
         self.identity = state.identity.hex()
         self.origin = state.first
         self._rules = rules
-        self.start = self.stop = self._oldest(state)
+        self.start = self.stop = self._evicted = _oldest(state, rules.capacity.current)
         self._gaps: list[tuple[int, int]] = []  # sorted, apart, and within the bounds
 
     @property
@@ -63,12 +62,24 @@ class Pool:
         """The smallest mass of a sample."""
         return 1.0
 
-    def _oldest(self, state: StreamState) -> int:
-        return max(state.first, state.end - (self._rules.capacity or state.end))
+    def outgrown(self, state: StreamState) -> bool:
+        """Whether the capacity has grown to take in offsets that this pool has evicted."""
+        return _oldest(state, self._rules.capacity.current) < self._evicted
 
     def follow(self, state: StreamState) -> None:
-        self.drop(0, self._oldest(state))
+        self._evict(state)
         self.stop = max(self.stop, state.end)
+
+    def _evict(self, state: StreamState) -> None:
+        self._evicted = _oldest(state, self._rules.capacity.current)
+        self.drop(0, self._evicted)
+
+    def save(self) -> SourceState:
+        return SourceState(self.origin, self.stop)
+
+    def restore(self, saved: SourceState) -> None:
+        """Call it after `follow`."""
+        self.origin = saved.origin
 
     def drop(self, start: int, stop: int) -> None:
         """Forgets these offsets."""
@@ -93,7 +104,10 @@ class Pool:
 
 
 class MassPool(Pool):
-    """Gives each sample a mass of its own: for priorities, windows and excluded episodes."""
+    """Gives each sample a mass of its own: for priorities, windows and excluded episodes.
+
+    After the capacity has shrunk, the masses from `remembered` up to `start` are kept aside for when it grows again.
+    """
 
     def __init__(self, feed: Feed, state: StreamState, rules: Rules) -> None:
         super().__init__(feed, state, rules)
@@ -103,6 +117,8 @@ class MassPool(Pool):
         self.links = Links()
         self._before = 0 if rules.pad or rules.window is None else rules.window - 1  # steps that a start waits for
         self._repeats = 0
+        self.remembered = _oldest(state, rules.capacity.largest)
+        self._aside = Sliding(np.float32)
 
     @property
     def count(self) -> int:
@@ -117,7 +133,9 @@ class MassPool(Pool):
         return self.tree.least
 
     def follow(self, state: StreamState) -> None:
-        self.drop(0, self._oldest(state))
+        if self._rules.prioritized:
+            self._set_aside(state)
+        self._evict(state)
         if state.end <= self.stop:
             return
         self.tree.cover(self.start, state.end)
@@ -130,6 +148,19 @@ class MassPool(Pool):
         else:
             self.tree.fill(self.stop, state.end, self._rules.highest)
         self.stop = state.end
+
+    def _set_aside(self, state: StreamState) -> None:
+        """Copies the masses that are about to be evicted, if the largest capacity would still hold them."""
+        self.remembered = max(self.remembered, _oldest(state, self._rules.capacity.largest))
+        start = max(self.remembered, self.start)
+        stop = min(_oldest(state, self._rules.capacity.current), self.stop)
+        if start < stop:
+            self._aside_until(stop)[start - self.remembered :] = self.tree.between(start, stop)
+
+    def _aside_until(self, stop: int) -> Array:
+        """A writable view of the masses from `remembered` up to `stop`."""
+        self._aside.cover(self.remembered, stop)
+        return self._aside.array[self.remembered - self._aside.base : stop - self._aside.base]
 
     def _add(self, start: int, steps: Array) -> None:
         stop = start + len(steps)
@@ -171,25 +202,29 @@ class MassPool(Pool):
         return offsets[:count]
 
     def update(self, offsets: Array, masses: Array) -> None:
-        """Sets the masses of those of these sorted offsets that can be drawn."""
+        """Sets the masses of those of these sorted offsets that can be drawn, or could be with a larger capacity."""
+        if self.remembered < self.start:
+            aside = (offsets >= self.remembered) & (offsets < self.start)
+            self._aside_until(self.start)[offsets[aside] - self.remembered] = masses[aside]
         held = (offsets >= self.start) & (offsets < self.stop)
         offsets, masses = offsets[held], masses[held]
         eligible = self.tree.get(offsets) > 0
         self.tree.set(offsets[eligible], masses[eligible])
 
-    def dump(self) -> dict[str, Any]:
-        masses = self.tree.between(self.start, self.stop).astype("<f4").tobytes()
-        return {"start": self.start, "masses": base64.b64encode(masses).decode()}
+    def save(self) -> SourceState:
+        if not self._rules.prioritized:
+            return super().save()
+        masses = np.concatenate([self._aside_until(self.start), self.tree.between(self.start, self.stop)])
+        return SourceState(self.origin, self.stop, masses)
 
-    def load(self, start: int, masses: Array) -> None:
-        for row in range(0, len(masses), STEPS_AT_ONCE):
-            known = row + np.flatnonzero(masses[row : row + STEPS_AT_ONCE])
-            self.update(start + known, masses[known])
+    def restore(self, saved: SourceState) -> None:
+        super().restore(saved)
+        if saved.masses is not None:
+            start = saved.stop - len(saved.masses)
+            for row in range(0, len(saved.masses), STEPS_AT_ONCE):
+                known = row + np.flatnonzero(saved.masses[row : row + STEPS_AT_ONCE])
+                self.update(start + known, saved.masses[known])
 
 
-def saved_masses(saved: dict[str, Any]) -> Array:
-    """The masses in a `MassPool.dump`."""
-    masses = np.frombuffer(base64.b64decode(saved["masses"], validate=True), "<f4")
-    if not np.all((masses >= 0) & (masses < np.inf)):
-        raise ValueError("a priority is negative or not finite")
-    return masses
+def _oldest(state: StreamState, capacity: int | None) -> int:
+    return max(state.first, state.end - (capacity or state.end))

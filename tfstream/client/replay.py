@@ -11,36 +11,41 @@ import secrets
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, number, rank_of, seconds
 from tfstream.client.episodes import episode_ids
-from tfstream.client.feeds import OFFSET_BITS, Feed, Feeds
-from tfstream.client.pool import MassPool, Pool, Rules, saved_masses
+from tfstream.client.feeds import Feeds
+from tfstream.client.pool import MassPool, Pool, Rules
+from tfstream.client.pools import Pools
+from tfstream.client.replay_state import MAX_MASS, Capacity, ReplayState
 from tfstream.client.sumtree import FLOOR
 from tfstream.client.waiting import Wait, log
-from tfstream.errors import BadArgument, ExpiredError, RefusedError, SchemaError, StorageError, Timeout
+from tfstream.errors import BadArgument, ExpiredError, RefusedError, SchemaError, Timeout
+from tfstream.objects.backend import is_url
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array, Batch, Columns
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
-from tfstream.store.state import StreamState
 from tfstream.tfrecord.paths import PathLike
+from tfstream.wire.sockets import is_address
 
-VERSION = 1
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # between the batches' places in the generator's cycle
-_CEILING = float(np.finfo(np.float32).max)
 
 
 class Exhausted(RefusedError):
     """The stream is finished, and `max_ratio` allows no further batch."""
 
 
-class Replay:
+class Replay(StrictAttributes):
     """Draws random batches from a stream, with replacement. Iterating draws for ever.
+
+    A pickle or a copy holds the arguments and the state, and connects when it is first used.
 
     Args:
         source: a daemon's reader address, a root or an archive's URL, or a list of those.
@@ -48,20 +53,27 @@ class Replay:
         batch_size: draws in a batch.
         window: draw so many consecutive steps of one episode. Columns are then `(batch_size, window, ...)`.
         pad: let every step start a window. `mask` is False, and values are zero, where its steps run out.
-        capacity: draw only from the newest so many samples (of each source).
+        capacity: draw only from the newest so many samples (of each source). It can be set at any time.
         min_size: wait until there are so many samples.
-        alpha: draw in proportion to `priority ** alpha`. 0 is uniform.
+        alpha: draw in proportion to `priority ** alpha`. 0 is uniform. Without it, priorities are refused.
         beta: the exponent of the importance weights. It can be set at any time.
         max_ratio: wait rather than make more draws than this for each stored sample, over all ranks.
         exclude: the ids of episodes that are never drawn.
         fields: the keys of the only fields, or groups of fields, to read.
-        weights: each source's share of the draws. By default it is in proportion to the source's size.
+        weights: each source's share of every batch, which then waits for all of them. By default it goes by size.
         rank: which of `world_size` replays this is. Each draws differently from the same seed.
         world_size: how many ranks share the stream.
         seed: makes the draws repeatable.
         timeout: the seconds to wait for a batch before `Timeout`.
         keys: the key file for a daemon that encrypts.
     """
+
+    # With these in slots, `__dict__` holds just a subclass's attributes, which a pickle takes along.
+    __slots__ = (
+        "__dict__", "__weakref__", "_absent", "_alpha", "_arguments", "_batches", "_beta", "_bits", "_draws", "_feeds",
+        "_first_state", "_lock", "_max_ratio", "_min_size", "_pid", "_pools", "_random", "_rank", "_rules", "_seed",
+        "_seeded", "_shares", "_size", "_timeout", "_worker", "_world_size",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -73,7 +85,7 @@ class Replay:
         pad: bool = False,
         capacity: int | None = None,
         min_size: int = 1,
-        alpha: float = 0.0,
+        alpha: float | None = None,
         beta: float = 0.4,
         max_ratio: float | None = None,
         exclude: Iterable[int] = (),
@@ -87,11 +99,9 @@ class Replay:
     ) -> None:
         self._size = integer("batch_size", batch_size, 1, 2**31)
         window = None if window is None else integer("window", window, 1, 2**31)
-        capacity = None if capacity is None else integer("capacity", capacity, 1)
-        self._alpha = number("alpha", alpha)
-        self._rules = Rules(capacity, window, bool(pad), episode_ids(exclude), self._alpha > 0)
+        self._alpha = 0.0 if alpha is None else number("alpha", alpha)
         self._min_size = integer("min_size", min_size)
-        self.beta = beta
+        self._beta = number("beta", beta)
         self._max_ratio = None if max_ratio is None else number("max_ratio", max_ratio)
         self._rank, self._world_size = rank_of(rank, world_size)
         self._worker: tuple[int, int] | None = None
@@ -106,16 +116,55 @@ class Replay:
             raise BadArgument("max_ratio=0 allows no draw. Leave it out for no limit")
         if pad and window is None:
             raise BadArgument("pad=True fills up windows: add window=")
-        if capacity is not None and (
-            self._min_size > capacity * len(self._feeds) or capacity < (window or 1) * (not pad)
-        ):
-            raise BadArgument(f"capacity={capacity} can never hold min_size={min_size} samples and a whole window")
-        self._pools: dict[int, Pool] = {}
-        self._saved: dict[str, Any] = {}  # from `load_state_dict`, for the sources that have not answered since
+        self._rules = Rules(Capacity(None, None, None), window, bool(pad), episode_ids(exclude), self._alpha > 0)
+        capacity = self._checked_capacity(capacity)
+        self._rules.capacity = Capacity(capacity, capacity, capacity)
+        self._arguments = {
+            "source": [_absolute(feed.address) for feed in self._feeds],
+            "stream": stream,
+            "batch_size": self._size,
+            "window": window,
+            "pad": bool(pad),
+            "capacity": capacity,
+            "min_size": self._min_size,
+            "alpha": alpha,
+            "max_ratio": self._max_ratio,
+            "exclude": self._rules.exclude,
+            "fields": self._feeds.view.fields,
+            "weights": self._shares,
+            "rank": self._rank,
+            "world_size": self._world_size,
+            "seed": seed,
+            "timeout": self._timeout,
+            "keys": keys and _absolute(os.fspath(keys)),
+        }
+        self._pools = Pools(self._feeds, self._rules, {})
         self._batches = self._draws = 0
-        self._warned = False
+        self._absent: set[int] = set()  # the sources that were reported to have no such stream
         self._lock = threading.Lock()
         self._reseed()
+
+    @property
+    def capacity(self) -> int | None:
+        """Setting it holds from the next draw. Samples keep their priorities while it is too small for them."""
+        return self._rules.capacity.current
+
+    @capacity.setter
+    def capacity(self, value: int | None) -> None:
+        value = self._checked_capacity(value)
+        with self._lock:
+            self._rules.capacity = self._rules.capacity.changed_to(value)
+
+    def _checked_capacity(self, value: int | None) -> int | None:
+        if value is None:
+            return None
+        capacity = integer("capacity", value, 1)
+        whole_window = 1 if self._rules.pad else self._rules.window or 1
+        if self._min_size > capacity * len(self._feeds) or capacity < whole_window:
+            raise BadArgument(
+                f"capacity={capacity} can never hold min_size={self._min_size} samples and a whole window"
+            )
+        return capacity
 
     @property
     def beta(self) -> float:
@@ -139,7 +188,9 @@ class Replay:
         wait, pause = Wait(self._timeout), 0.001
         while True:
             with self._lock:
-                pools = self._look()
+                pools = self._pools.refresh()
+                if self._shares:
+                    pools = [pool for pool in pools if self._shares[pool.feed.index]]
                 lack = self._lack(pools)
                 if lack is None:
                     if (batch := self._try(pools)) is not None:
@@ -149,50 +200,22 @@ class Replay:
             time.sleep(wait.remaining(pause))
             pause = min(2 * pause, 0.025)
 
-    def _look(self) -> list[Pool]:
-        """Catches up with the sources. Returns the pools that can be drawn from now."""
-        self._feeds.contact()
-        pools = []
-        for feed in self._feeds:
-            try:
-                if feed.up() and (state := feed.refresh()) is not None:
-                    pool = self._pools.get(feed.index) or self._new_pool(feed, state)
-                    pool.follow(state)
-                    if pool.count and (self._shares is None or self._shares[feed.index]):
-                        pools.append(pool)
-            except Timeout as error:
-                self._feeds.lose(feed, error)
-        return pools
-
-    def _new_pool(self, feed: Feed, state: StreamState) -> Pool:
-        pool = (MassPool if self._alpha or self._rules.episodic else Pool)(feed, state, self._rules)
-        saved = self._saved.get(pool.identity)
-        if saved is None and self._saved and not self._feeds.many:
-            raise StorageError(f"this state was not saved from {feed}, but from another stream")
-        if saved is not None:
-            pool.origin = saved["origin"]
-            if "masses" in saved and self._alpha and isinstance(pool, MassPool):
-                pool.follow(state)
-                pool.load(saved["start"], saved_masses(saved))
-            del self._saved[pool.identity]
-        self._pools[feed.index] = pool
-        return pool
-
     def _lack(self, pools: list[Pool]) -> str | None:
         """What a batch has to wait for. Raises if that can never come."""
+        if self._shares and self._feeds.many and (lack := self._lack_for_shares(self._shares, pools)):
+            return lack
         if pools and self._draws and self._max_ratio is None:
             return None
-        held = sum(pool.stop - pool.start for pool in self._pools.values())
-        stored = sum(pool.stop - pool.origin for pool in self._pools.values())
+        held = self._pools.held
+        stored = self._pools.stored
         draws = (self._draws + self._size) * self._world_size * (self._worker[1] if self._worker else 1)
         kind = RefusedError
-        if not self._pools:
+        if not self._pools.by_source:
             return f"{self._feeds} to be created"
         if held < self._min_size and not self._draws:
             lack = f"min_size={self._min_size} samples in {self._feeds}, which has {held}"
         elif not pools:
-            unit = f"{self._rules.window} consecutive steps of one episode" if self._rules.window else "a sample"
-            lack = f"{unit} to draw from {self._feeds}"
+            lack = f"{self._unit()} to draw from {self._feeds}"
         elif self._max_ratio is not None and draws > self._max_ratio * stored:
             lack = f"more samples in {self._feeds}: max_ratio={self._max_ratio:g} allows no more draws from {stored}"
             kind = Exhausted
@@ -201,6 +224,33 @@ class Replay:
         if all(feed.up() and feed.state and feed.state.finished for feed in self._feeds):
             raise kind(f"the stream is finished, so it is no use waiting for {lack}")
         return lack
+
+    def _lack_for_shares(self, shares: list[float], pools: list[Pool]) -> str | None:
+        """What the sources that have a share, but nothing to give, are waited for. Raises if one never will."""
+        ready = {pool.feed.index for pool in pools}
+        lacks = []
+        for feed in self._feeds:
+            if feed.index in ready or not shares[feed.index]:
+                continue
+            if not feed.up():
+                lacks.append(f"{feed} to answer")
+            elif feed.state is None:
+                lacks.append(f"{feed} to be created")
+            elif feed.state.finished:
+                raise RefusedError(f"{feed} is finished without {self._unit()} to draw. Give it the weight 0")
+            else:
+                lacks.append(f"{self._unit()} to draw from {feed}")
+        return f"{' and '.join(lacks):.800}, since weights gives each source a share of every batch" if lacks else None
+
+    def _unit(self) -> str:
+        window = self._rules.window
+        return f"{window} consecutive steps of one episode" if window else "a sample"
+
+    def _report_absent(self) -> None:
+        for feed in self._feeds:
+            if feed.state is None and feed.index not in self._absent and feed.up():
+                self._absent.add(feed.index)
+                log.warning("tfstream: there is no %s. Drawing from the other sources until it is created", feed)
 
     def _try(self, pools: list[Pool]) -> Batch | None:
         """None if what was drawn turned out to be gone or out of reach."""
@@ -222,6 +272,8 @@ class Replay:
             offsets = offsets[:, 0].copy()
         batch = Batch(schema.nest(columns))
         batch.offsets, batch.mask, batch.weights = offsets, mask, weights
+        if len(pools) < len(self._feeds) and not self._shares:
+            self._report_absent()
         self._batches += 1
         self._draws += self._size
         return batch
@@ -234,7 +286,7 @@ class Replay:
             start, stop = feed.gap(error)
             if start > 0:
                 log.warning("tfstream: drawing around offsets %d up to %d of %s, which are lost", start, stop, feed)
-            self._pools[feed.index].drop(start, stop)
+            self._pools.by_source[feed.index].drop(start, stop)
             return None
 
     def _draw(self, pools: list[Pool]) -> tuple[Array, Array]:
@@ -281,80 +333,74 @@ class Replay:
         if self._worker:
             raise _in_worker()
         wanted, values = _updates(offsets, priorities)
+        if self._arguments["alpha"] is None:
+            raise BadArgument(
+                "this Replay was made without alpha, so it would ignore priorities. "
+                "Make it with alpha=0.6, a usual value, or with alpha=0 to draw uniformly all the same"
+            )
         if not self._alpha:
-            if not self._warned:
-                log.warning("tfstream: priorities have no effect on a Replay with alpha=0. A usual value is 0.6")
-            self._warned = True
             return
         # The last of an offset's values counts.
         wanted, lasts = np.unique(wanted[::-1], return_index=True)
         with np.errstate(over="ignore"):
-            masses = np.clip(values[::-1][lasts] ** self._alpha, float(FLOOR), _CEILING).astype(np.float32)
-        owners = wanted >> OFFSET_BITS
+            masses = np.clip(values[::-1][lasts] ** self._alpha, float(FLOOR), MAX_MASS).astype(np.float32)
         with self._lock:
-            parts = [(index, wanted[owners == index] - (index << OFFSET_BITS)) for index in set(owners.tolist())]
-            for index, own in parts:
-                if not self._reached(index, own[-1]):
-                    self._look()
-                if not self._reached(index, own[-1]):
-                    raise BadArgument(f"{self._feeds} has no offset {own[-1] + (index << OFFSET_BITS)}")
-            for index, own in parts:
-                pool, theirs = self._pools[index], masses[owners == index]
-                assert isinstance(pool, MassPool)
-                pool.update(own, theirs)
-                self._rules.highest = float(theirs[own >= pool.start].max(initial=self._rules.highest))
-
-    def _reached(self, index: int, offset: int) -> bool:
-        return index in self._pools and offset < self._pools[index].stop
+            self._pools.update(wanted, masses)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the draws, `beta` and the priorities, as plain JSON values."""
+        """The place in the draws, `beta`, `capacity` and the priorities, as plain JSON values."""
         with self._lock:
-            sources = {identity: dict(saved) for identity, saved in self._saved.items()}
-            for pool in self._pools.values():
-                masses = pool.dump() if self._alpha and isinstance(pool, MassPool) else {}
-                sources[pool.identity] = {"origin": pool.origin, **masses}
-            return {
-                "version": VERSION,
-                "seed": self._seed,
-                "batches": self._batches,
-                "draws": self._draws * self._world_size,
-                "alpha": self._alpha,
-                "beta": self._beta,
-                "highest": self._rules.highest,
-                "sources": sources,
-            }
+            state = ReplayState(
+                seed=self._seed,
+                batches=self._batches,
+                draws=self._draws * self._world_size,
+                alpha=self._alpha,
+                beta=self._beta,
+                highest=self._rules.highest,
+                capacity=self._rules.capacity,
+                sources=self._pools.save(),
+            )
+        return state.dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict`. It may be another rank's: each rank still draws differently."""
-        try:
-            if state["version"] != VERSION:
-                raise ValueError(f"its version is {state['version']!r:.20}, and this tfstream reads {VERSION}")
-            seed = integer("seed", state["seed"], 0, 2**128)
-            batches, draws = (integer(key, state[key]) for key in ("batches", "draws"))
-            alpha, beta, highest = (number(key, state[key]) for key in ("alpha", "beta", "highest"))
-            if not 1 <= highest <= _CEILING:
-                raise ValueError(f"its highest priority is {highest}")
-            sources = {str(identity): dict(saved) for identity, saved in state["sources"].items()}
-            for saved in sources.values():
-                integer("origin", saved["origin"])
-                if "masses" in saved:
-                    integer("start", saved["start"])
-                    saved_masses(saved)
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise BadArgument(f"this is not the state_dict() of a Replay: {error!r:.200}") from None
-        if alpha and self._alpha and alpha != self._alpha:
-            raise BadArgument(f"this state holds priorities for alpha={alpha}, not {self._alpha}. Use the same alpha")
+        saved = ReplayState.parse(state)
+        if saved.alpha and saved.alpha != self._alpha:
+            raise BadArgument(
+                f"this state holds priorities for alpha={saved.alpha}, not {self._alpha}. Use the same alpha"
+            )
         with self._lock:
-            self._feeds.contact()
-            feed = self._feeds.all[0]
-            found = None if self._feeds.many else feed.refresh()
-            if found and sources and found.identity.hex() not in sources:
-                raise StorageError(f"this state was not saved from {feed}, but from another stream")
-            self._seed, self._batches, self._draws = seed, batches, -(-draws // self._world_size)
-            self._beta, self._rules.highest = beta, highest
-            self._saved, self._pools = sources, {}
-            self._reseed()
+            Pools(self._feeds, self._rules, saved.sources).check_saved()
+            self._adopt(saved)
+
+    def _adopt(self, saved: ReplayState) -> None:
+        # A capacity other than the one that the saved replay began with is the caller's new choice, and stays.
+        if saved.capacity is not None and saved.capacity.initial == self.capacity:
+            current = self._checked_capacity(saved.capacity.current)
+            self._rules.capacity = self._rules.capacity.changed_to(saved.capacity.largest).changed_to(current)
+        self._seed = saved.seed
+        self._batches = saved.batches
+        self._draws = -(-saved.draws // self._world_size)
+        self._beta = saved.beta
+        self._rules.highest = saved.highest
+        self._pools = Pools(self._feeds, self._rules, saved.sources)
+        self._reseed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "arguments": self._arguments,
+            "state": Replay.state_dict(self),
+            "worker": self._worker,
+            "pid": self._pid,
+            "attributes": vars(self),
+        }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        Replay.__init__(self, **pickled["arguments"])
+        self._worker = pickled["worker"]
+        self._adopt(ReplayState.parse(pickled["state"]))
+        self._pid = pickled["pid"]  # so that copies with no seed draw differently in other processes, as after fork
+        vars(self).update(pickled["attributes"])
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the replay does the same."""
@@ -380,11 +426,16 @@ class Replay:
         wait = Wait(self._timeout)
         while self._feeds.view.whole is None:
             with self._lock:
-                self._look()
+                self._pools.refresh()
             if self._feeds.view.whole is None:
                 wait.check(self._feeds.describe(f"{self._feeds} to be created"))
                 time.sleep(wait.remaining(0.05))
         return self._feeds.view.schema
+
+
+def _absolute(source: str) -> str:
+    """The same source, whatever the working directory is when a pickle is loaded."""
+    return source if is_address(source) or is_url(source) else str(Path(source).expanduser().absolute())
 
 
 def _in_worker() -> BadArgument:

@@ -1,0 +1,101 @@
+"""What a Replay saves, and its form as plain JSON values. Nothing here touches a source."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from tfstream.client.arguments import integer, number
+from tfstream.errors import BadArgument
+from tfstream.schema.batch import Array
+
+VERSION = 1
+MAX_MASS = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A replay's capacity as it was made, as it is, and the largest that it has been. None is no limit."""
+
+    initial: int | None
+    current: int | None
+    largest: int | None
+
+    def changed_to(self, value: int | None) -> Capacity:
+        largest = None if value is None or self.largest is None else max(value, self.largest)
+        return Capacity(self.initial, value, largest)
+
+    @classmethod
+    def parse(cls, saved: Mapping[str, Any]) -> Capacity:
+        values = (saved[key] for key in ("initial", "current", "largest"))
+        return cls(*(None if value is None else integer("capacity", value, 1) for value in values))
+
+
+@dataclass(frozen=True)
+class SourceState:
+    """What a replay knows of one source."""
+
+    origin: int  # the oldest offset that the source had when it was first seen
+    stop: int  # the source's end when it was last seen
+    masses: Array | None = None  # `priority ** alpha` of the offsets just before `stop`; 0 where there is none
+
+    def dump(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"origin": self.origin, "stop": self.stop}
+        if self.masses is not None:
+            saved["start"] = self.stop - len(self.masses)
+            saved["masses"] = base64.b64encode(self.masses.astype("<f4").tobytes()).decode()
+        return saved
+
+    @classmethod
+    def parse(cls, saved: Mapping[str, Any]) -> SourceState:
+        origin = integer("origin", saved["origin"])
+        if "masses" not in saved:
+            return cls(origin, integer("stop", saved.get("stop", origin)))
+        masses = np.frombuffer(base64.b64decode(saved["masses"], validate=True), "<f4")
+        if not np.all((masses >= 0) & (masses < np.inf)):
+            raise ValueError("a priority is negative or not finite")
+        return cls(origin, integer("start", saved["start"]) + len(masses), masses)
+
+
+@dataclass(frozen=True)
+class ReplayState:
+    seed: int
+    batches: int
+    draws: int  # over all ranks
+    alpha: float
+    beta: float
+    highest: float  # the mass that a new sample gets
+    capacity: Capacity | None
+    sources: dict[str, SourceState]  # by the stream's identity
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            **vars(self),
+            "capacity": self.capacity and asdict(self.capacity),
+            "sources": {identity: source.dump() for identity, source in self.sources.items()},
+        }
+
+    @classmethod
+    def parse(cls, state: Mapping[str, Any]) -> ReplayState:
+        try:
+            if state["version"] != VERSION:
+                raise ValueError(f"its version is {state['version']!r:.20}, and this tfstream reads {VERSION}")
+            if not 1 <= number("highest", state["highest"]) <= MAX_MASS:
+                raise ValueError(f"its highest priority is {state['highest']}")
+            return cls(
+                seed=integer("seed", state["seed"], 0, 2**128),
+                batches=integer("batches", state["batches"]),
+                draws=integer("draws", state["draws"]),
+                alpha=number("alpha", state["alpha"]),
+                beta=number("beta", state["beta"]),
+                highest=float(state["highest"]),
+                capacity=Capacity.parse(state["capacity"]) if state.get("capacity") else None,
+                sources={str(identity): SourceState.parse(saved) for identity, saved in state["sources"].items()},
+            )
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise BadArgument(f"this is not the state_dict() of a Replay: {error!r:.200}") from None
