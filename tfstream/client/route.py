@@ -298,8 +298,8 @@ class Route:
         self._check_found()
         return True
 
-    def _since(self, leg: Leg, when: datetime) -> int | str:
-        """The start that a time stands for."""
+    def _since(self, leg: Leg, when: datetime) -> Any:
+        """The start that a time stands for: an offset, or "earliest"."""
         try:
             return leg.feed.start_at(when)
         except ExpiredError as error:
