@@ -160,9 +160,9 @@ class SimDisk(Disk):
         if not self._is_skipped():
             node.durable, node.pending = node.after(_always, self._rng), []
 
-    def mkdir(self, path):
+    def mkdir(self, path, inherit):
         self.before("mkdir")
-        super().mkdir(path)
+        super().mkdir(path, inherit)
         if path not in self._nodes:
             self._link(None, path, _Folder())
 

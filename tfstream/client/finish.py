@@ -6,9 +6,8 @@ from pathlib import Path
 
 from tfstream.client.calls import Caller
 from tfstream.client.channel import link_to
-from tfstream.store.folder import is_name, root_lock
+from tfstream.store.folder import root_lock
 from tfstream.store.lock import holder_of
-from tfstream.store.owner import hand_over
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.paths import PathLike
 from tfstream.wire import messages_pb2 as pb
@@ -24,6 +23,3 @@ def finish(target: PathLike, stream: str, *, keys: PathLike | None = None, timeo
         return int(caller.call(pb.Request(stream=stream, finish=pb.Empty()))[0].state.end)
     finally:
         caller.close()
-        if not is_address(target) and is_name(stream):
-            folder = Path(target).expanduser() / stream
-            hand_over(folder, folder)

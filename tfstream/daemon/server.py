@@ -64,7 +64,7 @@ class _Daemon:
         root, timings = settings.root, Timings()
         disk = TimedDisk(timings.sync.observe)
         try:
-            disk.make_folder(root)
+            disk.make_folder(root, in_stream=False)
             # Before any socket: binding an ipc address would take it from a daemon that is running.
             self._lock = Lock(root_lock(root), f"the root {root}", "Stop it, or choose another --root", settings.ingest)
         except OSError as error:

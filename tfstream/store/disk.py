@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tfstream.objects.mounted import sync_folder
 from tfstream.schema.rows import Buffer
+from tfstream.store import owner
 from tfstream.store.folder import TEMPORARY
 
 _sync_data = getattr(os, "fdatasync", os.fsync)
@@ -17,8 +18,8 @@ _MOST_BUFFERS = 1024
 
 class Disk:
     def open(self, path: Path, *, fresh: bool = False) -> int:
-        """Opens a file for writing. With `fresh`, creates or empties it."""
-        return os.open(path, os.O_WRONLY | (os.O_CREAT | os.O_TRUNC if fresh else 0), 0o666)
+        """Opens a file for writing. With `fresh`, it is a new one, with the owner and mode of its folder."""
+        return owner.create_file(path) if fresh else os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
 
     def close(self, fd: int) -> None:
         os.close(fd)
@@ -44,8 +45,11 @@ class Disk:
     def sync_folder(self, path: Path) -> None:
         sync_folder(path)
 
-    def mkdir(self, path: Path) -> None:
-        path.mkdir(exist_ok=True)
+    def mkdir(self, path: Path, inherit: bool) -> None:
+        if inherit:
+            owner.create_folder(path)
+        else:
+            path.mkdir(exist_ok=True)
 
     def rename(self, old: Path, new: Path) -> None:
         os.rename(old, new)
@@ -56,11 +60,15 @@ class Disk:
     def free(self, path: Path) -> int:
         return shutil.disk_usage(path).free
 
-    def make_folder(self, path: Path) -> None:
-        """Creates a folder and its parents, durably: also those that a killed process has made and not synced."""
+    def make_folder(self, path: Path, *, in_stream: bool = True) -> None:
+        """Creates a folder and its parents, durably: also those that a killed process has made and not synced.
+
+        Each gets the owner and mode of its parent. Only for a root or a stream, in a folder that this user does not
+        share, does the umask decide.
+        """
         for folder in (*reversed(path.parents), path):
             if not folder.is_dir():
-                self.mkdir(folder)
+                self.mkdir(folder, inherit=in_stream or owner.is_shared(folder.parent))
         path = path.resolve()
         while not os.path.ismount(path) and os.access(path.parent, os.R_OK | os.W_OK):
             path = path.parent

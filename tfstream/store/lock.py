@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tfstream.errors import StorageError
+from tfstream.store import owner
 
 _TRIES = 20
 _held: set[Lock] = set()
@@ -17,7 +18,7 @@ _held: set[Lock] = set()
 
 class Lock:
     def __init__(self, path: Path, what: str, cure: str, ingest: str | None = None) -> None:
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._fd = owner.open_or_create(path)
         try:
             _take(self._fd)
         except BlockingIOError:

@@ -264,7 +264,7 @@ class Log:
             while True:
                 try:
                     if lock is None:
-                        self._disk.make_folder(self.folder.path)
+                        self._disk.make_folder(self.folder.path, in_stream=False)
                         cure = "Send the samples to that writer, or choose another stream"
                         lock = Lock(self.folder.lock, f"stream {self.folder.path}", cure, self._ingest)
                     self._serve()

@@ -14,7 +14,6 @@ from tfstream import limits
 from tfstream.errors import RefusedError
 from tfstream.store.disk import Disk
 from tfstream.store.folder import Folder, check_name, is_name
-from tfstream.store.owner import hand_over
 
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}")
 _ABANDONED_SECONDS = 3600
@@ -25,7 +24,6 @@ def commit(folder: Folder, name: str, offset: int, position: Any, disk: Disk) ->
     data = encode(offset, position)
     if not path.exists():
         disk.make_folder(folder.readers)
-        hand_over(folder.readers, folder.path)
         if len(_names(folder)) >= limits.NAMED_READERS:
             raise RefusedError(
                 f"{folder.name} has {limits.NAMED_READERS} named readers, the limit. "

@@ -28,7 +28,6 @@ from tfstream.store.disk import Disk
 from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder, file_name, parse_file_name
 from tfstream.store.journal import Journal
 from tfstream.store.lock import Lock
-from tfstream.store.owner import hand_over
 from tfstream.store.remains import Borrowed, JournalRemains, ShardRemains
 from tfstream.store.shardmap import ShardMap, as_runs
 from tfstream.store.state import STEP, step_keys
@@ -61,10 +60,7 @@ class Repair:
         self._firsts: list[int] = []
 
     def close(self) -> None:
-        try:
-            hand_over(self._folder.path, self._folder.path)
-        finally:
-            self._lock.release()
+        self._lock.release()
 
     def plan(self, progress: verify.Progress = lambda size: None) -> list[Plan]:
         self._move_in()  # what an interrupted repair had staged was agreed to then
