@@ -12,7 +12,7 @@ import click
 from tqdm import tqdm
 
 from tfstream.cli.subjects import stream_in
-from tfstream.client.sources import list_streams, open_source
+from tfstream.client.sources import PATIENCE, list_streams, open_source
 from tfstream.daemon.units import parse_duration
 from tfstream.errors import CorruptionError, SchemaError, StorageError
 from tfstream.store.source import Source
@@ -80,7 +80,8 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
             rows = []
             for name in only or list_streams(source, keys=keys, timeout=None if watched else _TIMEOUT):
                 if name not in watched:
-                    watched[name] = _Watched(name, open_source(source, name, keys=keys))
+                    opened = open_source(source, name, keys=keys, timeout=None if watch else PATIENCE)
+                    watched[name] = _Watched(name, opened)
                 try:
                     rows.append(watched[name].row())
                 except (CorruptionError, SchemaError, StorageError) as error:

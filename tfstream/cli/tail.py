@@ -17,7 +17,7 @@ import numpy as np
 from tfstream import tfrecord
 from tfstream.cli import subjects
 from tfstream.client.reader import Reader
-from tfstream.client.sources import list_streams, open_source
+from tfstream.client.sources import PATIENCE, list_streams, open_source
 from tfstream.errors import Error, RefusedError, SchemaError
 from tfstream.schema import tree
 from tfstream.tfrecord import tfds, untyped
@@ -76,7 +76,8 @@ def _of_stream(
         raise RefusedError(f"{stream.source} has no stream {stream.name}. It has: {names}")
     start = 0 if state is None else max(state.first, state.end - count)
     stop = None if follow or state is None else state.end
-    with Reader(stream.source, stream.name, start=start, stop=stop, fields=fields, on_gap="skip", keys=keys) as reader:
+    options: dict[str, Any] = {"fields": fields, "keys": keys, "timeout": None if follow else PATIENCE}
+    with Reader(stream.source, stream.name, start=start, stop=stop, on_gap="skip", **options) as reader:
         for batch in reader:
             columns = list(tree.leaves(batch))
             for row, offset in enumerate(batch.offsets.tolist()):

@@ -3,29 +3,45 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable
 
 from tfstream.client.link_local import LocalLink
 from tfstream.client.waiting import Wait
-from tfstream.errors import Busy
+from tfstream.errors import Busy, Timeout
 from tfstream.schema.rows import Buffer
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
+from tfstream.wire.listening import refuses
 from tfstream.wire.sockets import Connection
 
+GRACE = 1.0  # however short the timeout, a daemon that listens has this long to answer
+_PROMPT = 0.01  # an answer that takes longer is a reason to look whether the daemon listens
+_LOOK = 0.25
+_START_IT = ". Is it running? Start it with `tfstream serve`, or check the address"
 _REPEAT = 1.0
 _RECONNECT = 8.0
 _LONGEST_REPEAT = 60.0
 
 
 class Caller:
-    """A call raises `Timeout` after `timeout` seconds with no answer, or after `patience` if none has ever come."""
+    """A call raises `Timeout` after `timeout` seconds with no answer, or after `patience` if none has ever come.
+
+    A shorter limit is stretched to `grace`, unless nothing listens at `address`.
+    """
 
     def __init__(
-        self, connect: Callable[[], Connection | LocalLink], timeout: float | None, patience: float | None
+        self,
+        connect: Callable[[], Connection | LocalLink],
+        timeout: float | None,
+        patience: float | None,
+        address: str | None = None,
+        grace: float = GRACE,
     ) -> None:
+        self._address = address
+        self._grace = grace
         self._connect, self._timeout = connect, timeout
         self._patience = min((limit for limit in (timeout, patience) if limit is not None), default=None)
         self._link: Connection | LocalLink | None = None
@@ -70,8 +86,8 @@ class Caller:
 
     def _await(self, link: Connection | LocalLink, wanted: int, message: bytes, held: float) -> tuple[pb.Reply, Buffer]:
         limit = self._timeout if self._heard else self._patience
-        # Even a timeout of 0 leaves a daemon that is there the time to answer.
-        wait = Wait(None if limit is None else max(limit, held + _REPEAT))
+        wait = Wait(None if limit is None else max(limit, held + self._grace))
+        look = math.inf if limit is None else time.monotonic() + max(limit, held + _PROMPT)
         interval, repeat, why = _REPEAT, time.monotonic() + held + _REPEAT, ""
         while True:
             while (received := link.receive()) is not None:
@@ -86,6 +102,12 @@ class Caller:
                     time.monotonic() + 0.1,
                     f", which is waiting for {reply.refusal.message}",
                 )
+            if time.monotonic() >= look:
+                if self._address is not None and refuses(self._address, _LOOK):
+                    self.close()  # or the requests of a caller that polls would pile up in the link
+                    raise Timeout(f"gave up after {limit:.1f} s waiting for an answer from {link.name}{_START_IT}")
+                look = time.monotonic() + _LOOK
+                continue
             if time.monotonic() >= repeat:
                 if interval >= _RECONNECT:
                     link.reset()
@@ -93,6 +115,6 @@ class Caller:
                 interval = min(2 * interval, _LONGEST_REPEAT)
                 repeat = time.monotonic() + held + interval
                 continue
-            hint = why if self._heard else ". Is it running? Start it with `tfstream serve`, or check the address"
+            hint = why if self._heard else _START_IT
             wait.check(f"an answer from {link.name}{hint}")
-            link.wait(min(wait.remaining(), max(0.0, repeat - time.monotonic())))
+            link.wait(min(wait.remaining(), max(0.0, min(repeat, look) - time.monotonic())))

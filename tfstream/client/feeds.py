@@ -18,7 +18,7 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.client.arguments import field_names
-from tfstream.client.sources import list_streams, open_source
+from tfstream.client.sources import PATIENCE, list_streams, open_source
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError, SchemaError, StorageError, Timeout
 from tfstream.schema.batch import Array, Columns
@@ -55,7 +55,9 @@ class Feeds:
         fields: str | Iterable[str] | None = None,
         keys: PathLike | None = None,
         timeout: float | None = None,
+        patience: float | None = None,
     ) -> None:
+        """A source has `timeout` seconds for any answer, and `patience` for its first: 10 if neither is given."""
         addresses = list(source) if isinstance(source, list | tuple) else [source]
         if not 0 < len(addresses) <= MOST_SOURCES or not all(isinstance(a, str | os.PathLike) for a in addresses):
             raise BadArgument(f"a source is a reader address, a root, a URL or a list of those, got {source!r:.200}")
@@ -65,9 +67,13 @@ class Feeds:
         self.many = len(addresses) > 1
         self.view = View(fields)
         self._keys = keys
-        self._timeout = None if timeout is None else max(timeout, LEAST_TIMEOUT)
+        self._timeout = timeout
+        self._patience = PATIENCE if timeout is None and patience is None else patience
+        self._grace = LEAST_TIMEOUT
         if self.many:
-            self._timeout = DOWN_AFTER if timeout is None else min(max(timeout / 2, LEAST_TIMEOUT), DOWN_AFTER)
+            self._timeout = DOWN_AFTER if timeout is None else min(timeout / 2, DOWN_AFTER)
+            self._patience = None
+            self._grace = min(LEAST_TIMEOUT, DOWN_AFTER)
         self.all = [Feed(self.open(a), str(a), stream, index, self.view) for index, a in enumerate(addresses)]
         self.view.feeds = self.all
         self.asked = self.all[0]
@@ -85,9 +91,9 @@ class Feeds:
         return f"stream {self.stream} at {len(self)} sources" if self.many else str(self.all[0])
 
     def open(self, address: Any) -> Source:
-        if self._timeout is None:
-            return open_source(address, self.stream, keys=self._keys)
-        return open_source(address, self.stream, keys=self._keys, timeout=self._timeout, patience=None)
+        return open_source(
+            address, self.stream, keys=self._keys, timeout=self._timeout, patience=self._patience, grace=self._grace
+        )
 
     def contact(self) -> None:
         """The first time, calls all of many sources at once, so that those which are down cost one wait in all."""
@@ -96,10 +102,10 @@ class Feeds:
         if not self._contacted:
             self._contacted = True
             probes = {feed: feed.probe() for feed in self if not isinstance(feed.source, StreamView)}
-            deadline = time.monotonic() + (self._timeout or 0)
-            for feed, probe in probes.items():
-                probe.join(max(0.0, deadline - time.monotonic()))
-                if probe.is_alive():
+            deadline = time.monotonic() + max(self._timeout or 0, self._grace)
+            for feed, tried in probes.items():
+                tried.wait(max(0.0, deadline - time.monotonic()))
+                if not feed.up():
                     feed.report()
 
     def lose(self, feed: Feed, error: Timeout) -> None:
@@ -327,10 +333,9 @@ class Feed:
     def up(self) -> bool:
         if self._probe is None:
             return True
-        if self._probe.is_alive():
-            return False
-        if self._probing:  # the thread stayed behind in a fork
-            self.probe()
+        if self._probing:
+            if not self._probe.is_alive() and self._probing:  # the thread stayed behind in a fork
+                self.probe()
             return False
         if self._reported:
             log.warning("tfstream: %s answers again", self)
@@ -341,18 +346,22 @@ class Feed:
         self._reported = True
         log.warning("tfstream: %s is down: it does not answer. It is tried until it does", self)
 
-    def probe(self) -> threading.Thread:
+    def probe(self) -> threading.Event:
+        """Calls the source in a thread until it answers. The event is set once the first call has ended."""
+        tried = threading.Event()
         self._probing = True
-        self._probe = threading.Thread(target=self._call_until_answered, name="tfstream-probe", daemon=True)
+        self._probe = threading.Thread(target=self._call_until_answered, args=[tried], name="tfstream-probe")
+        self._probe.daemon = True
         self._probe.start()
-        return self._probe
+        return tried
 
-    def _call_until_answered(self) -> None:
+    def _call_until_answered(self, tried: threading.Event) -> None:
         wait = Wait(None)
         while not self._closed:
             try:
                 self.source.refresh()
             except Timeout:
+                tried.set()
                 wait.check(f"{self}, which is down")
                 time.sleep(0.1)
                 continue
@@ -360,6 +369,7 @@ class Feed:
                 pass  # the reader's own next call meets it again, and raises it
             break
         self._probing = False
+        tried.set()
         if self._closed:
             self.source.close()
 

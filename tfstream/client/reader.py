@@ -10,11 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds
 from tfstream.client.feeds import Feed, Feeds
 from tfstream.client.passes import Block, Share
 from tfstream.client.position import Position, seed_of
 from tfstream.client.route import Route
+from tfstream.client.sources import PATIENCE
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, StorageError, Timeout
 from tfstream.schema.batch import Batch
@@ -24,8 +26,10 @@ from tfstream.tfrecord.paths import PathLike
 
 Start = str | int | datetime | Mapping[str, Any]
 
+BOUNDED_TIMEOUT = 300.0  # the default with follow=False: long enough for a daemon's restart and recovery
 
-class Reader:
+
+class Reader(StrictAttributes):
     """Iterates over a stream in batches. Like a file it is read once: a second loop goes on where the first stopped.
 
     Args:
@@ -42,6 +46,7 @@ class Reader:
         name: the name under which `commit` stores positions.
         on_gap: "raise" an `ExpiredError` at samples that are gone, or log them and "skip".
         timeout: the seconds to wait for a batch before `Timeout`. The reader can be used again after it.
+            By default a reader that follows waits without a limit, and any other for five minutes.
         keys: the key file for a daemon that encrypts.
     """
 
@@ -70,10 +75,11 @@ class Reader:
         if size is None and world_size > 1:
             raise BadArgument("ranks must agree on their batches: with world_size > 1, give a batch_size")
         self._name = None if name is None else check_name(name, "reader")
-        self._timeout = seconds(timeout)
-        self._feeds = Feeds(source, stream, fields, keys, self._timeout)
+        self._timeout = BOUNDED_TIMEOUT if timeout is None and not follow else seconds(timeout)
+        patience = PATIENCE if timeout is None else None
+        self._feeds = Feeds(source, stream, fields, keys, self._timeout, patience)
         # Commits have connections of their own, so that another thread can commit while this one waits.
-        self._ledger = None if name is None else Feeds(source, stream, None, keys, self._timeout)
+        self._ledger = None if name is None else Feeds(source, stream, None, keys, self._timeout, patience)
         seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
         self._block = Block({}, None, [], [])  # type: ignore[arg-type]
         self._index = 0

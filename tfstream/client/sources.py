@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tfstream.client.calls import Caller
+from tfstream.client.calls import GRACE, Caller
 from tfstream.client.remote import RemoteSource
 from tfstream.errors import BadArgument
 from tfstream.objects.backend import is_url
@@ -19,6 +19,8 @@ from tfstream.tfrecord.paths import PathLike
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.sockets import Connection, is_address
 
+PATIENCE = 10.0  # the default wait for an answer, wherever nobody has asked to follow a stream
+
 
 def open_source(
     source: PathLike,
@@ -26,24 +28,29 @@ def open_source(
     *,
     keys: PathLike | None = None,
     timeout: float | None = None,
-    patience: float | None = 10.0,
+    patience: float | None = PATIENCE,
+    grace: float = GRACE,
 ) -> Source:
-    """Does no I/O. A daemon or a store may take `timeout` seconds for any answer, and `patience` for its first."""
+    """Does no I/O. A daemon or a store may take `timeout` seconds for any answer, and `patience` for its first.
+
+    A daemon that listens has at least `grace` seconds, and a store at least one attempt.
+    """
     if is_address(source):
-        return RemoteSource(Caller(lambda: Connection(str(source), keys), timeout, patience), stream)
+        caller = Caller(lambda: Connection(str(source), keys), timeout, patience, str(source), grace)
+        return RemoteSource(caller, stream)
     if is_url(source):
         return ArchiveView(Objects(str(source), None, timeout, patience), stream)
     return StreamView(_root(source), stream)
 
 
-def list_streams(source: PathLike, *, keys: PathLike | None = None, timeout: float | None = 10.0) -> list[str]:
+def list_streams(source: PathLike, *, keys: PathLike | None = None, timeout: float | None = PATIENCE) -> list[str]:
     if not isinstance(source, str | os.PathLike):
         raise BadArgument(f"a source is a reader address, a root or a URL, got {source!r:.200}")
     if not is_address(source):
         if is_url(source):
             return archived_streams(Objects(str(source), None, timeout, timeout))
         return stream_names(_root(source))
-    caller = Caller(lambda: Connection(str(source), keys), timeout, timeout)
+    caller = Caller(lambda: Connection(str(source), keys), timeout, timeout, str(source))
     try:
         return list(caller.call(pb.Request(list=pb.Empty()))[0].streams)
     finally:

@@ -9,13 +9,14 @@ from typing import Any, Literal, overload
 import numpy as np
 import numpy.typing as npt
 
-from tfstream.client.arguments import integer
+from tfstream.attributes import StrictAttributes
+from tfstream.client.arguments import integer, seconds
 from tfstream.client.episodes import Episode, list_episodes
 from tfstream.client.feeds import Feeds, join
 from tfstream.client.position import Position
-from tfstream.client.sources import list_streams
+from tfstream.client.sources import PATIENCE, list_streams
 from tfstream.client.waiting import Wait
-from tfstream.errors import BadArgument, ExpiredError
+from tfstream.errors import BadArgument, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Batch, Columns
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.framing import Records
@@ -28,13 +29,15 @@ class NoSuchOffset(BadArgument, IndexError):
     """An offset that the stream has not reached."""
 
 
-class Stream:
+class Stream(StrictAttributes):
     """A stream that exists. Get one from `tfstream.open`."""
 
-    def __init__(self, source: PathLike, stream: str, *, keys: PathLike | None = None) -> None:
+    def __init__(
+        self, source: PathLike, stream: str, *, keys: PathLike | None = None, timeout: float | None = PATIENCE
+    ) -> None:
         if isinstance(source, list | tuple):
             raise BadArgument("a Stream has one source. Open each, or give the list to Reader or Replay")
-        self._feeds = Feeds(source, stream, None, keys)
+        self._feeds = Feeds(source, stream, None, keys, seconds(timeout))
         self._feed = self._feeds.all[0]
         self._state()
 
@@ -128,11 +131,18 @@ class Stream:
     def _follow_shards(self) -> Iterator[Shard]:
         offset, wait = None, Wait(None)
         while True:
-            state = self._state()
-            for shard in self._feed.source.shards(offset or 0):
+            try:
+                state = self._state()
+                shards = self._feed.source.shards(offset or 0)
+                first = self.first if shards else state.first
+            except Timeout:
+                wait.check(f"{self._feed}, which is down")
+                time.sleep(SHARD_POLL)
+                continue
+            for shard in shards:
                 if not shard.sealed:
                     break
-                if offset is not None and offset < min(shard.first, self.first):
+                if offset is not None and offset < min(shard.first, first):
                     message = f"{self._feed}: the shards of offsets {offset} up to {shard.first} were deleted unseen"
                     raise ExpiredError(message, offset, shard.first)
                 if shard.lost < shard.count:  # or it has no file
@@ -158,11 +168,14 @@ class Stream:
         self.close()
 
 
-def open(source: PathLike, stream: str, *, keys: PathLike | None = None) -> Stream:
-    """The stream of this name at a daemon's reader address, in a root, or in an archive."""
-    return Stream(source, stream, keys=keys)
+def open(source: PathLike, stream: str, *, keys: PathLike | None = None, timeout: float | None = PATIENCE) -> Stream:
+    """The stream of this name at a daemon's reader address, in a root, or in an archive.
+
+    This call, and each later one on the stream, raises `Timeout` if the source has not answered for `timeout` seconds.
+    """
+    return Stream(source, stream, keys=keys, timeout=timeout)
 
 
-def streams(source: PathLike, *, keys: PathLike | None = None) -> list[str]:
+def streams(source: PathLike, *, keys: PathLike | None = None, timeout: float | None = PATIENCE) -> list[str]:
     """The names of a source's streams, sorted."""
-    return list_streams(source, keys=keys)
+    return list_streams(source, keys=keys, timeout=seconds(timeout))
