@@ -15,10 +15,10 @@ CLASSES = ["BPSK", "QPSK", "8PSK", "16QAM"]
 
 with h5py.File(sys.argv[1]) as file:
     signals, classes, ratios = file["X"], file["Y"], file["Z"]
-    test, train = np.split(np.random.default_rng(0).permutation(len(signals)), [len(signals) // 5])
+    in_test = np.random.default_rng(0).random(len(signals)) < 0.2  # no row changes its split when the file grows
     written = datasets.write(
         f"{sys.argv[2]}/radio/1.0.0",
-        {"train": np.sort(train), "test": np.sort(test)},  # the file is read in order, and shuffled as it is written
+        {"train": np.flatnonzero(~in_test), "test": np.flatnonzero(in_test)},  # read in order, and shuffled later
         transform=lambda n: {"rf_signal": signals[n], "label": classes[n].argmax(), "snr": ratios[n, 0]},
         schema={"label": Field("int64", labels=CLASSES), "snr": Field("float32", doc="Signal to noise, in dB")},
         shuffle=0,

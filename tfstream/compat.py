@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tfstream.attributes import StrictAttributes
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array
@@ -43,7 +44,7 @@ _FIELDS = {"O": Field("bytes", (None,)), "f": Field("float32", (None,)), "i": Fi
 _KINDS: dict[str, Kind] = {"O": "strings", "f": "float", "i": "int"}
 
 
-class TFRecordWriter:
+class TFRecordWriter(StrictAttributes):
     """Writes features that are given as `(value, type)` pairs. The type is "byte", "float" or "int".
 
     The file and its index appear on `close`, or when the writer is dropped. An exception that leaves a

@@ -110,7 +110,7 @@ def test_hdf5_chosen_renamed_labelled_split_and_shuffled():
         "--fields signal=/raw/X,label=Y,m=meta,kind --one-hot label --labels label=@names.txt --labels kind=dry,wet"
     )
     done = convert(f"radio.h5 d {options} --splits train=0.8,test=0.2 --shuffle 1")
-    assert done["splits"] == {"train": 240, "test": 60}
+    assert sum(done["splits"].values()) == 300 and 40 < done["splits"]["test"] < 80
     assert datasets.info("d").labels == {"label": ("AM", "FM", "PM"), "kind": ("dry", "wet")}
     data = tfrecord.load("d", split="all")
     order = data["m"]["n"]
@@ -182,16 +182,17 @@ def test_images_of_mixed_sizes_and_modes_among_stray_files():
 
 
 def test_jpeg_files_are_kept_as_they_are_through_every_conversion():
-    for name in ("cat.1", "dog.10", "dog.2"):
+    names = ("cat.1", "dog.2", "dog.10")
+    for name in names:
         picture(f"photos/{name}.jpeg", noise(16, 8 + len(name), 3))
-    files = [path.read_bytes() for path in sorted(Path("photos").iterdir())]
+    files = [Path(f"photos/{name}.jpeg").read_bytes() for name in names]
     convert("photos d --label-pattern '^([a-z]+)\\.'")
     os.remove("d/tfstream.schema.json")
     convert("d a.tfrecord --labels label=dog,cat")
     convert("a.tfrecord root --stream s")
     stored = tfrecord.load("root/s", {"image": Field("bytes"), "label": Field("int64")})
     assert (stored["image"].tolist(), stored["label"].tolist()) == (files, [1, 0, 0])
-    assert "no label in the name of dog.10.jpeg" in refused("photos e --label-pattern cat")
+    assert "no label in the name of dog.2.jpeg" in refused("photos e --label-pattern cat")
     convert("photos bare.tfrecord")
     assert list(tfrecord.load("bare.tfrecord")) == ["image", "file"]
 

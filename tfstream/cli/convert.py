@@ -37,10 +37,18 @@ def _labels(given: tuple[str, ...]) -> dict[str, list[str]]:
         if not names:
             raise ValueError(f"{key!r:.200} is not like label=cat,dog or label=@names.txt")
         if names.startswith("@"):
-            pairs.append((key, [line.strip() for line in text_in(names[1:]).split("\n") if line.strip()]))
+            pairs.append((key, _names_in(names[1:])))
         else:
             pairs.append((key, items(names)))
     return unique(pairs)
+
+
+def _names_in(path: str) -> list[str]:
+    """A class has the number of its line, so an empty line before the last name is an error."""
+    names = [line.strip() for line in re.split(r"\r*\n|\r", text_in(path).rstrip())]
+    if "" in names:
+        raise ValueError(f"line {names.index('') + 1} of {path} is empty. Give its class a name, or delete the line")
+    return names
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import signal
@@ -34,7 +35,11 @@ def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Par
 
 def text_in(path: str) -> str:
     """A shell leaves a `~` that follows `@` or `=` as it is."""
-    return Path(paths.as_text(path)).read_text("utf-8-sig")
+    data = Path(paths.as_text(path)).read_bytes()
+    try:  # PowerShell's `>` writes UTF-16
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text at byte {error.start}. Save it as UTF-8") from None
 
 
 def items(text: str) -> list[str]:
@@ -75,7 +80,7 @@ def dataset_options(command: Command) -> Command:
     option, count = click.option, click.IntRange(1)
     options = [
         option("--splits", metavar="NAME=FRACTION,...", callback=parsed_by(_fractions), help="As train=0.9,test=0.1."),
-        option("--seed", type=click.IntRange(0), default=0, help="Decides what goes to which split."),
+        option("--seed", type=click.IntRange(0), default=0, help="With an id, offset or name, decides its split."),
         option("--name", help="The dataset's name, for tfds.load."),
         option("--info", metavar="JSON|FILE", callback=parsed_by(_info), help="description, supervised_keys and more."),
         option("--shard-bytes", metavar="SIZE", callback=parsed_by(parse_size), help="No shard is larger: 256MiB."),

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from tfstream.errors import Error
 from tfstream.tfrecord import paths, tfds
 from tfstream.tfrecord.index import write_index
+from tfstream.tfrecord.storage import OpenShard
 
 
 @click.command("index")
@@ -26,7 +27,11 @@ def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None
     """
     datasets = [tfds.find(paths.as_text(source)) for source in sources]
     files = paths.files_of(found.folder if found else source for found, source in zip(datasets, sources, strict=True))
-    if output is not None and len(files) > 1:
+    for path in files:
+        if isinstance(path, OpenShard):
+            click.echo(f"{click.format_filename(path)} is open, and gets its index when it is sealed", err=True)
+    files = [path for path in files if not isinstance(path, OpenShard)]
+    if output is not None and len(files) != 1:
         raise click.UsageError(f"--output takes the index of one file, but there are {len(files)}")
     if output is not None and os.path.realpath(paths.as_text(output)) == os.path.realpath(files[0]):
         raise click.UsageError("--output names the file itself. Give the index a name of its own")

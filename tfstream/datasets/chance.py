@@ -1,4 +1,4 @@
-"""Seeded shuffles and splits. Each result follows from the seed and the count alone, never from sizes or memory."""
+"""Seeded shuffles and splits. A shuffle follows from the seed and the count alone, never from sizes or memory."""
 
 from __future__ import annotations
 
@@ -14,54 +14,90 @@ from typing import IO
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.permutation import Permutation
+from tfstream.client.hashing import unit_hash
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.batch import Array
+from tfstream.schema.field import is_text
+from tfstream.schema.schema import Schema
 from tfstream.tfrecord.framing import Records
 
+EPISODE = "episode_id"
 MEMORY_BYTES = 64 * limits.MIB  # of records that a shuffle holds; the rest wait on disk
 _RECORD_COST = 48  # bytes of keys, sizes and places for each record that is held
 _BUCKET_BITS = 6
+_OWNER_MASK = np.uint64(0xFFFF)
 _PIECE = struct.Struct("<QQ")
 
 Keyed = tuple[Array, Records]
 
 
 class Fractions:
-    """Deals items, numbered from 0, to splits of exactly the asked sizes, as nearly as whole numbers allow."""
+    """Deals items to splits by the hash of their keys, so that no item moves when others come or go.
 
-    def __init__(self, splits: Mapping[str, float] | None) -> None:
+    The splits share out the range of the hash in the alphabetical order of their names, however they were listed.
+    """
+
+    def __init__(self, splits: Mapping[str, float] | None, seed: int) -> None:
         splits = {"train": 1.0} if splits is None else splits
         shares = list(splits.values()) if isinstance(splits, Mapping) else []
         if not all(isinstance(s, numbers.Real) and s > 0 for s in shares) or not abs(math.fsum(shares) - 1) < 0.011:
             raise BadArgument(
                 f"splits are fractions that add up to 1, such as {{'train': 0.9, 'test': 0.1}}, got {splits!r:.200}"
             )
+        if len(shares) > _OWNER_MASK:
+            raise BadArgument(f"{len(shares)} splits are more than the limit of {_OWNER_MASK}")
         self.names = list(splits)
-        self._edges = np.cumsum(np.array(shares, float)) / math.fsum(shares)
+        self._seed = seed
+        self._places = np.argsort(list(map(str, self.names)))
+        self._edges = np.cumsum(np.array(shares, float)[self._places])[:-1] / math.fsum(shares)
 
-    def deal(self, count: int, seed: int, noun: str) -> None:
-        if count < len(self.names):
-            raise RefusedError(f"{count} {noun} are too few for the splits {', '.join(self.names)}")
-        ends = np.round(self._edges * count).astype(np.int64)
-        spare = np.maximum.accumulate(np.clip(ends - np.arange(1, len(ends) + 1), 0, count - len(ends)))
-        self._ends = spare + np.arange(1, len(ends) + 1)  # so every split has at least one
-        self._order = Permutation(count, seed, 0)
-
-    def split_of(self, items: Array) -> Array:
-        """For each item, the place of its split in `names`."""
+    def split_of(self, keys: Array) -> Array:
+        """For each id, offset or name, the place of its split in `names`."""
         if len(self.names) == 1:
-            return np.zeros(len(items), np.int64)
-        return self._ends.searchsorted(self._order(items), "right")
+            return np.zeros(len(keys), np.int64)
+        places: Array = self._places[self._edges.searchsorted(unit_hash(keys, self._seed), "right")]
+        return places
+
+    def require_filled(self, counts: Iterable[int], what: str) -> None:
+        """`counts` are the sizes that the splits came to, and `what` says what was dealt."""
+        empty = [name for name, count in zip(self.names, counts, strict=True) if not count]
+        if empty and len(self.names) == 1:
+            raise RefusedError(f"there are {what}, so there is nothing to write")
+        if empty:
+            raise RefusedError(
+                f"with seed {self._seed}, the split {empty[0]} gets none of the {what}. "
+                "Give it a larger fraction, or choose another seed"
+            )
+
+
+def has_episodes(schema: Schema) -> bool:
+    """Whether each sample names its episode, by a number or a string."""
+    field = schema.fields.get(EPISODE)
+    return field is not None and not field.shape and (field.dtype.kind in "iu" or is_text(field))
 
 
 def shuffled(blocks: Iterable[Records], seed: int, salt: str, folder: str) -> Iterator[Records]:
     """The records, sorted by random keys. What does not fit in memory goes through unnamed files in `folder`."""
-    random = np.random.PCG64(int.from_bytes(hashlib.sha256(f"{seed} {salt}".encode()).digest(), "little"))
-    return _sorted(((np.asarray(random.random_raw(len(block))), block) for block in blocks), 64, folder)
+    random = _generator(seed, salt)
+    keyed = ((np.asarray(random.random_raw(len(block))), block) for block in blocks)
+    return (records for _, records in _sorted(keyed, 64, folder))
 
 
-def _sorted(pieces: Iterator[Keyed], bits: int, folder: str) -> Iterator[Records]:
+def shuffled_with_owners(blocks: Iterable[Keyed], seed: int, salt: str, folder: str) -> Iterator[Keyed]:
+    """As `shuffled`, for records that come with the places of their splits. Those travel in the keys' lowest bits."""
+    random = _generator(seed, salt)
+    keyed = (
+        (np.asarray(random.random_raw(len(block))) & ~_OWNER_MASK | owners.astype(np.uint64), block)
+        for owners, block in blocks
+    )
+    return ((keys & _OWNER_MASK, records) for keys, records in _sorted(keyed, 64, folder))
+
+
+def _generator(seed: int, salt: str) -> np.random.PCG64:
+    return np.random.PCG64(int.from_bytes(hashlib.sha256(f"{seed} {salt}".encode()).digest(), "little"))
+
+
+def _sorted(pieces: Iterator[Keyed], bits: int, folder: str) -> Iterator[Keyed]:
     """Sorts records whose keys differ only in their lowest `bits`."""
     held = _fill(pieces, MEMORY_BYTES)
     more = _fill(pieces, 1)
@@ -69,7 +105,7 @@ def _sorted(pieces: Iterator[Keyed], bits: int, folder: str) -> Iterator[Records
         if held:
             keys, records = _joined([*held, *more, *pieces])
             held.clear()
-            yield from _gathered(records, np.argsort(keys, kind="stable"))
+            yield from _in_order(keys, records)
         return
     bits -= _BUCKET_BITS
     with contextlib.ExitStack() as stack:
@@ -126,11 +162,13 @@ def _pieces_in(file: IO[bytes]) -> Iterator[Keyed]:
         yield keys, Records(np.frombuffer(file.read(size), np.uint8), sizes)
 
 
-def _gathered(records: Records, order: Array) -> Iterator[Records]:
+def _in_order(keys: Array, records: Records) -> Iterator[Keyed]:
+    order = np.argsort(keys, kind="stable")
     starts = np.cumsum(records.sizes) - records.sizes
     step = max(limits.MIB * len(records) // max(len(records.data), 1), 1)
     for first in range(0, len(order), step):
-        yield _take(records, starts, order[first : first + step])
+        members = order[first : first + step]
+        yield keys[members], _take(records, starts, members)
 
 
 def _take(records: Records, starts: Array, members: Array) -> Records:

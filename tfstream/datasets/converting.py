@@ -11,12 +11,14 @@ import numpy as np
 
 from tfstream.client.channel import check_target
 from tfstream.client.producer import Producer
-from tfstream.datasets.chance import Fractions, shuffled
+from tfstream.datasets.chance import EPISODE, Fractions, Keyed, has_episodes, shuffled, shuffled_with_owners
 from tfstream.datasets.inputs.choice import TRAIN, Choice, Input, Recast
 from tfstream.datasets.output import Output, distribute
 from tfstream.datasets.supply import encoded
-from tfstream.datasets.writing import counted, progress_bar
+from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, Error, RefusedError, SchemaError
+from tfstream.schema.batch import Array, Columns
+from tfstream.schema.field import Field
 from tfstream.schema.packer import Packer
 from tfstream.tfrecord import paths, tfds_features
 from tfstream.tfrecord.codec import Decoder
@@ -39,8 +41,22 @@ class Conversion:
             raise RefusedError("the input has no samples, so there is nothing to write")
         self._recast = Recast(source.schema, choice)
         self.schema, self.info = self._recast.schema, dict(source.info)
-        if choice.fields is not None:
-            self.info.pop("supervised_keys", None)
+        if choice.fields is not None and (keys := self.info.pop("supervised_keys", None)):
+            if all(isinstance(key, str) and choice.fields.get(key) == key for key in keys):
+                self.info["supervised_keys"] = keys
+            else:
+                source.notes.append("The supervised keys were left out with --fields. --info sets them")
+        if split is None:
+            source.skip("splits with no samples", [name for name, count in source.counts.items() if not count])
+        # The field of the input that decides a sample's split. With none, its offset does.
+        self._key: str | None = None
+        self.dealt = "samples"
+        if has_episodes(self.schema) or has_episodes(source.schema):
+            self._key = self._recast.source_of(EPISODE) if has_episodes(self.schema) else EPISODE
+            self.dealt = "episodes"
+        elif {"image", "file"} <= source.schema.fields.keys() and source.schema.fields["file"] == Field("str"):
+            self._key = "file"
+            self.dealt = "images"
 
     def only_split(self, output: str) -> str:
         if len(self.parts) > 1:
@@ -59,25 +75,38 @@ class Conversion:
 
     def records(self, split: str, scratch: str | None, title: str | None = None) -> Iterator[Records]:
         """A shuffle keeps what does not fit in memory in the folder `scratch`. With none, the order is the input's."""
-        with progress_bar(title or split, self.counts[split], None) as bar:
-            blocks = counted((records for own in self.parts[split] for records in self._records(own)), bar)
-            plain = self._shuffle is None or scratch is None
-            yield from blocks if plain else shuffled(blocks, self._shuffle or 0, split, str(scratch))
+        blocks = (records for _, records in self._keyed(split, title))
+        return blocks if self._shuffle is None or scratch is None else shuffled(blocks, self._shuffle, split, scratch)
 
-    def _records(self, split: str) -> Iterator[Records]:
-        packer, first = Packer(self.schema) if len(self.schema) else None, 0
-        for block in self._source.blocks(split):
-            if isinstance(block, Records):
-                yield block
-                continue
-            assert packer is not None
-            columns = self._recast.apply(block, first)
-            try:
-                rows = packer.flat_rows(columns)
-            except SchemaError as error:
-                raise SchemaError(f"{error}, in sample {first + _first_misfit(packer, columns)}") from None
-            first += rows.count
-            yield from encoded(self.schema, [rows])
+    def dealt_records(self, split: str, scratch: str, fractions: Fractions) -> Iterator[Keyed]:
+        """As `records`, with the place of each record's split. The shuffle has no say in that."""
+        blocks = ((fractions.split_of(keys), records) for keys, records in self._keyed(split, None))
+        return blocks if self._shuffle is None else shuffled_with_owners(blocks, self._shuffle, split, scratch)
+
+    def _keyed(self, split: str, title: str | None) -> Iterator[Keyed]:
+        """The records in the order of the input, with the keys that decide their splits."""
+        packer = Packer(self.schema) if len(self.schema) else None
+        with progress_bar(title or split, self.counts[split], None) as bar:
+            for own in self.parts[split]:
+                first = 0
+                for block in self._source.blocks(own):
+                    records = block if isinstance(block, Records) else self._encoded(packer, block, first)
+                    if self._key is None or isinstance(block, Records):
+                        keys: Array = self._source.first_offset + np.arange(first, first + len(records))
+                    else:
+                        keys = np.asarray(block[self._key])
+                    first += len(records)
+                    bar.update(len(records))
+                    yield keys, records
+
+    def _encoded(self, packer: Packer | None, block: Columns, first: int) -> Records:
+        assert packer is not None
+        columns = self._recast.apply(block, first)
+        try:
+            rows = packer.flat_rows(columns)
+        except SchemaError as error:
+            raise SchemaError(f"{error}, in sample {first + _first_misfit(packer, columns)}") from None
+        return next(encoded(self.schema, [rows]))
 
 
 def _first_misfit(packer: Packer, columns: dict[str, Any]) -> int:
@@ -119,8 +148,10 @@ class ToDataset:
     def __init__(
         self, folder: str, splits: Mapping[str, float] | None, seed: int, info: dict[str, Any] | None, **options: Any
     ) -> None:
-        self._fractions = None if splits is None else Fractions(splits)
-        self._given, self._seed, self._info, self._options = folder, seed, info or {}, options
+        self._fractions = None if splits is None else Fractions(splits, seed)
+        self._given = folder
+        self._info = info or {}
+        self._options = options
         self._folder = Output(folder, list(splits or ()), info=info, **options).folder  # refuses before any reading
 
     def __str__(self) -> str:
@@ -131,19 +162,19 @@ class ToDataset:
         if self._options["format"] == "tfds":
             conversion.require_fields("a TFDS dataset")
         if fractions is not None:
-            fractions.deal(conversion.counts[conversion.only_split("--splits")], self._seed, "samples")
+            conversion.only_split("--splits")
         names = list(conversion.parts) if fractions is None else fractions.names
         output = Output(self._given, names, info={**conversion.info, **self._info}, **self._options)
         with output.open(conversion.schema) as targets:
+            stage = targets[names[0]].stage
             for split in conversion.parts:
-                done = 0
-                for records in conversion.records(split, targets[names[0]].stage):
-                    if fractions is None:
+                if fractions is None:
+                    for records in conversion.records(split, stage):
                         targets[split].add(records)
-                    else:
-                        owners = fractions.split_of(np.arange(done, done + len(records)))
-                        distribute(records, owners, list(targets.values()))
-                    done += len(records)
+                    continue
+                for owners, records in conversion.dealt_records(split, stage, fractions):
+                    distribute(records, owners, list(targets.values()))
+                fractions.require_filled((target.count for target in targets.values()), conversion.dealt)
         return {name: target.count for name, target in targets.items()}
 
 

@@ -100,6 +100,21 @@ class Excerpt:
                 part = offsets[row : row + most]
                 yield part, self._encoder.encode(self.rows(records.slice(row, row + most), part))
 
+    def column(self, key: str, start: int, stop: int) -> Iterator[tuple[int, Array]]:
+        """Runs of one field's values, each with its first offset. The field need not be among those exported."""
+        decoder = Decoder(self.state.schema.select(key))
+        while start < stop:
+            try:
+                records = self.feed.source.read(start, stop, [key])
+            except ExpiredError as error:
+                self._check_kept(start)
+                start = error.stop
+                continue
+            with self._damage(np.arange(start, start + len(records))):
+                values = decoder.decode(records)[key]
+            yield start, values
+            start += len(records)
+
     def take(self, offsets: Array) -> Rows:
         try:
             return self.rows(self.feed.source.take(offsets, self._keys), offsets)

@@ -16,7 +16,7 @@ from tfstream.client.arguments import integer
 from tfstream.client.episodes import Episode, episode_ids, episodes_in, require_steps
 from tfstream.client.waiting import log
 from tfstream.datasets import metadata, rlds
-from tfstream.datasets.chance import Fractions
+from tfstream.datasets.chance import EPISODE, Fractions, has_episodes
 from tfstream.datasets.excerpt import Bound, Excerpt
 from tfstream.datasets.output import Output, Split, distribute
 from tfstream.datasets.writing import progress_bar
@@ -74,7 +74,7 @@ def export(
         start: an offset or a `datetime`, or a list with one for each stream. By default the oldest sample.
         stop: likewise, where to end. By default the end that the stream has now.
         splits: fractions such as {"train": 0.9, "test": 0.1}: of the episodes, if the samples are steps.
-        seed: decides what goes to which split.
+        seed: with an episode's id, or else a sample's offset, it alone decides the split.
         exclude: the ids of episodes to leave out.
         fields: the keys of the only fields, or groups of fields, to export.
         episode_metadata: for "rlds", fields that have one value in an episode, to be stored once.
@@ -90,7 +90,7 @@ def export(
     pairs = list(itertools.product(_listed(source), _listed(stream)))
     if not pairs:
         raise BadArgument("give at least one source and one stream")
-    job = _Job(Fractions(splits), integer("seed", seed, 0, 2**128), episode_ids(exclude))
+    job = _Job(Fractions(splits, integer("seed", seed, 0, 2**128)), episode_ids(exclude))
     output = Output(
         folder,
         job.fractions.names,
@@ -125,8 +125,9 @@ def export(
 
 
 class _Job:
-    def __init__(self, fractions: Fractions, seed: int, exclude: Array) -> None:
-        self.fractions, self._seed, self._exclude = fractions, seed, exclude
+    def __init__(self, fractions: Fractions, exclude: Array) -> None:
+        self.fractions = fractions
+        self._exclude = exclude
         self.excerpts: list[Excerpt] = []
         self.linked = self.incomplete = self.excluded = 0
 
@@ -159,19 +160,13 @@ class _Job:
         return schema
 
     def copy_samples(self, targets: list[Split], bar: tqdm[Any]) -> None:
-        ids = None
-        if (len(targets) > 1 or len(self._exclude)) and all(has_steps(e.state.schema) for e in self.excerpts):
-            runs = [np.unique(steps["episode_id"]) for e in self.excerpts for _, steps in e.steps()]
-            every = np.unique(np.concatenate([np.empty(0, np.int64), *runs]))
-            ids = np.setdiff1d(every, self._exclude)
-            self.excluded = len(every) - len(ids)
-            self.fractions.deal(len(ids), self._seed, "episodes")
-        else:
-            self.fractions.deal(sum(map(len, self.excerpts)), self._seed, "samples")
-        before = 0
+        if len(self._exclude):
+            met = [np.intersect1d(s["episode_id"], self._exclude) for e in self.excerpts for _, s in e.steps()]
+            self.excluded = len(np.unique(np.concatenate([np.empty(0, np.int64), *met])))
         for excerpt in self.excerpts:
+            by_episode = (len(targets) > 1 or len(self._exclude)) and has_episodes(excerpt.state.schema)
             for shard, start, stop in excerpt.shards():
-                owners = None if ids is None else self._owners(excerpt, start, stop, ids)
+                owners = self._owners(excerpt, start, stop) if by_episode else None
                 whole = len(targets) == 1 if owners is None else owners.min() == owners.max() >= 0
                 target = targets[0 if owners is None else owners[0]]
                 if whole and excerpt.is_linkable(shard, start, stop) and target.link(shard):
@@ -179,28 +174,31 @@ class _Job:
                     bar.update(stop - start)
                     continue
                 for offsets, records in excerpt.records(shard, start, stop):
-                    if owners is None:
-                        own = self.fractions.split_of(offsets - excerpt.start + before)
-                    else:
-                        own = owners[offsets - start]
+                    own = self.fractions.split_of(offsets) if owners is None else owners[offsets - start]
                     distribute(records, own, targets)
                     bar.update(len(records))
-            before += len(excerpt)
+        noun = "episodes" if has_episodes(self.excerpts[0].state.schema) else "samples"
+        left = f"{noun} of this range" if len(targets) > 1 else f"no {noun} left in this range"
+        self.fractions.require_filled((target.count for target in targets), left)
 
-    def _owners(self, excerpt: Excerpt, start: int, stop: int, ids: Array) -> Array:
-        """The split of each step, or -1 if it is left out."""
+    def _owners(self, excerpt: Excerpt, start: int, stop: int) -> Array:
+        """The split of each sample's episode, or -1 if it is left out."""
         owners = np.full(stop - start, -1, np.int32)
-        for first, steps in excerpt.steps(start, stop):
-            distinct, inverse = np.unique(steps["episode_id"], return_inverse=True)
-            places = np.minimum(ids.searchsorted(distinct), len(ids) - 1)
-            own = np.where(ids[places] == distinct, self.fractions.split_of(places), -1)
-            owners[first - start : first - start + len(steps)] = own[inverse]
+        if has_steps(excerpt.state.schema):
+            for first, steps in excerpt.steps(start, stop):
+                ids = steps["episode_id"]
+                own = np.where(np.isin(ids, self._exclude), -1, self.fractions.split_of(ids))
+                owners[first - start : first - start + len(ids)] = own
+        else:  # the journal has no copy of the ids
+            for first, ids in excerpt.column(EPISODE, start, stop):
+                owners[first - start : first - start + len(ids)] = self.fractions.split_of(ids)
         return owners
 
     def copy_episodes(
         self, targets: list[Split], bar: tqdm[Any], encoder: rlds.EpisodeEncoder, layout: RowLayout
     ) -> None:
-        exclude, count = set(self._exclude.tolist()), 0
+        exclude = set(self._exclude.tolist())
+        complete: list[int] = []
         for excerpt in self.excerpts:
             excerpt.lost = len(excerpt)
             for episode in episodes_in(excerpt.steps()):
@@ -211,17 +209,19 @@ class _Job:
                     self.incomplete += 1
                 else:
                     rlds.check_size(episode, encoder.least_bytes(len(episode)))
-                    count += 1
+                    complete.append(episode.id)
                     continue
                 bar.update(len(episode))
-        self.fractions.deal(count, self._seed, f"complete episodes (and {self.incomplete} incomplete ones)")
-        done = 0
+        counts = np.bincount(self.fractions.split_of(np.array(complete, np.int64)), minlength=len(targets))
+        self.fractions.require_filled(
+            counts, f"{len(complete)} complete episodes (and {self.incomplete} incomplete ones)"
+        )
         for excerpt in self.excerpts:
             kept = (e for e in episodes_in(excerpt.steps()) if e.complete and e.id not in exclude)
             for group, rows in _with_steps(excerpt, kept, layout):
                 records = encoder.encode(rows, group)
-                distribute(records, self.fractions.split_of(np.arange(done, done + len(group))), targets)
-                done += len(group)
+                ids = np.array([episode.id for episode in group], np.int64)
+                distribute(records, self.fractions.split_of(ids), targets)
                 bar.update(rows.count)
 
 

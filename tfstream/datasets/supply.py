@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
+from tfstream.attributes import StrictAttributes
 from tfstream.errors import Error, SchemaError
 from tfstream.schema import tree
 from tfstream.schema.infer import infer
@@ -35,7 +36,7 @@ _SLAB_BYTES = 128 * limits.MIB
 _job: tuple[Packer, Transform | None]  # of a worker process
 
 
-class Shards(list[Any]):
+class Shards(StrictAttributes, list[Any]):
     """A split whose shards you lay out yourself: each item is one shard, as columns or as an iterable."""
 
 

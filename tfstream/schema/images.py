@@ -36,6 +36,9 @@ def pack(field: Field, value: Any) -> bytes:
             image = _open(field, data)
         except CorruptionError as error:
             raise SchemaError(str(error)) from None
+        if _wanted_channels(field, image) == 1 and image.mode == "P":
+            # Stored as grey, because TensorFlow would read the brightness of the palette's colours.
+            return _encode(field, unpack(field, data))
         if channels_of(image) > _wanted_channels(field, image):
             raise SchemaError(f"an image of {channels_of(image)} channels does not fit the field's shape {field.shape}")
         return data
@@ -47,13 +50,15 @@ def pack(field: Field, value: Any) -> bytes:
 
 
 def unpack(field: Field, data: bytes) -> Array:
-    """The pixels, converted to the field's number of channels."""
+    """The pixels, converted to the field's number of channels. With one, a palette's colours give their indexes."""
     image = _open(field, data)
     channels = _wanted_channels(field, image)
     shape = (image.height, image.width, -1)[: len(field.shape)]
     try:
         if field.dtype == np.uint16:
             return np.array(image).astype(np.uint16).reshape(shape)
+        if channels == 1 and is_indexed(image):
+            return np.array(image).reshape(shape)
         if image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         pixels = np.array(image if image.mode == _MODES[channels] else image.convert(_MODES[channels]))
@@ -123,9 +128,25 @@ def _open(field: Field, data: bytes) -> Any:
     return image
 
 
+def is_indexed(image: Any) -> bool:
+    """Whether the pixels are numbers in a palette of colours, as the classes of a mask are.
+
+    A palette with nothing but greys is only a smaller way to store a grey image. No pixel is decoded.
+    """
+    if image.mode != "P" or image.palette is None:
+        return False
+    layout, data = image.palette.getdata()
+    entries = np.frombuffer(data, np.uint8)
+    if layout == "RGB;L":  # all the reds, then the greens, then the blues
+        colours = entries.reshape(3, -1).T
+    else:
+        colours = entries[: len(entries) - len(entries) % len(layout)].reshape(-1, len(layout))[:, :3]
+    return bool((colours != colours[:, :1]).any())
+
+
 def channels_of(image: Any) -> int:
-    if image.mode == "P":
-        return 4 if "transparency" in image.info else 3
+    if image.mode in ("P", "PA"):
+        return 4 if "transparency" in image.info or image.mode == "PA" else 3
     return 3 if image.mode == "CMYK" else len(image.getbands())
 
 

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tfstream.attributes import StrictAttributes
 from tfstream.errors import BadArgument, CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import compression, framing, paths, reading, scan, untyped
+from tfstream.tfrecord import compression, framing, paths, reading, scan, stream_folder, untyped
 from tfstream.tfrecord.decoder import Decoder
 from tfstream.tfrecord.features import Mismatch
 from tfstream.tfrecord.framing import HEAD, OVERHEAD, BadRecord, Records
@@ -27,7 +28,7 @@ _PROBES = 16  # records whose headers are compared with an index when it is load
 _ITERATED_BYTES = 1 << 19
 
 
-class File:
+class File(StrictAttributes):
     """`len(file)`; `file[i]` is a sample; a slice or a list of numbers gives columns.
 
     It may be shared by threads, forked and pickled, so it serves as a map-style dataset.
@@ -39,7 +40,7 @@ class File:
     """
 
     def __init__(self, path: PathLike, schema: Declared = None, index: PathLike | None = None) -> None:
-        self.path = paths.as_text(path)
+        self._path = stream_folder.committed_part(paths.as_text(path))
         storage = storage_of(self.path)
         if storage.size(self.path) is None and storage.exists(self.path):
             raise BadArgument(f"{self.path} is not a regular file. File takes one file; read and load take many")
@@ -56,6 +57,10 @@ class File:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def path(self) -> str:
+        return self._path
 
     @property
     def schema(self) -> dict[str, Any] | None:
@@ -101,6 +106,7 @@ class File:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        self._path = self.__dict__.pop("path")
         self._open()
 
     def _open(self) -> int:

@@ -10,20 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfstream import limits
-from tfstream.errors import BadArgument, CorruptionError, SchemaError
+from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema import document
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import framing, tfds
-from tfstream.tfrecord.compression import Content
-from tfstream.tfrecord.storage import NotFound, storage_of
+from tfstream.tfrecord import framing, sidecars, stream_folder, tfds
+from tfstream.tfrecord.order import in_natural_order
+from tfstream.tfrecord.storage import NotFound, OpenShard, storage_of
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 Declared = Mapping[str, Any] | Schema | None
 
-INDEXES = (".tfindex", ".index", ".idx")
-_DESCRIPTIONS = (*INDEXES, ".json", ".labels.txt")
-_COMPANIONS = (*_DESCRIPTIONS, ".journal", ".open", ".expired", ".tmp", ".crc", ".md5", ".sha256", ".txt", ".md")
+INDEXES = sidecars.INDEXES
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,16 @@ class Selection:
 
     files: list[str]
     schema: Schema | None
+
+    def require_whole_files(self, reader: str) -> None:
+        """For a reader that opens files by name and reads them to their end, which an open shard does not allow."""
+        for path in self.files:
+            if isinstance(path, OpenShard) and path.records:
+                raise RefusedError(
+                    f"{reader} cannot read the {path.records} samples in {path}, the open shard of a stream. "
+                    "Read the stream itself, or freeze it with `tfstream export`. "
+                    f"For the sealed shards alone, pass {os.path.join(os.path.dirname(path), '*.tfrecord')}"
+                )
 
     def common_schema(self) -> Schema | None:
         """The schema that reads all the files, if any is known. Raises if the files disagree, or only some have one."""
@@ -80,7 +88,7 @@ def select(paths: Paths, schema: Declared = None, split: str | None = None) -> S
 def files_of(paths: Paths) -> list[str]:
     """The files of a path, a glob or a folder, or of each in a list. It is an error if one of these has none.
 
-    A list often comes from a shell's glob, so the indexes and schemas among its files are left out.
+    A stream's open shard comes as an `OpenShard`, which reads as the records that are committed now.
     """
     if hasattr(paths, "read"):
         raise BadArgument("files are read by their paths, and this is an open file. Pass its name")
@@ -88,11 +96,11 @@ def files_of(paths: Paths) -> list[str]:
     files = [file for path in listed for file in _files(as_text(path))]
     if not files:
         raise NotFound("the list of paths is empty, so there is no file to read")
-    return [file for file in files if not _describes(file)] or files
+    return sidecars.in_list(files)
 
 
 def as_text(path: PathLike | bytes) -> str:
-    return os.path.expanduser(os.fsdecode(path))
+    return path if isinstance(path, OpenShard) else os.path.expanduser(os.fsdecode(path))
 
 
 def index_path(path: str) -> str:
@@ -109,7 +117,8 @@ def namesake(path: str) -> str | None:
     """The other file of records, if there is one, whose index and schema have the same names as this one's."""
     other = path.removesuffix(".tfrecord") if path.endswith(".tfrecord") else path + ".tfrecord"
     found = schema_path(other) == schema_path(path) and os.path.isfile(other) and os.access(other, os.R_OK)
-    return other if found and os.path.realpath(other) != os.path.realpath(path) and _holds_records(other) else None
+    distinct = found and os.path.realpath(other) != os.path.realpath(path)
+    return other if distinct and sidecars.holds_records(other) else None
 
 
 def index_beside(path: str) -> str | None:
@@ -151,48 +160,24 @@ _parsed = functools.lru_cache(maxsize=4)(document.loads)
 
 
 def _files(path: str) -> list[str]:
+    if isinstance(path, OpenShard):
+        return [path]
     storage = storage_of(path)
     names = storage.names(path)
     if names is not None:
-        files = [os.path.join(path, name) for name in names if not name.startswith((".", "_"))]
-        files = [file for file in files if not file.endswith(_COMPANIONS) and _holds_records(file)]
-        files = [file for file in files if ".tfevents." not in os.path.basename(file)] or files
+        files = sidecars.in_folder([os.path.join(path, name) for name in names])
+        files += stream_folder.open_shards(path, names)
         if not files:
             raise NotFound(f"{path}: no TFRecord file is in this folder")
     elif storage.exists(path):
-        return [path]
+        return [stream_folder.committed_part(path)]
     else:
-        files = [file for file in storage.glob(path) if not file.endswith(_COMPANIONS) or path.endswith(_COMPANIONS)]
+        files = list(map(stream_folder.committed_part, sidecars.in_matches(path, storage.glob(path))))
         if not files:
             raise NotFound(f"{path}: " + ("no file matches" if re.search(r"[*?\[]", path) else "no such file"))
-    return sorted(files, key=_natural)
-
-
-def _describes(path: str) -> bool:
-    return path.endswith(".journal") or (path.endswith(_DESCRIPTIONS) and not _starts_with_record(path))
-
-
-def _holds_records(path: str) -> bool:
-    """By its name, so that a damaged file is not passed over; or else by its first bytes."""
-    return bool(re.search(r"[.-]tfrec", os.path.basename(path), re.IGNORECASE)) or _starts_with_record(path)
+    return in_natural_order(files)
 
 
 def _is_empty(path: str) -> bool:
     """Whether a file has no first record. A pipe is not looked into, since that would use up its start."""
-    return storage_of(path).size(path) is not None and not _starts_with_record(path)
-
-
-def _starts_with_record(path: str) -> bool:
-    with storage_of(path).stream(path) as file:
-        try:
-            content, start = Content(file), b""
-            while len(start) < framing.HEAD.size and (more := content.read(framing.HEAD.size - len(start))):
-                start += more
-        except CorruptionError:
-            return False
-    return framing.length_in(start) is not None
-
-
-def _natural(path: str) -> tuple[list[Any], str]:
-    """An order in which part-2 comes before part-10."""
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(re.split(r"([0-9]+)", path))], path
+    return storage_of(path).size(path) is not None and not sidecars.starts_with_record(path)

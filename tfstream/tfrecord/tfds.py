@@ -61,11 +61,14 @@ class Dataset:
             if name not in self.splits:
                 hint = ". Slices are for TFDS: read the whole split" if "[" in name else ""
                 raise BadArgument(f"{self.folder} has no split {name!r:.80}. Its splits are {known:.400}{hint}")
-        files = [path for name in names for path in self.splits[name]]
-        for path in files:
-            if not storage_of(path).exists(path):
+        shards = [pair for name in names for pair in self.splits[name].items()]
+        for path, count in shards:
+            size = storage_of(path).size(path)
+            if size is None:
                 raise NotFound(f"{path}: this shard is missing, though {INFO} lists it")
-        return files
+            if count and not size:
+                raise CorruptionError(f"{path}: this shard is empty, though {INFO} lists {count} records in it")
+        return [path for path, _ in shards]
 
     def _labels(self, name: str) -> list[str]:
         lines = _text(self.folder, name).split("\n") if self.has(name) else []

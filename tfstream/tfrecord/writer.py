@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from tfstream import limits
+from tfstream.attributes import StrictAttributes
 from tfstream.errors import RefusedError, SchemaError, StorageError
 from tfstream.schema import document, tree
 from tfstream.schema.arrays import BYTES_LIKE
@@ -76,7 +77,7 @@ def write(
     return writer.count
 
 
-class Writer:
+class Writer(StrictAttributes):
     """Writes a file piece by piece. It appears on `close`; an exception that leaves a `with` block discards it.
 
     A sample or a batch that is refused leaves no trace, and the writer goes on. The arguments are those of
@@ -84,10 +85,10 @@ class Writer:
     """
 
     def __init__(self, path: PathLike, *, schema: Declared = None, compression: str | None = None) -> None:
-        self.path = paths.as_text(path)
+        self._path = paths.as_text(path)
         if (other := paths.namesake(self.path)) is not None:
             raise RefusedError(f"{self.path} would share its index and its schema with {other}. Choose another name")
-        self.count = 0
+        self._count = 0
         self._declared = Schema.of(schema)
         self._declared.check_writable()
         name = compressions.named(compression)
@@ -107,6 +108,14 @@ class Writer:
             other = paths.index_path(self._files[0].path)  # another file, if the path is a link
             if os.path.isfile(other) and os.path.realpath(other) != self._files[1].path:
                 self._files.append(PendingFile(other))
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    @property
+    def count(self) -> int:
+        return self._count
 
     def __enter__(self) -> Writer:
         return self
@@ -251,7 +260,7 @@ class Writer:
             self._waiting_rows = is_row
         self._waiting.append(piece)
         self._waiting_bytes += len(piece)
-        self.count += 1
+        self._count += 1
 
     def _drain(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -270,7 +279,7 @@ class Writer:
         records = self._encoder.encode(rows)
         with self._guard():
             self._put(records)
-        self.count += rows.count
+        self._count += rows.count
 
     def _put(self, records: Records) -> None:
         data = records.data.data

@@ -29,7 +29,8 @@ class Input(ABC):
         self.counts: dict[str, int] = {}
         self.info: dict[str, Any] = {}
         self.notes: list[str] = []
-        self.skipped = 0  # files, or arrays
+        self.skipped = 0  # files, arrays, links or attributes
+        self.first_offset = 0  # not 0 for a stream whose oldest samples were deleted
 
     @abstractmethod
     def blocks(self, split: str) -> Iterator[Columns | Records]:
@@ -37,8 +38,12 @@ class Input(ABC):
 
     def skip(self, what: str, names: list[str]) -> None:
         self.skipped += len(names)
+        self.note(f"Skipped {what}", names)
+
+    def note(self, what: str, names: list[str]) -> None:
+        """Tells the user what happened to these files or fields, if there are any."""
         if names:
-            self.notes.append(f"Skipped {what}: {len(names)} ({few(names)})")
+            self.notes.append(f"{what}: {len(names)} ({few(names)})")
 
 
 def few(names: list[str], most: int = 5) -> str:
@@ -83,6 +88,10 @@ class Recast:
         ]
         self.schema = Schema(fields, (), schema.empty.items() if choice.fields is None else ())
         self._named = {new: schema.fields[old].labels for new, old in self._sources.items() if new in choice.labels}
+
+    def source_of(self, key: str) -> str:
+        """The key in the input of a field of the result."""
+        return self._sources[key]
 
     def _field(self, key: str, field: Field) -> Field:
         names = self._choice.labels.get(key)

@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,17 +15,19 @@ from tqdm import tqdm
 
 from tfstream import limits
 from tfstream.datasets.inputs.choice import SPLIT_NAMES, TRAIN, Input, few
+from tfstream.datasets.inputs.headers import Header, header_of, orientation
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema import images
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
+from tfstream.tfrecord.order import in_natural_order
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm")
+_SPLIT_FOLDERS = {*SPLIT_NAMES, "training", "testing", "eval"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")  # some of Pillow's others run outside programs
 _MODES = ("L", "LA", "RGB", "RGBA")
-_ORIENTATION = 0x0112
 _BLOCK_BYTES = 16 * limits.MIB  # of pixels
 _BLOCK_IMAGES = 256
 _THREADS = min(os.cpu_count() or 1, 8)  # Pillow works without the GIL
@@ -39,15 +41,6 @@ class Treatment(NamedTuple):
     encoding: str | None = None
     label_pattern: re.Pattern[str] | None = None
     skip_unreadable: bool = False
-
-
-class _Header(NamedTuple):
-    height: int
-    width: int
-    channels: int
-    dtype: str
-    format: str
-    deep: bool  # whether the file has 16 bits a channel, which Pillow keeps only for grey
 
 
 def holds_images(folder: str) -> bool:
@@ -73,9 +66,16 @@ class Pictures(Input):
             self._splits.setdefault(placed[name][0], []).append(name)
         self.counts = {split: len(names) for split, names in self._splits.items()}
         self._field = self._image_field(set(self._headers.values()))
-        classes = sorted(set(self._labels.values()) - {""})
-        if all(name.isdecimal() for name in classes):
-            classes.sort(key=int)
+        # Among images in full colour, a palette is only a smaller way to store one.
+        self._keeps_indexes = self._field.shape[2] == 1 and not self._named(_is_true_colour)
+        masks = self._named(lambda header: header.indexed and self._keeps_indexes)
+        self._are_masks = bool(masks)
+        if masks and self._field.encoding == "jpeg":
+            raise BadArgument(f"a JPEG would blur the palette's indexes in {few(masks)}. Give --encoding png")
+        self._note_changes()
+        classes = in_natural_order(set(self._labels.values()) - {""})
+        if classes:
+            self.note("Images in no class, whose label is -1", [name for name, own in self._labels.items() if not own])
         label = {"label": Field("int64", labels=classes)} if classes else {}
         self.schema = Schema.of({"image": self._field, **label, "file": Field("str")})
         if classes:
@@ -99,13 +99,17 @@ class Pictures(Input):
         """The split and the label of each image. The label is empty if it has none."""
         pattern = self._treatment.label_pattern
         tops = {name.split(os.sep)[0] for name in names if os.sep in name}
-        has_splits = bool(tops) and tops <= set(SPLIT_NAMES)
+        like_splits = sorted(top for top in tops if top.lower() in _SPLIT_FOLDERS)
+        has_splits = bool(tops) and len(like_splits) == len(tops)
+        if not has_splits and len(like_splits) > 1:
+            others = few(sorted(tops - set(like_splits)))
+            self.notes.append(f"The folders {few(like_splits)} are not taken as splits, because of {others}")
         loose = [name for name in names if os.sep not in name] if has_splits or (tops and not pattern) else []
         self.skip("images that are in no subfolder", loose)
         placed = {}
-        for name in sorted(set(names) - set(loose)):
+        for name in in_natural_order(set(names) - set(loose)):
             parts = name.split(os.sep)
-            split = parts.pop(0) if has_splits else TRAIN
+            split = parts.pop(0).lower() if has_splits else TRAIN
             label = parts[0] if len(parts) > 1 else ""
             if pattern is not None:
                 match = pattern.search(parts[-1])
@@ -115,12 +119,12 @@ class Pictures(Input):
             placed[name] = split, _text(label)
         return placed
 
-    def _survey(self, names: list[str]) -> dict[str, _Header]:
-        headers, failures, distinct = {}, [], dict[_Header, _Header]()
+    def _survey(self, names: list[str]) -> dict[str, Header]:
+        headers, failures, distinct = {}, [], dict[Header, Header]()
         for name in tqdm(names, "looking at the images", unit=" files", leave=False, delay=1, disable=None):
             try:
                 with self._opened(name, None) as image:
-                    header = _header(image)
+                    header = header_of(image)
                     if self._treatment.skip_unreadable:
                         image.load()
                 headers[name] = distinct.setdefault(header, header)
@@ -131,8 +135,8 @@ class Pictures(Input):
         self.skip("unreadable images", failures)
         return headers
 
-    def _image_field(self, headers: set[_Header]) -> Field:
-        heights, widths, counts, dtypes, formats, deep = (set(values) for values in zip(*headers, strict=True))
+    def _image_field(self, headers: set[Header]) -> Field:
+        heights, widths, counts, dtypes, formats, *_ = (set(values) for values in zip(*headers, strict=True))
         resize, channels, encoding = self._treatment[:3]
         size = resize or [next(iter(sizes)) if len(sizes) == 1 else None for sizes in (heights, widths)]
         if channels is None:
@@ -143,13 +147,53 @@ class Pictures(Input):
         if "float32" in dtypes and dtype != "float32":
             name = next(name for name, header in self._headers.items() if header.dtype == "float32")
             raise RefusedError(f"{name} holds floats, which go only with other such images, in one channel of png")
-        if any(deep) and dtype == "uint8":
-            self.notes.append("Images of 16 bits were scaled to 8")
+        asks_for_8_bits = encoding == "jpeg" or self._treatment.channels not in (None, 1)
+        if dtype == "uint8" and not asks_for_8_bits:
+            self._refuse_to_lose_bits()
         encoding = encoding or ("jpeg" if formats == {"jpeg"} and channels in (1, 3) else "png")
         try:
             return Field(dtype, (*size, channels), encoding=encoding)
         except SchemaError:
             raise BadArgument(f"a JPEG has 1 or 3 channels, not {channels}. Give --channels 3") from None
+
+    def _named(self, condition: Callable[[Header], bool]) -> list[str]:
+        return [name for name, header in self._headers.items() if condition(header)]
+
+    def _refuse_to_lose_bits(self) -> None:
+        cure = "To scale all to 8 bits, give --channels 3"
+        if colour := self._named(lambda header: header.deep and header.dtype == "uint8"):
+            raise RefusedError(f"{few(colour)}: 16 bits can be kept only for images of one channel. {cure}")
+        if deep := self._named(lambda header: header.deep):
+            plain = self._named(lambda header: not header.deep)
+            odd, bits, usual = (plain, 8, 16) if len(plain) <= len(deep) else (deep, 16, 8)
+            raise RefusedError(
+                f"{few(odd)}: {bits} bits, among images of {usual} bits. Convert or move what does not belong. {cure}"
+            )
+
+    def _note_changes(self) -> None:
+        """Names the images that are stored with other values, or fewer, than their files hold."""
+        field, (resize, asked, *_) = self._field, self._treatment
+        channels = field.shape[2]
+        changes: dict[str, Callable[[Header], bool]] = {
+            "Images of 16 bits that were scaled to 8": lambda h: h.deep and field.dtype == np.uint8,
+            "Images of float64 that were rounded to float32": lambda h: h.narrowed,
+            "Images whose values were scaled up to 8 bits": lambda h: h.maximum is not None and not h.deep,
+            "Files with several frames, of which only the first was kept": lambda h: h.frames,
+            "Images that lost their transparency": lambda h: h.transparent and channels in (1, 3),
+            "Images that were converted from CMYK or another colour space": (
+                lambda h: h.mode in ("CMYK", "LAB", "YCbCr", "HSV")
+            ),
+            "Images that were turned upright, as their EXIF data asks": lambda h: h.turned,
+            "Palette images that were stored as their indexes": lambda h: h.indexed and self._keeps_indexes,
+            "Palette images that were stored as colours (--channels 1 keeps a mask's classes)": (
+                lambda h: h.indexed and asked is None
+            ),
+            "JPEG files that were encoded again, with loss (--encoding png has none)": (
+                lambda h: h.format == field.encoding == "jpeg" and not _is_ready(h, channels, resize)
+            ),
+        }
+        for what, condition in changes.items():
+            self.note(what, self._named(condition))
 
     def _value(self, name: str) -> bytes | Array:
         field, header, resize = self._field, self._headers[name], self._treatment.resize
@@ -158,16 +202,20 @@ class Pictures(Input):
             data = file.read()
         with self._opened(name, data) as image:
             image.load()
-            kept = header.format == field.encoding and resize in (None, header[:2]) and _orientation(image) == 1
-            if kept and image.mode == _MODES[channels - 1] and (header.format == "jpeg" or data[24] == 8):
+            kept = header.format == field.encoding and _is_ready(header, channels, resize) and orientation(image) == 1
+            if kept and (header.format == "jpeg" or data[24] == 8):  # that byte has a PNG's bits per channel
                 return data
-            image = images.pillow("ImageOps").exif_transpose(image)
-            if header.dtype != "uint8":
-                image = self._pillow.fromarray(_deep(np.asarray(image), field.dtype.name))
+            if orientation(image) != 1:
+                image = images.pillow("ImageOps").exif_transpose(image)
+            if header.indexed and self._keeps_indexes:
+                image = self._pillow.fromarray(np.asarray(image))
+            elif header.dtype != "uint8":
+                image = self._pillow.fromarray(_deep(np.asarray(image), field.dtype.name, header.maximum))
             if field.dtype == np.uint8:
                 image = (image.convert("RGBA") if "transparency" in image.info else image).convert(_MODES[channels - 1])
             if resize is not None:
-                image = image.resize(resize[::-1], self._pillow.Resampling.BILINEAR)
+                filters = self._pillow.Resampling  # between two classes there is no third
+                image = image.resize(resize[::-1], filters.NEAREST if self._are_masks else filters.BILINEAR)
             pixels = np.asarray(image).reshape(image.height, image.width, channels)
         pixels = (pixels.round() if field.dtype == np.uint16 else pixels).astype(field.dtype, copy=False)
         return pixels if field.encoding == "raw" else images.pack(field, pixels)
@@ -189,25 +237,21 @@ def _unreadable(failures: str) -> CorruptionError:
     return CorruptionError(f"cannot read {failures}. Remove what is unreadable, or give --skip-unreadable")
 
 
-def _header(image: Any) -> _Header:
-    width, height = image.size if _orientation(image) < 5 else image.size[::-1]
-    dtype = "float32" if image.mode == "F" else "uint16" if image.mode.startswith("I") else "uint8"
-    format = "jpeg" if image.format == "MPO" else image.format.lower()  # an MPO is a JPEG with more views after it
-    return _Header(
-        height, width, images.channels_of(image), dtype, format, dtype == "uint16" or ";16" in str(image.tile)
-    )
+def _is_true_colour(header: Header) -> bool:
+    return header.channels >= 3 and header.mode != "P"
 
 
-def _orientation(image: Any) -> int:
-    """How the camera was held, as EXIF numbers it. 1 is upright, and from 5 on the sides are swapped."""
-    found = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
-    return int(found) if found in range(1, 9) else 1
+def _is_ready(header: Header, channels: int | None, resize: tuple[int, int] | None) -> bool:
+    """Whether the file's pixels need no change."""
+    return header.mode == _MODES[(channels or 1) - 1] and resize in (None, header[:2]) and not header.turned
 
 
-def _deep(pixels: Array, dtype: str) -> Array:
+def _deep(pixels: Array, dtype: str, maximum: int | None) -> Array:
     """Pixels of more than 8 bits, in a type that Pillow can resize."""
     if pixels.dtype.kind != "f" and not 0 <= pixels.min() <= pixels.max() < 1 << 16:
         raise ValueError("its values take more than 16 bits")
+    if maximum is not None and dtype != "uint8":  # the file's own numbers, such as those of a 12-bit sensor
+        pixels = (pixels * (maximum / 65535)).round()
     return (pixels >> 8).astype(np.uint8) if dtype == "uint8" else pixels.astype(np.float32)
 
 

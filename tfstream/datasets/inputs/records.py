@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tfstream.datasets import metadata
 from tfstream.datasets.inputs.choice import TRAIN, Input
-from tfstream.errors import SchemaError
+from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
 from tfstream.schema.field import IMAGES, Field, is_text
 from tfstream.schema.images import SIGNATURES
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import reading, scan, suggest, tfds, tfds_features, untyped
+from tfstream.tfrecord import reading, scan, stream_folder, suggest, tfds, tfds_features, untyped
 from tfstream.tfrecord.framing import Records
 from tfstream.tfrecord.paths import Selection
 
@@ -24,6 +25,12 @@ _PROBED = 64  # records of a file that tell what kind of message it holds
 
 def of_dataset(dataset: tfds.Dataset) -> Input:
     source = _Files({split: dataset.files(split) for split in dataset.splits}, dataset.schema)
+    for split, shards in dataset.splits.items():
+        if source.counts[split] != sum(shards.values()):
+            raise CorruptionError(
+                f"{dataset.folder}: split {split} has {source.counts[split]} records, and {tfds.INFO} lists "
+                f"{sum(shards.values())}. Copy the dataset again, or name its shards to convert them as they are"
+            )
     stated = metadata.info(dataset.folder)
     kept = ("description", "homepage", "citation", "license", "supervised_keys")
     source.info = {**stated.extended, **{key: getattr(stated, key) for key in kept}}
@@ -31,7 +38,9 @@ def of_dataset(dataset: tfds.Dataset) -> Input:
 
 
 def of_files(files: list[str]) -> Input:
-    return _Files({TRAIN: files}, Selection(files, None).common_schema())
+    source = _Files({TRAIN: files}, Selection(files, None).common_schema())
+    source.first_offset = stream_folder.first_offset(files[0]) or 0
+    return source
 
 
 class _Files(Input):
@@ -43,6 +52,10 @@ class _Files(Input):
         every = [path for files in splits.values() for path in files]
         if schema is None:
             schema = _surveyed(every) if all(map(_holds_examples, every)) else Schema(())
+            optional = [key for key, field in schema.fields.items() if field.default is not ...]
+            self.note("Features that became lists, which are empty where a record has no value", optional)
+        else:
+            self.skip("features that the schema does not name", _unnamed(every, schema))
         self.schema = Schema(schema.items(), (), schema.empty.items())
         self._stored = tfds_features.with_image_files(schema)
 
@@ -55,15 +68,29 @@ class _Files(Input):
         for path in self._splits[split]:
             for columns in reading.columns_in(path, decoder):
                 for key, field in pictures.items():
+                    note = f"{key} is declared as {field.encoding}, so its images of another format were encoded again"
+                    if note not in self.notes and any(_is_other_format(field, value) for value in columns[key]):
+                        self.notes.append(note)
                     columns[key] = objects(_in_format(field, value) for value in columns[key])
                 yield columns
 
 
-def _in_format(field: Field, value: object) -> object:
+def _is_other_format(field: Field, value: object) -> bool:
     """TFDS stores an image file as it came, whatever format its feature names."""
-    if isinstance(value, bytes) and not value.startswith(SIGNATURES[str(field.encoding)]):
-        return tfds_features.unpack(field, value, field.shape)
-    return value
+    return isinstance(value, bytes) and not value.startswith(SIGNATURES[str(field.encoding)])
+
+
+def _in_format(field: Field, value: Any) -> object:
+    return tfds_features.unpack(field, value, field.shape) if _is_other_format(field, value) else value
+
+
+def _unnamed(files: list[str], schema: Schema) -> list[str]:
+    """The features of each file's first record that belong to no field. A field may be stored as KEY/PART."""
+    found: set[str] = set()
+    for path in files:
+        for block in itertools.islice(scan.blocks(path), 1):
+            found.update(next(block.slice(0, 1).apply(untyped.Untyped().decode)).samples()[0])
+    return sorted(name for name in found if not {name, name.rpartition("/")[0]} & schema.fields.keys())
 
 
 def _holds_examples(path: str) -> bool:

@@ -1,0 +1,77 @@
+"""An array on disk, as the readers of numpy and HDF5 files describe it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tfstream.errors import SchemaError
+from tfstream.schema.batch import Array
+from tfstream.schema.field import Field
+
+Read = Callable[[int, int], Array]
+Skip = Callable[[str, str], None]
+"""Notes what kind of thing is left out, and its name."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """`opened()` gives a function that reads its rows, range after range."""
+
+    where: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    opened: Callable[[contextlib.ExitStack], Read]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def holds_keys(self) -> bool:
+        """Whether its values are integers or strings."""
+        return self.dtype.kind in "iuSU" or _marks(self.dtype).get("vlen") in (str, bytes)
+
+    def field(self) -> Field:
+        dtype, shape = self.dtype, self.shape[1:]
+        marks = _marks(dtype)
+        varying = marks.get("vlen")
+        try:
+            if varying in (str, bytes) or dtype.kind in "SU":
+                return Field(varying or (str if dtype.kind == "U" else bytes), shape)
+            if varying is not None and not shape:
+                return Field(varying, (None,))
+            if varying is not None or "ref" in marks:
+                raise SchemaError("it holds " + ("references" if "ref" in marks else "several ragged rows a sample"))
+            if dtype.hasobject:
+                raise SchemaError("it holds Python objects, which only a pickle could give back")
+            return Field(dtype.newbyteorder("="), shape)
+        except SchemaError as error:
+            raise SchemaError(f"{self.where}: {error}. Leave it out with --fields") from None
+
+
+def members(key: str, column: Column) -> Iterator[tuple[str, Column]]:
+    """The column, or one for each member of a structured dtype."""
+    if column.dtype.names is None:
+        yield key, column
+    for name in column.dtype.names or ():
+        dtype = column.dtype[name]
+        opened = functools.partial(_open_member, column, name)
+        member = Column(f"{name} of {column.where}", dtype.base, (*column.shape, *dtype.shape), opened)
+        yield from members(f"{key}/{name}", member)
+
+
+def _marks(dtype: np.dtype[Any]) -> dict[str, Any]:
+    """How h5py marks strings and ragged rows ("vlen"), and references ("ref")."""
+    return dict(dtype.metadata or {})
+
+
+def _open_member(column: Column, name: str, stack: contextlib.ExitStack) -> Read:
+    read = column.opened(stack)
+    if _marks(column.dtype[name].base).get("vlen") is str:  # h5py decodes only whole datasets of strings
+        decode = np.frompyfunc(bytes.decode, 1, 1)
+        return lambda start, stop: decode(read(start, stop)[name])
+    return lambda start, stop: read(start, stop)[name]

@@ -1,0 +1,107 @@
+"""The datasets of an HDF5 file as columns, under every name that a link gives them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from tfstream import limits
+from tfstream.datasets.inputs.columns import Column, Read, Skip, members
+from tfstream.datasets.supply import by_chunks
+from tfstream.errors import RefusedError
+from tfstream.tfrecord.order import in_natural_order
+
+_MOST_NAMES = 256 * limits.FIELDS  # links among a few groups can spell out any number of names
+
+
+def columns_in(path: str, skip: Skip) -> Iterator[tuple[str, Column]]:
+    try:
+        import h5py
+    except ImportError:
+        raise RefusedError(f"{path} is an HDF5 file, which needs the h5py package: pip install h5py") from None
+
+    with h5py.File(path, "r") as file:
+        for count, (name, item) in enumerate(_walk(file, "", (), path, skip)):
+            if count == _MOST_NAMES:
+                raise RefusedError(f"{path} has more than {_MOST_NAMES} groups and datasets")
+            for attribute in item.attrs:
+                skip("attributes", f"{attribute!s} of {name or '/'} in {path}")
+            if not isinstance(item, h5py.Dataset):
+                continue
+            shape = () if item.shape is None else (*item.shape, *item.dtype.shape)
+            whole = Column(f"{name} in {path}", item.dtype.base, shape, functools.partial(_opened, path, name))
+            for key, column in members(name, whole):
+                if h5py.check_enum_dtype(column.dtype):
+                    skip("the names of enum values, whose numbers are kept", column.where)
+                yield key, column
+
+
+def _walk(item: Any, name: str, above: tuple[Any, ...], path: str, skip: Skip) -> Iterator[tuple[str, Any]]:
+    """`item` and all that is below it. h5py's own `visit` gives each object once, and follows only hard links."""
+    import h5py
+
+    yield name, item
+    if not isinstance(item, h5py.Group):
+        return
+    above = (*above, item.id)
+    for key in item:
+        if isinstance(key, bytes):
+            skip("names that are not UTF-8", f"{key!r} in {path}")
+    for key in in_natural_order(key for key in item if isinstance(key, str)):
+        inner = f"{name}/{key}" if name else key
+        try:
+            child = item[key]
+        except (KeyError, RuntimeError):
+            link = item.get(key, getlink=True)
+            if isinstance(link, h5py.HardLink):
+                raise OSError(f"{inner} is damaged") from None
+            target = f"{link.filename}:{link.path}" if isinstance(link, h5py.ExternalLink) else link.path
+            skip("links whose target cannot be opened", f"{inner} in {path}, to {target}")
+            continue
+        if child.id in above:
+            skip("links to a group that holds them", f"{inner} in {path}")
+        else:
+            yield from _walk(child, inner, above, path, skip)
+
+
+def _opened(path: str, name: str, stack: contextlib.ExitStack) -> Read:
+    import h5py
+
+    dataset = stack.enter_context(h5py.File(path, "r"))[name]
+    _require_sources(dataset, set())
+    column = dataset.asstr("utf-8") if h5py.check_vlen_dtype(dataset.dtype) is str else by_chunks(dataset)
+    return lambda start, stop: column[start:stop]
+
+
+def _require_sources(dataset: Any, seen: set[tuple[str, str]]) -> None:
+    """HDF5 reads a missing part of a virtual dataset as fill values, with no error."""
+    import h5py
+
+    own = dataset.file.filename
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        file_name, name = (text.replace("%%", "%") for text in (source.file_name, source.dset_name))
+        if "%b" in file_name + name:  # a series that is as long as its files go
+            continue
+        found = own if file_name == "." else next(filter(os.path.isfile, _places(file_name, own)), None)
+        if found is None:
+            raise OSError(f"it is a virtual dataset, and its source {file_name} is missing")
+        if (key := (os.path.realpath(found), name)) in seen:
+            continue
+        seen.add(key)
+        with h5py.File(found, "r") as file:
+            if not isinstance(inner := file.get(name), h5py.Dataset):
+                raise OSError(f"it is a virtual dataset, and its source {name} is not in {found}")
+            _require_sources(inner, seen)
+
+
+def _places(name: str, beside: str) -> list[str]:
+    """Where HDF5 looks for the source of a virtual dataset, in its order."""
+    origin = os.path.dirname(os.path.abspath(beside))
+    prefixes = filter(None, os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", origin).split(":"))
+    folders = [*prefixes, origin, "", os.path.dirname(os.path.realpath(beside))]
+    if os.path.isabs(name):
+        return [name, *(os.path.join(folder, os.path.basename(name)) for folder in folders)]
+    return [os.path.join(folder, name) for folder in folders]
