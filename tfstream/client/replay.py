@@ -272,6 +272,8 @@ class Replay(StrictAttributes):
             offsets = offsets[:, 0].copy()
         batch = Batch(schema.nest(columns))
         batch.offsets, batch.mask, batch.weights = offsets, mask, weights
+        if mask is not None and not self._rules.pad:
+            vars(batch)["_unpadded"] = True  # for n_step_returns, since a mask of ones does not show it
         if len(pools) < len(self._feeds) and not self._shares:
             self._report_absent()
         self._batches += 1

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tfstream.client.arguments import number
-from tfstream.errors import BadArgument
+from tfstream.errors import BadArgument, Error
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array
 
@@ -24,31 +24,84 @@ class Returns(NamedTuple):
     steps: Array
 
 
-def n_step_returns(batch: Mapping[str, Any], gamma: float, *, mask: npt.ArrayLike | None = None) -> Returns:
+def n_step_returns(
+    batch: Mapping[str, Any], gamma: float, *, mask: npt.ArrayLike | None = None, last_reward: bool | None = None
+) -> Returns:
     """The discounted rewards of each window of a `Replay(window=n + 1, pad=True)`.
 
-    The batch needs `reward` and `is_terminal`. A window's last step gives only the observation to bootstrap from.
-    So one that starts on an episode's final observation has `steps == 0`: leave it out of the loss.
-    `mask` is by default `batch.mask`. Give it where the columns were put into another dict, which has none.
+    A window with `steps == 0` has no transition: leave it out of the loss.
+
+    Args:
+        batch: windows with `reward` and `is_terminal`, and `is_last` if the stream has it.
+        gamma: the discount of one step.
+        mask: by default `batch.mask`. Give it where the columns were put into another dict, which has none.
+        last_reward: whether the reward on an episode's last row counts. True is for `(s, a, r, done)` rows. False is
+            for a last row that holds only the final observation. Without it, a reward there other than 0 is refused.
     """
     if number("gamma", gamma) > 1:
         raise BadArgument(f"gamma must be between 0 and 1, got {gamma}")
+    if not isinstance(last_reward, bool | np.bool_ | None):
+        raise BadArgument(f"last_reward must be True or False, got {last_reward!r:.80}")
     if not {"reward", "is_terminal"} <= batch.keys():
         raise BadArgument(f"n-step returns need reward and is_terminal. The batch has {', '.join(batch):.400}")
-    reward, terminal = as_array(batch["reward"]), as_array(batch["is_terminal"]).astype(bool)
+    reward = as_array(batch["reward"])
+    terminal = _flags(batch["is_terminal"])
     if terminal.ndim != 2 or terminal.shape[1] < 2 or reward.shape[:2] != terminal.shape:
         raise BadArgument(
             f"n-step returns need windows of n + 1 steps, got reward {reward.shape} and is_terminal {terminal.shape}. "
             "Draw them with Replay(..., window=n + 1, pad=True)"
         )
     count, length = terminal.shape
-    steps = _real_steps(getattr(batch, "mask", None) if mask is None else mask, terminal.shape) - 1
-    powers = float(gamma) ** np.arange(length)
-    counted = (np.arange(length) < steps[:, None]).reshape(terminal.shape + (1,) * (reward.ndim - 2))
+    places = np.arange(length)
+    sizes = _real_steps(_mask_of(batch) if mask is None else mask, terminal.shape)
+    real = places < sizes[:, None]
+    last = real & terminal
+    if "is_last" in batch and (marked := _flags(batch["is_last"])).shape == last.shape:
+        last |= real & marked
+    if last_reward is None:
+        _refuse_last_rewards(reward, last)
+
+    # Each window is used up to its episode's last row, or else up to its last real one.
+    steps = np.where(last.any(axis=1), last.argmax(axis=1), sizes - 1)
+    terminated = terminal[np.arange(count), steps]
+    if last_reward:
+        if getattr(batch, "_unpadded", False):
+            raise BadArgument(
+                "last_reward=True needs Replay(..., pad=True). Without padding, an episode's last row is only ever "
+                "the end of a window, which gives the observation to bootstrap from, so its reward would never count"
+            )
+        # A terminal row is one more transition. At the window's end it is past the n steps, and its state has a value.
+        terminated &= steps < length - 1
+        steps += terminated
+    powers = float(gamma) ** places
+    counted = (places < steps[:, None]).reshape(terminal.shape + (1,) * (reward.ndim - 2))
     returns = np.einsum("bk...,k->b...", np.where(counted, reward, 0).astype(np.float64), powers)
-    discounts = np.where(terminal[np.arange(count), steps], 0.0, powers[steps])
+    discounts = np.where(terminated, 0.0, powers[steps])
     dtype = np.float64 if reward.dtype == np.float64 else np.float32
     return Returns(returns.astype(dtype), discounts.astype(dtype), steps)
+
+
+def _flags(column: Any) -> Array:
+    flags = as_array(column).astype(bool)
+    return flags[..., 0] if flags.shape[2:] == (1,) else flags
+
+
+def _refuse_last_rewards(reward: Array, last: Array) -> None:
+    """Looks at every last row in the batch, wherever it lies in its window, so that the first one seen decides."""
+    rewards = reward[last]
+    if np.count_nonzero(rewards):
+        raise BadArgument(
+            f"an episode's last row has the reward {rewards[rewards != 0][0]}. Say whether it counts: add "
+            "last_reward=True if each row is a transition (s, a, r, done), or last_reward=False if the last row holds "
+            "only the final observation"
+        )
+
+
+def _mask_of(batch: Mapping[str, Any]) -> Any:
+    try:
+        return getattr(batch, "mask", None)
+    except Error:  # a framework rebuilt the batch without it
+        return None
 
 
 def _real_steps(mask: Any, shape: tuple[int, ...]) -> Array:
