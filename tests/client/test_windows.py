@@ -180,3 +180,17 @@ def test_n_step_returns_never_take_padding_for_steps(tmp_path):
     for mask in (batch.mask[:4], batch.mask[0], ~batch.mask, [[1, 0, 1, 0]] * 8):
         with pytest.raises(ValueError, match="the mask"):
             n_step_returns(batch, 0.9, mask=mask)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("part", [1, 3])
+def test_steps_are_unlinked_once_their_id_proves_to_be_shared(tmp_path, pad, part):
+    # The first two rows look consecutive, but belong to two episodes whose beginnings are gone.
+    rows = [(1, 0, False), (1, 1, True), (2, 5, False), (2, 6, False), (2, 6, False), (2, 7, False)]
+    replay = Replay(tmp_path, "s", batch_size=200, window=2, pad=pad, seed=0)
+    for start, stop in ((0, 3), (3, 3 + part), (3 + part, 6)):
+        if start < stop:
+            write(tmp_path, "s", steps(rows[start:stop]))
+        batch = replay.sample()
+    assert set(batch.offsets[batch.mask[:, 1]]) == {0}
+    assert set(batch.offsets) == (set(range(6)) if pad else {0})

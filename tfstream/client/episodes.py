@@ -54,8 +54,8 @@ def scan(feed: Feed, start: int, stop: int) -> Iterator[tuple[int, Array]]:
 
 def report_repeats(feed: Feed, count: int, episode: int, step: int, offset: int) -> None:
     log.warning(
-        "tfstream: %s repeats an (episode_id, step) %d times, first (%d, %d) at offset %d. "
-        "Give every episode of every producer its own id",
+        "tfstream: %s repeats an (episode_id, step) %d times, first (%d, %d) at offset %d. Where two episodes run "
+        "under one id at once, neither is complete or gives windows. Give every episode of every producer its own id",
         *(feed, count, episode, step, offset),
     )
 

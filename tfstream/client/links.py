@@ -67,8 +67,11 @@ class Links:
         self._ahead.cover(start, stop)
         self._behind.cover(start, stop)
 
-    def add(self, offsets: Array, steps: Array) -> Array:
-        """Links these steps, the newest so far. Returns the rows that repeat a step or go back behind one."""
+    def add(self, offsets: Array, steps: Array) -> tuple[Array, Array]:
+        """Links these steps, the newest so far.
+
+        Returns the rows that repeat a step or go back behind one, and the ends of chains that may mix two episodes.
+        """
         order = np.argsort(steps["episode_id"], kind="stable")
         ids = steps["episode_id"][order]
         now = np.empty(len(ids), _TAIL)
@@ -81,17 +84,28 @@ class Links:
         known = before["offset"] >= self._oldest
         repeats = known & (now["step"] <= before["step"])
         clashes = (repeats & (before["state"] == _RUNNING)) | (known & (before["state"] == _MIXED))
-        seen = np.cumsum(clashes)
-        mixed = seen > (seen - clashes)[heads][np.cumsum(opens) - 1]
+        earlier = np.cumsum(clashes) - clashes
+        earlier -= earlier[heads][np.cumsum(opens) - 1]  # the clashes of each row's id before that row
+        mixed = clashes | (earlier > 0)
         distances = now["offset"] - before["offset"]
         linked = known & ~mixed & (before["state"] == _RUNNING) & (now["step"] == before["step"] + 1)
         linked &= distances <= _FARTHEST
         self._ahead.array[before["offset"][linked] - self._ahead.base] = distances[linked]
         self._behind.array[now["offset"][linked] - self._behind.base] = distances[linked]
 
+        # A second episode that shows itself at step 0 has only just begun. Any other may be among the linked steps.
+        unsure = before["offset"][clashes & (earlier == 0) & (before["state"] == _RUNNING) & (now["step"] != 0)]
+
         now["state"][mixed] = _MIXED
         self._tails.put(ids[heads], now[np.append(heads[1:], len(ids)) - 1], self._oldest)
-        return np.sort(order[repeats])
+        return np.sort(order[repeats]), unsure
+
+    def unlink(self, newest: Array) -> Array:
+        """Takes apart the chains of steps that end in these. Returns all their offsets, sorted."""
+        offsets = np.sort(np.concatenate([newest, *self.back(newest, _FARTHEST)]))
+        self._ahead.array[offsets - self._ahead.base] = 0
+        self._behind.array[offsets - self._behind.base] = 0
+        return offsets
 
     def back(self, offsets: Array, count: int) -> Iterator[Array]:
         """The steps 1, 2, ... `count` before these, of those that have one."""

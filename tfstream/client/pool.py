@@ -169,7 +169,11 @@ class MassPool(Pool):
             kept = ~find(self._rules.exclude, steps["episode_id"])[0]
             offsets, steps = offsets[kept], steps[kept]
         if self._rules.window and len(offsets):
-            repeats = self.links.add(offsets, steps)
+            repeats, unsure = self.links.add(offsets, steps)
+            if len(unsure):
+                unlinked = self.links.unlink(unsure)
+                if self._before:
+                    self.tree.set(unlinked, 0.0)
             earlier, self._repeats = self._repeats, self._repeats + len(repeats)
             if self._repeats.bit_length() > earlier.bit_length():  # ever more rarely
                 step = steps[repeats[0]]
