@@ -50,8 +50,8 @@ def update(layers, moments, rate, observations, actions, targets):
 
 def act(options, seed):
     random = np.random.default_rng(seed)
-    with tfstream.Producer(options.ingest, options.stream) as producer:
-        env = Record(gymnasium.make("CartPole-v1"), producer)
+    producer = tfstream.Producer(options.ingest, options.stream)
+    with producer, Record(gymnasium.make("CartPole-v1"), producer) as env:
         observation, _ = env.reset(seed=seed)
         for policy in tfstream.Reader(options.reader, f"{options.stream}-policy", batch_size=1, stop=options.rounds):
             layers = [column[0] for column in policy["layers"]]

@@ -6,20 +6,26 @@ moves to another step.
 
 from __future__ import annotations
 
+import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema import tree
 from tfstream.schema.arrays import as_array, objects
+from tfstream.schema.batch import Array
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.infer import infer
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 
 Values = dict[Path, Any]
+VectorInfo = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+"""The `info` of a vector environment: columns, or a dict for each environment as from `DictInfoToList`."""
 
 _STATISTICS = {"r": "float64", "l": "int64", "t": "float64"}  # what RecordEpisodeStatistics puts under "episode"
 
@@ -43,25 +49,60 @@ class Infos:
         for key in self.keys:
             if inside := [other for other in self.keys if other.startswith(f"{key}/")]:
                 raise BadArgument(f"info_keys has both {key} and {inside[0]}, which is part of it. Leave one out")
-        self._names = {name for key in self.keys for name in (key, key.partition("/")[0])}
+        self.names = {name for key in self.keys for name in (key, key.partition("/")[0])}
         self._absent: Values = {}
         self._numbers: set[Path] = set()
+        self._missing = set(self.keys)  # those that no info has had, until that is reported
+        self._offered: set[str] = set()  # the keys that the environment was seen to give
 
     def pick(self, info: Mapping[str, Any]) -> Values:
         """Copies of the chosen values."""
-        return {path: value for key in self.keys for path, value in _copies((key,), _find(info, key))}
+        values = {path: value for key in self.keys for path, value in _copies((key,), _find(info, key))}
+        if self._missing:
+            self._missing.difference_update(path[0] for path in values)
+        return values
 
-    def pick_each(self, infos: Mapping[str, Any], count: int) -> list[Values]:
+    def pick_each(self, infos: VectorInfo, count: int) -> Array:
         """`pick` for each environment in the `info` of a vector environment."""
-        return [self.pick(_unbatched(infos, self._names, index)) for index in range(count)]
+        return objects(self.pick(share_of(infos, self.names, index, count)) for index in range(count))
+
+    def notice(self, info: VectorInfo) -> None:
+        """Notes which keys there are, in case a chosen one is misspelt."""
+        if self._missing:
+            self._offered.update(key.removeprefix("final_info/") for key in _keys_of(info))
+
+    def report_missing(self, info: VectorInfo = ()) -> None:
+        """Logs the chosen keys that have never come, once. They are not refused: some come only in rare episodes."""
+        if self._missing:
+            self.notice(info)
+            log.warning(
+                "tfstream: no info has had %s so far, so has_info is False on every row. The keys seen are: %.400s. "
+                "Check info_keys, and that the wrapper which adds the key lies inside the recorder",
+                ", ".join(sorted(self._missing)),
+                ", ".join(sorted(self._offered)) or "none",
+            )
+            self._missing.clear()
+
+    def _refuse_misspelt(self, key: str) -> None:
+        for other in sorted(self._offered - {*self.keys}):
+            if _is_misspelling(key, other):
+                raise BadArgument(
+                    f"info_keys has {key!r}, but info has {other!r}. Correct it, or if {key!r} comes in later steps, "
+                    f"declare it: Producer(..., schema={{'info': {{{key!r}: Field('float64')}}}})"
+                )
 
     def lacking(self, known: Schema, seen: Iterable[Values]) -> list[tuple[Path, Field]]:
         """The fields to add to `known`. A key that was not `seen` yet is taken for a number."""
-        examples = {path: value for values in seen for path, value in values.items()}
+        examples: Values = {}
+        for values in seen:
+            for path, value in values.items():
+                if not _is_huge(examples.get(path)) or (_is_huge(value) and value > examples[path]):
+                    examples[path] = value
         fields, paths = [], self._paths(known)
         for key in self.keys:
             own = {path: _field(path, value) for path, value in examples.items() if path[0] == key}
             if not own and not any(path[0] == key for path in paths):
+                self._refuse_misspelt(key)
                 leaves = {(key, n): dtype for n, dtype in _STATISTICS.items()} if key == "episode" else {(key,): "f8"}
                 own = {path: _optional(Field(dtype)) for path, dtype in leaves.items()}
             fields += [(("info", *path), field) for path, field in own.items()]
@@ -93,10 +134,14 @@ class Infos:
 
     def _check(self, values: Values) -> None:
         for path, value in values.items():
+            if type(value) is float and path in self._numbers:
+                continue
             if path not in self._absent:
                 fault = "has no field, as it was absent from the first step"
             elif path in self._numbers and (isinstance(value, (str, bytes)) or getattr(value, "shape", ()) != ()):
                 fault = "is not a number, which a key is taken for if the first step lacks it"
+            elif path in self._numbers and _is_huge(value) and float(value) != int(value):
+                fault = f"{value} does not fit float64, which a number is stored as unless the first one is as large"
             else:
                 continue
             declared = tree.build([(("info", *path), _field(path, value))])
@@ -125,25 +170,64 @@ def _copies(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
             raise SchemaError(f"info/{key_of(path)}: {error}") from None
 
 
-def _unbatched(infos: Mapping[str, Any], names: Iterable[str], index: int) -> dict[str, Any]:
-    """One environment's share. Beside each key, `_key` says which environments have it."""
+def share_of(infos: VectorInfo, names: Iterable[str], index: int, count: int) -> dict[str, Any]:
+    """What one of `count` environments has under `names`. Beside each key, `_key` says which environments have it."""
+    if type(infos) is not dict and not isinstance(infos, Mapping):
+        return {name: infos[index][name] for name in names if name in infos[index]}
     own = {}
     for name in names:
-        if name in infos and (f"_{name}" not in infos or infos[f"_{name}"][index]):
+        if name in infos and ((mask := infos.get(f"_{name}")) is None or mask[index]):
             value = infos[name]
-            if isinstance(value, Mapping):
-                inner = [key for key in value if not (str(key).startswith("_") and key[1:] in value)]
-                own[name] = _unbatched(value, inner, index)
+            if type(value) is np.ndarray:
+                own[name] = value[index] if value.shape[:1] == (count,) else value
+            elif isinstance(value, Mapping):
+                own[name] = share_of(value, _unmasked(value), index, count)
             else:
-                own[name] = value[index]
+                own[name] = value[index] if _is_column(value, count) else value
     return own
+
+
+def _is_column(value: Any, count: int) -> bool:
+    """Whether `value` has an item for each environment. Any other value holds for all of them."""
+    return len(value) == count if isinstance(value, list | tuple) else getattr(value, "shape", ())[:1] == (count,)
+
+
+def _unmasked(info: Mapping[str, Any]) -> list[str]:
+    return [key for key in info if not (str(key).startswith("_") and key[1:] in info)]
+
+
+def _keys_of(info: VectorInfo) -> Iterator[str]:
+    """Every key, the nested ones too."""
+    for one in [info] if isinstance(info, Mapping) else info:
+        for name in _unmasked(one):
+            yield str(name)
+            if isinstance(one[name], Mapping):
+                yield from (f"{name}/{inner}" for inner in _keys_of(one[name]))
+
+
+def _is_misspelling(key: str, other: str) -> bool:
+    """Compares word by word, so that siblings such as `x_speed` and `y_speed`, or `goal1` and `goal2`, differ."""
+    words, others = (re.findall(r"[^\W\d_]+|\d+", name.lower()) for name in (key, other))
+    if "".join(words) == "".join(others):
+        return True
+    return len(words) == len(others) and all(
+        word == twin or (word.isalpha() and difflib.SequenceMatcher(None, word, twin).ratio() >= 0.8)
+        for word, twin in zip(words, others, strict=True)
+    )
+
+
+def _is_huge(value: Any) -> bool:
+    """Whether this is an integer that a float64 may not hold."""
+    return isinstance(value, (int, np.integer)) and abs(int(value)) >= 2**53
 
 
 def _field(path: Path, value: Any) -> Field:
     key = key_of(("info", *path))
+    if type(value) is int and value >= 2**63:
+        return _optional(Field("uint64"))
     field = infer({key: value}, Schema(())).fields[key]
     # An environment gives 0 on one step and 0.5 on the next. Only a huge integer would not survive as a float.
-    if not field.shape and (field.dtype.kind == "f" or (field.dtype.kind in "iu" and abs(int(value)) < 2**53)):
+    if not field.shape and (field.dtype.kind == "f" or (field.dtype.kind in "iu" and not _is_huge(int(value)))):
         field = Field("float64")
     return _optional(field)
 
