@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tfstream
 from tests.client.reading import steps, write
 from tfstream import Replay, n_step_returns
 
@@ -89,7 +88,7 @@ def test_a_batch_that_refuses_to_give_its_mask_needs_one():
     class Rebuilt(dict):
         @property
         def mask(self):
-            raise tfstream.RefusedError("lost")
+            raise AttributeError("lost")
 
     batch = Rebuilt(window([1, 0], is_terminal=[False, True]))
     with pytest.raises(ValueError, match=r"mask=batch\.mask"):

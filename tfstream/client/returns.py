@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tfstream.client.arguments import number
-from tfstream.errors import BadArgument, Error
+from tfstream.errors import BadArgument
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array
 
@@ -53,7 +53,7 @@ def n_step_returns(
         )
     count, length = terminal.shape
     places = np.arange(length)
-    sizes = _real_steps(_mask_of(batch) if mask is None else mask, terminal.shape)
+    sizes = _real_steps(getattr(batch, "mask", None) if mask is None else mask, terminal.shape)
     real = places < sizes[:, None]
     last = real & terminal
     if "is_last" in batch and (marked := _flags(batch["is_last"])).shape == last.shape:
@@ -95,13 +95,6 @@ def _refuse_last_rewards(reward: Array, last: Array) -> None:
             "last_reward=True if each row is a transition (s, a, r, done), or last_reward=False if the last row holds "
             "only the final observation"
         )
-
-
-def _mask_of(batch: Mapping[str, Any]) -> Any:
-    try:
-        return getattr(batch, "mask", None)
-    except Error:  # a framework rebuilt the batch without it
-        return None
 
 
 def _real_steps(mask: Any, shape: tuple[int, ...]) -> Array:
