@@ -28,6 +28,7 @@ SCENARIOS = {
     "full": "privileged",
     "floor": "privileged",
     "sync": "privileged",
+    "seen": "privileged",
     "partition": "privileged",
     "crowd": "scale",
     "shards": "scale",

@@ -20,7 +20,7 @@ import numpy as np
 from tests.faults.simdisk import Crash, SimDisk, UnsyncedDisk, failure, restore
 from tfstream import CorruptionError, Field
 from tfstream.schema.schema import Schema
-from tfstream.store import positions, sealing
+from tfstream.store import positions, sealing, trailer
 from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder
 from tfstream.store.policy import Policy
 from tfstream.store.retention import Retention
@@ -146,9 +146,13 @@ def _number(writer, producer):
 
 
 class Trial:
-    """`faults` maps the number of an operation to a kind. With `tailed`, a reader of the root follows the writer."""
+    """`faults` maps the number of an operation to a kind. With `tailed`, a reader of the root follows the writer.
 
-    def __init__(self, scratch, seed, faults, *, tailed=False, skipped=None):
+    Without `trailers`, the writer is one that leaves none, and its entries are never torn.
+    """
+
+    def __init__(self, scratch, seed, faults, *, tailed=False, skipped=None, trailers=True):
+        self._trailers = trailers
         self._top, self._copy = scratch / "live", scratch / "copy"
         self._rng, self._faults, self._tailed, self._skipped = random.Random(seed), faults, tailed, skipped
         self._promised, self._checked = Promises(), {}
@@ -175,7 +179,8 @@ class Trial:
             lambda: self._writer.journal.header.finished or self._writer.finish(),
             self._seal,
         ]
-        with mock.patch("os.fsync", lambda fd: self._disk.fsync(fd)):
+        pack = trailer.pack if self._trailers else lambda payload: b""
+        with mock.patch("os.fsync", lambda fd: self._disk.fsync(fd)), mock.patch.object(trailer, "pack", pack):
             try:
                 while steps:
                     try:
@@ -205,8 +210,8 @@ class Trial:
             raise Crash
         number = len(self.operations)
         self.operations.append(f"{_caller()}: {operation}")
-        # A reader of a root cannot tell an entry whose sync has failed, until recovery has rewritten it.
-        if self._tail is not None and not self._failing and self._rng.random() < 0.5:
+        # With no trailer, a reader cannot tell an entry whose sync has failed until recovery has rewritten it.
+        if self._tail is not None and (self._trailers or not self._failing) and self._rng.random() < 0.5:
             self._promised.note(self._tail)
         if number < self._watch_until:
             self._imagine_power_cuts()
@@ -220,10 +225,13 @@ class Trial:
         if self._fault == "power cut":
             self._boot(self._disk.image(self._rng.random()))
         self._writer = self._fault = None
+        if self._tail is not None and self._trailers:
+            self._promised.note(self._tail)
+            self._imagine_power_cuts()
 
     def _imagine_power_cuts(self):
         told = repr(self._promised)
-        for share in (0, 1, 0.5, 0.5, 0.8):
+        for share in (0, 1, 0.5, 0.5, 0.8) if self._trailers else (0, 1):
             image = self._disk.image(share)
             if self._checked.get(image) != told:
                 self._checked[image] = told
@@ -304,7 +312,7 @@ def crashes(scratch, long):
     singles, several = plans(scratch)
     chosen = [{}] * (10 if long else 2) + [plan for some in singles.values() for plan in some[: None if long else 1]]
     chosen += itertools.islice(several, 200 if long else 10)
-    images = 0
+    images = Trial(scratch, 0, {}, tailed=True, trailers=False).run().images
     for seed, faults in enumerate(chosen):
         try:
             images += Trial(scratch, seed, faults, tailed=seed % 2 == 1).run().images
@@ -324,9 +332,11 @@ def cuts(scratch, long):
     writer.set_schema(_SCHEMAS[0])
     paths = folder.file(0, JOURNAL), folder.file(0, OPEN)
     commits = [(writer.journal.size, 0, 0)]  # after each: the sizes of the journal and the shard, and the end
+    shards = [b""]  # after each, with its trailer
     for count in (1, 3, 2) * (4 if long else 1):
         writer.append([_piece(1, commits[-1][2], commits[-1][2] + count)], 1 << 20)
         commits.append((writer.journal.size, writer.journal.map.size, writer.journal.map.end))
+        shards.append(paths[1].read_bytes())
     writer.close()
     journal, shard = (path.read_bytes() for path in paths)
     outcomes = Counter()
@@ -346,15 +356,19 @@ def cuts(scratch, long):
     def flipped(data, byte):
         return data[:byte] + bytes([data[byte] ^ 1 << byte % 8]) + data[byte + 1 :]
 
+    _, covered, last = commits[-1]
     for byte in range(len(journal)):
-        end = max((end for size, _, end in commits if size <= byte), default=None)
+        # Only the last entry has a copy. To lose more than that is damage.
+        end = last if byte >= commits[-2][0] else None
         expect(end, journal[:byte], shard)
         if journal[byte]:
             expect(end, journal[:byte].ljust(len(journal), b"\0"), shard)
-        expect(end if byte >= commits[-2][0] else None, flipped(journal, byte), shard)
+        expect(end, flipped(journal, byte), shard)
+        if end is None and (done := sum(size <= byte for size, _, _ in commits)):
+            expect(commits[done][2], journal[:byte], shards[done])
     for byte in range(len(shard)):
         size, _, end = max(commit for commit in commits if commit[1] <= byte)
         expect(end, journal[:size], shard[:byte])
-        expect(None, journal, shard[:byte])
-        expect(None, journal, flipped(shard, byte))
+        expect(last if byte >= covered else None, journal, shard[:byte])
+        expect(last if byte >= covered else None, journal, flipped(shard, byte))
     return {"bytes": len(journal) + len(shard), **outcomes}

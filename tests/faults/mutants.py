@@ -12,7 +12,7 @@ from unittest import mock
 import tfstream
 from tests.faults import model
 from tests.faults.crashes import Trial, plans
-from tfstream.store import catalog, disk, positions, recovery, retention, sealing, writer
+from tfstream.store import catalog, disk, positions, recovery, retention, sealing, trailer, writer
 from tfstream.store.log import Log
 from tfstream.store.producers import ProducerTable
 from tfstream.store.sequencer import Sequencer
@@ -56,9 +56,19 @@ def _catch_on_disk(scratch, site, singles):
     faults = ([] if site[0] == recovery.__file__ else [{}] * 10) + unsynced[:10] * 2 + unsynced * 3
     for seed, plan in enumerate(faults):
         try:
-            Trial(scratch, seed, plan, tailed=tailed, skipped=site).run()
+            Trial(scratch, seed, plan, tailed=tailed, skipped=site, trailers=not tailed).run()
         except (AssertionError, tfstream.Error) as error:
             return f"in trial {seed}, {error}".replace(str(scratch), "")
+    return None
+
+
+def _catch_without(scratch, module, name, stand_in, plans):
+    with mock.patch.object(module, name, stand_in):
+        for seed, plan in enumerate(plans * 3):
+            try:
+                Trial(scratch, seed, plan, tailed=True).run()
+            except (AssertionError, tfstream.Error) as error:
+                return f"in trial {seed}, {error}".replace(str(scratch), "")
     return None
 
 
@@ -79,6 +89,15 @@ def mutants(scratch, long):
     singles, _ = plans(scratch)
     hunts = {name: partial(_catch_on_disk, scratch, site, singles) for name, site in sites()}
     hunts.update({name: partial(_catch_in_protocol, scratch, *change) for name, change in _PROTOCOL.items()})
+    # After a failed sync of the shard, the kill comes before the writer can cut the records off.
+    unseen = [{**plan, min(plan) + 1: "kill"} for plan in singles["_commit: sync"] if "error" in plan.values()]
+    seen = [plan for plan in singles["_write_entry: sync"] if "error" in plan.values()]
+    for name, change in {
+        "trailers": (trailer, "pack", lambda payload: b"", seen),
+        "copying records whose sync may have failed": (recovery, "_rewrite_shard", lambda *_: True, unseen),
+        "restoring an entry of which nothing is left": (recovery, "_rewrite_shard", lambda *_: False, seen),
+    }.items():
+        hunts[name] = partial(_catch_without, scratch, *change)
     caught = 0
     for name, hunt in hunts.items():
         how = hunt()

@@ -9,12 +9,13 @@ import random
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 
 import tfstream
 from tests.faults.processes import CONTEXT, LIBC, fork, freeze, kill
-from tests.faults.workload import STREAM, Daemon, Producers, Witness, audit, counts_of, quiet, sample, stored, watched
+from tests.faults.workload import STREAM, Daemon, Producers, audit, counts_of, quiet, sample, stored, watched
 from tests.support import free_port, wait_until
 from tfstream.store.disk import Disk
 
@@ -183,20 +184,66 @@ def sync(folder, long):
     """The device fails writes, so syncs fail while their pages stay in the cache. It heals; then the power is cut."""
     rounds, image = 20 if long else 1, Image(folder, 48)
     daemon = Daemon(folder / "daemon", root=str(image.path / "root"), shard={"max_bytes": "32MiB"}).start()
-    producers, witnesses = Producers(daemon.ingest, pace=0.02), [Witness(daemon.reader, folder / "seen")]
+    producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
     for _ in range(rounds):
         producers.advance(each=True)
         _await_complaint(daemon, image.break_writes, once=True)
         image.mend()
         producers.advance(each=True)
-        image.cut_power(daemon.process)
+        image.cut_power(witnesses[1].process, daemon.process)
         _survivors(daemon, producers.confirmed, witnesses)
         daemon.start(wait=False)
+        witnesses[1].start()
     return {
         "times failing": rounds,
-        "of them the shard's": daemon.log().count("never committed"),
         **audit(daemon, producers, witnesses),
     }
+
+
+def seen(folder, long):
+    """The device fails a journal's sync. A root reader sees that commit, and the power is cut before recovery."""
+    rounds, image = 10 if long else 1, Image(folder, 112)
+    root, failed = image.path / "root", CONTEXT.RawValue("b")
+
+    class Failing(Disk):
+        """Breaks the device between the sync of the records and their entry, and stops its process at the failure."""
+
+        def write(self, fd, position, buffers):
+            if os.readlink(f"/proc/self/fd/{fd}").endswith(".journal"):
+                image.break_writes()
+            super().write(fd, position, buffers)
+
+        def sync(self, fd):
+            try:
+                super().sync(fd)
+            except OSError:
+                failed.value = True
+                signal.pause()
+
+    def produce(episode):
+        quiet()
+        with mock.patch("tfstream.store.logs.Disk", Failing), tfstream.Producer(root, STREAM) as producer:
+            producer.send_batch(steps(episode))
+
+    def steps(episode):  # so many that their entry needs blocks that ext4 has not reserved
+        return {"episode_id": [episode] * 10_000, "step": range(10_000)}
+
+    def episodes():
+        with tfstream.open(root, STREAM) as stream:
+            return stream.read()["episode_id"].tolist()
+
+    for episode in range(0, 2 * rounds, 2):
+        failed.value = False
+        writer = fork(produce, episode)
+        wait_until(lambda: failed.value, what="the sync to fail")
+        before = episodes()
+        assert episode in before
+        image.mend()
+        image.cut_power(writer)
+        with tfstream.Producer(root, STREAM) as producer:
+            producer.send_batch(steps(episode + 1))
+        assert episodes() == before + [episode + 1] * 10_000, "a reader has seen samples that were taken back"
+    return {"failed syncs": rounds}
 
 
 def _await_complaint(daemon, harm, once=False):

@@ -14,7 +14,7 @@ def test_the_promises_hold(scenario, tmp_path):
     run_quick(scenario, tmp_path)
 
 
-@pytest.mark.parametrize("scenario", ["power", "unsynced", "full", "floor", "sync", "partition"])
+@pytest.mark.parametrize("scenario", ["power", "unsynced", "full", "floor", "sync", "seen", "partition"])
 def test_the_promises_hold_when_the_machine_fails(scenario, tmp_path):
     if os.geteuid():
         missing("mounts and network namespaces need root")
@@ -22,6 +22,6 @@ def test_the_promises_hold_when_the_machine_fails(scenario, tmp_path):
     need("e2fsprogs", "mkfs.ext4")
     if subprocess.run(["unshare", "--mount", "--net", "true"], capture_output=True).returncode:
         missing("this root may not make namespaces, as in a container without privileges")
-    if scenario in ("power", "unsynced", "sync") and not os.path.exists("/dev/loop-control"):
+    if scenario in ("power", "unsynced", "sync", "seen") and not os.path.exists("/dev/loop-control"):
         missing("this machine has no loop devices")
     run_quick(scenario, tmp_path)

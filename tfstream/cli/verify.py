@@ -97,6 +97,7 @@ def _results(
 def _describe(report: verify.Report) -> str:
     lost = sum(stop - start for start, stop in report.gaps)
     gaps = f"; {lost} offsets were given up in an earlier repair" if lost else ""
+    gaps += "".join(f"; recovery has kept the records of a torn entry in {path}" for path in report.cut)
     if not report.problems:
         return f"{report.path}: ok, {report.records} records{gaps}"
     lines = [f"{report.path}: DAMAGED{gaps}", *(f"  {problem}" for problem in report.problems)]

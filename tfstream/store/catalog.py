@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import contextlib
 import errno
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator
 
 from tfstream.errors import CorruptionError, StorageError
 from tfstream.objects.mounted import sync_folder
-from tfstream.store import shards
+from tfstream.store import shards, trailer
 from tfstream.store.folder import JOURNAL, Folder
 from tfstream.store.journal import Journal
 from tfstream.store.shardmap import ShardMap
@@ -32,6 +33,7 @@ class JournalFile:
         self._inode = status.st_ino
         self.journal = Journal(str(self.path), self._opening(status.st_size))
         self.journal.map.inode = status.st_ino
+        self.journal.stand_in = functools.partial(trailer.stand_in, folder)
         if self.journal.header.first != first:
             raise self.journal.damage(f"it is the journal of offset {self.journal.header.first}", 0)
 
@@ -157,7 +159,7 @@ class Catalog:
             if data is None:
                 return False
             if data and not trusted:
-                self._tail.sync()
+                self._make_durable(self._tail)
             start = journal.size
             try:
                 for _ in journal.feed(data, trusted.end if trusted else None):
@@ -167,9 +169,8 @@ class Catalog:
                 raise
             if not journal.complete:
                 rest = data[journal.size - start :]
-                # Recovery may cut and rewrite a torn entry under a reader, so damage has to be seen twice.
-                if rest and not trusted and self._tail.unread() == rest:
-                    journal.check_tail(rest)
+                if rest and not trusted:
+                    self._check_end(self._tail, rest)
                 return True
             try:
                 self._open(journal.map.end, trusted)
@@ -177,6 +178,21 @@ class Catalog:
                 # Either the writer is between two journals, or retention has just deleted both.
                 return self._tail.unread() is not None and self.folder.scan()[JOURNAL][-1:] == [journal.map.first]
             self.firsts.append(journal.map.end)
+
+    def _make_durable(self, tail: JournalFile) -> None:
+        try:
+            tail.sync()
+        except OSError:
+            # Every entry but the last was synced by the writer, and the last is safe in its trailer.
+            if trailer.find(self.folder, tail.journal.map.first, tail.journal.map.size) is None:
+                raise
+
+    def _check_end(self, tail: JournalFile, rest: bytes) -> None:
+        try:
+            trailer.check_end(self.folder, tail.journal, rest)
+        except CorruptionError:
+            if tail.unread() == rest:  # or else a writer is at work on the journal's end
+                raise
 
     def _rescan(self, trusted: StreamState | None) -> bool:
         while firsts := self.folder.scan()[JOURNAL]:

@@ -56,12 +56,22 @@ class Folder:
     """The folder of one stream."""
 
     def __init__(self, root: Path, name: str) -> None:
-        self.name = check_name(name)
         self.root = root
-        self.path = root / name
-        self.lock = self.path / "lock"
-        self.readers = self.path / "readers"
-        self.damaged = self.path / "damaged"
+        self._place(check_name(name), root / name)
+
+    @classmethod
+    def at(cls, path: Path) -> Folder:
+        """The stream in this folder, which may be a copy under a name that no stream can have."""
+        folder = cls(path.parent, "unnamed")
+        folder._place(path.name, path)
+        return folder
+
+    def _place(self, name: str, path: Path) -> None:
+        self.name = name
+        self.path = path
+        self.lock = path / "lock"
+        self.readers = path / "readers"
+        self.damaged = path / "damaged"
         self.staged = self.damaged / "staged"
         """The files that a repair is moving in. While there are any, nothing else may write the stream."""
 

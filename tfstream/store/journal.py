@@ -55,6 +55,8 @@ class Journal:
         self.terms = Terms(self.header.terms)
         self.started = self.ended = self.header.time
         self.complete = False
+        self.stand_in: Callable[[Journal, memoryview], bytes | None] = lambda journal, rest: None
+        """Gives the payload that belongs in a bad last record, if there is a copy of it."""
 
     def feed(self, data: bytes | memoryview, until: int | None = None) -> Iterator[pb.Commit]:
         """Applies and yields the commits in `data`, which begins at `size`.
@@ -62,7 +64,12 @@ class Journal:
         Stops at a record that is not whole, and before a commit at or past the offset `until`.
         """
         view, base = memoryview(data), self.size
-        while (payload := framing.payload_at(view, self.size - base)) is not None:
+        while self.size - base < len(view):
+            payload: bytes | memoryview | None = framing.payload_at(view, self.size - base)
+            if payload is None and (until is None or self.map.end < until):
+                payload = self.stand_in(self, view[self.size - base :])
+            if payload is None:
+                return
             entry = _parse(pb.Entry(), payload, self.name)
             if until is not None and self.map.end >= until and not entry.HasField("summary"):
                 return
@@ -185,7 +192,7 @@ def _extend(shard_map: ShardMap, runs: pb.Runs, name: str) -> None:
     shard_map.extend(sizes, repeats)
 
 
-def _parse(message: _Message, payload: memoryview, name: str) -> _Message:
+def _parse(message: _Message, payload: bytes | memoryview, name: str) -> _Message:
     try:
         message.ParseFromString(bytes(payload))
     except DecodeError:

@@ -18,6 +18,7 @@ from tfstream.schema.batch import Array
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.store import journal_pb2 as pb
+from tfstream.store.trailer import Trailer
 from tfstream.tfrecord import features, framing, salvage
 from tfstream.tfrecord.features import NotExample
 from tfstream.tfrecord.framing import BadRecord, Records
@@ -75,6 +76,18 @@ def journal_remains(data: memoryview, first: int, identity: bytes | None) -> Jou
         if part is not None and (part.first != first or identity not in (None, part.identity)):
             return JournalRemains()  # another shard's journal says nothing about this one
     return found
+
+
+def add_trailer(journal: JournalRemains, trailer: Trailer, first: int, data: memoryview) -> None:
+    """Takes the shard's last commit from its trailer if the journal lacks it, unless it was never completed."""
+    commit = trailer.commit
+    if commit.first < first or any(known.first >= commit.first for known in journal.commits):
+        return
+    if journal.torn or all(stretch.whole for stretch in salvage.stretches(data, commit.position, trailer.position)):
+        journal.commits.append(commit)
+        journal.torn = False
+    else:
+        journal.torn = True
 
 
 def shard_remains(

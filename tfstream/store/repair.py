@@ -22,7 +22,7 @@ from tfstream.limits import MIB
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
-from tfstream.store import journal, remains, sealing, shards, verify
+from tfstream.store import journal, remains, sealing, shards, trailer, verify
 from tfstream.store import journal_pb2 as pb
 from tfstream.store.disk import Disk
 from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder, file_name, parse_file_name
@@ -135,7 +135,11 @@ class Repair:
         staged.rmdir()
 
     def _shard(self, first: int) -> memoryview:
-        return salvage.mapped(self._folder.file(first, SEALED)) or salvage.mapped(self._folder.file(first, OPEN))
+        """Its bytes, up to its trailer if it has one."""
+        if sealed := salvage.mapped(self._folder.file(first, SEALED)):
+            return sealed
+        found = trailer.find(self._folder, first)
+        return salvage.mapped(self._folder.file(first, OPEN))[: found.position if found else None]
 
     def _neighbours(self, first: int) -> Iterator[Journal]:
         """The other journals that have a sound header: the earlier ones from the nearest on, then the later ones."""
@@ -154,6 +158,8 @@ class Repair:
 
     def _remains(self, first: int) -> tuple[JournalRemains, ShardRemains]:
         old, end = self._journal(first), next((other for other in self._firsts if other > first), None)
+        if old.summary is None and (found := trailer.find(self._folder, first)) is not None:
+            remains.add_trailer(old, found, first, self._shard(first))
         # An open shard's journal may end in a torn entry, which is no damage. A sealed one's must end in a summary.
         old.torn = self._folder.file(first, SEALED).exists() or (old.torn and not self._only_torn(first))
         # The originals of this very repair are kept before its files are staged, but they have no gaps.
@@ -174,7 +180,7 @@ class Repair:
             start = loaded.size
             for _ in loaded.feed(data):
                 pass
-            loaded.check_tail(data[loaded.size - start :])
+            trailer.check_end(self._folder, loaded, data[loaded.size - start :])
         except (Error, OSError):
             return False
         return True

@@ -97,9 +97,10 @@ class ShardMap:
         count = max(1, int(np.cumsum(found).searchsorted(max_bytes, "right")))
         return position, found[: count if found[:count].all() else int(found.argmin())]
 
-    def blocks(self, max_bytes: int) -> Iterator[tuple[int, int, Array]]:
+    def blocks(self, max_bytes: int, start: int = 0) -> Iterator[tuple[int, int, Array]]:
         """The first offset, the position and the sizes of each block of records. Lost ones are passed over."""
-        offset, lost = self.first, dict(self.gaps())
+        offset = max(start, self.first)
+        lost = dict(self.gaps())
         while (offset := lost.get(offset, offset)) < self.end:
             position, sizes = self.span(offset, self.end, max_bytes)
             yield offset, position, sizes

@@ -46,13 +46,13 @@ def read_into(buffer: Array, fd: int, position: int, name: object) -> None:
         view, position = view[got:], position + got
 
 
-def check_records(folder: Folder, shard_map: ShardMap) -> None:
-    """Raises if any record that the map covers is missing or damaged."""
+def check_records(folder: Folder, shard_map: ShardMap, start: int = 0) -> None:
+    """Raises if any record that the map covers, from the offset `start` on, is missing or damaged."""
     if not shard_map.size:
         return
     name = f"shard {shard_map.first} of {folder.path}"
     with opened(folder, shard_map.first) as fd:
-        for offset, position, sizes in shard_map.blocks(2 * MIB):
+        for offset, position, sizes in shard_map.blocks(2 * MIB, start):
             if position + int(sizes.sum()) > os.fstat(fd).st_size:
                 raise CorruptionError(f"{name} ends before byte {shard_map.size}, which its journal covers")
             records = Records(np.empty(int(sizes.sum()), np.uint8), sizes)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from tfstream.errors import CorruptionError, Error, SchemaError
 from tfstream.limits import MIB
 from tfstream.objects.backend import is_url
-from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, file_name, is_name, parse_file_name
+from tfstream.store import trailer
+from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder, file_name, is_name, parse_file_name
 from tfstream.store.journal import Journal
 from tfstream.store.sealing import index_of
 from tfstream.store.shardmap import ShardMap
@@ -47,12 +49,16 @@ class Problem:
 
 @dataclass
 class Report:
-    """`gaps` are the offsets that an earlier repair gave up. They are no damage."""
+    """`gaps` are the offsets that an earlier repair gave up. They are no damage.
+
+    `cut` names the files in which recovery has kept the records of a torn entry.
+    """
 
     path: str
     records: int
     problems: list[Problem]
     gaps: list[tuple[int, int]]
+    cut: list[str] = field(default_factory=list)
 
 
 def subjects(path: str) -> tuple[list[str], list[str]]:
@@ -100,6 +106,8 @@ def verify_stream(folder: str, progress: Progress = lambda size: None) -> Report
         report.records += checked.records
         report.problems += checked.problems
         report.gaps += checked.gaps
+    if not is_url(folder):
+        report.cut = sorted(map(str, Folder.at(Path(folder)).damaged.glob(f"*-cut-*{SEALED}")))
     return report
 
 
@@ -145,8 +153,11 @@ def _load(path: str, first: int, following: int | None) -> Journal:
         raise journal.damage(f"it is the journal of offset {journal.header.first}", 0)
     for _ in journal.feed(memoryview(data)[journal.size :]):
         pass
-    if journal.size < len(data) and _read(path) == data:  # else a writer is at work on its end
-        journal.check_tail(memoryview(data)[journal.size :])
+    try:
+        _check_end(path, journal, memoryview(data)[journal.size :])
+    except CorruptionError:
+        if _read(path) == data:  # or else a writer is at work on its end
+            raise
     if following is not None and not journal.complete:
         raise journal.damage("its last entries are damaged or missing")
     if following is not None and journal.map.end > following:
@@ -155,6 +166,16 @@ def _load(path: str, first: int, following: int | None) -> Journal:
     if not journal.complete and storage_of(path).exists(sealed) and _read(path) == data:
         raise journal.damage("its shard is sealed, but its last entries are damaged or missing")
     return journal
+
+
+def _check_end(path: str, journal: Journal, rest: memoryview) -> None:
+    if is_url(path):
+        journal.check_tail(rest)
+        return
+    folder = Folder.at(Path(path).parent)
+    trailer.check_end(folder, journal, rest)
+    if trailer.stand_in(folder, journal, rest) is not None:
+        raise journal.damage("its last entry is damaged. A repair, or the next writer, restores it from the shard")
 
 
 def _shard_problems(folder: str, journal: Journal, progress: Progress) -> Iterator[Problem]:

@@ -6,6 +6,7 @@ cache is unknown, so the only way on is to close it and recover.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
@@ -15,8 +16,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfstream import limits
+from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
-from tfstream.store import journal, recovery
+from tfstream.store import journal, recovery, trailer
 from tfstream.store import journal_pb2 as pb
 from tfstream.store.disk import Disk
 from tfstream.store.folder import JOURNAL, OPEN, Folder
@@ -132,7 +134,11 @@ class StreamWriter:
         """Completes the open shard, if it holds anything, and begins the next."""
         old = self.journal
         if old.map.end > old.map.first:
-            self._write_entry(old.summary())
+            if self._shard_fd is not None:  # the last trailer goes
+                self._disk.truncate(self._shard_fd, old.map.size)
+                self._disk.sync(self._shard_fd)
+            summary = old.summary()
+            self._write_entry(summary, summary.SerializeToString())
             self._begin(old.schema, old.successor())
             if old.map.size:
                 self._completed(old.map.first)
@@ -151,8 +157,21 @@ class StreamWriter:
         if self._shard_fd is None:
             self._shard_fd = disk.open(self._folder.file(current.map.first, OPEN), fresh=not current.map.size)
             disk.sync_folder(self._folder.path)
-        disk.write(self._shard_fd, current.map.size, [piece.records.data.data for piece in group])
-        disk.sync(self._shard_fd)
+        entry = pb.Entry(commit=self._describe(group))
+        payload = entry.SerializeToString()
+        buffers: list[Buffer] = [piece.records.data.data for piece in group]
+        try:
+            disk.write(self._shard_fd, current.map.size, [*buffers, trailer.pack(payload)])
+            disk.sync(self._shard_fd)
+        except OSError:
+            # Nobody has seen this commit. Left there, it would have recovery copy the shard on a failing disk.
+            with contextlib.suppress(OSError):
+                disk.truncate(self._shard_fd, current.map.size)
+            raise
+        self._write_entry(entry, payload)
+
+    def _describe(self, group: Sequence[Piece]) -> pb.Commit:
+        current = self.journal
         commit = pb.Commit(
             first=current.map.end,
             position=current.map.size,
@@ -170,10 +189,11 @@ class StreamWriter:
             if (mark := piece.marks.get((key, number + count)))
         }
         current.producers.note(commit, numbers, marks)
-        self._write_entry(pb.Entry(commit=commit))
+        return commit
 
-    def _write_entry(self, entry: pb.Entry) -> None:
-        current, record = self.journal, framing.frame(entry.SerializeToString())
+    def _write_entry(self, entry: pb.Entry, payload: bytes) -> None:
+        current = self.journal
+        record = framing.frame(payload)
         if self._journal_fd is None:
             self._journal_fd = self._disk.open(self._folder.file(current.map.first, JOURNAL))
         self._disk.write(self._journal_fd, current.size, [record])
