@@ -1,6 +1,7 @@
 """The daemon's side, with a folder as the archive. What is particular to S3 is in test_s3.py."""
 
 import shutil
+import sys
 import time
 from datetime import datetime, timezone
 
@@ -194,3 +195,19 @@ def test_an_archive_that_cannot_work_stops_the_start(tmp_path, settings, problem
     daemon = Daemon(tmp_path, archive=settings).start(wait=False)
     assert daemon.process.wait(120) != 0
     assert problem in daemon.log() and "Traceback" not in daemon.log()
+
+
+def test_an_idle_daemon_sends_again_what_the_archive_has_lost(serve, tmp_path):
+    hurried = (
+        "import runpy, sys; from tfstream.daemon import archiver; archiver._SURVEY_SECONDS = 0.2\n"
+        "sys.argv = sys.argv[3:]; runpy.run_module('tfstream', run_name='__main__')"
+    )
+    url, folder = f"file://{tmp_path}/archive", tmp_path / "archive/s"
+    daemon = serve(prefix=[sys.executable, "-c", hurried], archive={"url": url}, shard={"max_bytes": "4KiB"})
+    send(daemon.ingest, 0, 100)
+    finish(daemon)
+    finished_in(url)
+    for path in (min(folder.glob("*.tfrecord")), max(folder.glob("*.journal"))):
+        path.unlink()
+        wait_until(path.exists, 30)
+    assert read(url) == list(range(100))

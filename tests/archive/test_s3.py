@@ -1,8 +1,12 @@
 """Against a real S3 server. Each test is a scenario that runs in a process of its own, inside one namespace."""
 
+import datetime
+import http.server
 import itertools
 import json
 import os
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,6 +191,127 @@ def renewed_credentials(folder):
 
 def test_credentials_are_read_again_once_the_store_refuses_them(run):
     run(renewed_credentials)
+
+
+class Role(http.server.ThreadingHTTPServer):
+    """Hands out a role's keys, as the metadata server of a machine or of a container does. `failures` come first."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), RoleRequest)
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        self.failures = 0
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class RoleRequest(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        expiry = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(hours=6)
+        keys = {"AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY, "Token": "", "Expiration": expiry.isoformat()}
+        body = "name" if self.path.endswith(("/", "token")) else json.dumps({"Code": "Success", **keys})
+        failing = self.server.failures > 0
+        self.server.failures -= failing
+        self.send_response_only(503 if failing else 200)
+        self.end_headers()
+        self.wfile.write(b"" if failing else body.encode())
+
+    do_PUT = do_GET
+
+
+def unavailable_role(folder, kind):
+    refusals = []
+    Relay(lambda request: refusals.pop() if refusals else None)
+    url, role = archive_of(folder / "root", fresh_url(), 20), Role()
+    del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    if kind == "machine":
+        os.environ.update(AWS_EC2_METADATA_SERVICE_ENDPOINT=role.endpoint, AWS_EC2_METADATA_DISABLED="false")
+    else:
+        keys = json.dumps({"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY})
+        (folder / "keys.py").write_text(f"import urllib.request as r\nr.urlopen('{role.endpoint}/')\nprint('{keys}')")
+        (folder / "config").write_text(f"[default]\ncredential_process = {sys.executable} {folder}/keys.py\n")
+        os.environ["AWS_CONFIG_FILE"] = str(folder / "config")
+
+    role.failures = 4
+    reader = tfstream.Reader(url, "s", batch_size=20, follow=False, timeout=600)
+    stream = tfstream.open(url, "s")
+    assert checked(reader) == list(range(20)) and not role.failures
+
+    role.failures = 4
+    refusals.append(error(400, "ExpiredToken"))
+    assert checked([stream.read()]) == list(range(20)) and not role.failures
+
+    role.failures = 1000
+    refusals.append(error(400, "ExpiredToken"))
+    with pytest.raises(tfstream.Timeout, match="credentials"):
+        Objects(url, timeout=1).list(url)
+
+
+@pytest.mark.parametrize("kind", ["machine", "process"])
+def test_a_role_that_is_unavailable_for_a_while_is_waited_for(namespace, tmp_path, kind):
+    namespace.run(unavailable_role, tmp_path, kind)
+
+
+def no_conditions(folder):
+    relay = Relay(lambda request: error(501, "NotImplemented") if "If-None-Match" in request.headers else None)
+    for size in (10, 9 << 20):
+        objects = Objects(url := fresh_url())
+        objects.create(f"{url}/a", content := Bytes(os.urandom(size)))
+        for backend in (S3(Access(), 30), objects._backend):
+            with pytest.raises(FileExistsError):
+                backend.write(f"{url}/a", Bytes(bytes(size)), replace=False)
+        assert objects.holds(objects.head(f"{url}/a"), content)
+    assert relay.count("PUT", "partNumber=1") == 3  # no upload was begun again
+    assert read(archive_of(folder / "root", fresh_url(), 20, 40)) == list(range(40))
+
+
+def test_a_store_that_does_not_implement_conditions_takes_uploads(run):
+    run(no_conditions)
+
+
+def failed_parts(folder):
+    def unfinished():
+        uploads = direct.list_multipart_uploads(Bucket=BUCKET).get("Uploads", ())
+        return [upload for upload in uploads if url.rpartition("/")[2] in upload["Key"]]
+
+    def refuse(request):
+        return error(403, "AccessDenied") if "partNumber=2" in request.path else None
+
+    def fail_twice(request):
+        return outage.pop() if outage and "uploadId" in request.path and request.command != "PUT" else None
+
+    def interrupt(request):
+        if "partNumber=2" in request.path:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    direct, relay = s3_client(), Relay()
+    objects, content = Objects(url := fresh_url(), timeout=60), Bytes(bytes(9 << 20))
+    for meddle, raised in ((refuse, tfstream.StorageError), (interrupt, KeyboardInterrupt)):
+        relay.meddle = meddle
+        with pytest.raises(raised):
+            objects.create(f"{url}/a", content)
+        assert not unfinished() and objects.head(f"{url}/a") is None
+
+    # The store is down for the last request of the first attempt, and for the abort that follows.
+    outage = [503, 503]
+    relay.meddle = fail_twice
+    objects.create(f"{url}/a", content)
+    assert not outage and not unfinished()
+
+
+def test_the_parts_of_a_failed_upload_are_freed(run):
+    run(failed_parts)
+
+
+def test_a_plain_endpoint_in_the_file_of_settings_is_refused_too(tmp_path):
+    run_isolated(plain_endpoint, tmp_path)
+
+
+def plain_endpoint(folder):
+    (folder / "config").write_text("[default]\nendpoint_url = http://0.0.0.0:9\n")  # not loopback
+    os.environ["AWS_CONFIG_FILE"] = str(folder / "config")
+    del os.environ["AWS_ENDPOINT_URL"]
+    daemon = Daemon(folder / "daemon", archive={"url": "s3://bucket/x"}).start(wait=False)
+    wait_until(lambda: daemon.process.poll() or "is ready" in daemon.log())
+    assert "archive.allow_http" in daemon.log()
 
 
 def conditions(folder):

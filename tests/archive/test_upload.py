@@ -1,5 +1,6 @@
 """What may enter an archive, and what a reader makes of one that has lost objects."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -9,6 +10,7 @@ import pytest
 import tfstream
 from tests.archive.streams import archive_of, read, samples, send, upload
 from tests.store.test_repair import mend
+from tfstream.objects import mounted
 from tfstream.objects.mounted import Mounted
 from tfstream.objects.store import Objects
 from tfstream.store import verify
@@ -111,6 +113,53 @@ def test_a_shard_that_is_cut_short_in_the_archive_does_not_count(root, url, fold
     os.truncate(folder / f"{first:020d}.tfrecord", 100)
     with pytest.raises(tfstream.CorruptionError, match="its journal covers"):
         upload(root, url)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_the_start_of_a_shard_that_a_store_has_kept_is_completed(root, url, folder, ours):
+    archive_of(root, url, 20, 40)
+    (folder / f"{20:020d}.journal").unlink()
+    os.truncate(path := folder / f"{20:020d}.tfrecord", 100)
+    if ours:
+        assert read(upload(root, url)) == list(range(40))
+        return
+    flip(path, 50)
+    with pytest.raises(tfstream.StorageError, match="holds a different"):
+        upload(root, url)
+    assert path.stat().st_size == 100
+
+
+def test_nothing_is_written_beneath_an_empty_mount_point(root, tmp_path, monkeypatch):
+    (point := tmp_path / "far away").mkdir()
+    (tmp_path / "fstab").write_text(f"/dev/sda / ext4 defaults\nfiler:/x {tmp_path}/far\\040away nfs nofail 0 0\n")
+    monkeypatch.setattr(mounted, "_FSTAB", tmp_path / "fstab", raising=False)
+    with pytest.raises(tfstream.StorageError, match=r"far away is in .*, but is not mounted"):
+        archive_of(root, f"file://{point}/archive", 20)
+    assert not list(point.iterdir())
+    assert read(upload(root, f"file://{tmp_path}/near")) == list(range(20))
+
+
+@pytest.mark.parametrize("deleted", [True, False])
+def test_a_stale_handle_of_nfs_is_a_gap_only_if_the_file_is_gone(root, url, folder, monkeypatch, deleted):
+    stream = tfstream.open(archive_of(root, url, 20, 40, 60), "s")
+    path, fstat = folder / f"{20:020d}.tfrecord", os.fstat
+    stale = [path.stat().st_ino]
+
+    def failing(fd):
+        if fstat(fd).st_ino in stale:
+            stale.clear()
+            if deleted:
+                path.unlink()
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return fstat(fd)
+
+    monkeypatch.setattr(os, "fstat", failing)
+    if deleted:
+        with pytest.raises(tfstream.ExpiredError, match="20 to 40"):
+            stream.read()
+    else:
+        assert stream.read()["t"].tolist() == list(range(60))
+    assert not stale
 
 
 @pytest.mark.parametrize("left", [".journal", ".tfrecord"])
@@ -224,6 +273,8 @@ def test_any_store_of_fsspec_serves(root, tmp_path):
         "s3://key:hunter2@bucket/x",
         "s3://key:hun/ter2@bucket",
         "file://x",
+        "sftp://me:hunter2@host:22/x",
+        "sftp://me@work:2/hunter2@host",
         "s3://b/x?region=r&secret_access_key=hunter2",
         "memory://b?sv=1&sig=hunter2",
     ],

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -34,6 +34,7 @@ _RETRY_SECONDS = 2.0  # within one call; after that it counts as an error
 _SILENCE_SECONDS = 30.0
 _LONGEST_PAUSE = 10.0
 _REMINDER_SECONDS = 600.0
+_SURVEY_SECONDS = 3600.0  # between looks for shards that the archive has lost, while the disk still has them
 
 
 @dataclass
@@ -44,6 +45,7 @@ class _Job:
     busy: bool = False
     pause: float = 0.0  # after the last failure; 0 if the last upload went well
     due: float = 0.0
+    surveyed: float = field(default_factory=time.monotonic)
     told: tuple[type, float] | None = None  # the kind of error that was logged last, and when
 
 
@@ -119,11 +121,14 @@ class Archiver(Collector):
                     job.upload.notice(job.log.keeper.sealed_end)
                 except Exception as error:
                     self._failed(job, error)
+                if not job.busy and time.monotonic() - job.surveyed >= _SURVEY_SECONDS:
+                    job.surveyed = time.monotonic()
+                    job.upload.survey_again()
                 if self._is_ready(job) and (state := job.log.state) is not None:
                     job.busy = True
                     self._workers.submit(partial(self._step, job, state))
             pauses = [job.due - time.monotonic() for job in list(self._jobs.values()) if job.pause and not job.busy]
-            self._wake.wait(max(0.1, min(pauses)) if pauses else None)
+            self._wake.wait(max(0.1, min(pauses, default=_SURVEY_SECONDS / 10)))
 
     def _step(self, job: _Job, state: StreamState) -> None:
         upload, keeper = job.upload, job.log.keeper
@@ -165,7 +170,7 @@ def _connect(url: str, settings: Archive) -> Objects:
     if objects.url.startswith(("memory:", "local:")):  # fsspec's, of which neither syncs
         raise ConfigError(f"archive: {objects.url} would not survive a power cut. For a folder, write file:///path")
     allowed = settings.allow_http or os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes")
-    if objects.url.startswith("s3:") and not allowed and _is_open_to_eavesdroppers(objects.endpoint or ""):
+    if objects.url.startswith("s3:") and not allowed and _is_open_to_eavesdroppers(objects.resolved_endpoint() or ""):
         raise ConfigError(
             "archive: the endpoint is on another host and has no TLS. Use https, or set archive.allow_http"
         )

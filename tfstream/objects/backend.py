@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 import re
+import secrets
 from dataclasses import dataclass, field
 from typing import Protocol
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
+_UNFINISHED = re.compile(r"\.[0-9a-f]{16}\.upload")
 
 
 def is_url(place: object) -> bool:
     return isinstance(place, str) and _URL.match(place) is not None
+
+
+def unfinished_name() -> str:
+    """A name to write under, in a store that shows a file while it is being written. Listings leave it out."""
+    return f".{secrets.token_hex(8)}.upload"
+
+
+def is_unfinished(name: str) -> bool:
+    return _UNFINISHED.fullmatch(name) is not None
+
+
+def is_transient(status: int) -> bool:
+    """Whether a request that got this HTTP status is worth repeating."""
+    return status in (408, 429) or (status >= 500 and status != 501)
 
 
 @dataclass(frozen=True)
@@ -25,7 +41,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Entry:
-    """An object. Its `version` changes with its content."""
+    """An object. Its `version` changes with its content, or is empty if its store tells none."""
 
     url: str
     size: int
@@ -50,6 +66,10 @@ class Content(Protocol):
 
     @property
     def size(self) -> int: ...
+
+    @property
+    def path(self) -> str | None:
+        """The local file that holds them, unless they are in memory."""
 
     def read_at(self, position: int, size: int) -> bytes: ...
 

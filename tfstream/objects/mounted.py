@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-import secrets
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from tfstream.errors import StorageError
 from tfstream.limits import MIB
-from tfstream.objects.backend import Content, Entry, Page
+from tfstream.objects.backend import Content, Entry, Page, Unreachable, is_unfinished, unfinished_name
 
-_UNFINISHED = ".upload"
 _STEP = 4 * MIB
+_FSTAB = Path("/etc/fstab")
+# NFS says ESTALE of an open file that another host has deleted. The next attempt opens it by name, and finds that out.
+_TRANSIENT = {errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EAGAIN}
 
 
 class Mounted:
@@ -22,7 +25,7 @@ class Mounted:
         with _calling("list", folder):
             try:
                 with os.scandir(_path(folder)) as listing:
-                    found = [item for item in listing if item.name > after and not item.name.endswith(_UNFINISHED)]
+                    found = [item for item in listing if item.name > after and not is_unfinished(item.name)]
             except (FileNotFoundError, NotADirectoryError):
                 found = []
             entries = [entry for item in found if (entry := self.head(f"{folder}/{item.name}"))]
@@ -43,8 +46,9 @@ class Mounted:
 
     def write(self, url: str, content: Content, *, replace: bool) -> None:
         path = _path(url)
-        hidden = path.with_name(f".{secrets.token_hex(8)}{_UNFINISHED}")
+        hidden = path.with_name(unfinished_name())
         with _calling("write", url):
+            _require_mounted(path)
             _make(path.parent)
             try:
                 with open(hidden, "xb") as file:
@@ -59,8 +63,9 @@ class Mounted:
 
     def sweep(self, folder: str) -> None:
         with contextlib.suppress(OSError):
-            for path in _path(folder).glob(f".*{_UNFINISHED}"):
-                path.unlink()
+            for path in _path(folder).iterdir():
+                if is_unfinished(path.name):
+                    path.unlink()
             sync_folder(_path(folder))  # a write may have been cut short just before its own sync
 
 
@@ -71,6 +76,8 @@ def _calling(verb: str, url: str) -> Iterator[None]:
     except OSError as error:
         if isinstance(error, FileExistsError if verb == "write" else FileNotFoundError):
             raise
+        if error.errno in _TRANSIENT:
+            raise Unreachable(error.strerror) from None
         raise StorageError(f"cannot {verb} {url}: {error.strerror}") from None
 
 
@@ -80,6 +87,21 @@ def _path(url: str) -> Path:
 
 def _version(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
+
+
+def _require_mounted(path: Path) -> None:
+    """What is written beneath an empty mount point goes to the local disk, and is hidden by the next mount."""
+    try:
+        lines = _FSTAB.read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    parents = Path(os.path.realpath(path)).parents
+    for words in map(str.split, lines):
+        if len(words) < 4 or words[0].startswith("#") or {"bind", "rbind"} & {*words[3].split(",")}:
+            continue  # `ismount` cannot see a bind mount within one file system
+        point = Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), words[1]))
+        if point in parents and not os.path.ismount(point):
+            raise StorageError(f"cannot write {path}: {point} is in {_FSTAB}, but is not mounted. Mount it")
 
 
 def _make(folder: Path) -> None:

@@ -1,8 +1,14 @@
-"""Any other store that fsspec has a driver for. Its own variables and files hold its credentials."""
+"""Any other store that fsspec has a driver for. Its own variables and files hold its credentials.
+
+No file is ever opened for writing under its final name. Drivers publish what was written when such a file is closed or
+garbage collected, even after an error, and several ignore `autocommit=False`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import posixpath
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,72 +16,126 @@ import fsspec
 
 from tfstream.errors import Error, RefusedError, StorageError
 from tfstream.limits import MIB
-from tfstream.objects.backend import Content, Entry, Page, Unreachable
+from tfstream.objects.backend import Content, Entry, Page, Unreachable, is_unfinished, unfinished_name
+from tfstream.objects.driver_errors import translated
+from tfstream.objects.masking import SECRET_NAME
 
-_STEP = 8 * MIB
-_VERSIONS = ("generation", "etag", "ETag", "mtime", "created")
+# With these drivers, one call uploads an object whole or not at all. The options bound the memory that it takes.
+_ATOMIC_UPLOADS: dict[str, dict[str, int]] = {
+    **{scheme: {"max_concurrency": 4} for scheme in ("abfs", "abfss", "az")},
+    **{scheme: {"chunksize": 16 * MIB} for scheme in ("gs", "gcs")},
+    "s3a": {},
+}
+_TAGS = ("generation", "etag", "ETag")
+_TIMES = ("mtime", "modificationTime", "modify", "last_modified", "LastModified", "created")
 
 
 class Other:
     def __init__(self, scheme: str) -> None:
+        self._atomic_options = _ATOMIC_UPLOADS.get(scheme)
         try:
-            self._driver = fsspec.get_filesystem_class(scheme)
+            fsspec.get_filesystem_class(scheme)
         except (ImportError, ValueError) as error:
             raise RefusedError(f"cannot use {scheme}:// addresses: {error}") from None
 
     def page(self, folder: str, after: str, more: str | None) -> Page:
-        found = []
-        with contextlib.suppress(FileNotFoundError), self._calling("list", folder) as store:
-            own = store._strip_protocol(folder)
-            found = [item for item in store.ls(folder, detail=True) if item["name"].rstrip("/") != own]
-        named = {item["name"].rstrip("/").rpartition("/")[2]: item for item in found}
+        named = {name: item for name, item in self._list(folder).items() if not is_unfinished(name)}
         entries = [_entry(f"{folder}/{name}", item) for name, item in named.items() if item["type"] == "file"]
         return Page(entries, [name for name, item in named.items() if item["type"] == "directory"])
 
     def head(self, url: str) -> Entry | None:
-        with contextlib.suppress(FileNotFoundError), self._calling("read", url) as store:
-            item = store.info(url)
+        with contextlib.suppress(FileNotFoundError), _calling("read", url) as (store, path):
+            item = store.info(path)
             return _entry(url, item) if item["type"] == "file" else None
         return None
 
     def read(self, entry: Entry, position: int, size: int) -> bytes:
-        with self._calling("read", entry.url) as store:
-            data: bytes = store.cat_file(entry.url, start=position, end=position + size)
+        with _calling("read", entry.url) as (store, path):
+            data: bytes = store.cat_file(path, start=position, end=position + size)
+        # fsspec cannot ask for one version of an object, so the version is checked afterwards.
+        if not _is_same(entry, self.head(entry.url)):
+            raise FileNotFoundError(errno.ENOENT, "It was replaced", entry.url)
         if len(data) != size:
-            raise FileNotFoundError(2, "It was replaced", entry.url)
+            raise Unreachable(f"asked for {size} bytes, and got {len(data)}")
         return data
 
     def write(self, url: str, content: Content, *, replace: bool) -> None:
-        # Closing a file publishes whatever was written, even after an error. A transaction does not.
-        with self._calling("write", url) as store:
-            if not replace and store.exists(url):
-                raise FileExistsError(17, "It exists", url)
-            file = store.open(url, "wb" if replace else "xb", autocommit=False)
+        with _calling("write", url) as (store, path):
+            if self._atomic_options is not None:
+                _upload(store, path, content, mode="overwrite" if replace else "create", **self._atomic_options)
+                return
+            folder = posixpath.dirname(path)
+            hidden = posixpath.join(folder, unfinished_name())
+            with contextlib.suppress(FileExistsError):
+                store.makedirs(folder, exist_ok=True)
             try:
-                with file:
-                    for position in range(0, content.size, _STEP):
-                        file.write(content.read_at(position, _STEP))
+                _upload(store, hidden, content)
+                if store.size(hidden) != content.size:
+                    raise ConnectionError("the upload was cut short")
+                if not replace and store.exists(path):
+                    raise FileExistsError
+                store.mv(hidden, path)
+                if store.exists(hidden):  # WebHDFS refuses without an error
+                    raise StorageError(f"cannot write {url}: its store does not rename a file onto that name")
             except BaseException:
-                file.discard()
+                with contextlib.suppress(Exception):
+                    store.rm(hidden)
                 raise
-            file.commit()
 
     def sweep(self, folder: str) -> None:
-        """fsspec does not show unfinished uploads."""
+        if self._atomic_options is not None:
+            return
+        with contextlib.suppress(StorageError, OSError, Unreachable):
+            for name in filter(is_unfinished, self._list(folder)):
+                with _calling("delete", f"{folder}/{name}") as (store, path):
+                    store.rm(path)
 
-    @contextlib.contextmanager
-    def _calling(self, verb: str, url: str) -> Iterator[Any]:
-        try:
-            store = self._driver(use_listings_cache=False)  # fsspec keeps one for each process
-            yield store
-        except (FileNotFoundError, FileExistsError, Error):
-            raise
-        except (ConnectionError, TimeoutError) as error:
-            raise Unreachable(type(error).__name__) from None
-        except Exception as error:
-            # A driver's message may quote a signed address or a key.
-            raise StorageError(f"cannot {verb} {url}: its fsspec driver raised {type(error).__name__}") from None
+    @staticmethod
+    def _list(folder: str) -> dict[str, dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), _calling("list", folder) as (store, path):
+            found = [item for item in store.ls(path, detail=True) if item["name"].strip("/") != path.strip("/")]
+            return {item["name"].rstrip("/").rpartition("/")[2]: item for item in found}
+        return {}
+
+
+@contextlib.contextmanager
+def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
+    """Gives the driver for `url`, made for the host or account that it names, and the path within that."""
+    start, colons, rest = url.partition("::")  # which fsspec would take for a chain of URLs
+    try:
+        # fsspec keeps one driver for each process, or for each thread if the driver is not safe to share.
+        store, path = fsspec.core.url_to_fs(start + colons[:1], use_listings_cache=False)
+    except Exception as error:
+        raise translated(error, "reach", url) from None
+    try:
+        yield store, path + colons[1:] + rest
+    except Error:
+        raise
+    except Exception as error:
+        options = store.storage_options.items()
+        secrets = [value for name, value in options if SECRET_NAME.search(name) and isinstance(value, str)]
+        failure = translated(error, verb, url, secrets)
+        if isinstance(failure, Unreachable) and not store.async_impl:
+            store.clear_instance_cache()  # FTP's and SFTP's drivers never replace their one connection
+        raise failure from None
+
+
+def _upload(store: Any, path: str, content: Content, **options: object) -> None:
+    if content.path is None:
+        store.pipe_file(path, content.read_at(0, content.size), **options)
+    else:
+        store.put_file(content.path, path, **options)
 
 
 def _entry(url: str, item: dict[str, Any]) -> Entry:
-    return Entry(url, item["size"], str(next((item[key] for key in _VERSIONS if key in item), "")))
+    key = next((key for key in (*_TAGS, *_TIMES) if item.get(key)), None)
+    # Azure puts quotes around an ETag, except in a listing.
+    return Entry(url, item["size"], "" if key is None else f"{key} " + str(item[key]).strip('"'))
+
+
+def _is_same(entry: Entry, now: Entry | None) -> bool:
+    """Times are not compared, because some drivers give them in one form in a listing and in another for one file."""
+    if now is None or now.size != entry.size:
+        return False
+    kind = entry.version.partition(" ")[0]
+    return now.version == entry.version or kind not in _TAGS or kind != now.version.partition(" ")[0]

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import errno
 import hashlib
 import os
-import re
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 import botocore.session
 from botocore import UNSIGNED
@@ -24,7 +25,8 @@ from urllib3.exceptions import HTTPError
 
 from tfstream.errors import StorageError
 from tfstream.limits import MIB
-from tfstream.objects.backend import Access, Content, Entry, Page, Unreachable
+from tfstream.objects.backend import Access, Content, Entry, Page, Unreachable, is_transient
+from tfstream.objects.masking import masked
 from tfstream.objects.workers import UPLOADS
 
 PART_BYTES = 8 * MIB
@@ -32,9 +34,14 @@ _MOST_PARTS = 10_000
 _PART_PAUSES = (0.1, 0.4, 1.5)
 _PASSING_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "NoSuchUpload"}
 _PASSING_CODES |= {"InternalError", "SlowDown", "OperationAborted", "ExpiredToken"}
+_PASSING_CODES |= {"Throttling", "ThrottlingException", "IDPCommunicationError"}  # from the service that grants roles
 _STALE_KEY_CODES = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch"}
 _BROKEN_LINK = (failures.ConnectionError, failures.HTTPClientError, failures.IncompleteReadError, HTTPError)
-_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_NO_ROLE = (failures.CredentialRetrievalError, failures.MetadataRetrievalError)
+_NO_CREDENTIALS = (
+    "there are no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+    "or AWS_PROFILE, or for a public bucket AWS_NO_SIGN_REQUEST=true"
+)
 
 
 class _Clients:
@@ -58,6 +65,9 @@ class S3:
     def __init__(self, access: Access, silence: float) -> None:
         self._access, self._silence = access, silence
         self._key = access, silence, *sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._takes_conditions = True
+        self._had_credentials = False
+        self._abandoned: deque[tuple[str, str]] = deque()  # the URL and the id of each upload that is yet to be aborted
 
     def page(self, folder: str, after: str, more: str | None) -> Page:
         bucket, key = _split(folder)
@@ -82,7 +92,7 @@ class S3:
                     reply = client.head_object(**_place(url))
                 except failures.ClientError as error:
                     # The answer to a HEAD has no body, so only a GET tells an expired token from a wrong request.
-                    if error.response.get("Error", {}).get("Code") == "400":
+                    if _code(error) == "400":
                         client.get_object(**_place(url), Range="bytes=0-0")["Body"].close()
                     raise
         except FileNotFoundError:
@@ -102,26 +112,23 @@ class S3:
         return data
 
     def write(self, url: str, content: Content, *, replace: bool) -> None:
-        condition = {} if replace else {"IfNoneMatch": "*"}
         with self._calling("write", url) as client:
             if content.size <= PART_BYTES:
-                client.put_object(**_place(url), **_body(content.read_at(0, content.size)), **condition)
+                body = _body(content.read_at(0, content.size))
+                self._publish(url, partial(client.put_object, **_place(url), **body), replace)
                 return
+            self._abort_abandoned()
             upload = {**_place(url), "UploadId": client.create_multipart_upload(**_place(url))["UploadId"]}
-            step = max(PART_BYTES, -(-content.size // _MOST_PARTS))
-
-            def send(number: int) -> dict[str, Any]:
-                part = {**upload, "PartNumber": number, **_body(content.read_at((number - 1) * step, step))}
-                for pause in _PART_PAUSES:  # one part's bad luck should not cost all the others
-                    with contextlib.suppress(Unreachable), self._calling("write", url):
-                        return {"PartNumber": number, "ETag": client.upload_part(**part)["ETag"]}
-                    time.sleep(pause)
-                return {"PartNumber": number, "ETag": client.upload_part(**part)["ETag"]}
-
-            parts = list(UPLOADS.map(send, range(1, -(-content.size // step) + 1)))
-            client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts}, **condition)
+            try:
+                parts = {"Parts": self._send_parts(url, upload, content)}
+                self._publish(url, partial(client.complete_multipart_upload, **upload, MultipartUpload=parts), replace)
+            except BaseException:
+                self._abandoned.append((url, upload["UploadId"]))
+                self._abort_abandoned()
+                raise
 
     def sweep(self, folder: str) -> None:
+        self._abort_abandoned()
         bucket, key = _split(folder)
         with contextlib.suppress(StorageError, OSError, Unreachable), self._calling("list", folder) as client:
             for upload in client.list_multipart_uploads(Bucket=bucket, Prefix=key + "/").get("Uploads", ()):
@@ -129,14 +136,82 @@ class S3:
                 if upload["Key"].rpartition("/")[0] == key:
                     client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
+    def endpoint(self) -> str | None:
+        """Where requests go, by the settings, the variables or botocore's files. It sends nothing."""
+        with contextlib.suppress(failures.BotoCoreError, ValueError):
+            return str(self._connect(unsigned=True).meta.endpoint_url)
+        return None
+
+    def _publish(self, url: str, request: Callable[..., object], replace: bool) -> None:
+        """Makes the request after which the object is visible. Without `replace`, only if there is none yet."""
+        if replace:
+            request()
+            return
+        if self._takes_conditions:
+            try:
+                request(IfNoneMatch="*")
+                return
+            except failures.ClientError as error:
+                if _code(error) != "NotImplemented" and _status(error) != 501:  # as Backblaze B2 answers
+                    raise
+        if self.head(url) is not None:
+            raise FileExistsError(errno.EEXIST, "It exists", url)
+        request()
+        self._takes_conditions = False
+
+    def _send_parts(self, url: str, upload: dict[str, str], content: Content) -> list[dict[str, Any]]:
+        """After an error it waits for the parts that are under way, since the store may keep those past an abort."""
+        step = max(PART_BYTES, -(-content.size // _MOST_PARTS))
+        errors: list[Exception] = []
+
+        def send(number: int) -> dict[str, Any]:
+            for pause in (*_PART_PAUSES, None):  # one part's bad luck should not cost all the others
+                if errors:
+                    break
+                try:
+                    body = _body(content.read_at((number - 1) * step, step))
+                    with self._calling("write", url) as client:
+                        reply = client.upload_part(**upload, PartNumber=number, **body)
+                    return {"PartNumber": number, "ETag": reply["ETag"]}
+                except Exception as error:
+                    if pause is None or not isinstance(error, Unreachable):
+                        errors.append(error)
+                    else:
+                        time.sleep(pause)
+            return {}
+
+        parts = list(UPLOADS.map(send, range(1, -(-content.size // step) + 1)))
+        if errors:
+            raise errors[0]
+        return parts
+
+    def _abort_abandoned(self) -> None:
+        """Frees the parts of failed uploads, which are billed. While the store is down, they stay on the list."""
+        while True:
+            try:
+                url, upload_id = abandoned = self._abandoned.popleft()
+            except IndexError:
+                return
+            try:
+                with contextlib.suppress(StorageError), self._calling("write", url) as client:
+                    try:
+                        client.abort_multipart_upload(**_place(url), UploadId=upload_id)
+                    except failures.ClientError as error:
+                        if _code(error) != "NoSuchUpload":
+                            raise
+            except Unreachable:
+                self._abandoned.append(abandoned)
+                return
+
     @contextlib.contextmanager
     def _calling(self, verb: str, url: str) -> Iterator[Any]:
         try:
             yield self._client()
+            self._had_credentials = True
         except failures.ClientError as error:
-            if error.response.get("Error", {}).get("Code") in _STALE_KEY_CODES:
+            if _code(error) in _STALE_KEY_CODES:
                 _clients.made.pop(self._key, None)  # a client reads the file of keys only once
-            raise self._refusal(verb, url, error.response) from None
+            raise self._refusal(verb, url, error) from None
         except failures.SSLError as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):
                 raise Unreachable(self._masked(error)) from None
@@ -147,18 +222,24 @@ class S3:
             raise Unreachable(self._masked(error)) from None
         except failures.NoCredentialsError:
             _clients.made.pop(self._key, None)  # so that the next call looks for them again
-            raise StorageError(
-                f"cannot {verb} {url}: there are no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_PROFILE, or for a public bucket AWS_NO_SIGN_REQUEST=true"
-            ) from None
+            # botocore says the same when the metadata server is busy, or while a file of keys is being replaced.
+            if self._had_credentials or not _is_set("AWS_EC2_METADATA_DISABLED"):
+                raise Unreachable(_NO_CREDENTIALS) from None
+            raise StorageError(f"cannot {verb} {url}: {_NO_CREDENTIALS}") from None
+        except (*_NO_ROLE, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "still expired" not in str(error):
+                raise
+            _clients.made.pop(self._key, None)  # a client can wait minutes before it asks for the role again
+            raise Unreachable(self._masked(error)) from None
         except (failures.BotoCoreError, ValueError) as error:
             raise StorageError(f"cannot {verb} {url}: {self._masked(error)}") from None
 
-    def _refusal(self, verb: str, url: str, response: dict[str, Any]) -> Exception:
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        code, message = (response.get("Error", {}).get(key, "") for key in ("Code", "Message"))
+    def _refusal(self, verb: str, url: str, error: Any) -> Exception:
+        status = _status(error)
+        code = _code(error)
+        message = error.response.get("Error", {}).get("Message", "")
         said = self._masked(f"{code}: {message}".rstrip(".: "))
-        if code in _PASSING_CODES or status in (408, 429) or (status >= 500 and status != 501):
+        if code in _PASSING_CODES or is_transient(status):
             return Unreachable(said)
         if status == 412 and verb == "write":
             return FileExistsError(17, "It exists", url)
@@ -171,23 +252,16 @@ class S3:
         return StorageError(f"cannot {verb} {url}: {said}{cure}")
 
     def _masked(self, message: object) -> str:
-        """Stores and libraries quote what they were sent."""
-        text = re.sub(r"://[^/\s]*@", "://", str(message))
-        for secret in filter(None, (self._access.secret, self._access.key_id, *map(os.environ.get, _SECRETS))):
-            for form in (secret.strip(), quote(secret, safe="")):
-                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])", "***", text) if form else text
-        text = re.sub(r"(?is)(Credential=|Invalid header value).*", r"\1 ***", text)
-        return " ".join(text.split())[:400]
+        return masked(message, (self._access.secret, self._access.key_id))
 
     def _client(self) -> Any:
         with _clients.lock:
             if (client := _clients.made.get(self._key)) is None:
-                client = _clients.made[self._key] = self._connect()
+                client = _clients.made[self._key] = self._connect(unsigned=_is_set("AWS_NO_SIGN_REQUEST"))
             return client
 
-    def _connect(self) -> Any:
+    def _connect(self, *, unsigned: bool) -> Any:
         access = self._access
-        unsigned = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "true", "yes")
         config = Config(
             connect_timeout=min(self._silence, 10.0),
             read_timeout=self._silence,
@@ -211,6 +285,18 @@ class S3:
             aws_secret_access_key=access.secret,
             config=config,
         )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code", ""))
+
+
+def _status(error: Any) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
 def _split(url: str) -> tuple[str, str]:

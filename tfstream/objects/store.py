@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _NO_STORES = ("tcp", "ipc", "http", "https")
 _SECRET_IN_QUERY = re.compile(r"(?i)[?&][\w-]*(sig|secret|token|key|credential|password)[\w-]*=")
+_USER_AND_PORT = re.compile(r"[^:@/]+@[^:@/]+:[0-9]+(/[^@]*)?")
 _COMPARED_BYTES = 8 * MIB
 
 
@@ -31,7 +32,8 @@ def checked_url(url: str) -> str:
     """`url` without a slash at its end. It is refused unless it can name objects, and is safe to show."""
     scheme, _, rest = url.partition("://")
     scheme, host = scheme.lower(), rest.partition("/")[0]
-    if ("@" in rest and (":" in host or (scheme == "s3" and "@" in host))) or _SECRET_IN_QUERY.search(rest):
+    has_password = "@" in rest and ":" in host and not _USER_AND_PORT.fullmatch(rest)
+    if has_password or (scheme == "s3" and "@" in host) or _SECRET_IN_QUERY.search(rest):
         raise BadArgument(f"a {scheme}:// URL must hold no credentials. Give them in the store's variables")
     if scheme in _NO_STORES:
         raise BadArgument(f"files cannot be read from {scheme}:// addresses. Give a path, or s3://bucket/prefix")
@@ -45,6 +47,7 @@ def checked_url(url: str) -> str:
 @dataclass(frozen=True)
 class Bytes:
     data: bytes
+    path = None
 
     @property
     def size(self) -> int:
@@ -76,6 +79,11 @@ class Objects:
         self._limit = min(self._timeout, math.inf if patience is None else patience)
         self._backend = _backend(self.url.partition("://")[0], access, silence or min(max(self._limit, 2.0), 30.0))
 
+    def resolved_endpoint(self) -> str | None:
+        """The address that S3 requests go to, from wherever it is set. None for other stores."""
+        resolve = getattr(self._backend, "endpoint", None)
+        return self.endpoint if resolve is None else resolve() or self.endpoint
+
     def list(self, folder: str, after: str = "", *, whole: bool = True) -> Page:
         """What lies directly in `folder`, with a name past `after`, sorted. Without `whole`, only the first of it."""
         entries, folders, more = [], [], None
@@ -94,8 +102,9 @@ class Objects:
         count = entry.size - position if size is None else min(size, entry.size - position)
         return self._patiently(lambda: self._backend.read(entry, position, count)) if count > 0 else b""
 
-    def replace(self, url: str, data: bytes) -> None:
-        self._patiently(lambda: self._backend.write(url, Bytes(data), replace=True))
+    def replace(self, url: str, data: bytes | Content) -> None:
+        content = Bytes(data) if isinstance(data, bytes) else data
+        self._patiently(lambda: self._backend.write(url, content, replace=True))
 
     def create(self, url: str, content: Content) -> None:
         """Returns once the store has `content` at `url`. `FileExistsError` if something else is there."""
@@ -118,8 +127,13 @@ class Objects:
 
     def holds(self, entry: Entry, content: Content) -> bool:
         """Whether the object has these very bytes."""
-        return entry.size == content.size and all(
-            self.read(entry, position, _COMPARED_BYTES) == content.read_at(position, _COMPARED_BYTES)
+        return entry.size == content.size and self.holds_start(entry, content)
+
+    def holds_start(self, entry: Entry, content: Content) -> bool:
+        """Whether `content` begins with the object's bytes."""
+        return all(
+            self.read(entry, position, _COMPARED_BYTES)
+            == content.read_at(position, min(_COMPARED_BYTES, entry.size - position))
             for position in range(0, entry.size, _COMPARED_BYTES)
         )
 

@@ -1,6 +1,6 @@
 """Copies one stream's sealed shards to an archive, oldest first. It has no thread and no timer.
 
-Nothing in the archive is ever overwritten, and nothing is remembered locally: after a crash, the archive's listing says
+No byte in the archive is ever changed, and nothing is remembered locally: after a crash, the archive's listing says
 what is left to do. A shard's journal goes last, and marks the shard as whole.
 """
 
@@ -70,6 +70,10 @@ class Upload:
         self._waiting.extend(self._measured(firsts, self.noticed, sealed_end))
         self.noticed = sealed_end
 
+    def survey_again(self) -> None:
+        """Has the next step look for shards that the archive has lost. Not to be called during a step."""
+        self._surveyed = False
+
     def has_work(self, state: StreamState) -> bool:
         return not self._surveyed or bool(self._waiting) or self._may_finish(state)
 
@@ -120,6 +124,7 @@ class Upload:
             raise self._conflict("another stream of this name") from None
         self._objects.sweep(catalog.url)
         self._take_back(state.end if state else 0)
+        self._finished = self._finished and state is not None and state.finished
         # A root that was copied or restored goes its own way from some offset on, so the last in common speaks for all.
         common = list(itertools.takewhile(self._is_listed, list(self._waiting)))
         if common and self._is_twin(common[-1]):
@@ -134,12 +139,13 @@ class Upload:
                 raise StorageError(f"{url} is the stream's own folder. Set archive.url to a place outside the root")
 
     def _take_back(self, archived: int) -> None:
-        """If the archive ends before what was sent to it, all local shards are looked at again."""
+        """If the archive lacks something that was sent to it, all local shards are looked at again."""
+        catalog = self.view.catalog
         firsts = self._folder.scan()[JOURNAL]
-        if archived < self.end:
-            log.warning(
-                "%s has lost offsets %d to %d. Those still here go again", self.view.catalog.url, archived, self.end
-            )
+        missing = (first for first in firsts if not (catalog.has(first, JOURNAL) and catalog.has(first, SEALED)))
+        lost = min(archived, next((first for first in missing if self._size(first, SEALED)), archived))
+        if lost < self.end:
+            log.warning("%s has lost offsets from %d on. Those still here go again", catalog.url, lost)
             self._waiting.extendleft(reversed(self._measured(firsts, 0, self.end)))
             self.end, self._finished = 0, False
         # Retention may have deleted one of them before it heard of this.
@@ -231,9 +237,16 @@ class Upload:
             raise self._conflict(f"other samples from offset {first} on. Was this root restored or copied?")
 
     def _compare(self, first: int, suffix: str) -> None:
-        entry = self.view.catalog.entry(first, suffix)
+        """Refuses an object that is not our file, unless it is one that the store kept of an interrupted upload."""
+        catalog = self.view.catalog
+        entry = catalog.entry(first, suffix)
+        # The index was compared first. Beside our index and no journal, the start of our records is our own upload.
+        unfinished = suffix == SEALED and catalog.has(first, INDEX) and not catalog.has(first, JOURNAL)
         with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
-            if not self._objects.holds(entry, _Content(file)):
+            content = _Content(file)
+            if unfinished and entry.size < content.size and self._objects.holds_start(entry, content):
+                self._objects.replace(entry.url, content)
+            elif not self._objects.holds(entry, content):
                 raise self._conflict(f"a different {entry.name}")
 
     def _create(self, first: int, suffix: str) -> None:
@@ -254,4 +267,5 @@ class Upload:
 class _Content(LocalFile):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
+        self.path = str(file.name)
         self.size = os.fstat(file.fileno()).st_size
