@@ -1,7 +1,11 @@
 """The cache, scattered reads through it, and the shuffle that keeps to it."""
 
+import errno
+import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ from hypothesis import strategies as st
 
 import tfstream
 from tests.archive.streams import archive_of, checked, read
+from tests.isolated import run_isolated
 from tfstream.client import passes
 from tfstream.client.permutation import Windowed
 from tfstream.objects import cache, ranges
@@ -33,6 +38,10 @@ def chunks(tmp_path, monkeypatch):
         return tmp_path / "cache" / "chunks"
 
     return make
+
+
+def kept(folder):
+    return [path for path in folder.rglob("?" * 32) if path.is_file()]
 
 
 @pytest.fixture
@@ -65,10 +74,10 @@ def test_any_ranges_come_back_right_and_the_cache_keeps_its_bound(tmp_path, chun
         target = bytearray(len(expected))
         gatherer.gather([(entry, runs)], memoryview(target), len(data))
         assert target == expected
-        assert sum(path.stat().st_size for path in folder.glob("?" * 32)) <= size * CHUNK
+        assert sum(path.stat().st_size for path in kept(folder)) <= size * CHUNK
 
     check()
-    assert bool(list(folder.glob("?" * 32))) == bool(size)
+    assert bool(kept(folder)) == bool(size)
 
 
 def test_a_replaced_object_is_not_read_from_the_cache(tmp_path, chunks):
@@ -84,6 +93,84 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, chunks, caplog
     url = archive_of(tmp_path / "root", f"file://{tmp_path}/archive", 500)
     assert sorted(read(url, shuffle=0)) == list(range(500))
     assert caplog.text.count("reading without the cache") == 1
+
+
+@pytest.mark.parametrize("call", ["fstat", "preadv", "pread", "short"])
+def test_a_chunk_that_goes_stale_while_it_is_open_is_fetched_again(tmp_path, chunks, monkeypatch, call):
+    """NFS says ESTALE, or gives too few bytes, once another host has deleted the file."""
+    folder, data = chunks(100), np.random.default_rng(0).bytes(CHUNK)
+    (tmp_path / "object").write_bytes(data)
+    objects = Objects(f"file://{tmp_path}")
+    entry, gatherer = objects.head(f"file://{tmp_path}/object"), ranges.Gatherer(objects)
+    runs = [(0, 10, 0), (10, 10, 10)] if call == "pread" else [(0, 20, 0)]
+    gatherer.gather([(entry, runs)], memoryview(bytearray(20)), 0)
+    (chunk,) = kept(folder)
+    name = "preadv" if call == "short" else call
+    original, failures = getattr(os, name), []
+
+    def stale(fd, *arguments):
+        if os.readlink(f"/proc/self/fd/{fd}") != str(chunk):
+            return original(fd, *arguments)
+        failures.append(fd)
+        if call == "short":
+            return 0
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    monkeypatch.setattr(os, name, stale)
+    gatherer.gather([(entry, runs)], memoryview(target := bytearray(20)), 0)
+    assert target == data[:20] and failures
+
+
+def test_a_full_quota_is_given_back_and_the_cache_is_tried_again_later(tmp_path, chunks, monkeypatch):
+    folder = chunks(100)
+    url = archive_of(tmp_path / "root", f"file://{tmp_path}/archive", 2000)
+    write = Path.write_bytes
+
+    def within_quota(path, data):
+        if len(kept(folder)) >= 10:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        write(path, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", within_quota)
+        stream = tfstream.open(url, "s")
+        assert checked(stream.take([offset]) for offset in range(0, 2000, 20)) == list(range(0, 2000, 20))
+    assert len(kept(folder)) == 5
+    monkeypatch.setattr(cache, "_PAUSE_SECONDS", 0)
+    assert sorted(read(url, shuffle=0)) == list(range(2000))
+    assert len(kept(folder)) > 20
+
+
+def hosts_that_share_a_home(folder):
+    def fill(host, name):
+        """Another host is another boot's id. Each object is two chunks, and a cache holds three."""
+        (folder / "boot").write_text(host)
+        (folder / name).write_bytes(bytes(8 << 20))
+        program = (
+            "import sys; from tfstream.tfrecord.storage import storage_of\n"
+            "file = storage_of(sys.argv[1]).open(sys.argv[1])\n"
+            "[file.read_at(position << 20, 1) for position in (0, 1, 4, 5)]"
+        )
+        subprocess.run([sys.executable, "-c", program, f"file://{folder}/{name}"], check=True)
+        return set(kept(folder / "cache"))
+
+    os.environ.update(TFSTREAM_CACHE_DIR=str(folder / "cache"), TFSTREAM_CACHE_GIB=str(12 / 1024))
+    (folder / "boot").touch()
+    subprocess.run(["mount", "--bind", folder / "boot", "/proc/sys/kernel/random/boot_id"], check=True)
+    first = fill("one", "a")
+    both = fill("two", "b")
+    assert len(first) == 2 and len(both) == 4 and first < both
+
+    idle, long_ago = next(iter(first)).parent, time.time() - 2 * 3600
+    (notes := idle.with_name("notes")).write_text("not the cache's")
+    for path in (idle, notes):
+        os.utime(path, (long_ago, long_ago))
+    last = fill("three", "c")
+    assert not idle.exists() and both - first < last and notes.exists()
+
+
+def test_each_host_has_its_own_bound_and_an_idle_hosts_chunks_are_deleted(tmp_path):
+    run_isolated(hosts_that_share_a_home, tmp_path)
 
 
 def test_a_size_that_is_no_number_is_refused(tmp_path, monkeypatch):

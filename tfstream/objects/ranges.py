@@ -13,7 +13,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from tfstream.limits import KIB, MIB
 from tfstream.objects.backend import Entry
-from tfstream.objects.cache import CHUNK_BYTES, Cache, host_cache
+from tfstream.objects.cache import CHUNK_BYTES, Cache, Run, copy_pieces, host_cache
 from tfstream.objects.store import Objects
 from tfstream.objects.workers import DOWNLOADS
 
@@ -24,9 +24,6 @@ _DEPTH = 8
 _AHEAD_BYTES = 256 * MIB  # shared among the readers of a process
 _CHUNKS_AHEAD = 4
 _NEAR = 256 * KIB  # to read across a hole of this size takes less time than another request
-
-Run = tuple[int, int, int]
-"""A position in an object, a length, and a position in the buffer to be filled."""
 
 
 class ReadAhead(Generic[T]):
@@ -75,11 +72,12 @@ class Gatherer:
         """
         jobs: list[Callable[[], None]] = []
         for entry, runs in wanted:
+            limit = self._limit(entry)
             for number, pieces in _by_chunk(runs).items():
                 name, size = self._chunk(entry, number)
-                if self._cache.limit and (fd := self._cache.open(name, size)) is not None:
-                    _copy_from_file(fd, size, pieces, target)
-                elif self._cache.limit and (working_set <= self._cache.limit or len(pieces) > 2 or self._again(name)):
+                if limit and self._cache.copy(name, size, pieces, target):
+                    continue
+                if limit and (working_set <= limit or len(pieces) > 2 or self._again(name)):
                     jobs.append(partial(self._through_cache, entry, number, pieces, target))
                 else:
                     jobs += [partial(self._directly, entry, number, near, target) for near in _neighbours(pieces)]
@@ -88,7 +86,7 @@ class Gatherer:
 
     def expect(self, entry: Entry, position: int) -> None:
         """Begins to fetch what follows `position` into the cache."""
-        if self._cache.limit < 4 * _CHUNKS_AHEAD * CHUNK_BYTES:
+        if self._limit(entry) < 4 * _CHUNKS_AHEAD * CHUNK_BYTES:
             return
         first = position // CHUNK_BYTES
         for number in range(first, min(first + _CHUNKS_AHEAD, -(-entry.size // CHUNK_BYTES))):
@@ -96,6 +94,10 @@ class Gatherer:
             if name not in list(self._ahead) and not self._cache.has(name):
                 self._ahead.append(name)
                 DOWNLOADS.submit(partial(self._fetch, entry, number))  # whoever needs the chunk will meet any error
+
+    def _limit(self, entry: Entry) -> int:
+        """An object with no version is not cached, since a change to it could not be seen."""
+        return self._cache.limit if entry.version else 0
 
     def _chunk(self, entry: Entry, number: int) -> tuple[str, int]:
         name = Cache.name(self._objects.endpoint, entry.url, entry.size, entry.version, number)
@@ -109,16 +111,16 @@ class Gatherer:
             self._missed.popitem(last=False)
         return False
 
-    def _fetch(self, entry: Entry, number: int) -> bytes:
+    def _fetch(self, entry: Entry, number: int) -> bytes | bytearray:
         name, size = self._chunk(entry, number)
         return self._cache.fetch(name, size, partial(self._objects.read, entry, number * CHUNK_BYTES, size))
 
     def _through_cache(self, entry: Entry, number: int, pieces: list[Run], target: memoryview) -> None:
-        _copy(self._fetch(entry, number), 0, pieces, target)
+        copy_pieces(self._fetch(entry, number), 0, pieces, target)
 
     def _directly(self, entry: Entry, number: int, pieces: list[Run], target: memoryview) -> None:
         start, stop = pieces[0][0], max(position + size for position, size, _ in pieces)
-        _copy(self._objects.read(entry, number * CHUNK_BYTES + start, stop - start), start, pieces, target)
+        copy_pieces(self._objects.read(entry, number * CHUNK_BYTES + start, stop - start), start, pieces, target)
 
 
 def _by_chunk(runs: Iterable[Run]) -> dict[int, list[Run]]:
@@ -138,20 +140,3 @@ def _neighbours(pieces: list[Run]) -> Iterator[list[Run]]:
     ordered = sorted(pieces)
     cuts = [i for i in range(1, len(ordered)) if ordered[i][0] - ordered[i - 1][0] - ordered[i - 1][1] > _NEAR]
     return (ordered[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(ordered)]))
-
-
-def _copy(data: bytes, start: int, pieces: list[Run], target: memoryview) -> None:
-    source = memoryview(data)
-    for position, size, place in pieces:
-        target[place : place + size] = source[position - start : position - start + size]
-
-
-def _copy_from_file(fd: int, size: int, pieces: list[Run], target: memoryview) -> None:
-    try:
-        if len(pieces) * 8 * KIB > size:
-            _copy(os.pread(fd, size, 0), 0, pieces, target)
-        else:
-            for position, length, place in pieces:
-                os.preadv(fd, [target[place : place + length]], position)
-    finally:
-        os.close(fd)
