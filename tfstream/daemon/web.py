@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from tfstream.errors import StorageError
+from tfstream.wire.hosts import local_addresses
 
 
 class Web(socketserver.ThreadingTCPServer):
@@ -22,9 +23,10 @@ class Web(socketserver.ThreadingTCPServer):
 
     def __init__(self, address: tuple[str, int], registry: CollectorRegistry, checks: dict[str, Callable[[], str]]):
         self.registry, self.checks = registry, checks
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         try:
-            super().__init__(address, _Handler)
+            host = local_addresses(address[0])[0]
+            self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            super().__init__((host, address[1]), _Handler)
         except OSError as error:
             raise StorageError(
                 f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}. "

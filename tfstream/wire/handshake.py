@@ -59,7 +59,7 @@ def start_gate(socket: zmq.Socket[bytes], admit: Callable[[str, str], bool]) -> 
     threading.Thread(target=run, name="tfstream-gate", daemon=True).start()
 
 
-class _Greeting:
+class Greeting:
     """Asks a daemon which mechanism it uses, with the start of a greeting and no more.
 
     A whole greeting with the wrong mechanism would not do: the daemon may hang up before it has sent its own.
@@ -121,12 +121,12 @@ class Probe:
     def __init__(self, address: str, keys: Keys | None, dial: _Dial) -> None:
         self._address, self._keys, self._dial = address, keys, dial
         self._locked = False  # a daemon that wants keys has been seen there
-        self._step: _Greeting | _Attempt = _Greeting(dial) if keys is None else _Attempt(dial, keys)
+        self._step: Greeting | _Attempt = Greeting(dial) if keys is None else _Attempt(dial, keys)
 
     def passed(self) -> bool:
         """Whether keys are not what stands in the way. Never waits, and raises once it is clear that they are."""
         daemon, keys = f"the daemon at {self._address}", self._keys
-        if isinstance(self._step, _Greeting):
+        if isinstance(self._step, Greeting):
             mechanism = self._step.mechanism()
             if keys is None:
                 if mechanism == b"CURVE":
@@ -157,7 +157,7 @@ class Probe:
                     "Check the address, or put that daemon's public key on the file's daemon line"
                 )
             self.close()
-            self._step = _Greeting(self._dial)
+            self._step = Greeting(self._dial)
         return outcome == _SUCCEEDED
 
     def close(self) -> None:

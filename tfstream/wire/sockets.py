@@ -11,13 +11,14 @@ import socket as system_socket
 import stat
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import zmq
 
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.rows import Buffer
-from tfstream.wire import handshake
+from tfstream.wire import handshake, hosts
 from tfstream.wire.keys import Keys, client_keys
 
 _COPY_BELOW = 64 << 10
@@ -25,6 +26,7 @@ _PROBE_AFTER = 0.25  # seconds with no first reply
 _USER_CHARACTERS = 64
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 _contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}
+_routes: dict[str, hosts.Route] = {}  # by address, where the first route to try has proved to be the wrong one
 
 
 def is_address(place: object) -> bool:
@@ -51,37 +53,51 @@ def _socket(kind: int) -> zmq.Socket[bytes]:
 
 
 class Connection:
-    """A DEALER socket. Calls come from one thread at a time, except that `wait` needs no turn."""
+    """A DEALER socket. Calls come from one thread at a time, except that `wait` needs no turn.
+
+    While a daemon that is named by its host has not answered, it is also sought in the other family of addresses.
+    """
 
     def __init__(self, address: str, keys: str | os.PathLike[str] | None = None) -> None:
         self.name = f"the daemon at {address}"
         self._address, self._keys = address, client_keys(keys)
         self._probe: handshake.Probe | None = None
+        self._seeker: handshake.Greeting | None = None
         self._open()
 
     def _open(self) -> None:
-        dealer = self._dial(zmq.DEALER, self._keys)
+        routes = hosts.routes_to(self._address)
+        self._route = _routes.get(self._address, routes[0])
+        self._other_route = next((route for route in routes if route != self._route), None)
+        self._unanswered: list[bytes] = []  # what must be sent again if the other route is taken
+        dealer = self._dial(self._route, zmq.DEALER, self._keys)
         self._socket, self._fd, self._pid = dealer, int(dealer.fileno()), os.getpid()
         self._doubt: float | None = time.monotonic() + _PROBE_AFTER  # None once the handshake is known to work
 
     def _dial(
-        self, kind: int, keys: Keys | None, prepare: Callable[[zmq.Socket[bytes]], None] = lambda socket: None
+        self,
+        route: hosts.Route,
+        kind: int,
+        keys: Keys | None,
+        prepare: Callable[[zmq.Socket[bytes]], None] = lambda socket: None,
     ) -> zmq.Socket[bytes]:
         dealer = _socket(kind)
         dealer.sndhwm = 0  # the protocol bounds what is in flight, in bytes
         dealer.reconnect_ivl, dealer.reconnect_ivl_max = 50, 500
-        dealer.ipv6 = "[" in self._address
+        dealer.ipv6 = route.ipv6
         try:
             if keys is not None:
                 handshake.as_client(dealer, keys, self._address)
             prepare(dealer)
-            dealer.connect(self._address)
+            dealer.connect(route.endpoint)
         except (zmq.ZMQError, RefusedError) as error:
             dealer.close()
             raise BadArgument(f"cannot connect to {self._address}: {getattr(error, 'strerror', error)}") from None
         return dealer
 
     def send(self, message: bytes) -> None:
+        if self._other_route is not None:
+            self._unanswered.append(message)
         try:
             self._socket.send(message, _NOW, len(message) < _COPY_BELOW)
         except zmq.Again:
@@ -102,18 +118,33 @@ class Connection:
         return header.bytes, b"" if last is header else last.buffer
 
     def _check_handshake(self) -> None:
-        self._probe = self._probe or handshake.Probe(self._address, self._keys, self._dial)
+        self._probe = self._probe or handshake.Probe(self._address, self._keys, partial(self._dial, self._route))
         try:
             if self._probe.passed():
                 self._end_doubt()
         except RefusedError:
             self.reset()
             raise
+        if self._other_route is not None:
+            self._seeker = self._seeker or handshake.Greeting(partial(self._dial, self._other_route))
+            if self._seeker.mechanism() is not None:
+                self._take_route(self._other_route)
+
+    def _take_route(self, route: hosts.Route) -> None:
+        unanswered = self._unanswered
+        _routes[self._address] = route
+        self.reset()
+        self._other_route = None  # or a distant daemon that listens in both families would be chased back and forth
+        for message in unanswered:
+            self.send(message)
 
     def _end_doubt(self) -> None:
         if self._probe is not None:
             self._probe.close()
-        self._doubt = self._probe = None
+        if self._seeker is not None:
+            self._seeker.close()
+        self._doubt = self._probe = self._seeker = self._other_route = None
+        self._unanswered = []
 
     def wait(self, seconds: float) -> None:
         """Returns early if a reply may have come. Call it only right after `receive` has found none."""
@@ -146,25 +177,26 @@ class Listener:
         self._path = address.removeprefix("ipc://") if address.startswith("ipc://") else None
         self.socket = _socket(zmq.ROUTER)
         self.socket.maxmsgsize, self.socket.hwm, self.socket.backlog = largest, queued, 4096
-        self.socket.ipv6 = "[" in address
         self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 120  # frees what a vanished host holds
         if keys is not None:
             handshake.as_daemon(self.socket, keys)
         try:
-            self._bind(address, ipc_mode)
+            self.address = self._bind(address, ipc_mode)
         except (zmq.ZMQError, OSError) as error:
             self.socket.close()
             cure = "Stop whatever uses it" if error.errno == errno.EADDRINUSE else "Check its host or its folder"
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
             raise StorageError(
-                f"cannot listen on {address}: {os.strerror(error.errno) if error.errno else error}. "
-                f"{cure}, or choose another address with --{setting}"
+                f"cannot listen on {address}: {reason}. {cure}, or choose another address with --{setting}"
             ) from None
-        self.address = self.socket.last_endpoint.decode()  # type: ignore[union-attr]
 
-    def _bind(self, address: str, ipc_mode: int) -> None:
-        if self._path is None or self._path.startswith("@"):
-            self.socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
-            return
+    def _bind(self, address: str, ipc_mode: int) -> str:
+        """Returns the address with the port that it got."""
+        if self._path is None:
+            return self._bind_tcp(address)
+        if self._path.startswith("@"):
+            self.socket.bind(address)
+            return address
         # ZeroMQ deletes whatever is at the path, even a file, or the socket of a live daemon.
         if os.path.lexists(self._path):
             if not stat.S_ISSOCK(os.lstat(self._path).st_mode):
@@ -178,6 +210,18 @@ class Listener:
         finally:
             os.umask(umask)
         os.chmod(self._path, ipc_mode)
+        return address
+
+    def _bind_tcp(self, address: str) -> str:
+        """Binds an interface, an address, or each address of a name that is this host's."""
+        host, _, port = address.replace("//localhost:", "//127.0.0.1:").removeprefix("tcp://").rpartition(":")
+        bound: list[str] = []
+        for place in [host] if hosts.is_interface(host) else hosts.local_addresses(host.strip("[]")):
+            self.socket.ipv6 = ":" in place
+            self.socket.bind(f"tcp://[{place}]:{port}" if ":" in place else f"tcp://{place}:{port}")
+            bound.append(self.socket.last_endpoint.decode())  # type: ignore[union-attr]
+            port = bound[0].rpartition(":")[2]
+        return bound[0]
 
     def messages(self, most: int, most_bytes: int) -> Iterator[tuple[bytes, Buffer, str]]:
         """Those that are waiting, within both bounds: the peer, the message, and the user who sent it."""

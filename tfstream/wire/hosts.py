@@ -1,0 +1,63 @@
+"""Host names, which can stand for IPv4 addresses, IPv6 addresses or both.
+
+ZeroMQ connects to a name in one of the two families only, and does not bind to a name at all.
+"""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Route:
+    """What a ZeroMQ socket connects to, and whether it looks a name up as IPv6."""
+
+    endpoint: str
+    ipv6: bool
+
+
+def routes_to(address: str) -> list[Route]:
+    """The ways to try: one, or for a host's name two. IPv4 is the first."""
+    if not address.startswith("tcp://"):
+        return [Route(address, False)]
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    if "[" in host or is_numeric(host):
+        return [Route(address, "[" in host)]
+    if host.lower() == "localhost":  # many a hosts file lacks its IPv6 address, and no name server should be asked
+        return [Route(address, False), Route(f"tcp://[::1]:{port}", True)]
+    return [Route(address, False), Route(address, True)]
+
+
+def is_numeric(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_interface(host: str) -> bool:
+    """Whether `host` is an interface's name, such as eth0 or its alias eth0:1, or the `*` that stands for all."""
+    if is_numeric(host) or "[" in host:
+        return False
+    return host == "*" or host.partition(":")[0] in (name for _, name in socket.if_nameindex())
+
+
+def local_addresses(host: str) -> list[str]:
+    """The addresses of `host` that can be listened on here, IPv4 first. Raises `OSError` if there is none."""
+    if is_numeric(host.partition("%")[0]):
+        return [host]
+    found = []
+    for family, _, _, _, place in sorted(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM), key=lambda row: row[0]):
+        try:
+            with socket.socket(family) as trial:
+                trial.bind(place)
+        except OSError:
+            continue
+        found.append(socket.getnameinfo(place, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0])
+    if not found:
+        raise OSError(errno.EADDRNOTAVAIL, f"{host} is not this host")
+    return list(dict.fromkeys(found))
