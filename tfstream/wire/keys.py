@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfstream.errors import RefusedError
+from tfstream.objects.mounted import sync_folder
 
 __all__ = ["VARIABLE", "Keys", "client_keys", "read_keys", "read_public", "write_keys"]
 
@@ -103,9 +104,12 @@ def write_keys(keys: Keys, secret_path: Path, public_path: Path) -> None:
                 os.fchmod(descriptor, mode)
                 print(text, file=file, flush=True)
                 os.fsync(descriptor)
-    except OSError as error:
+        sync_folder(secret_path.parent)
+    except BaseException as error:
         for written in made:
             written.unlink()
+        if not isinstance(error, OSError):
+            raise
         cure = ". Choose another name, or delete it first" if isinstance(error, FileExistsError) else ""
         raise RefusedError(f"cannot write {path}: {error.strerror}{cure}") from None
 
