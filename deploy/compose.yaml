@@ -3,7 +3,7 @@
 #   docker compose run --rm tfstream keygen /keys/client --daemon /keys/daemon.pub
 #   docker compose up --detach
 #   docker compose cp tfstream:/keys/client.key .
-# After a change to container/tfstream.yaml: docker compose kill --signal HUP tfstream
+# After a change to container/tfstream.yaml: docker compose exec tfstream tfstream-reload
 services:
   tfstream:
     build:
@@ -25,6 +25,9 @@ services:
     security_opt: ["no-new-privileges:true"]
     ulimits:
       nofile: 65536
+      core: 0 # a core dump would hold samples and keys
+    logging:
+      driver: local # which rotates its files, unlike the default
     stop_grace_period: 30s
 
 volumes:

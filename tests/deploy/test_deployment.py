@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -11,8 +12,9 @@ import yaml
 from click.testing import CliRunner
 
 import tfstream
+from tests.isolated import run_isolated
 from tests.programs import need, output
-from tests.support import REPOSITORY, wait_until
+from tests.support import REPOSITORY, Daemon, wait_until
 from tfstream.cli import main
 from tfstream.daemon.config import load
 
@@ -65,7 +67,7 @@ def test_the_units_allow_every_system_call_that_the_daemon_makes(serve, tmp_path
 
 def test_the_scripts_pass_shellcheck():
     need("shellcheck", "shellcheck")
-    output("shellcheck", DEPLOY / "install.sh", REPOSITORY / "tests/systemd/run.sh")
+    output("shellcheck", DEPLOY / "install.sh", DEPLOY / "reload.sh", REPOSITORY / "tests/systemd/run.sh")
 
 
 def test_the_installed_settings_give_each_key_one_right(tmp_path, monkeypatch):
@@ -100,3 +102,24 @@ def test_the_container_copies_what_exists_and_its_steps_give_valid_settings(tmp_
     listening = {settings.ingest[-4:], settings.reader[-4:], str(settings.metrics[1])}
     assert listening == {port[-4:] for port in service["ports"]}
     assert f"data:{settings.root}" in service["volumes"]
+
+
+def reload_in_a_container(folder):
+    """The daemon is the first process of a table of its own, as in a container, and `nsenter` stands for `exec`."""
+    compose, recipe = (DEPLOY / "compose.yaml").read_text(), (DEPLOY / "Containerfile").read_text()
+    (name,) = re.findall(r"After a change.*: docker compose exec tfstream (\S+)", compose)
+    (script,) = re.findall(rf"COPY (\S+) /usr/local/bin/{name}\n", recipe)
+    assert re.search(r"RUNTIME_DIRECTORY=(\S+)", recipe)[1] in yaml.safe_load(compose)["services"]["tfstream"]["tmpfs"]
+    os.environ["RUNTIME_DIRECTORY"] = str(folder)
+    with Daemon(folder / "daemon", prefix=["unshare", "--pid", "--fork", "--mount-proc"]) as daemon:
+        spaces = f"/proc/{daemon.process.pid}/ns"
+        inside = ["nsenter", f"--pid={spaces}/pid_for_children", f"--mount={spaces}/mnt", REPOSITORY / script]
+        assert subprocess.run(inside).returncode == 0 and "reloaded the settings" in daemon.log()
+        daemon.config.write_text("retention: nonsense")
+        refused = subprocess.run(inside, capture_output=True, text=True)
+        assert refused.returncode and "keeps the old ones" in refused.stderr
+        assert daemon.get("/readyz")[0] == 200
+
+
+def test_the_container_reloads_from_inside_and_reports_the_verdict(tmp_path):
+    run_isolated(reload_in_a_container, tmp_path)

@@ -1,4 +1,4 @@
-"""Tells systemd how the daemon is doing. Without systemd it does nothing, and it never blocks or raises."""
+"""Tells systemd how the daemon is doing. Without systemd's variables it does nothing. It never blocks or raises."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ class Notifier:
         self.watchdog = int(period) / 1e6 if self.active and ours and period.isdecimal() and int(period) else None
 
     def reloaded(self, taken: bool) -> None:
-        """Leaves the verdict for the unit's ExecReload, which gets no credentials and so cannot check the file."""
-        if self.active and self._folder:
+        """Leaves the verdict for whoever asked: the unit's ExecReload, or a container's tfstream-reload."""
+        if self._folder:
             with contextlib.suppress(OSError):
                 Path(self._folder, "reload").write_text("ok\n" if taken else "refused\n")
 
