@@ -108,3 +108,12 @@ def test_a_misspelt_feature_is_named_with_those_that_exist(adapter, tmp_path, sh
     tfrecord.write(tmp_path / "a", {"label": [1]})
     with pytest.raises(SchemaError, match=r"lable: no such feature.*'label'"):
         adapter.file_dataset(tmp_path / "a", {"lable": Field("int64", shape)})
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/data/*.tfrecord", "memory://data"])
+def test_a_url_that_tensorflow_cannot_read_is_refused_at_once(adapter, tmp_path, url):
+    tfrecord.write(tmp_path / "a.tfrecord", {"t": np.arange(3)})
+    for paths in (url, iter([tmp_path, url])):
+        with pytest.raises(tfstream.RefusedError, match=r"no file system for .*dataset\(url, stream\)"):
+            adapter.file_dataset(paths)
+    assert numbers(adapter.file_dataset(iter([f"file://{tmp_path}"]), batch_size=2)) == [0, 1, 2]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Collection
 from typing import Any
 
@@ -10,7 +11,9 @@ import tensorflow as tf
 
 from tfstream.adapters.tensorflow.parsing import parser_with
 from tfstream.client.arguments import integer
-from tfstream.errors import SchemaError
+from tfstream.errors import BadArgument, SchemaError
+from tfstream.objects.backend import is_url
+from tfstream.objects.store import checked_url
 from tfstream.schema.field import is_text
 from tfstream.schema.rows import Kind
 from tfstream.schema.schema import Schema, stores_shape
@@ -38,7 +41,7 @@ def file_dataset(
     """A `tf.data.Dataset` of the samples in some files. Each file's compression is detected.
 
     Args:
-        paths: a file, a glob or a folder, or a list of them.
+        paths: a file, a glob or a folder, or a list of them. A URL needs a scheme that TensorFlow reads itself.
         schema: the fields to read. By default it is the schema beside the files, or else a guess from their start.
         batch_size: parse and yield batches, which is much faster. None yields single samples.
         drop_remainder: leave out a last batch that is smaller.
@@ -46,7 +49,7 @@ def file_dataset(
         shuffle_buffer: how many records are held for shuffling.
         split: which split to read, where `paths` is the folder of a TensorFlow Datasets dataset.
     """
-    selection = files.select(paths, schema, split)
+    selection = files.select(_readable(paths), schema, split)
     known = selection.common_schema() or Schema.of(suggest_schema(selection.files))
     if not len(known):
         raise SchemaError(f"{selection.files[0]}: there is no feature to guess a schema from. Pass one")
@@ -66,6 +69,21 @@ def file_dataset(
     if batch_size is not None:
         records = records.batch(integer("batch_size", batch_size, 1), bool(drop_remainder))
     return records.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+
+
+def _readable(paths: Paths) -> Paths:
+    """The same paths, unless one is a URL that TensorFlow would fail on in the first pass."""
+    single = isinstance(paths, str | bytes | os.PathLike) or hasattr(paths, "read")
+    listed: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
+    for path in listed:
+        text = os.fsdecode(path) if isinstance(path, bytes) else path
+        if is_url(text) and (scheme := text.partition("://")[0]) not in tf.io.gfile.get_registered_schemes():
+            raise BadArgument(
+                f"TensorFlow cannot read {checked_url(text)}, because it has no file system for {scheme}://. "
+                "For a stream's archive, use tfstream.adapters.tensorflow.dataset(url, stream). For other files, "
+                "copy them to a disk, or give tfstream.tfrecord.read to tf.data.Dataset.from_generator"
+            )
+    return paths if single else listed
 
 
 def _compression(path: str) -> str:
