@@ -352,5 +352,6 @@ def test_a_copy_goes_on_under_a_new_episode_id(daemon, how, batched):
         env.close()
     stream = tfstream.open(daemon.reader, "s")
     original, branch = (stream.take(episode.offsets) for episode in stream.episodes())
+    assert original["episode_id"][0] != branch["episode_id"][0]
     assert (original["step"].tolist(), branch["step"].tolist()) == ([0, 1, 2], [1, 2])
     np.testing.assert_array_equal(branch["observation"], original["observation"][1:])

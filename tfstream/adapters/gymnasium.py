@@ -41,8 +41,25 @@ class _Pending:
     episode: int = 0
     step: int = 0
 
+    def under_way(self, layout: Layout) -> bool:
+        return self.observation is not None and self.step > 0 and layout.sent
 
-class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
+    def end(self, layout: Layout, *, terminal: bool = False) -> None:
+        under_way = self.under_way(layout)
+        observation = self.observation
+        self.observation = None
+        if under_way:
+            row = {"observation": observation, **layout.blanks(), "episode_id": self.episode, "step": self.step}
+            row.update(is_first=False, is_last=True, is_terminal=terminal)
+            if layout.infos.keys:
+                row.update(layout.infos.row(self.info))
+            layout.producer.send(row)
+
+    def branch(self) -> _Pending:
+        return replace(self, episode=_new_id())
+
+
+class Record(Recorder[_Pending], gymnasium.Wrapper[Any, Any, Any, Any]):
     """Sends every step of `env` to a producer, which stays the caller's to flush and close.
 
     Args:
@@ -61,7 +78,7 @@ class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts an episode. One that is under way ends as if it had been truncated."""
-        self._end(terminal=False)
+        self._pending.end(self._layout)
         observation, info = self._env.reset(seed=seed, options=options)
         self._begin(observation, info)
         return observation, info
@@ -114,7 +131,7 @@ class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
             layout.sent = True
         finally:
             if terminated or truncated:
-                self._end(terminal=bool(terminated))
+                pending.end(layout, terminal=bool(terminated))
                 infos.report_missing(info)
         return result
 
@@ -132,34 +149,15 @@ class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
         return bool(self._env.set_wrapper_attr(name, value, force=force))
 
     def _begin(self, observation: Any, info: Mapping[str, Any]) -> None:
-        layout = self._layout
-        self._pending = _Pending(layout.copy_observation(observation), episode=_new_id())
-        if layout.infos.keys:
-            layout.infos.notice(info)
-            self._pending.info = layout.infos.pick(info)
-
-    def _end(self, *, terminal: bool) -> None:
         pending = self._pending
         layout = self._layout
-        under_way = self._under_way()
-        observation = pending.observation
-        pending.observation = None
-        if under_way:
-            row = {"observation": observation, **layout.blanks(), "episode_id": pending.episode, "step": pending.step}
-            row.update(is_first=False, is_last=True, is_terminal=terminal)
-            if layout.infos.keys:
-                row.update(layout.infos.row(pending.info))
-            layout.producer.send(row)
-
-    def _under_way(self) -> bool:
-        return self._pending.observation is not None and self._pending.step > 0 and self._layout.sent
-
-    def _truncate_all(self) -> None:
-        self._end(terminal=False)
-
-    def _branch(self) -> None:
-        super()._branch()
-        self._pending = replace(self._pending, episode=_new_id())
+        pending.episode = _new_id()
+        pending.step = 0
+        pending.info = {}
+        pending.observation = layout.copy_observation(observation)
+        if layout.infos.keys:
+            layout.infos.notice(info)
+            pending.info = layout.infos.pick(info)
 
 
 @dataclass(slots=True)
@@ -173,8 +171,32 @@ class _PendingRows:
     live: Array  # False between episodes
     given: dict[str, Any]  # the last actions, rewards and extras: a final row has zeros like them
 
+    def _open(self, layout: Layout) -> Array:
+        rows: Array = self.live & (self.steps > 0) & (layout.sent and self.observations is not None)
+        return rows
 
-class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ignore]
+    def under_way(self, layout: Layout) -> bool:
+        return bool(self._open(layout).any())
+
+    def end(self, layout: Layout, chosen: Array | np.bool_ = np.True_) -> None:
+        cut = chosen & self._open(layout)
+        self.live = self.live & ~chosen
+        if cut.any():
+            finals = _rows(self.observations, cut)
+            rows = self.last_rows(finals, self.episodes[cut], self.steps[cut], np.zeros(cut.sum(), bool))
+            _send(layout, rows, self.infos[cut])
+
+    def last_rows(self, observations: Any, episodes: Array, steps: Array, terminal: Array) -> dict[str, Any]:
+        count = len(steps)
+        rows = {"observation": observations, **map_leaves(lambda column: _zeros(column, count), self.given)}
+        rows.update(episode_id=episodes, step=steps)
+        return {**rows, "is_first": np.zeros(count, bool), "is_last": np.ones(count, bool), "is_terminal": terminal}
+
+    def branch(self) -> _PendingRows:
+        return replace(copy.deepcopy(self), episodes=_new_ids(len(self.episodes)))
+
+
+class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-arg,unused-ignore]
     """`Record` for a vector environment in any autoreset mode. Each step is one `send_batch`."""
 
     def __init__(self, envs: VectorEnv[Any, Any, Any], producer: Producer, *, info_keys: Iterable[str] = ()) -> None:
@@ -197,7 +219,7 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
         fresh = self._layout.copy_observations(observations)
         chosen = self._chosen(mask, fresh)
         try:
-            self._truncate(chosen)
+            pending.end(self._layout, chosen)
         finally:
             if pending.observations is not None and not chosen.all():
                 fresh = map_leaves(lambda new, old: np.where(chosen, new.T, old.T).T, fresh, pending.observations)
@@ -278,11 +300,11 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
             places = before.live.nonzero()[0]
             rows = map_leaves(lambda column: column.take(places, 0), rows)
         if len(ends):
-            last = self._last_rows(finals, before.episodes[ends], before.steps[ends] + 1, terminated[ends])
+            last = before.last_rows(finals, before.episodes[ends], before.steps[ends] + 1, terminated[ends])
             rows = map_leaves(lambda *parts: np.concatenate(parts), rows, last)
             infos = np.concatenate([infos, final_infos])
             layout.infos.report_missing(info)
-        self._send(rows, infos)
+        _send(layout, rows, infos)
 
     def close(self, **kwargs: Any) -> None:
         """Ends the episodes that are under way as if they had been truncated, and closes the environments."""
@@ -324,44 +346,17 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
         stacked = map_leaves(lambda *values: np.stack([as_array(value) for value in values]), *finals)
         return stacked, objects(final_infos)
 
-    def _open_episodes(self) -> Array:
-        pending = self._pending
-        rows: Array = pending.live & (pending.steps > 0) & (self._layout.sent and pending.observations is not None)
-        return rows
-
-    def _under_way(self) -> bool:
-        return bool(self._open_episodes().any())
-
-    def _truncate_all(self) -> None:
-        self._truncate(np.ones(self._count, bool))
-
-    def _truncate(self, chosen: Array) -> None:
-        pending = self._pending
-        cut = chosen & self._open_episodes()
-        pending.live = pending.live & ~chosen
-        if cut.any():
-            finals = _rows(pending.observations, cut)
-            rows = self._last_rows(finals, pending.episodes[cut], pending.steps[cut], np.zeros(cut.sum(), bool))
-            self._send(rows, pending.infos[cut])
-
-    def _last_rows(self, observations: Any, episodes: Array, steps: Array, terminal: Array) -> dict[str, Any]:
-        count = len(steps)
-        rows = {"observation": observations, **map_leaves(lambda column: _zeros(column, count), self._pending.given)}
-        rows.update(episode_id=episodes, step=steps)
-        return {**rows, "is_first": np.zeros(count, bool), "is_last": np.ones(count, bool), "is_terminal": terminal}
-
-    def _send(self, rows: dict[str, Any], infos: Array) -> None:
-        if len(infos):
-            layout = self._layout
-            if layout.infos.keys:
-                rows.update(layout.infos.columns([values or {} for values in infos]))
-            layout.producer.send_batch(rows)
-            layout.sent = True
-
-    def _branch(self) -> None:
-        super()._branch()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
         self._autoreset.install()
-        self._pending = replace(copy.deepcopy(self._pending), episodes=_new_ids(self._count))
+
+
+def _send(layout: Layout, rows: dict[str, Any], infos: Array) -> None:
+    if len(infos):
+        if layout.infos.keys:
+            rows.update(layout.infos.columns([values or {} for values in infos]))
+        layout.producer.send_batch(rows)
+        layout.sent = True
 
 
 def _new_id() -> int:

@@ -5,16 +5,32 @@ from __future__ import annotations
 import copy
 import os
 import weakref
-from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from tfstream.adapters.layout import Layout
 from tfstream.attributes import StrictAttributes
 from tfstream.client.waiting import log
 
 
-class Recorder(StrictAttributes, ABC):
+class Pending(Protocol):
+    """The observations that wait for their rows."""
+
+    def under_way(self, layout: Layout) -> bool:
+        """Whether an episode has rows in the stream, but no final one."""
+
+    def end(self, layout: Layout) -> None:
+        """Sends the final row of each episode that is under way, as truncated."""
+
+    def branch(self) -> Any:
+        """A copy with new episode ids."""
+
+
+_P = TypeVar("_P", bound=Pending)
+
+
+class Recorder(StrictAttributes, Generic[_P]):
     _layout: Layout
+    _pending: _P
 
     @property
     def env(self) -> Any:
@@ -34,20 +50,13 @@ class Recorder(StrictAttributes, ABC):
 
     def _branch(self) -> None:
         """Makes this a copy: it goes on under new episode ids, so that it repeats no step of the original."""
+        self._pending = self._pending.branch()
         self._attach(copy.copy(self._layout))
-
-    @abstractmethod
-    def _under_way(self) -> bool:
-        """Whether an episode has rows in the stream, but no final one."""
-
-    @abstractmethod
-    def _truncate_all(self) -> None:
-        """Sends the final row of each episode that is under way."""
 
     def _finish(self) -> None:
         if not self._layout.producer._closed:
-            self._truncate_all()
-        elif self._under_way():
+            self._pending.end(self._layout)
+        elif self._pending.under_way(self._layout):
             log.warning(
                 "tfstream: the producer was closed before %s, so episodes that were under way have no final "
                 "observation. Close the environment first",
@@ -57,7 +66,7 @@ class Recorder(StrictAttributes, ABC):
             self._layout.infos.report_missing()
 
 
-_recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()
+_recorders: weakref.WeakValueDictionary[int, Recorder[Any]] = weakref.WeakValueDictionary()
 
 
 def _branch_all() -> None:
