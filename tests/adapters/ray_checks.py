@@ -218,6 +218,8 @@ def wrong_arguments_fail_in_the_driver(folder):
     fill(folder, [1])
     with pytest.raises(tfstream.StorageError, match="Its streams are s"):
         read(folder, "other")
+    with pytest.raises(tfstream.StorageError, match=r"there is no stream s at .*typo"):
+        read([folder, folder / "typo"], "s")
     with pytest.raises(tfstream.SchemaError, match="leg: no such field"):
         read(folder, "s", fields=["leg"])
     with pytest.raises(ValueError, match="very same stream"):

@@ -59,6 +59,29 @@ def test_a_position_resumes_and_the_next_pass_is_whole(adapter, tmp_path):
     assert [len(numbers(at_its_end)) for _ in range(2)] == [0, 50]
 
 
+def test_resumed_ranks_go_through_the_epochs_and_positions_of_uninterrupted_ones(adapter, tmp_path):
+    arguments = {"source": fill(tmp_path, 0, 24), "stream": "s", "stop": 24, "shuffle": 1, "positions": True}
+
+    def run(passes, **more):
+        datasets = [adapter.dataset(batch_size=3, rank=rank, world_size=2, **arguments, **more) for rank in (0, 1)]
+        steps = list(zip(*(dataset.repeat(passes) for dataset in datasets), strict=True))
+        assert all(ours[1] == theirs[1] for ours, theirs in steps)
+        return [(numbers([ours[0], theirs[0]]), json.loads(ours[1].numpy())) for ours, theirs in steps]
+
+    whole = run(3)
+    epochs = [[t for samples, _ in whole[first : first + 4] for t in samples] for first in (0, 4, 8)]
+    assert all(sorted(epoch) == list(range(24)) for epoch in epochs) and len(set(map(tuple, epochs))) == 3
+    assert run(2, start=whole[5][1]) == whole[6:]
+
+
+def test_an_old_iterator_that_ends_late_does_not_turn_the_epoch_back(adapter, tmp_path):
+    dataset = adapter.dataset(fill(tmp_path, 0, 300), "s", batch_size=1, stop=300, shuffle=1, positions=True)
+    old = iter(dataset)
+    next(old)
+    passes = [list(dataset), list(dataset), list(old), list(dataset)]
+    assert [json.loads(elements[-1][1].numpy())["epoch"] for elements in passes] == [0, 1, 0, 2]
+
+
 def test_ranks_fields_and_timeouts(tf, adapter, tmp_path):
     with tfstream.Producer(tmp_path, "s", schema={"pair": (Field("int8"), Field("int8", (None,)))}) as producer:
         producer.send_batch({"t": np.arange(11), "pair": (np.zeros(11, np.int8), np.ones((11, 2), np.int8))})

@@ -36,10 +36,9 @@ def test_offsets_name_the_source_and_a_position_holds_in_any_order_of_them(roots
 def test_an_idle_or_absent_source_holds_up_no_other(roots, tmp_path, caplog):
     sources = [*roots, tmp_path / "c"]
     sources[2].mkdir()
-    assert len(numbers(Reader(sources, "s", follow=False))) == 40
-    assert "there is no stream s" in caplog.text
     ranks = [Reader(sources, "s", batch_size=5, rank=rank, world_size=2, timeout=60) for rank in range(2)]
     seen = [list(islice(reader, 4)) for reader in ranks]
+    assert f"there is no stream s at {sources[2]} yet" in caplog.text
     write(sources[2], "s", counters(2000, 2010))
     write(sources[1], "s", counters(1010, 1020))
     for batches, reader in zip(seen, ranks, strict=True):
@@ -48,9 +47,26 @@ def test_an_idle_or_absent_source_holds_up_no_other(roots, tmp_path, caplog):
 
     again = Reader(sources, "s", batch_size=5, world_size=2, start=seen[0][2].position, timeout=60)
     assert sorted(numbers(islice(again, 3))) == sorted(numbers(seen[0][3:]))
-    assert "repeated or skipped" not in caplog.text
-    next(Reader(sources, "s", start=seen[0][2].position))
-    assert "repeated or skipped" in caplog.text
+
+
+def test_a_source_without_the_stream_is_refused_unless_nothing_is_asked_of_it(roots, tmp_path):
+    sources = [*roots, tmp_path / "typo"]
+    with pytest.raises(tfstream.StorageError, match=r"there is no stream s at .*typo"):
+        Reader(sources, "s", follow=False)
+    assert len(numbers(Reader(sources, "s", follow=False, stop=[None, None, 0]))) == 40
+
+
+def test_a_position_whose_source_is_missing_is_refused_and_a_new_source_is_read_whole(roots, tmp_path):
+    position = next(Reader(roots, "s", batch_size=4, follow=False)).position
+    write(tmp_path / "c", "s", counters(2000, 2005))
+    for sources in ([roots[0]], [roots[0], tmp_path / "c"]):
+        following = Reader(sources, "s", start=position)
+        for _ in range(2):
+            with pytest.raises(tfstream.StorageError, match=r"lacks 1 of them.*start=\[position\] \* "):
+                next(following)
+    rest = numbers(Reader([roots[0], tmp_path / "c"], "s", start=[position] * 2, follow=False))
+    assert sorted(rest) == [*range(4, 30), *range(2000, 2005)]
+    assert len(numbers(Reader([*roots, tmp_path / "c"], "s", start=position, follow=False))) == 41
 
 
 @pytest.mark.parametrize("shuffle", [None, 0])
@@ -95,7 +111,7 @@ def test_fields_may_name_what_only_some_sources_have(roots, tmp_path, order):
     write(roots[1], "s", {**counters(1010, 1011), "new": [7]}, schema={"new": Field("int64", default=-1)})
     sources = [roots[0], tmp_path / "empty", roots[1]][::order]
     for options in ({}, {"shuffle": 1}):
-        batches = Reader(sources, "s", fields="new", follow=False, **options)
+        batches = Reader(sources, "s", fields="new", follow=False, stop=[None, 0, None], **options)
         assert sorted(n for batch in batches for n in batch["new"]) == [-1] * 40 + [7]
     assert set(next(Reader(sources, "s", fields=["n", "new"]))) == {"n", "new"}
     assert set(Replay(sources, "s", batch_size=2000, fields="new", seed=0).sample()["new"]) == {-1, 7}

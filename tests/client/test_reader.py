@@ -191,15 +191,6 @@ def test_a_position_holds_for_socket_and_root_but_not_for_another_stream(place, 
         next(place.reader(start=position))
 
 
-def test_ranks_that_pin_their_own_ranges_while_retention_moves_stay_on_one_grid(place):
-    place.retain()
-    for rank in range(2):
-        place.count(600)
-        first, layout = place.settled_first(), {"batch_size": 11, "rank": rank, "world_size": 2}
-        batch = next(place.reader(**layout, **place.reader(**layout)._pinned()))
-        assert batch.offsets[0] == first + -first % 22 + 11 * rank
-
-
 def test_a_reader_that_retention_overtakes_is_told_or_skips(place, caplog):
     place.retain()
     place.count(6)
@@ -220,7 +211,7 @@ def test_a_reader_that_retention_overtakes_is_told_or_skips(place, caplog):
         ranks = [place.reader(batch_size=3, rank=r, world_size=2, stop=606, on_gap="skip", **options) for r in (0, 1)]
         ours, theirs = map(numbers, ranks)
         assert {n % 6 for n in ours} == {0, 1, 2} and {n % 6 for n in theirs} == {3, 4, 5}
-        assert sorted(ours + theirs) == list(range(first if options else first + -first % 6, 606))
+        assert sorted(ours + theirs) == list(range(first, 606 if options else 606 - (606 - first) % 6))
     assert sorted(numbers(place.reader(start=0, shuffle=1, follow=False, on_gap="skip"))) == list(range(first, 606))
     with pytest.raises(tfstream.ExpiredError):
         list(place.reader(start=0, shuffle=1, follow=False))

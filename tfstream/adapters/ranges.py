@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from dataclasses import dataclass
+import secrets
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
-from tfstream.client.reader import Reader
+from tfstream.client.feeds import Feeds
+from tfstream.client.ledger import Ledger, unnamed
+from tfstream.client.passes import Share
+from tfstream.client.position import Position
+from tfstream.client.reader import Reader, waits_of
 from tfstream.client.waiting import Wait
 from tfstream.errors import Timeout
 from tfstream.schema.batch import Batch
 from tfstream.schema.schema import Schema
 
-_PATIENCE = 0.25
+_POLL = 0.25
+_DECIDED = ("common_end", "began")  # what `bounds` adds to a Reader's arguments
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Range:
     """The arguments of a Reader. It holds no connection, so it can be forked and pickled."""
 
     arguments: dict[str, Any]
+    token: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)  # marks this range's commits
 
     @classmethod
     def of(cls, source: Any, stream: str, **arguments: Any) -> Range:
@@ -29,12 +37,33 @@ class Range:
         return cls({"source": source, "stream": stream, **arguments})
 
     def changed(self, **arguments: Any) -> Range:
-        return Range({**self.arguments, **arguments})
+        return Range({**self.arguments, **arguments}, self.token)
 
     def bounds(self) -> dict[str, Any]:
-        """`start`, `stop` and `follow` that mean at any later moment what this range means now."""
+        """Arguments for `changed` that mean at any later moment, in any worker, what this range means now.
+
+        Those of a range without ranks hold for all ranks too.
+        """
         with self._reader() as reader:
-            return reader._pinned()
+            bounds = reader._pinned()
+            began: dict[str, Any] | None = reader._route.began().dump()
+            common_end = reader._route.common_end
+        if self.arguments.get("world_size", 1) == 1:
+            # This look speaks for all, so a stream that it found finished has an end for all.
+            common_end = common_end or None not in _listed(bounds["stop"])
+            if any(isinstance(start, Mapping) and start.get("owner") for start in _listed(self.arguments.get("start"))):
+                del bounds["start"]  # it holds for one rank only, and each of the others has its own
+                began = None
+        return {**bounds, "common_end": common_end, "began": began}
+
+    def start_of(self, epoch: int) -> Any:
+        """The `start` of a pass, for all workers of one loop.
+
+        Whether a position holds in another epoch depends on whether the stream is finished, which may change
+        while the workers start.
+        """
+        with self._reader(epoch) as reader:
+            return reader._pinned()["start"]
 
     def schema(self) -> Schema:
         with self._reader() as reader:
@@ -59,7 +88,7 @@ class Range:
         """One pass. While it waits it yields None now and then, so that a caller can find out it is unwanted."""
         with self._reader(epoch) as reader:
             reader._as_worker(worker, workers)
-            timeout, reader._timeout = reader._timeout, _PATIENCE
+            timeout, reader._timeout = reader._timeout, _POLL
             while True:
                 wait = Wait(timeout)
                 try:
@@ -70,16 +99,28 @@ class Range:
                     return
                 yield batch
 
-    def commit(self, position: Any) -> None:
-        # Without the bounds, which may have expired since.
-        with Reader(**{key: self.arguments[key] for key in ("source", "stream", "name", "timeout", "keys")}) as reader:
-            reader.commit(position)
+    def commit(self, position: Any, *, all_ranks: bool = False) -> None:
+        """As `Reader.commit`. It makes no Reader, because the bounds may have expired since."""
+        given = self.arguments
+        if given.get("name") is None:
+            raise unnamed()
+        share = Share(given.get("batch_size"), given.get("rank", 0), given.get("world_size", 1))
+        began = Position.load(given["began"]) if given.get("began") else None
+        waits = waits_of(given.get("timeout"), given.get("follow", True))
+        feeds = Feeds(given["source"], given["stream"], None, given.get("keys"), *waits)
+        with closing(Ledger(feeds, given["name"], self.token)) as ledger:
+            ledger.commit(Position.load(position), share, began, all_ranks)
 
     def _reader(self, epoch: int | None = None) -> Reader:
-        reader = Reader(**self.arguments)
+        reader = Reader(**{key: value for key, value in self.arguments.items() if key not in _DECIDED})
+        reader._route.common_end = self.arguments.get("common_end", reader._route.common_end)
         if epoch is not None:
             reader._set_epoch(epoch)
         return reader
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _poll(reader: Reader) -> Batch | None:

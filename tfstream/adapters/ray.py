@@ -58,7 +58,7 @@ def read(
     """The samples that a stream has now, with one column for each field's key.
 
     Args:
-        sources: a daemon's reader address, a root or an archive's URL, or a list of those. All of them must answer.
+        sources: a daemon's reader address, a root or an archive's URL, or a list of those. Each must have the stream.
         stream: the stream's name.
         fields: the keys of the only fields, or groups of fields, to read. `select_columns` does as well.
         on_gap: "raise" an `ExpiredError` at samples that are gone, or log them and "skip".
@@ -73,9 +73,7 @@ def read(
         raise BadArgument(f"a source is a reader address, a root, a URL or a list of those, got {sources!r:.200}")
     access = _Access(check_name(stream), _absolute(keys) if keys else None, seconds(timeout), on_gap == "skip")
     addresses, chosen, view = [_absolute(place) for place in places], field_names(fields), View(None)
-    spans = [span for address in addresses if (span := _span_at(address, access, view)) is not None]
-    if not spans:
-        raise Feeds(addresses, stream, None, keys).missing()
+    spans = [_span_at(address, access, view) for address in addresses]
     schema = view.schema if chosen is None else view.schema.select(chosen)
     pinned = any(os.fspath(place).startswith((_LOCAL, *_THIS_HOST)) for place in places)
     dataset: ray.data.Dataset = ray.data.read_datasource(_Source(spans, schema, access, pinned), **options)
@@ -141,12 +139,11 @@ class _Span:
     whole: bool  # no offset is known to lack its sample
 
 
-def _span_at(address: str, access: _Access, view: View) -> _Span | None:
+def _span_at(address: str, access: _Access, view: View) -> _Span:
     """Also adds the source's fields to `view`."""
     with closing(Feed(_open(address, access), address, access.stream, 0, view)) as feed:
         if (state := feed.refresh()) is None:
-            log.warning("tfstream: there is no %s", feed)
-            return None
+            raise Feeds(address, access.stream, None, access.keys).missing()
         shards = feed.source.shards(state.first)
     size = sum(shard.size for shard in shards) / max(1, sum(shard.count - shard.lost for shard in shards))
     # The stream may have grown since `state`, and an archive may lack a shard in its middle.

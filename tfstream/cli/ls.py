@@ -15,6 +15,7 @@ from tfstream.cli.subjects import stream_in
 from tfstream.client.sources import PATIENCE, list_streams, open_source
 from tfstream.daemon.units import parse_duration
 from tfstream.errors import CorruptionError, SchemaError, StorageError
+from tfstream.store.ranked import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
 
@@ -33,7 +34,8 @@ class _Watched:
     def row(self) -> dict[str, Any]:
         start = self._sealed[-1].first + self._sealed[-1].count if self._sealed else 0
         shards = self._sealed + self.source.shards(start)
-        readers, state = self.source.committed(), self.source.state
+        readers = named_readers(self.source.committed())
+        state = self.source.state
         if state is None:
             raise StorageError("it has just been removed")
         shards = [shard for shard in shards if shard.first >= state.first]

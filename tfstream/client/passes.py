@@ -46,10 +46,25 @@ class Share:
     def whole(self) -> bool:
         return self.world_size == self.workers == 1
 
+    @property
+    def span(self) -> int:
+        """The samples of a round."""
+        return self.world_size * (self.batch_size or 1)
+
+    @property
+    def owner(self) -> list[int]:
+        """This share, as a position names it that holds for no other."""
+        owner = [self.rank, self.world_size, self.batch_size or 0, self.workers]
+        return [*owner, self.worker] if self.workers > 1 else owner
+
+    @classmethod
+    def of_owner(cls, owner: list[int]) -> Share:
+        rank, world_size, batch_size, workers = owner[:4]
+        return cls(batch_size, rank, world_size, owner[4] if len(owner) > 4 else 0, workers)
+
     def rounds(self, samples: int) -> int:
         """How many rounds so many samples make. A single rank also reads a last partial one."""
-        size = self.world_size * (self.batch_size or 1)
-        return samples // size if self.world_size > 1 else -(-samples // size)
+        return samples // self.span if self.world_size > 1 else -(-samples // self.span)
 
 
 @dataclass
@@ -91,7 +106,7 @@ class Pass(ABC):
                     self._finish(end, rounds, span)
                 return None
             starts = self.next + mine * span
-            places = ((starts + share.rank * size)[:, None] + np.arange(min(size, left))).ravel()
+            places = (starts[:, None] + self._own_places(size, left)).ravel()
             try:
                 block = self._take(locate(places[places < end]), size, np.minimum(starts + span, end))
             except Widened:
@@ -102,6 +117,10 @@ class Pass(ABC):
             if block:
                 return block
             self._leap(end, span)
+
+    def _own_places(self, size: int, left: int) -> Array:
+        """This rank's places within each of the next rounds."""
+        return self._share.rank * size + np.arange(min(size, left))
 
     def _leap(self, end: int, span: int) -> None:  # noqa: B027
         """Passes over rounds that are known to be gone."""
@@ -145,10 +164,23 @@ class Pass(ABC):
 
 
 class InOrder(Pass):
-    """The offsets of one source, as they come. With `floating`, it starts at whatever is oldest by then."""
+    """The offsets of one source, as they come. With `floating`, it starts at whatever is oldest by then.
 
-    def __init__(self, feeds: Feeds, feed: Feed, share: Share, start: int, stop: int, floating: bool) -> None:
+    Retention may move the oldest offset while ranks or workers start, so each may find another. With `by_offset` they
+    stay disjoint and skip nothing even so, because who gets a sample follows from its offset alone:
+
+    - "ranks": offset n goes to rank `n // batch_size % world_size`. Any round holds one batch of each rank.
+    - "workers": rounds begin at multiples of their size. The first may lack the samples before `start`.
+    """
+
+    def __init__(
+        self, feeds: Feeds, feed: Feed, share: Share, start: int, stop: int, floating: bool, by_offset: str | None
+    ) -> None:
         super().__init__(feeds, share, start, stop)
+        if by_offset == "workers" and share.workers > 1:
+            self.next -= start % share.span
+            self._gaps.append((feed.base + self.next, feed.base + start))
+        self._by_offset = by_offset is not None
         self.feed = feed
         self._floating = floating
         self._parts: deque[tuple[int, Records]] = deque()  # read, but not yet handed out
@@ -164,9 +196,14 @@ class InOrder(Pass):
         if self._share.whole:
             return self._advance_alone(wait)
         share = self._share
-        span = share.world_size * (share.batch_size or 1)
-        end, final = self._reach(self.next + ((share.worker - self.turn) % share.workers + 1) * span, wait)
+        end, final = self._reach(self.next + ((share.worker - self.turn) % share.workers + 1) * share.span, wait)
         return self._rounds(end, final, lambda places: places + self.feed.base)
+
+    def _own_places(self, size: int, left: int) -> Array:
+        places = super()._own_places(size, left)
+        if self._by_offset and self._share.world_size > 1:
+            return np.sort((places - self.next) % self._share.span)
+        return places
 
     def _bounds(self) -> tuple[int, bool]:
         """The end of what there is to read, and whether it will stay there."""

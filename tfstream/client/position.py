@@ -2,6 +2,7 @@
 
 A position names streams by identity and counts samples, never batches, so it holds for any kind of
 source, any order of a list of sources, and any number of ranks, workers or batch size.
+The exception has an `owner`: it comes from a rank or worker that took many sources in an order of its own.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ class Position:
     offsets: dict[str, int] = field(default_factory=dict)  # in order: the next to read; shuffled: the range's end
     shuffle: int | None = None
     done: int = 0  # samples of a shuffled pass
-    owner: list[int] | None = None  # rank, world size, batch size and workers, if it holds for those alone
+    owner: list[int] | None = None  # see `Share.owner`
     window: list[int] | None = None  # of a shuffled pass that keeps to a few places: a run's samples, and the runs
     terms: dict[str, int] = field(default_factory=dict)  # of the sample before each of `offsets`: see store/terms.py
+    by_offset: dict[str, str] = field(default_factory=dict)  # "ranks" or "workers": see `InOrder`
 
     def dump(self) -> dict[str, Any]:
         value = {
@@ -41,6 +43,8 @@ class Position:
         }
         if self.terms:
             value["terms"] = self.terms.copy()
+        if self.by_offset:
+            value["by_offset"] = self.by_offset.copy()
         if self.shuffle is not None:
             value["shuffle"], value["done"] = self.shuffle, self.done
         if self.owner:
@@ -65,6 +69,7 @@ class Position:
                 [integer("owner", n) for n in value.get("owner", ())] or None,
                 [integer("window", n, 1, 2**30) for n in value.get("window", ())] or None,
                 {str(identity): integer("term", term) for identity, term in value.get("terms", {}).items()},
+                {str(identity): str(who) for identity, who in value.get("by_offset", {}).items()},
             )
             if version == VERSION and position._consistent():
                 return position
@@ -83,13 +88,27 @@ class Position:
 
     def part(self, identity: str) -> Position:
         """What a position in order says about one stream."""
-        starts, offsets, terms = (
-            {identity: each[identity]} if identity in each else {} for each in (self.starts, self.offsets, self.terms)
-        )
-        return replace(self, starts=starts, offsets=offsets, terms=terms)
+        only: dict[str, Any] = {
+            key: {identity: each[identity]} if identity in each else {} for key, each in self._by_stream().items()
+        }
+        return replace(self, **only)
+
+    def update(self, other: Position) -> None:
+        """Takes over what another position in order says about its streams."""
+        for key, each in other._by_stream().items():
+            getattr(self, key).update(each)
+
+    def restarted(self) -> Position:
+        """The start of the first pass over the same range."""
+        if self.shuffle is not None:
+            return replace(self, epoch=0, done=0)
+        return replace(self, epoch=0, offsets=self.starts.copy(), terms={})
+
+    def _by_stream(self) -> dict[str, dict[str, Any]]:
+        return {"starts": self.starts, "offsets": self.offsets, "terms": self.terms, "by_offset": self.by_offset}
 
     def _consistent(self) -> bool:
-        if self.window is not None and len(self.window) != 2:
+        if (self.window is not None and len(self.window) != 2) or (self.owner and len(self.owner) not in (4, 5)):
             return False
         sizes = [stop - self.starts[identity] for identity, stop in self.offsets.items()]
         return len(sizes) == len(self.starts) and min(sizes, default=0) >= 0 and self.done <= sum(sizes)

@@ -5,20 +5,23 @@ The position on a batch covers that batch's whole round and nothing after it, wh
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds
-from tfstream.client.feeds import Feed, Feeds
+from tfstream.client.feeds import Feeds
+from tfstream.client.ledger import Ledger, unnamed
 from tfstream.client.passes import Block, Share
 from tfstream.client.position import Position, seed_of
 from tfstream.client.route import Route
 from tfstream.client.sources import PATIENCE
-from tfstream.client.waiting import Wait, log
-from tfstream.errors import BadArgument, StorageError, Timeout
+from tfstream.client.waiting import Wait
+from tfstream.errors import BadArgument
 from tfstream.schema.batch import Batch
 from tfstream.schema.schema import Schema
 from tfstream.store.folder import check_name
@@ -27,6 +30,13 @@ from tfstream.tfrecord.paths import PathLike
 Start = str | int | datetime | Mapping[str, Any]
 
 BOUNDED_TIMEOUT = 300.0  # the default with follow=False: long enough for a daemon's restart and recovery
+
+
+def waits_of(timeout: float | None, follow: bool) -> tuple[float | None, float | None]:
+    """The seconds that a reader with these arguments waits for a batch, and for a source's first answer."""
+    if timeout is not None:
+        return seconds(timeout), None
+    return None if follow else BOUNDED_TIMEOUT, PATIENCE
 
 
 class Reader(StrictAttributes):
@@ -75,11 +85,13 @@ class Reader(StrictAttributes):
         if size is None and world_size > 1:
             raise BadArgument("ranks must agree on their batches: with world_size > 1, give a batch_size")
         self._name = None if name is None else check_name(name, "reader")
-        self._timeout = BOUNDED_TIMEOUT if timeout is None and not follow else seconds(timeout)
-        patience = PATIENCE if timeout is None else None
+        self._timeout, patience = waits_of(timeout, follow)
         self._feeds = Feeds(source, stream, fields, keys, self._timeout, patience)
         # Commits have connections of their own, so that another thread can commit while this one waits.
-        self._ledger = None if name is None else Feeds(source, stream, None, keys, self._timeout, patience)
+        self._ledger = None
+        if name is not None:
+            own_feeds = Feeds(source, stream, None, keys, self._timeout, patience)
+            self._ledger = Ledger(own_feeds, name, secrets.token_hex(8))
         seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
         self._block = Block({}, None, [], [])  # type: ignore[arg-type]
         self._index = 0
@@ -121,35 +133,17 @@ class Reader(StrictAttributes):
                 pause = min(2 * pause, 0.05)
         return block
 
-    def commit(self, position: Mapping[str, Any]) -> None:
-        """Stores a batch's position durably under this reader's name, for `start="committed"`."""
-        if self._name is None or self._ledger is None:
-            raise BadArgument("only a named reader can commit. Make it with name='...'")
-        whole, stored = Position.load(position), False
-        self._ledger.contact()
-        for feed in self._ledger:
-            try:
-                if feed.up():
-                    stored |= self._commit_at(feed, self._name, whole)
-                    continue
-            except Timeout as error:
-                self._ledger.lose(feed, error)
-            log.warning("tfstream: %s is down, and keeps the earlier position of reader %s", feed, self._name)
-        if not stored:
-            raise StorageError(self._ledger.describe(f"this position is not one of {self._ledger}, so was not stored"))
+    def commit(self, position: Mapping[str, Any], *, all_ranks: bool = False) -> None:
+        """Stores a batch's position durably under this reader's name, for `start="committed"`.
 
-    @staticmethod
-    def _commit_at(feed: Feed, name: str, whole: Position) -> bool:
-        state = feed.state or feed.refresh()
-        if state is None or (identity := state.identity.hex()) not in whole.offsets:
-            return False
-        start, offset = whole.starts[identity], whole.offsets[identity]
-        if whole.shuffle is None:
-            feed.source.commit(name, offset, whole.part(identity).dump())
-        else:
-            over = whole.done == sum(whole.offsets.values()) - sum(whole.starts.values())
-            feed.source.commit(name, offset if over else start, whole.dump())
-        return True
+        It counts for this rank, and the name's position is that of its slowest rank. With `all_ranks` it counts for
+        all, which is right only if all have finished that batch's round, as ranks in lockstep have after a step.
+        """
+        if self._ledger is None:
+            raise unnamed()
+        share = replace(self._share, worker=0, workers=1)
+        began = None if share.whole or all_ranks else self._route.began()
+        self._ledger.commit(Position.load(position), share, began, all_ranks)
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the reader does the same."""

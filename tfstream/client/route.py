@@ -1,18 +1,21 @@
 """A Reader's range at each of its sources, and which source gives the next batch.
 
 Wherever a position has to hold for other ranks or workers, the order of the rounds follows from the arguments
-alone. The one exception, following many sources, says so in its positions.
+alone. The one exception, following many sources, names the owner in its positions, and no other may resume from them.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from tfstream.client.arguments import integer
 from tfstream.client.feeds import Feed, Feeds
+from tfstream.client.ledger import announce, resume_point
+from tfstream.client.leg import Leg, legs_of
 from tfstream.client.passes import NO_END, Block, InOrder, Share, Shuffled, window_for
 from tfstream.client.position import Position
 from tfstream.client.waiting import Wait, log
@@ -22,27 +25,6 @@ from tfstream.store.state import StreamState
 _AGREE = "Give every rank the same offset or position, or use the torch adapter, which agrees it for them"
 
 
-class Leg:
-    """One source's part. Its `start` and `stop` are as the caller gave them until it is `fixed`."""
-
-    def __init__(self, feed: Feed, start: Any, stop: Any) -> None:
-        self.feed = feed
-        self.start: Any = _checked_start(start)
-        self.stop = NO_END if stop is None else integer("stop", stop)
-        self.fixed = False
-        self.identity = ""  # stays empty if the source has no such stream
-        self.origin = 0
-        self.floating = False
-        self.resumed: Position | None = None
-        self.walk: InOrder | None = None
-
-    @property
-    def state(self) -> StreamState:
-        """The stream as it was last seen. Only for a leg that has an `identity`."""
-        assert self.feed.state is not None
-        return self.feed.state
-
-
 class Route:
     def __init__(
         self, feeds: Feeds, share: Share, start: Any, stop: Any, follow: bool, seed: int | None, name: str | None
@@ -50,16 +32,18 @@ class Route:
         self._feeds, self._share = feeds, share
         self._follow, self._seed, self._name = follow, seed, name
         self._given = Position.load(start) if isinstance(start, Mapping) else None
-        starts, stops = _each(feeds, "start", self._given or start), _each(feeds, "stop", stop)
-        self._legs = [Leg(*parts) for parts in zip(feeds, starts, stops, strict=True)]
+        self._legs = legs_of(feeds, self._given or start, stop)
         self._open = list(self._legs)  # those not yet read to their end, the next one first
         self._position = Position(feeds.stream, shuffle=seed)
         self._last = self._legs[0]  # the leg that gave the last block
         self._shuffled: Shuffled | None = None
+        self._shuffled_from = Position(feeds.stream)  # kept for `began`, which must not touch a source
         self._strict: bool | None = None
         self._turn = 0
         self.epoch: int | None = None
         self.done = False
+        self.common_end = not follow or all(leg.stop < NO_END for leg in self._legs)
+        """Whether all ranks and workers know that the range ends. That a stream is finished, some may see too late."""
 
         words = {leg.start for leg in self._legs if isinstance(leg.start, str)}
         if "committed" in words and name is None:
@@ -68,12 +52,13 @@ class Route:
             raise BadArgument(f"start='latest' is another offset for each rank. {_AGREE}")
         if self._given is not None:
             self._check_seed(self._given)
-            if seed is None:  # sources that are down keep their place
-                self._position.starts.update(self._given.starts)
-                self._position.offsets.update(self._given.offsets)
-                self._position.terms.update(self._given.terms)
         if not follow or "latest" in words or seed is not None:
             self._fix_all(0.0)
+        elif "committed" in words:
+            with suppress(Timeout):  # a follower waits for its daemon, and asks when that answers
+                self._fix_all(0.0)
+        if share.world_size > 1:
+            self._check_owners(3)
 
     def position_at(self, mark: int) -> dict[str, Any]:
         """The position after a batch of the last block."""
@@ -89,7 +74,7 @@ class Route:
         walk = self._legs[0].walk
         if self._feeds.many or walk is None:
             return self._feeds.describe(f"more samples in {self._feeds}")
-        size = self._share.world_size * (self._share.batch_size or 1)
+        size = self._share.span
         return f"{f'{size} samples' if size > 1 else 'a sample'} from offset {walk.next} of {self._feeds}"
 
     def advance(self, wait: float) -> Block | None:
@@ -121,54 +106,95 @@ class Route:
 
     def _choose_order(self) -> None:
         share = self._share
-        self._strict = not self._feeds.many or (not share.whole and self._bounded())
+        self._check_owners()
+        owned = any(leg.position and leg.position.owner for leg in self._legs)
+        self._strict = not owned and (not self._feeds.many or (not share.whole and self.common_end))
         if not self._strict and not share.whole:
-            self._position.owner = [share.rank, share.world_size, share.batch_size or 0, share.workers]
-        owners = [leg.resumed.owner for leg in self._legs if leg.resumed and leg.resumed.owner]
-        if any(owner != [share.rank, share.world_size, share.batch_size, 1] or share.workers > 1 for owner in owners):
-            log.warning(
-                "tfstream: this position was taken by one of several ranks or workers that followed many sources, "
-                "each at its own pace. Samples around it may be repeated or skipped"
-            )
+            self._position.owner = share.owner
+        for leg in self._legs:
+            if not leg.fixed and leg.position:  # a source that is down keeps its place
+                self._position.update(self._in_this_pass(leg.position))
         for leg in self._legs:
             if leg.identity:
                 self._enter(leg)
+
+    def _check_owners(self, known: int | None = None) -> None:
+        """Refuses a position that holds for another rank or worker. Only the `known` first parts of it are compared."""
+        for leg in self._legs:
+            owner = leg.position and leg.position.owner
+            if owner and (owner[:known] != self._share.owner[:known] or self._seed is not None):
+                raise self._not_the_owner(Share.of_owner(owner))
+
+    def _not_the_owner(self, owner: Share) -> BadArgument:
+        with suppress(Timeout):
+            self._fix_all(0.0)
+        offsets = [leg.start if leg.fixed else "earliest" for leg in self._legs]
+        worker = f", in one of {owner.workers} loader workers" if owner.workers > 1 else ""
+        return BadArgument(
+            f"this position holds only for rank {owner.rank} of {owner.world_size} with batch_size={owner.batch_size}"
+            f"{worker}: each rank and worker that follows many sources takes them in an order of its own. "
+            "Give each rank its own position back, with at most one loader worker. Or commit on every rank and resume "
+            "from 'committed'. With follow=False or a stop, or one stream gathered by `tfstream forward`, one position "
+            f"holds for all. To go on from this one and accept skipped and repeated samples, use start={offsets!r:.400}"
+        )
 
     def _bounded(self) -> bool:
         ends = (leg.stop < NO_END or (leg.feed.state and leg.feed.state.finished) for leg in self._legs)
         return not self._follow or all(ends)
 
-    def _resumes(self, leg: Leg) -> bool:
-        """Whether the leg's position is one of the pass that is to be read."""
-        return leg.resumed is not None and (self.epoch in (None, leg.resumed.epoch) or not self._bounded())
+    def _holds(self, position: Position) -> bool:
+        """Whether a start position is one of the pass that is to be read."""
+        return position.epoch == self.pass_number() or not self._bounded()
+
+    def _in_this_pass(self, position: Position) -> Position:
+        return replace(position if self._holds(position) else position.restarted(), epoch=self.pass_number())
 
     def _first(self, leg: Leg) -> int:
         """The offset at which this pass goes on."""
-        assert leg.feed.state is not None
         start: int = leg.start
-        if leg.resumed is not None and not self._resumes(leg):
-            return leg.origin
-        if leg.floating and self._share.world_size > 1 and self._seed is None:
-            # Retention may move the oldest offset while the ranks start. On one grid they stay disjoint even so.
-            start += -start % (self._share.world_size * (self._share.batch_size or 1))
-        return start
+        return start if leg.resumed is None or self._holds(leg.resumed) else leg.origin
+
+    def _by_offset(self, leg: Leg) -> str | None:
+        """Who may have found another oldest offset than this reader, as `InOrder` takes it."""
+        if leg.resumed is not None:
+            return leg.resumed.by_offset.get(leg.identity)
+        if leg.floating and self._share.workers > 1 and self._strict is False:
+            return "workers"
+        return "ranks" if leg.floating and self._share.world_size > 1 and leg.start % self._share.span else None
+
+    def _place(self, leg: Leg, offset: int) -> Position:
+        """The position in order that is at `offset` of this leg, and names no other."""
+        position = Position(self._feeds.stream, self.pass_number(), {leg.identity: leg.origin})
+        position.reach(leg.state, offset)
+        if by_offset := self._by_offset(leg):
+            position.by_offset[leg.identity] = by_offset
+        if leg.resumed is not None:
+            position.owner = leg.resumed.owner
+        return position
 
     def pass_number(self) -> int:
-        resumed = (leg.resumed.epoch for leg in self._legs if leg.resumed)
+        resumed = (leg.position.epoch for leg in self._legs if leg.position)
         return max(resumed, default=0) if self.epoch is None else self.epoch
 
     def _enter(self, leg: Leg) -> InOrder:
         start = self._first(leg)
-        leg.walk = InOrder(self._feeds, leg.feed, self._share, start, leg.stop, leg.floating)
+        by_offset = self._by_offset(leg)
+        if by_offset and self._strict:
+            by_offset = "ranks"  # the workers take turns from one start
+        leg.walk = InOrder(self._feeds, leg.feed, self._share, start, leg.stop, leg.floating, by_offset)
+        # Where each worker takes the sources in its own order, they count a source's rounds from one offset.
+        leg.walk.turn = (leg.walk.next - (0 if by_offset == "workers" else leg.origin)) // self._share.span
         self._position.epoch = self.pass_number()
-        self._position.starts[leg.identity] = leg.origin
-        self._position.reach(leg.state, start)
+        self._position.update(self._place(leg, start))
         return leg.walk
 
     def _advance_leg(self, leg: Leg, wait: float) -> Block | None:
         if not leg.identity:
             return None
+        if leg.walk is None:
+            self._check_owners()
         walk = leg.walk or self._enter(leg)
+        self._announce(leg)
         if self._strict:
             walk.turn = self._turn
         try:
@@ -177,18 +203,29 @@ class Route:
             self._turn = walk.turn
         self._last = leg
         if walk.done:
-            self._position.reach(leg.state, walk.next)
+            self._position.reach(leg.state, max(walk.next, leg.origin))
         return block
+
+    def _announce(self, leg: Leg) -> None:
+        if self._name is not None and self._share.world_size > 1 and self._share.worker == 0 and not leg.announced:
+            announce(leg.feed, self._name, self._share.rank)
+        leg.announced = True
 
     def _advance_shuffled(self, wait: float) -> Block | None:
         if self._shuffled is None:
             if not self._fix_all(wait):
                 return None
-            self._position = position = self._shuffled_start()
+            self._check_owners()
+            self._shuffled_from = self._shuffled_start()
+            self._position = position = replace(self._shuffled_from)
             self._shuffled = Shuffled(self._feeds, self._share, self._ranges(position), position)
         if self.done or not all(feed.up() for feed in self._feeds):
             return None
         try:
+            for leg in self._legs:
+                if leg.identity:
+                    self._feeds.asked = leg.feed
+                    self._announce(leg)
             block = self._shuffled.advance(wait)
         except Timeout as error:
             self._feeds.lose(self._feeds.asked, error)
@@ -240,22 +277,35 @@ class Route:
 
     def pinned(self, wait: Wait) -> dict[str, Any]:
         self._fix_all(0.0)
-        if not self._follow or self._seed is not None or any(leg.start == "latest" for leg in self._legs):
+        if self.common_end or self._seed is not None or any(leg.start == "latest" for leg in self._legs):
             self.settle(wait, lambda: self._seed is None and self._follow and all(f.up() for f in self._feeds))
         stops = [None if leg.stop == NO_END else leg.stop for leg in self._legs]
-        starts: list[Any] = []
-        for leg in self._legs:
-            if leg.floating and (first := self._first(leg)) != leg.start:
-                starts.append(first)  # an offset, because the ranks' grid may lie past the stream's end
-            elif leg.identity and self._seed is None:
-                epoch, owner = (leg.resumed.epoch, leg.resumed.owner) if leg.resumed else (0, None)
-                position = Position(self._feeds.stream, epoch, {leg.identity: leg.origin}, owner=owner)
-                position.reach(leg.state, leg.start)
-                starts.append(position.dump())
-            else:
-                starts.append(leg.start.dump() if isinstance(leg.start, Position) else leg.start)
-        start = self._shuffled_start().dump() if self._seed is not None else starts if self._feeds.many else starts[0]
+        start: Any
+        if self._seed is not None:
+            self._check_owners()
+            self._shuffled_from = self._shuffled_start()
+            start = self._shuffled_from.dump()
+        else:
+            starts = [self._pinned_start(leg) for leg in self._legs]
+            start = starts if self._feeds.many else starts[0]
         return {"start": start, "stop": stops if self._feeds.many else stops[0], "follow": self._follow}
+
+    def _pinned_start(self, leg: Leg) -> Any:
+        if leg.identity and leg.start <= leg.state.end:
+            return self._place(leg, self._first(leg)).dump()
+        if leg.start == "earliest" and leg.reported_absent:
+            return 0
+        return self._in_this_pass(leg.start).dump() if isinstance(leg.start, Position) else leg.start
+
+    def began(self) -> Position:
+        """Where this reader was told to start, at the sources that have answered. "committed" tells it nothing."""
+        legs = [leg for leg in self._legs if leg.identity and not leg.from_committed]
+        if self._seed is not None and legs:
+            return self._shuffled_from
+        position = Position(self._feeds.stream, self.pass_number())
+        for leg in legs:
+            position.update(self._place(leg, self._first(leg)))
+        return position
 
     def _fix_all(self, wait: float) -> bool:
         self._feeds.contact()
@@ -271,13 +321,12 @@ class Route:
         """Turns the leg's bounds into offsets, if the stream is far enough for that."""
         seen = leg.feed.state
         state = leg.feed.refresh(seen.end + 1 if seen else 0, wait)
+        if leg.start == "committed":
+            leg.start = (resume_point(leg.feed, self._name or "", self._share) if state else None) or "earliest"
         if state is None:
             self._fix_absent(leg)
             return leg.fixed
         identity, start, resumed = state.identity.hex(), leg.start, None
-        if start == "committed":
-            entry = leg.feed.source.committed().get(self._name or "")
-            start = "earliest" if entry is None else Position.load(entry[1])
         if isinstance(start, Position):
             resumed = self._claim(leg, start, state)
             start = "earliest" if resumed is None else resumed.offsets[identity]
@@ -291,6 +340,11 @@ class Route:
         stop = start if shuffled else self._stop(leg, state)
         if self._seed is not None and stop > state.end:
             return False
+        if start == "earliest" and state.first and self._seed is not None and self._share.world_size > 1:
+            raise BadArgument(
+                f"retention moves the start of {leg.feed}, so ranks that shuffle from the oldest sample (now at "
+                f"{state.first}) could each get another order. {_AGREE}"
+            )
         leg.floating = start == "earliest"
         leg.start, leg.stop = state.first if leg.floating else start, stop
         leg.origin = resumed.starts[identity] if resumed else leg.start
@@ -313,24 +367,41 @@ class Route:
             raise StorageError(f"this position is in a stream that is gone: {self._feeds.missing()}")
         if leg.start == "latest":
             leg.start = 0
-        if self._follow:
+        if self._feeds.many and leg.stop == 0:
+            leg.start, leg.fixed = 0, True
+            self._check_found()
+        elif self._follow:
             if self._seed is not None and leg.stop == NO_END and not isinstance(leg.start, Position):
                 raise _endless()
-            return
-        if not self._feeds.many:
+            if self._feeds.many and not leg.reported_absent:
+                log.warning("tfstream: there is no %s yet. It is read once it exists", leg.feed)
+            leg.reported_absent = True
+        elif self._feeds.many:
+            raise StorageError(f"there is no {leg.feed}. Correct that source, or take it out of the list")
+        else:
             raise self._feeds.missing()
-        log.warning("tfstream: there is no %s. Reading the other sources", leg.feed)
-        leg.start, leg.stop, leg.fixed = 0, 0, True
-        self._check_found()
 
     def _check_found(self) -> None:
         if all(leg.fixed for leg in self._legs):
             if not any(leg.identity for leg in self._legs):
                 raise self._feeds.missing()
-            if self._given is not None and not any(leg.resumed for leg in self._legs):
-                self._legs[-1].fixed = False
+            if self._given is not None and (error := self._unplaced(self._given)) is not None:
+                self._legs[-1].fixed = False  # so that the next call raises too
                 self._legs[-1].start = self._given
-                raise StorageError(f"this position belongs to none of the sources of {self._feeds}")
+                raise error
+
+    def _unplaced(self, position: Position) -> StorageError | None:
+        """The error for a position that has a place in a stream that no source holds."""
+        if not any(leg.resumed for leg in self._legs):
+            return StorageError(f"this position belongs to none of the sources of {self._feeds}")
+        missing = position.offsets.keys() - {leg.identity for leg in self._legs}
+        if not missing or position.shuffle is not None:
+            return None
+        return StorageError(
+            f"this position covers {len(position.offsets)} streams, and {self._feeds} lacks {len(missing)} of them. "
+            "Was a source left out, or its stream replaced? List it. To give up its unread samples, "
+            f"name the position once for each source: start=[position] * {len(self._legs)}"
+        )
 
     def _claim(self, leg: Leg, position: Position, state: StreamState) -> Position | None:
         """`position`, if it has a place in this source's stream."""
@@ -341,7 +412,8 @@ class Route:
                 same = position.stream == self._feeds.stream
                 other = "another stream of that name" if same else f"the stream {position.stream!r:.150}"
                 raise StorageError(f"this position is not in {leg.feed}, but in {other}. Start from 'earliest'")
-            log.warning("tfstream: the position has no place in %s, which is new to it", leg.feed)
+            outcome = "read from its oldest sample" if position.shuffle is None else "no part of this shuffled range"
+            log.warning("tfstream: %s is new to the position, and is %s", leg.feed, outcome)
             return None
         if offset > state.end:
             raise StorageError(
@@ -381,27 +453,3 @@ class Route:
 
 def _endless() -> BadArgument:
     return BadArgument("shuffle needs a range with an end: add follow=False. To draw from a live stream, use Replay")
-
-
-def _each(feeds: Feeds, name: str, value: Any) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] * len(feeds)
-    if len(value) != len(feeds):
-        raise BadArgument(f"{name} lists {len(value)} values for {len(feeds)} sources")
-    return list(value)
-
-
-def _checked_start(start: Any) -> Any:
-    if isinstance(start, Mapping):
-        return Position.load(start)
-    if isinstance(start, Position | datetime):
-        return start
-    if start is None:
-        return "earliest"
-    if isinstance(start, str) and start in ("earliest", "latest", "committed"):
-        return start
-    if hasattr(start, "__index__"):
-        return integer("start", start)
-    raise BadArgument(
-        f"start must be 'earliest', 'latest', 'committed', an offset, a datetime or a position, got {start!r:.80}"
-    )

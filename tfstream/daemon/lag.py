@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from tfstream.store import positions
+from tfstream.store import positions, ranked
 from tfstream.store.log import Log
 
 _PATIENCE = 0.5
@@ -33,6 +33,5 @@ class Lag:
     def _load(self, logs: list[Log]) -> None:
         for log in logs:
             with contextlib.suppress(OSError):
-                self._offsets[log.name] = {
-                    name: offset for name, (offset, _) in positions.committed(log.folder).items()
-                }
+                readers = ranked.named_readers(positions.committed(log.folder))
+                self._offsets[log.name] = {name: offset for name, (offset, _) in readers.items()}

@@ -12,6 +12,7 @@ from typing import Any
 
 from tfstream import limits
 from tfstream.errors import RefusedError
+from tfstream.store import ranked
 from tfstream.store.disk import Disk
 from tfstream.store.folder import Folder, check_name, is_name
 
@@ -24,9 +25,11 @@ def commit(folder: Folder, name: str, offset: int, position: Any, disk: Disk) ->
     data = encode(offset, position)
     if not path.exists():
         disk.make_folder(folder.readers)
-        if len(_names(folder)) >= limits.NAMED_READERS:
+        of_rank = ranked.is_rank_name(name)
+        most = ranked.RANK_ENTRIES if of_rank else limits.NAMED_READERS
+        if sum(ranked.is_rank_name(other) == of_rank for other in _names(folder)) >= most:
             raise RefusedError(
-                f"{folder.name} has {limits.NAMED_READERS} named readers, the limit. "
+                f"{folder.name} has {most} {'ranks of ' * of_rank}named readers, the limit. "
                 f"Delete the files of those no longer used from {folder.readers}"
             )
     sweep(folder, disk)
@@ -43,7 +46,7 @@ def sweep(folder: Folder, disk: Disk) -> None:
 
 
 def committed(folder: Folder) -> dict[str, tuple[int, Any]]:
-    """Each reader's offset and position."""
+    """The offset and position under each name. For a name with ranks, those of the slowest: see ranked.py."""
     found: dict[str, tuple[int, Any]] = {}
     for name in _names(folder):
         path = folder.readers / name
@@ -54,7 +57,7 @@ def committed(folder: Folder) -> dict[str, tuple[int, Any]]:
             continue
         except IsADirectoryError:
             found[name] = decode(b"", path)
-    return found
+    return {**found, **ranked.named_readers(found)}
 
 
 def encode(offset: int, position: Any) -> bytes:

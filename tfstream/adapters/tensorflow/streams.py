@@ -97,9 +97,12 @@ class _Passes:
                 yield self._idle
                 continue
             if left is not None and not (left := left - 1):
-                self._epoch = epoch + 1  # a caller that knows the count never asks for more
+                self._finish(epoch)  # a caller that knows the count never asks for more
             yield True, json.dumps(batch.position) if self._positions else "", *self._parts(batch)
-        self._epoch = epoch + 1
+        self._finish(epoch)
+
+    def _finish(self, epoch: int) -> None:
+        self._epoch = max(self._epoch, epoch + 1)  # an older iterator may end after a newer one
 
     def _parts(self, batch: Batch) -> list[Array]:
         columns = dict(tree.leaves(batch))
