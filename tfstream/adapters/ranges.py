@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tfstream.client.feeds import Feeds
@@ -19,7 +19,7 @@ from tfstream.schema.batch import Batch
 from tfstream.schema.schema import Schema
 
 _POLL = 0.25
-_DECIDED = ("common_end", "began")  # what `bounds` adds to a Reader's arguments
+_EXTRAS = ("common_end", "began", "token")  # kept beside a Reader's arguments: see `Route` and `Ledger`
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,16 @@ class Range:
     """The arguments of a Reader. It holds no connection, so it can be forked and pickled."""
 
     arguments: dict[str, Any]
-    token: str = field(default_factory=lambda: secrets.token_hex(8), compare=False)  # marks this range's commits
 
     @classmethod
     def of(cls, source: Any, stream: str, **arguments: Any) -> Range:
         fields = arguments.get("fields")
         if fields is not None and not isinstance(fields, str):
             arguments["fields"] = list(fields)
-        return cls({"source": source, "stream": stream, **arguments})
+        return cls({"source": source, "stream": stream, "token": secrets.token_hex(8), **arguments})
 
     def changed(self, **arguments: Any) -> Range:
-        return Range({**self.arguments, **arguments}, self.token)
+        return Range({**self.arguments, **arguments})
 
     def bounds(self) -> dict[str, Any]:
         """Arguments for `changed` that mean at any later moment, in any worker, what this range means now.
@@ -108,11 +107,11 @@ class Range:
         began = Position.load(given["began"]) if given.get("began") else None
         waits = waits_of(given.get("timeout"), given.get("follow", True))
         feeds = Feeds(given["source"], given["stream"], None, given.get("keys"), *waits)
-        with closing(Ledger(feeds, given["name"], self.token)) as ledger:
+        with closing(Ledger(feeds, given["name"], given.get("token", ""))) as ledger:
             ledger.commit(Position.load(position), share, began, all_ranks)
 
     def _reader(self, epoch: int | None = None) -> Reader:
-        reader = Reader(**{key: value for key, value in self.arguments.items() if key not in _DECIDED})
+        reader = Reader(**{key: value for key, value in self.arguments.items() if key not in _EXTRAS})
         reader._route.common_end = self.arguments.get("common_end", reader._route.common_end)
         if epoch is not None:
             reader._set_epoch(epoch)

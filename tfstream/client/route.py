@@ -18,6 +18,7 @@ from tfstream.client.ledger import announce, resume_point
 from tfstream.client.leg import Leg, legs_of
 from tfstream.client.passes import NO_END, Block, InOrder, Share, Shuffled, window_for
 from tfstream.client.position import Position
+from tfstream.client.resuming import check_seed, claim, not_the_owner, unplaced
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
 from tfstream.store.state import StreamState
@@ -51,7 +52,7 @@ class Route:
         if "latest" in words and share.world_size > 1:
             raise BadArgument(f"start='latest' is another offset for each rank. {_AGREE}")
         if self._given is not None:
-            self._check_seed(self._given)
+            check_seed(self._given, seed)
         if not follow or "latest" in words or seed is not None:
             self._fix_all(0.0)
         elif "committed" in words:
@@ -123,20 +124,9 @@ class Route:
         for leg in self._legs:
             owner = leg.position and leg.position.owner
             if owner and (owner[:known] != self._share.owner[:known] or self._seed is not None):
-                raise self._not_the_owner(Share.of_owner(owner))
-
-    def _not_the_owner(self, owner: Share) -> BadArgument:
-        with suppress(Timeout):
-            self._fix_all(0.0)
-        offsets = [leg.start if leg.fixed else "earliest" for leg in self._legs]
-        worker = f", in one of {owner.workers} loader workers" if owner.workers > 1 else ""
-        return BadArgument(
-            f"this position holds only for rank {owner.rank} of {owner.world_size} with batch_size={owner.batch_size}"
-            f"{worker}: each rank and worker that follows many sources takes them in an order of its own. "
-            "Give each rank its own position back, with at most one loader worker. Or commit on every rank and resume "
-            "from 'committed'. With follow=False or a stop, or one stream gathered by `tfstream forward`, one position "
-            f"holds for all. To go on from this one and accept skipped and repeated samples, use start={offsets!r:.400}"
-        )
+                with suppress(Timeout):
+                    self._fix_all(0.0)  # the error lists the position's offsets
+                raise not_the_owner(self._legs, Share.of_owner(owner))
 
     def _bounded(self) -> bool:
         ends = (leg.stop < NO_END or (leg.feed.state and leg.feed.state.finished) for leg in self._legs)
@@ -328,7 +318,8 @@ class Route:
             return leg.fixed
         identity, start, resumed = state.identity.hex(), leg.start, None
         if isinstance(start, Position):
-            resumed = self._claim(leg, start, state)
+            check_seed(start, self._seed)
+            resumed = claim(self._feeds, leg, start, state)
             start = "earliest" if resumed is None else resumed.offsets[identity]
         if isinstance(start, datetime):
             start = self._since(leg, start)
@@ -385,55 +376,10 @@ class Route:
         if all(leg.fixed for leg in self._legs):
             if not any(leg.identity for leg in self._legs):
                 raise self._feeds.missing()
-            if self._given is not None and (error := self._unplaced(self._given)) is not None:
+            if self._given is not None and (error := unplaced(self._feeds, self._legs, self._given)) is not None:
                 self._legs[-1].fixed = False  # so that the next call raises too
                 self._legs[-1].start = self._given
                 raise error
-
-    def _unplaced(self, position: Position) -> StorageError | None:
-        """The error for a position that has a place in a stream that no source holds."""
-        if not any(leg.resumed for leg in self._legs):
-            return StorageError(f"this position belongs to none of the sources of {self._feeds}")
-        missing = position.offsets.keys() - {leg.identity for leg in self._legs}
-        if not missing or position.shuffle is not None:
-            return None
-        return StorageError(
-            f"this position covers {len(position.offsets)} streams, and {self._feeds} lacks {len(missing)} of them. "
-            "Was a source left out, or its stream replaced? List it. To give up its unread samples, "
-            f"name the position once for each source: start=[position] * {len(self._legs)}"
-        )
-
-    def _claim(self, leg: Leg, position: Position, state: StreamState) -> Position | None:
-        """`position`, if it has a place in this source's stream."""
-        self._check_seed(position)
-        offset = position.offsets.get(state.identity.hex())
-        if offset is None:
-            if not self._feeds.many:
-                same = position.stream == self._feeds.stream
-                other = "another stream of that name" if same else f"the stream {position.stream!r:.150}"
-                raise StorageError(f"this position is not in {leg.feed}, but in {other}. Start from 'earliest'")
-            outcome = "read from its oldest sample" if position.shuffle is None else "no part of this shuffled range"
-            log.warning("tfstream: %s is new to the position, and is %s", leg.feed, outcome)
-            return None
-        if offset > state.end:
-            raise StorageError(
-                f"this position is at offset {offset}, but {leg.feed} ends at {state.end}. "
-                "Was it restored from an older copy? Start from an offset instead"
-            )
-        term = position.terms.get(state.identity.hex())
-        if term is not None and state.terms.contradict(offset, term):
-            raise StorageError(
-                f"this position is at offset {offset}, but {leg.feed} has other samples below it than it had. "
-                "Was it restored from an older copy? Resume from an earlier position, or start from an offset"
-            )
-        return position
-
-    def _check_seed(self, position: Position) -> None:
-        if position.shuffle is not None and position.shuffle != self._seed:
-            raise BadArgument(
-                f"this position is in a pass with shuffle={position.shuffle}, not {self._seed}. "
-                "Resume with the same seed, or leave out the position to begin a new pass"
-            )
 
     def _stop(self, leg: Leg, state: StreamState) -> int:
         if state.finished or leg.stop <= state.end:
