@@ -117,3 +117,19 @@ def test_a_url_that_tensorflow_cannot_read_is_refused_at_once(adapter, tmp_path,
         with pytest.raises(tfstream.RefusedError, match=r"no file system for .*dataset\(url, stream\)"):
             adapter.file_dataset(paths)
     assert numbers(adapter.file_dataset(iter([f"file://{tmp_path}"]), batch_size=2)) == [0, 1, 2]
+
+
+def test_a_live_folder_gives_what_was_committed_when_the_dataset_was_made(adapter, serve, tmp_path):
+    daemon = serve(root=str(tmp_path / "a [b]*"), shard={"max_bytes": "4KiB"})
+    with tfstream.Producer(daemon.ingest, "s") as producer:
+        producer.send_batch({"t": np.arange(150)})
+        producer.flush()
+        shard = max((daemon.root / "s").glob("*.open"))
+        assert 0 < int(shard.stem) < 150
+        datasets = [adapter.file_dataset(daemon.root / "s", batch_size=32, shuffle=seed) for seed in (None, 0)]
+        producer.send_batch({"t": np.arange(150, 155)})
+        producer.flush()
+        assert [sorted(numbers(dataset)) for dataset in datasets] == [list(range(150))] * 2
+    daemon.stop()
+    assert not shard.exists()
+    assert numbers(datasets[0]) == list(range(150))

@@ -11,8 +11,9 @@ import pytest
 
 import tfstream
 from tests.archive.mocks import SIGNATURE, Azure, Google, Hadoop
-from tests.archive.streams import archive_of, read, send, upload
+from tests.archive.streams import archive_of, finish, finished_in, read, send, upload
 from tests.isolated import Namespace
+from tests.support import Daemon
 from tfstream.objects.store import Objects
 
 STORES = [Azure, Google, Hadoop]
@@ -85,9 +86,7 @@ def outages(folder, kind):
     url = archive_of(folder / "root", store.url, 20, 40)
     for fate in (503, 502, 500, 429, "cut"):
         stream = tfstream.open(url, "s")
-        fates = iter([fate] * 14)  # more than any driver's own attempts
-        if kind is Hadoop:
-            fates = iter([fate] * 2)
+        fates = iter([fate] * {Azure: 5, Google: 7, Hadoop: 2}[kind])  # one more than the driver's own attempts
         store.meddle = lambda request, fates=fates: next(fates, None)
         assert read(url, timeout=600) == list(range(40))
         assert next(fates, None) is None
@@ -150,6 +149,20 @@ def account_in_the_url(folder):
 
 def test_the_account_in_a_url_reaches_the_driver(run):
     run(account_in_the_url)
+
+
+def daemon_on_google(folder):
+    store = Google()
+    env = os.environ | {"FSSPEC_GS_TOKEN": "anon"}
+    with Daemon(folder / "daemon", env=env, archive={"url": store.url}, shard={"max_bytes": "4KiB"}) as daemon:
+        send(daemon.ingest, 0, 100)
+        finish(daemon)
+        finished_in(store.url)
+    assert read(store.url) == list(range(100))
+
+
+def test_a_daemon_archives_through_a_driver(run):
+    run(daemon_on_google)
 
 
 def leftovers(folder):

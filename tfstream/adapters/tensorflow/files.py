@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 from collections.abc import Collection
 from typing import Any
@@ -20,7 +21,7 @@ from tfstream.schema.schema import Schema, stores_shape
 from tfstream.tfrecord import compression, framing, scan
 from tfstream.tfrecord import paths as files
 from tfstream.tfrecord.paths import Declared, Paths
-from tfstream.tfrecord.storage import storage_of
+from tfstream.tfrecord.storage import OpenShard, storage_of
 from tfstream.tfrecord.suggest import suggest_schema
 from tfstream.tfrecord.untyped import Untyped
 
@@ -54,12 +55,8 @@ def file_dataset(
     if not len(known):
         raise SchemaError(f"{selection.files[0]}: there is no feature to guess a schema from. Pass one")
     parse = parser_with(known, _other_kinds(selection.files, known))
-    names = tf.data.Dataset.from_tensor_slices((selection.files, list(map(_compression, selection.files))))
-
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def read(name: Any, kind: Any) -> Any:
-        return tf.data.TFRecordDataset(name, kind, _BUFFER_BYTES)
-
+    names = tf.data.Dataset.from_tensor_slices(tuple(map(list, zip(*map(_described, selection.files), strict=True))))
+    read = tf.autograph.experimental.do_not_convert(_records)
     if shuffle is None or shuffle is False:
         records = names.flat_map(read)
     else:
@@ -84,6 +81,20 @@ def _readable(paths: Paths) -> Paths:
                 "copy them to a disk, or give tfstream.tfrecord.read to tf.data.Dataset.from_generator"
             )
     return paths if single else listed
+
+
+def _described(path: str) -> tuple[str, str, int, str, str]:
+    """The arguments of `_records` for a file."""
+    if not isinstance(path, OpenShard):
+        return path, _compression(path), -1, "", ""
+    return str(path), "", path.records, glob.escape(path), path.removesuffix(".open") + ".tfrecord"
+
+
+def _records(name: Any, kind: Any, count: Any, open_pattern: Any, sealed_name: Any) -> Any:
+    """The first `count` records of a file, or with -1 all. An open shard can have been sealed by the time of a pass."""
+    is_sealed = tf.cond(count < 0, lambda: False, lambda: tf.size(tf.io.matching_files(open_pattern)) == 0)
+    records = tf.data.TFRecordDataset(tf.where(is_sealed, sealed_name, name), kind, _BUFFER_BYTES)
+    return records.take(tf.cast(count, tf.int64))
 
 
 def _compression(path: str) -> str:
