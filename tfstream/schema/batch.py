@@ -11,14 +11,46 @@ Columns = dict[str, Array]
 """A batch without its nesting: one column for each key."""
 
 
+class _Unset:
+    """Stands in for an attribute that was never set on a batch.
+
+    Whatever makes a batch gives it `offsets`. So one that has none was rebuilt from its columns, as by
+    `type(batch)(columns)`, and None would be a wrong answer.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: Any, owner: type | None = None) -> Any:
+        if batch is None or "offsets" in vars(batch):
+            return None
+        name = self._name
+        cure = (
+            "To resume, save the dataset's state_dict(), or read .position before the batch is rebuilt"
+            if name == "position"
+            else f"Make it a column first: DataLoader(..., collate_fn=lambda b: {{**b, {name!r}: b.{name}}})"
+        )
+        raise AttributeError(
+            f"this batch has lost its .{name}, because it was rebuilt from its columns, as Accelerate, Lightning "
+            f"and DistributedDataParallel do. {cure}"
+        )
+
+
 class Batch(dict[str, Any]):
     """Samples as columns: the nesting of a sample, with one leading axis on every leaf.
 
     `offsets` names each sample in its stream. `position` is where a reader goes on after this batch.
-    A `Replay` also sets `weights`, and `mask` for windows.
+    A `Replay` also sets `weights`, and `mask` for windows. Those that do not apply are None.
+    On a batch that was rebuilt from its columns alone, all four raise `AttributeError`.
     """
 
-    offsets: Any = None
-    position: Any = None
-    mask: Any = None
-    weights: Any = None
+    offsets: Any = _Unset()
+    position: Any = _Unset()
+    mask: Any = _Unset()
+    weights: Any = _Unset()
+
+    def copy(self) -> Batch:
+        """A shallow copy, with the attributes."""
+        result = type(self)(self)
+        vars(result).update(vars(self))
+        return result

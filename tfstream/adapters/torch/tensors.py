@@ -51,13 +51,12 @@ class TensorBatch(Batch):
     def to(self, *args: Any, **kwargs: Any) -> TensorBatch:
         """The batch with `Tensor.to` of its columns, its `mask` and its `weights`. Its `offsets` stay."""
         result = self.of(self, lambda leaf: leaf.to(*args, **kwargs) if isinstance(leaf, torch.Tensor) else leaf)
-        result.offsets = self.offsets
+        if "offsets" in vars(self):
+            result.offsets = self.offsets
         return result
 
-    def __copy__(self) -> TensorBatch:
-        result = TensorBatch(self)
-        vars(result).update(vars(self))
-        return result
+    def __copy__(self) -> Batch:
+        return self.copy()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         sent = self.of(self, _Piped.of) if torch.utils.data.get_worker_info() else self
