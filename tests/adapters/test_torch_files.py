@@ -115,7 +115,8 @@ def test_a_seed_and_an_epoch_fix_the_order(tmp_path):
         orders.append(numbers(persistent))
         assert sorted(orders[-1]) == list(range(100))
     assert orders[0] == orders[2] != orders[1]
-    assert numbers(loaded(pickle.loads(pickle.dumps(dataset)), 2)) == orders[0]
+    assert numbers(loaded(pickle.loads(pickle.dumps(dataset)), 2)) == orders[1]
+    dataset.set_epoch(0)
     assert numbers(TFRecordDataset(tmp_path, shuffle_queue_size=20, seed=2)) != numbers(dataset)
 
     unseeded = TFRecordDataset(tmp_path, shuffle_queue_size=20)

@@ -49,11 +49,13 @@ def test_every_bit_and_the_position_pass_through_the_loader(tmp_path):
     expected = list(tfstream.Reader(tmp_path, "s", batch_size=3, follow=False))
     dataset = StreamDataset(tmp_path, "s", batch_size=3, follow=False)
     for workers in 0, 2:
+        dataset.set_epoch(0)
         for batch, plain in zip(loaded(dataset, workers), expected, strict=True):
             assert isinstance(batch, tfstream.Batch) and isinstance(batch["arrays"]["bfloat16"], torch.Tensor)
             assert batch.position == plain.position and batch.offsets.tolist() == plain.offsets.tolist()
             for row in range(3):
                 zoo.assert_same(zoo.row(batch, row), zoo.row(plain, row))
+    dataset.set_epoch(0)
     padded = next(iter(loaded(dataset, 1, collate_fn=pad_collate)))
     assert padded.position == expected[0].position and padded["rows"].shape == (3, 2, 3)
     assert zoo.bits(padded["rows"][1, :1]) == zoo.bits(expected[0]["rows"][1]) and not padded["rows"][0].any()

@@ -37,6 +37,7 @@ class Share:
     world_size: int = 1
     worker: int = 0
     workers: int = 1
+    records: tuple[int, int] | None = None  # a run that was chosen beforehand, in place of an equal part
 
     @property
     def whole(self) -> bool:
@@ -44,6 +45,8 @@ class Share:
 
     def run(self, count: int) -> tuple[int, int]:
         """This share of `count` records."""
+        if self.records is not None:
+            return self.records
         start, stop = (count * rank // self.world_size for rank in (self.rank, self.rank + 1))
         size = stop - start
         return start + size * self.worker // self.workers, start + size * (self.worker + 1) // self.workers
@@ -53,9 +56,14 @@ class Share:
         rank, worker = (self.rank + places) % self.world_size, (self.worker + places) % self.workers
         return Share(rank, self.world_size, worker, self.workers)
 
-    def has(self, numbers: Array) -> Array:
-        """A `Choice` of records in turn."""
-        mask: Array = numbers % (self.world_size * self.workers) == self.worker * self.world_size + self.rank
+    def turns(self, count: int) -> range:
+        """This share of `count` records, when the shares take them in turn."""
+        return range(self.worker * self.world_size + self.rank, count, self.world_size * self.workers)
+
+    def has(self, numbers: Array, first: int = 0) -> Array:
+        """A `Choice` of records in turn, from number `first` on."""
+        turns = self.turns(0)
+        mask: Array = (numbers % turns.step == turns.start) & (numbers >= first)
         return mask
 
 
@@ -117,34 +125,106 @@ class Files:
                 raise NotFound(f"{name}: no such index. Make it with `tfstream index`, or pass None")
 
     def count(self) -> None:
-        """Makes the counts known, by reading the files that have no index."""
-        self._counted = [
-            len(read_index(index)) - 1 if index else sum(map(len, scan.checked_blocks(path)))
-            for path, index in zip(self.paths, self._indexes(), strict=True)
-        ]
+        """Makes the counts known for good. From then on, all ranks get equally many records."""
+        self._counted = self.counts()
+
+    def counts(self) -> list[int]:
+        """The records in each file. A file with no index is read through, once."""
+        if self._counted:
+            return self._counted
+        pairs = zip(self.paths, self.indexes(), strict=True)
+        return [len(read_index(index)) - 1 if index else self._scan_count(path) for path, index in pairs]
+
+    def countable(self) -> bool:
+        """Whether `counts` needs to read no record."""
+        return bool(self._counted) or all(self.indexes())
+
+    @property
+    def even(self) -> bool:
+        return self._counted is not None
 
     def samples(self, form: Form, share: Share, order: Sequence[int] | None = None) -> Iterator[Any]:
-        """One share's samples, with the files in `order`. After `count`, all ranks get equally many."""
-        order = range(len(self.paths)) if order is None else order
-        indexes = self.named if share.whole else self._indexes()
-        if share.whole or not (self._counted or all(indexes)):
-            dealt = len(order) - len(order) % share.workers
-            for place, number in enumerate(order):
-                part = share if place >= dealt else Share(share.rank, share.world_size)
-                if place >= dealt or place % share.workers == share.worker:
-                    yield from _scanned(self.paths[number], self.named[number], form, part.turned(place).has)
-            return
-        counts = self._counted or [len(read_index(str(index))) - 1 for index in indexes]
-        total = sum(counts)
-        start, stop = share.run(total - total % share.world_size if self._counted else total)
-        for number in order:
-            count = counts[number]
-            if max(start, 0) < min(stop, count) or not count:  # an empty index is still checked against its file
-                yield from _run(self.paths[number], indexes[number], form, max(start, 0), min(stop, count), count)
-            start, stop = start - count, stop - count
+        """One share's samples, with the files in `order`."""
+        division = Division(self, not share.whole and self.countable())
+        yield from division.samples(form, share, range(len(self.paths)) if order is None else order)
 
-    def _indexes(self) -> list[str | None]:
+    def indexes(self) -> list[str | None]:
         return [index or paths.index_beside(path) for path, index in zip(self.paths, self.named, strict=True)]
+
+    @functools.cached_property
+    def _scan_counts(self) -> dict[str, int]:
+        return {}
+
+    def _scan_count(self, path: str) -> int:
+        if path not in self._scan_counts:
+            self._scan_counts[path] = sum(map(len, scan.checked_blocks(path)))
+        return self._scan_counts[path]
+
+
+class Division:
+    """Files as one pass divides them: into a run of records for each share, or else into files and turns."""
+
+    def __init__(self, files: Files, runs: bool) -> None:
+        self.files = files
+        self._runs = runs
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        return self.files.counts()
+
+    @functools.cached_property
+    def total(self) -> int:
+        return sum(self.counts)
+
+    def size(self, share: Share, order: Sequence[int]) -> int:
+        """How many samples a share has."""
+        if self._runs:
+            start, stop = self._bounds(share)
+            return stop - start
+        return sum(len(part.turns(self.counts[number])) for number, part in _dealt(share, order))
+
+    def samples(self, form: Form, share: Share, order: Sequence[int], skip: int = 0) -> Iterator[Any]:
+        """One share's samples, with the files in `order`. The first `skip` are left out, and are not decoded."""
+        if skip if share.whole else self._runs:
+            return self._in_runs(form, share, order, skip)
+        return self._in_turns(form, share, order, skip)
+
+    def _bounds(self, share: Share) -> tuple[int, int]:
+        return share.run(self.total - self.total % share.world_size if self.files.even else self.total)
+
+    def _in_runs(self, form: Form, share: Share, order: Sequence[int], skip: int) -> Iterator[Any]:
+        indexes = self.files.indexes()
+        start, stop = self._bounds(share)
+        start += skip
+        for number in order:
+            count = self.counts[number]
+            if max(start, 0) < min(stop, count) or not count:  # an empty index is still checked against its file
+                yield from _run(self.files.paths[number], indexes[number], form, max(start, 0), min(stop, count), count)
+            start -= count
+            stop -= count
+
+    def _in_turns(self, form: Form, share: Share, order: Sequence[int], skip: int) -> Iterator[Any]:
+        for number, part in _dealt(share, order):
+            first = 0
+            if skip:
+                own = part.turns(self.counts[number])
+                if skip >= len(own):
+                    skip -= len(own)
+                    continue
+                first = own[skip]
+                skip = 0
+            choice = functools.partial(part.has, first=first)
+            yield from _scanned(self.files.paths[number], self.files.named[number], form, choice)
+
+
+def _dealt(share: Share, order: Sequence[int]) -> Iterator[tuple[int, Share]]:
+    """The number of each file that a share reads, and its turn among the records of that file."""
+    whole_files = len(order) - len(order) % share.workers
+    for place, number in enumerate(order):
+        if place >= whole_files:
+            yield number, share.turned(place)
+        elif place % share.workers == share.worker:
+            yield number, Share(share.rank, share.world_size).turned(place)
 
 
 def _run(path: str, index: str | None, form: Form, start: int, stop: int, count: int) -> Iterator[Any]:

@@ -1,5 +1,11 @@
-"""PyTorch datasets over streams and over TFRecord files."""
+"""PyTorch datasets over streams and over TFRecord files.
 
+`streams` and `files` have the datasets. `epochs` is their common part: which pass a loop reads, and the
+state that resumes it. It learns what the trainer has been given from `loaders`, by way of the records in `loops`,
+and what Accelerate or Lightning is doing from `frameworks`.
+"""
+
+from tfstream.adapters.torch import loaders
 from tfstream.adapters.torch.collate import pad_collate
 from tfstream.adapters.torch.files import MultiTFRecordDataset, TFRecordDataset, TFRecordMapDataset
 from tfstream.adapters.torch.streams import ReplayDataset, StreamDataset
@@ -14,3 +20,5 @@ __all__ = [
     "TensorBatch",
     "pad_collate",
 ]
+
+loaders.install()

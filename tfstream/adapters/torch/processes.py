@@ -48,6 +48,10 @@ class Ranks:
         return self.__dict__
 
 
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def _found(group: Any) -> tuple[int, int] | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
