@@ -12,6 +12,7 @@ import pytest
 
 import tfstream
 from tests.adapters.torch_process import apart
+from tests.support import tfstream_command
 
 LOADERS = [(0, False), (2, False), (2, True)]
 
@@ -219,8 +220,13 @@ def test_states_that_cannot_be_resumed_exactly_are_refused(tmp_path):
         iter(other)
     other.dataset.set_epoch(other.dataset.epoch + 1)
     assert len(steps(other)) == 20
+    fewer = TFRecordDataset(tmp_path / "part-0.tfrecord")
+    fewer.load_state_dict(files.dataset.state_dict())
+    with pytest.raises(tfstream.RefusedError, match="other files"):
+        next(iter(fewer))
+    fewer.load_state_dict(other.dataset.state_dict())  # of a finished pass
+    assert (fewer.epoch, len(list(fewer))) == (2, 24)
     for dataset, state, message in [
-        (TFRecordDataset(tmp_path / "part-0.tfrecord"), files.dataset.state_dict(), "other files"),
         (files.dataset, stream.dataset.state_dict(), "not the state_dict"),
         (stream.dataset, files.dataset.state_dict(), "not the state_dict"),
         (dataset_of("stream", tmp_path, shuffle=2), stream.dataset.state_dict(), "shuffle"),
@@ -290,6 +296,18 @@ def test_a_replay_keeps_its_state_in_copies_and_in_loaders(tmp_path):
     batches = iter(DataLoader(dataset, None, num_workers=1))
     dataset.capacity = 2
     assert set(steps(itertools.islice(batches, 4))[-1]) <= {78, 79}  # the worker had drawn two before
+
+
+@apart
+def test_max_ratio_counts_over_the_loops_of_workers(tmp_path):
+    from torch.utils.data import DataLoader
+
+    from tests.adapters.torch_recipes import write
+    from tfstream.adapters.torch import ReplayDataset
+
+    assert tfstream_command("finish", write(tmp_path) / "root", "s").returncode == 0
+    loader = DataLoader(ReplayDataset(tmp_path / "root", "s", batch_size=8, max_ratio=1), None, num_workers=2)
+    assert [len(steps(loader)) for _ in range(2)] == [10, 0]
 
 
 @apart

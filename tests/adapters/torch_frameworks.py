@@ -122,12 +122,17 @@ def lightning_validates_on_all_samples_after_its_sanity_check(folder):
     validated = []
 
     class Validating(recipe("train_with_lightning").__globals__["Module"]):
+        def train_dataloader(self):  # where Lightning has patched DataLoader in its own way
+            return loader_of("files", folder)
+
         def validation_step(self, batch):
             if not self.trainer.sanity_checking:
                 validated.append(batch["t"].tolist())
 
     trainer = lightning.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, **QUIET)
-    trainer.fit(Validating(Recorder()), loader_of("files", folder), loader_of("stream", folder, 2))
+    model = Recorder()
+    trainer.fit(Validating(model), val_dataloaders=loader_of("stream", folder, 2))
+    assert_epochs(gathered(model.seen), 2)
     assert_epochs(gathered(validated), 2)
 
 

@@ -73,7 +73,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         if channel is not None:  # asked from within a loader, so it is this worker's own
             cursor = channel.cursor
             turn = cursor.turn if cursor.mark is None else cursor.setting.workers - 1
-            return {**self._state(self._place_of(cursor), False), "turn": turn}
+            return {**self._state_at(self._place_of(cursor), False), "turn": turn}
         found = callers()
         found.check_loader_state()
         if self._loop is not None and not self._loop.exact:
@@ -81,7 +81,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
                 "this loop has no single place to resume from, because its workers are not read in turn or are in "
                 "different epochs. Use in_order=True, and leave repeating the dataset to the training loop"
             )
-        return self._state(*self._reached(before_lookahead=found.prepared is not None))
+        return self._state_at(*self._reached(before_lookahead=found.prepared is not None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from a `state_dict`, which may be another rank's."""
@@ -89,7 +89,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
             if state[STATE_KEY] != _VERSION:
                 raise ValueError(f"its version is {state[STATE_KEY]!r:.20}, and this tfstream reads {_VERSION}")
             epoch = integer("epoch", state["epoch"])
-            place = Place(epoch, None if state["progress"] is None else self._parse(state["progress"]))
+            place = Place(epoch, None if state["progress"] is None else self._parse_progress(state["progress"]))
             finished = bool(state["finished"])
             lead = None if state["lead"] is None else int(state["lead"])
         except (LookupError, TypeError, ValueError) as error:
@@ -100,7 +100,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
             if place.progress is not None and place.epoch >= plan.place.epoch:
                 channel.cursor = Cursor(plan.setting, place, state.get("turn", worker_of()[0]))
             return
-        self._resume(place)
+        self._resume_at(place)
         self._loaded = place, finished
         self._epoch = epoch + finished
         self._lead = lead
@@ -133,7 +133,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
 
     # The trainer's side.
 
-    def _begin(self, setting: Setting, found: Callers) -> tuple[Loop, Plan]:
+    def _begin_loop(self, setting: Setting, found: Callers) -> tuple[Loop, Plan]:
         """Decides what a new loop reads."""
         setting = self._with_ranks(setting, found)
         self._check_ranks(setting, found)
@@ -145,7 +145,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
             epoch = max(epoch, theirs + self._lead)
             if self._loop is not None and self._loop.under_lightning and self._loop.latest.epoch < epoch:
                 self._cut_short(self._reached()[0])
-        plan = Plan(setting, Place(epoch, self._start(epoch, setting)))
+        plan = Plan(setting, Place(epoch, self._start_progress(epoch, setting)))
         self._epoch = epoch
         self._just_chosen = False
         self._loaded = None
@@ -163,7 +163,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         """Notes that a batch has come out of the loader."""
         before = loop.latest
         if place.epoch == before.epoch:
-            place = Place(place.epoch, self._merge(before.progress, place.progress))
+            place = Place(place.epoch, self._merge_progress(before.progress, place.progress))
         elif loop.batches and loop.setting.workers > 1:
             loop.exact = False
         loop.add(place)
@@ -196,7 +196,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         if loop is None:
             if self._loaded is not None and not self._just_chosen:
                 return self._loaded
-            return Place(self._current_epoch(), self._pending(self._current_epoch())), False
+            return Place(self._current_epoch(), self._pending_progress(self._current_epoch())), False
         if loop.cursor is not None:
             return self._place_of(loop.cursor), loop.stopped
         return loop.given(before_lookahead)
@@ -205,12 +205,12 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         begun = loop.batches or (loop.cursor is not None and loop.cursor.mark is not None)
         return bool(begun) and loop.exact and self._is_over(place, loop.setting)
 
-    def _state(self, place: Place, finished: bool) -> dict[str, Any]:
+    def _state_at(self, place: Place, finished: bool) -> dict[str, Any]:
         return {
             STATE_KEY: _VERSION,
             "epoch": place.epoch,
             "finished": bool(finished),
-            "progress": None if place.progress is None else self._dump(place.progress),
+            "progress": None if place.progress is None else self._dump_progress(place.progress),
             "lead": self._lead,
         }
 
@@ -227,7 +227,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
     def _through_loader(self, channel: Channel) -> Iterator[Iterator[T]]:
         last = channel.cursor
         if last.ended and not last.setting.plain:  # a wrapper is going through this dataset once more
-            start = Place(last.start.epoch + 1, self._following(last.start.progress))
+            start = Place(last.start.epoch + 1, self._following_progress(last.start.progress))
             cursor = Cursor(last.setting, start, worker_of()[0])
         else:
             cursor = Cursor(last.setting, last.start, last.turn)
@@ -237,7 +237,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
 
     def _without_loader(self) -> Iterator[Iterator[T]]:
         worker, workers = worker_of()
-        loop, plan = self._begin(Setting(workers=workers, plain=self._is_plain()), callers())
+        loop, plan = self._begin_loop(Setting(workers=workers, plain=self._is_plain()), callers())
         loop.cursor = Cursor(plan.setting, plan.place, worker)
         if get_worker_info() is not None:  # it cannot know whether the other workers finish, so its epoch stays
             self._loop = None
@@ -261,15 +261,15 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
     def _cut_short(self, place: Place) -> None:
         """Lightning has ended an epoch at this place."""
 
-    def _start(self, epoch: int, setting: Setting) -> Any:
+    def _start_progress(self, epoch: int, setting: Setting) -> Any:
         """The progress at which a loop over this epoch starts."""
         raise NotImplementedError
 
-    def _pending(self, epoch: int) -> Any:
+    def _pending_progress(self, epoch: int) -> Any:
         """The same before any loop is known, or None for the very start."""
         raise NotImplementedError
 
-    def _following(self, progress: Any) -> Any:
+    def _following_progress(self, progress: Any) -> Any:
         """The progress at the start of the next epoch. It must come out the same in every worker."""
         raise NotImplementedError
 
@@ -281,7 +281,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         """The progress at a cursor's mark, as far as its worker knows."""
         raise NotImplementedError
 
-    def _merge(self, before: Any, worker: Any) -> Any:
+    def _merge_progress(self, before: Any, worker: Any) -> Any:
         """The progress of all workers, after one of them has given a batch."""
         raise NotImplementedError
 
@@ -289,12 +289,12 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         """Whether the pass is known to have nothing after this place."""
         raise NotImplementedError
 
-    def _resume(self, place: Place) -> None:
-        """Makes `_start` give this progress for its epoch."""
+    def _resume_at(self, place: Place) -> None:
+        """Makes `_start_progress` give this progress for its epoch."""
         raise NotImplementedError
 
-    def _dump(self, progress: Any) -> Any:
+    def _dump_progress(self, progress: Any) -> Any:
         raise NotImplementedError
 
-    def _parse(self, saved: Any) -> Any:
+    def _parse_progress(self, saved: Any) -> Any:
         raise NotImplementedError

@@ -72,7 +72,7 @@ class Callers:
         """
         if self.dispatches:
             return 0, 1
-        shard = getattr(self.prepared, "dataset", None) if self.shard is None else self.shard
+        shard: Any = getattr(self.prepared, "dataset", None) if self.shard is None else self.shard
         if not _is_shard(shard):
             return None
         if not plain or shard.dataset is not dataset:
@@ -145,7 +145,7 @@ class DispatchCheck:
         self._rows = 0
 
     def check(self, batch: Any) -> None:
-        from accelerate.utils import find_batch_size, recursively_apply
+        from accelerate.utils import find_batch_size, recursively_apply  # type: ignore[import-untyped]
 
         if self._batches % self._per_step == 0 and self._rows % self._processes:
             raise BadArgument(
@@ -165,7 +165,7 @@ class DispatchCheck:
 
 
 def _processes() -> int:
-    from accelerate import PartialState
+    from accelerate import PartialState  # type: ignore[import-untyped]
 
     return int(PartialState().num_processes)
 

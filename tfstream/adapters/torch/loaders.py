@@ -127,7 +127,7 @@ def _begin(loader: Any, found: Callers) -> list[tuple[EpochDataset[Any], Loop]]:
         _channels[loader] = {}
     loops = []
     for dataset in datasets:
-        loop, plan = dataset._begin(setting, found)
+        loop, plan = dataset._begin_loop(setting, found)
         if id(dataset) not in _channels[loader]:
             _channels[loader][id(dataset)] = Channel(loader.persistent_workers)
         _channels[loader][id(dataset)].post(plan)
@@ -224,7 +224,7 @@ def install() -> None:
     _wrap(DataLoader, "__init__", _init)
     _wrap(DataLoader, "__iter__", _iter)
     try:
-        from torchdata.stateful_dataloader import StatefulDataLoader
+        from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
     except ImportError:
         return
     _wrap(StatefulDataLoader, "__iter__", _iter)

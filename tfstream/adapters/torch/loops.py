@@ -136,12 +136,12 @@ class Loop:
 
     def ended_by_accelerate(self) -> bool:
         """Whether Accelerate has given its last step. Ranks that it sends their batches to have no other sign."""
-        prepared = self._prepared and self._prepared()
+        prepared = None if self._prepared is None else self._prepared()
         return prepared is not None and (prepared.end_of_dataloader or prepared.iteration > self._iteration)
 
     def ended_by_lightning(self) -> bool:
         """Whether Lightning has given its epoch's last step. It stops there, and does not ask for another batch."""
-        trainer = self._trainer and self._trainer()
+        trainer = None if self._trainer is None else self._trainer()
         return trainer is not None and trainer.is_last_batch and self.batches > self.lookahead
 
     def given(self, before_lookahead: bool = False) -> tuple[Place, bool]:

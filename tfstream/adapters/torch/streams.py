@@ -117,15 +117,15 @@ class StreamDataset(EpochDataset[TensorBatch]):
 
     def _cut_short(self, place: Place) -> None:
         if not self._has_end():  # the epochs of a live stream follow one another
-            self._resume(place)
+            self._resume_at(place)
 
-    def _start(self, epoch: int, setting: Setting) -> Any:
-        return self._pending(epoch)
+    def _start_progress(self, epoch: int, setting: Setting) -> Any:
+        return self._pending_progress(epoch)
 
-    def _pending(self, epoch: int) -> Any:
+    def _pending_progress(self, epoch: int) -> Any:
         return self._range.arguments["start"]
 
-    def _following(self, progress: Any) -> Any:
+    def _following_progress(self, progress: Any) -> Any:
         return progress
 
     def _read(self, cursor: Cursor) -> Iterator[TensorBatch]:
@@ -139,7 +139,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
     def _progress_of(self, cursor: Cursor) -> Any:
         return cursor.mark
 
-    def _merge(self, before: Any, worker: Any) -> Any:
+    def _merge_progress(self, before: Any, worker: Any) -> Any:
         return worker
 
     def _is_over(self, place: Place, setting: Setting) -> bool:
@@ -148,18 +148,18 @@ class StreamDataset(EpochDataset[TensorBatch]):
         rest = self._from(place.progress, setting).changed(batch_size=self._range.arguments["batch_size"] or 1)
         return rest.count(place.epoch) == 0
 
-    def _resume(self, place: Place) -> None:
+    def _resume_at(self, place: Place) -> None:
         if place.progress is not None:
             resumed = self._range.changed(start=place.progress)
             resumed.epoch()  # refuses a position of another stream or seed
             self._range = resumed
 
-    def _dump(self, progress: Any) -> Any:
+    def _dump_progress(self, progress: Any) -> Any:
         # A time that no sample has reached yet is still the dataset's own `start`, which `torch.load` would refuse.
         starts = progress if isinstance(progress, list) else [progress]
         return None if any(isinstance(start, datetime) for start in starts) else {"start": progress}
 
-    def _parse(self, saved: Any) -> Any:
+    def _parse_progress(self, saved: Any) -> Any:
         return saved["start"]
 
 
@@ -220,6 +220,7 @@ class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
         self._replay: Replay | None = None
         self._loaded = False
         self._loops = Shared([0] * _WORKERS)
+        self._draws = Shared([0] * _WORKERS)  # for `max_ratio`, which counts over all loops
         self._capacity = Shared([0])  # 0 until it is set
         self._made(seed).close()  # refuses bad arguments here
 
@@ -278,7 +279,7 @@ class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
         return copy.deepcopy(self)  # or the two would draw from one replay
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_capacity": Shared([0]), **state})
+        vars(self).update({"_capacity": Shared([0]), "_draws": Shared([0] * _WORKERS), **state})
 
     def _follow(self, found: Callers) -> None:
         """Before a loader's loop: draws for the ranks that a framework asks for."""
@@ -290,14 +291,20 @@ class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
         end_with_trainer()
         with self._made(None if self._seed is None else (int(self._seed) + loop * _SEED_STEP) % 2**128) as replay:
             replay._as_worker(*worker_of())
+            place = worker_of()[0] % _WORKERS
+            paced = self._arguments["max_ratio"] is not None
             if self._worker_state is not None:
                 replay.load_state_dict(self._worker_state)
+            elif paced and self._draws.values[place]:
+                replay.load_state_dict({**replay.state_dict(), "draws": self._draws.values[place]})
             self._in_loop = replay
             while True:
                 if capacity := self._capacity.values[0]:
                     replay.capacity = None if capacity == _UNLIMITED else capacity
                 if (batch := next(replay, None)) is None:
                     return
+                if paced:
+                    self._draws.values[place] = replay.state_dict()["draws"]
                 yield TensorBatch.of(batch)
 
     def _made(self, seed: int | None) -> Replay:
