@@ -150,12 +150,12 @@ class FilePasses(EpochDataset[Any]):
             return "none"
         if setting.dispatched:  # Accelerate drops what it cannot divide, from any step but the last
             return "full" if setting.workers > 1 else "none"
-        if setting.world_size == 1 or self._keeps_all or not setting.loader:
+        if setting.world_size == 1 or self._keeps_all:
             return "none"
         if setting.accelerate:  # whose `gather` needs batches of one size
             return "samples"
         # A rank with one batch more would wait for ever for the others' gradients.
-        return "batches" if in_process_group() and torch.is_grad_enabled() else "none"
+        return "batches" if setting.steps and in_process_group() and torch.is_grad_enabled() else "none"
 
     def _seeds(self, epoch: int, setting: Setting) -> tuple[int, int, int]:
         """The seed of the files' order, that of the samples', and the epoch that goes into both."""

@@ -119,7 +119,7 @@ def _begin(loader: Any, found: Callers) -> list[tuple[EpochDataset[Any], Loop]]:
         batch_size=loader.batch_size or 1,
         drop_last=loader.drop_last,
         in_order=getattr(loader, "in_order", True),
-        loader=True,
+        steps=loader.batch_size is not None or found.training_epoch is not None,
         plain=_plain_dataset(loader) is not None,
     )
     datasets = _epoch_datasets(loader)

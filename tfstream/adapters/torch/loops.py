@@ -34,7 +34,7 @@ class Setting:
     batch_size: int = 1
     drop_last: bool = False
     in_order: bool = True
-    loader: bool = False  # whether the trainer has a DataLoader, whose batches it follows
+    steps: bool = False  # whether each item of a loader is known to be one step: it batches, or Lightning trains on it
     plain: bool = True  # whether nothing lies between that loader and the dataset's own `__iter__`
     accelerate: bool = False
     dispatched: bool = False  # whether rank 0 reads for several ranks
