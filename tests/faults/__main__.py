@@ -27,6 +27,7 @@ SCENARIOS = {
     "unsynced": "privileged",
     "full": "privileged",
     "floor": "privileged",
+    "pinned": "privileged",
     "sync": "privileged",
     "seen": "privileged",
     "partition": "privileged",

@@ -11,10 +11,11 @@ import subprocess
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import tfstream
-from tests.faults.processes import CONTEXT, LIBC, fork, freeze, kill
+from tests.faults.processes import CONTEXT, LIBC, finish, fork, freeze, kill, thaw
 from tests.faults.workload import STREAM, Daemon, Producers, audit, counts_of, quiet, sample, stored, watched
 from tests.support import free_port, wait_until
 from tfstream.store.disk import Disk
@@ -172,6 +173,39 @@ def floor(folder, long):
     assert counts_of(stored(daemon.root)) == {0: 2 * rounds}
     daemon.kill()
     return {"times below": rounds}
+
+
+def pinned(folder, long):
+    """A replay that has mapped every shard is stopped. Ten times the disk's spare room must still pass through it."""
+    disk = _tmpfs(folder / "disk", 24)
+    settings = {"min_free": "6MiB", "shard": {"max_bytes": "1MiB"}, "retention": {"max_bytes": "12MiB"}}
+    daemon = Daemon(folder / "daemon", root=str(disk / "root"), **settings).start()
+    draws, mib = CONTEXT.RawValue("q"), 600 if long else 60
+
+    def produce(count):
+        quiet()
+        with tfstream.Producer(daemon.ingest, STREAM, timeout=60) as producer:
+            for _ in range(count):
+                producer.send_batch({"x": np.ones((256, 4096), np.uint8)})
+                producer.flush()
+
+    def draw():
+        quiet()
+        for batch in tfstream.Replay(daemon.root, STREAM, batch_size=64):
+            assert batch["x"].all()
+            draws.value += 1
+
+    finish(fork(produce, 16))
+    replay = fork(draw)
+    wait_until(lambda: draws.value > 5)
+    freeze(replay)
+    finish(fork(produce, mib))
+    goal = draws.value + 5
+    thaw(replay)
+    wait_until(lambda: draws.value > goal or not replay.is_alive())
+    assert replay.is_alive(), "the replay died"
+    kill(replay, daemon.process)
+    return {"MiB": mib}
 
 
 def _why_waiting(producer):

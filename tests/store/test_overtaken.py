@@ -1,7 +1,13 @@
-"""Retention deletes shards just before each system call of a read, in turn. The read is right, or says what is gone."""
+"""Retention deletes shards just before each system call of a read, in turn. The read is right, or says what is gone.
 
+Files that the reader has open are emptied at once. On NFS they are stale instead.
+"""
+
+import errno
 import itertools
+import os
 import shutil
+import subprocess
 import sys
 import time
 
@@ -92,9 +98,36 @@ READS = {
 every_case = pytest.mark.parametrize(("deleted", "warm"), [(1, False), (2, False), (2, True), (4, False), (4, True)])
 
 
+@pytest.fixture(params=["local", "nfs"])
+def file_system(request, monkeypatch, stored):
+    """For NFS, this disk passes for a remote one, and a descriptor of a deleted file fails as it does there."""
+
+    def stale(call):
+        def checked(fd, *arguments):
+            if not fstat(fd).st_nlink and "/root/s/" in os.readlink(f"/proc/self/fd/{fd}"):
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+            return call(fd, *arguments)
+
+        return checked
+
+    fstat = os.fstat
+    if request.param == "nfs":
+        kind = subprocess.run(["stat", "-f", "-c", "%t", stored.root], capture_output=True, check=True).stdout
+        monkeypatch.setattr("tfstream.store.reclaim._REMOTE", {int(kind, 16)}, raising=False)
+        for name in ("fstat", "pread", "preadv", "fsync"):
+            monkeypatch.setattr(os, name, stale(getattr(os, name)))
+    return request.param
+
+
+def test_only_a_local_root_is_mapped(stored, file_system):
+    view = StreamView(stored.root, "s")
+    view.refresh()
+    assert (view.scatter(np.array([70, 25])) is None) == (file_system == "nfs")
+
+
 @every_case
 @pytest.mark.parametrize("kind", READS)
-def test_a_read_of_a_root_is_whole_or_names_the_gap(stored, tmp_path, kind, deleted, warm):
+def test_a_read_of_a_root_is_whole_or_names_the_gap(stored, tmp_path, kind, deleted, warm, file_system):
     assert READS["steps"](stored.view) == [(*divmod(offset, EPISODE), False) for offset in range(25, 35)]
     wanted = READS[kind](stored.view)
     for outcome in outcomes(stored, tmp_path, READS[kind], deleted, warm):
@@ -105,7 +138,7 @@ def test_a_read_of_a_root_is_whole_or_names_the_gap(stored, tmp_path, kind, dele
 
 
 @every_case
-def test_a_time_in_a_root_is_its_offset_or_the_start_of_the_gap(stored, tmp_path, deleted, warm):
+def test_a_time_in_a_root_is_its_offset_or_the_start_of_the_gap(stored, tmp_path, deleted, warm, file_system):
     found = set(outcomes(stored, tmp_path, lambda view: view.offset_at(stored.moments[20]), deleted, warm))
     assert found == ({20} if deleted == 1 else {20, 0})
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from tfstream.errors import CorruptionError, StorageError
 from tfstream.objects.mounted import sync_folder
-from tfstream.store import shards, trailer
+from tfstream.store import reclaim, shards, trailer
 from tfstream.store.folder import JOURNAL, Folder
 from tfstream.store.journal import Journal
 from tfstream.store.shardmap import ShardMap
@@ -32,6 +32,7 @@ class JournalFile:
         status = os.fstat(self._fd)
         self._inode = status.st_ino
         self.journal = Journal(str(self.path), self._opening(status.st_size))
+        reclaim.announce(self._fd)
         self.journal.map.inode = status.st_ino
         self.journal.stand_in = functools.partial(trailer.stand_in, folder)
         if self.journal.header.first != first:

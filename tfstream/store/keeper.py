@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tfstream.errors import Error
-from tfstream.store import sealing
+from tfstream.store import reclaim, sealing
 from tfstream.store.disk import Disk
 from tfstream.store.folder import JOURNAL, OPEN, SEALED, Folder
 from tfstream.store.policy import Policy
@@ -90,7 +90,7 @@ class Keeper:
             self._wake.clear()
             problems = []
             # Deleting goes on when sealing fails: it may be what frees the disk.
-            for chore in (self._seal, self._retain):
+            for chore in (self._seal, self._retain, self._reclaim):
                 try:
                     chore()
                 except Exception as error:
@@ -101,11 +101,13 @@ class Keeper:
                 log.error("%s: %s; will try again", self._folder.name, problem)
             self.problem = problem
             if stopping:
+                self._retention.reclaimer.close()
                 return
             policy = self._policy()
             bounded = policy.keep_age is not None or policy.keep_bytes is not None
+            period = _PERIOD if problem or bounded else None
             if not self._stopping:
-                self._wake.wait(_PERIOD if problem or bounded else None)
+                self._wake.wait(reclaim.PERIOD if len(self._retention.reclaimer) else period)
 
     def _seal(self) -> None:
         if not self._counted:
@@ -124,6 +126,7 @@ class Keeper:
             self.sealed += 1
             self._changed()
             self._retain()
+            self._reclaim()
 
     def _sealed_already(self, first: int) -> bool:
         """Shards are sealed in order, unless a repair or a restore has left them otherwise."""
@@ -134,6 +137,11 @@ class Keeper:
         end = min([max(files[JOURNAL], default=0), *files[OPEN]])
         self._retention.count([first for first in files[JOURNAL] if first < end] + [end])
         self.sealed_end = end
+
+    def _reclaim(self) -> None:
+        policy = self._policy()
+        needed = policy.min_free + 2 * policy.shard_limit
+        self._retention.reclaimer.sweep(lambda: self._disk.free(self._folder.root) < needed)
 
     def _retain(self) -> None:
         if not self._counted:

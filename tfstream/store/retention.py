@@ -12,19 +12,28 @@ from tfstream.store import positions, shards
 from tfstream.store.disk import Disk
 from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
 from tfstream.store.policy import Policy
+from tfstream.store.reclaim import Reclaimer
 
 log = logging.getLogger("tfstream.store")
 
 
-def delete(folder: Folder, first: int, disk: Disk) -> None:
-    """The rename is the moment of deletion. It also tells recovery that these files are meant to go."""
+def delete(folder: Folder, first: int, disk: Disk, reclaimer: Reclaimer | None = None) -> None:
+    """The rename is the moment of deletion. It also tells recovery that these files are meant to go.
+
+    With no `reclaimer`, files that readers still have are emptied at once.
+    """
+    if reclaimer is None:
+        with contextlib.closing(Reclaimer()) as own:
+            return delete(folder, first, disk, own)
     if folder.file(first, JOURNAL).exists():
         disk.rename(folder.file(first, JOURNAL), folder.file(first, EXPIRED))
     disk.sync_folder(folder.path)
     for suffix in (SEALED, OPEN, INDEX):
-        disk.unlink(folder.file(first, suffix))
+        with reclaimer.deleting(folder.file(first, suffix)):
+            disk.unlink(folder.file(first, suffix))
     disk.sync_folder(folder.path)
-    disk.unlink(folder.file(first, EXPIRED))
+    with reclaimer.deleting(folder.file(first, EXPIRED)):
+        disk.unlink(folder.file(first, EXPIRED))
 
 
 def resume(folder: Folder, disk: Disk) -> None:
@@ -41,6 +50,7 @@ class Retention:
         self._sizes: deque[tuple[int, int]] = deque()
         self._next = 0  # the first offset of the oldest shard that is not counted yet
         self._absent: list[str] = []
+        self.reclaimer = Reclaimer()
         self.stored_bytes = 0
         """The size of the complete shards, with their indexes and journals."""
 
@@ -83,7 +93,7 @@ class Retention:
                 break
             if not (end <= released or too_large or self._too_old(policy, now_ns, first, end)):
                 break
-            delete(self._folder, first, self._disk)
+            delete(self._folder, first, self._disk, self.reclaimer)
             log.log(
                 logging.DEBUG if end <= released else logging.INFO,
                 "%s: deleted offsets %d to %d",

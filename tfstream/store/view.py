@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,49 +15,52 @@ import numpy as np
 
 from tfstream.errors import CorruptionError, RefusedError, StorageError
 from tfstream.schema.batch import Array
-from tfstream.store import positions, shards
+from tfstream.store import positions, reclaim, shards
 from tfstream.store.atlas import Atlas, Mapping
 from tfstream.store.catalog import Catalog, JournalFile
 from tfstream.store.disk import Disk
-from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
 from tfstream.store.sharded import Part, ShardedView, runs_of
 from tfstream.store.shardmap import ShardMap
 from tfstream.store.state import Shard, StreamState
-from tfstream.tfrecord.framing import Records
+from tfstream.tfrecord.framing import HEAD, Records
 from tfstream.tfrecord.scattered import Scattered
 
 _MAPPED_SHARDS = 4096  # a process may have 65,530 mappings in all
 _LONG_RUN = 16 << 10
+_TRIES = 8
 
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class _Replaced(Exception):
-    """A shard's files are no longer those that its map was made from."""
+class _Replaced(StorageError):
+    """A stream's files are no longer those that were opened, or that a map was made from."""
 
 
 def _afresh(method: Callable[Concatenate[StreamView, _P], _T]) -> Callable[Concatenate[StreamView, _P], _T]:
-    """Starts the call again, knowing nothing, whenever a repair has replaced a shard under it."""
+    """Starts the call again, knowing nothing, when a repair or a recovery has replaced a file under it."""
 
     @functools.wraps(method)
     def call(view: StreamView, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
-        while True:
+        for _ in range(_TRIES):
             try:
                 return method(view, *arguments, **options)
-            except _Replaced:
-                with view._lock:
+            except _Replaced as error:
+                why = str(error) or f"the files of {view.folder.path} keep being replaced"
+                with view._lock, suppress(OSError):  # the next try names what is wrong
                     view.close()
-                    view.refresh()
+                    view._catalog.refresh()
+        raise StorageError(why)
 
     return call
 
 
 class StreamView(ShardedView):
-    """Random reads go through memory maps unless `mapped` is off.
+    """Random reads go through memory maps unless `mapped` is off, or the root is on a network's file system.
 
-    The daemon turns it off, because a read error in a mapped page kills the process.
+    The daemon turns it off, because a read error in a mapped page kills the process. So would another host's deletion.
     """
 
     _catalog: Catalog
@@ -86,6 +90,7 @@ class StreamView(ShardedView):
                 return state
             time.sleep(min(0.0005 + waited / 10, wait - waited))
 
+    @_afresh
     def _catch_up(self) -> StreamState | None:
         with self._errors(None):
             state = self._catalog.refresh()
@@ -109,18 +114,36 @@ class StreamView(ShardedView):
     def scatter(self, offsets: Array) -> Scattered | None:
         """As `take`, but the records stay where they are in memory. None where that cannot be done."""
         atlas = self._atlas or self._chart()
+        if not atlas.is_current():
+            self.refresh()
+            atlas = self._atlas or self._chart()
         if atlas.partial or not self._mapped:
             return None
-        found = atlas.locate(offsets)
+        found = atlas.locate(offsets, self._emptied)
         if np.count_nonzero(found.sizes) == len(offsets):
-            return found
+            return _unless_mixed(found)
         missing = offsets[found.sizes == 0]
         low, high = self._extent(missing)
         with self._errors(low), self._lock:
             for shard_map, _ in self._locate(missing, low, high)[0]:
                 self._mapping(shard_map)
-        found = (self._atlas or self._chart()).locate(offsets)
-        return found if np.count_nonzero(found.sizes) == len(offsets) else None
+        found = (self._atlas or self._chart()).locate(offsets, self._emptied)
+        return _unless_mixed(found) if np.count_nonzero(found.sizes) == len(offsets) else None
+
+    def _emptied(self, offsets: Array) -> None:
+        self._check_kept(int(offsets.min()))
+
+    @_afresh
+    def steps(self, start: int, stop: int) -> Array:
+        return super().steps(start, stop)
+
+    @_afresh
+    def offset_at(self, time_ns: int) -> int:
+        return super().offset_at(time_ns)
+
+    @_afresh
+    def shards(self, start: int = 0, most: int | None = None) -> list[Shard]:
+        return super().shards(start, most)
 
     def commit(self, name: str, offset: int, position: Any) -> None:
         if self.refresh() is None:
@@ -132,6 +155,7 @@ class StreamView(ShardedView):
                 f"cannot store the position of {name} in {self.folder.readers}: {error.strerror}"
             ) from None
 
+    @_afresh
     def committed(self) -> dict[str, tuple[int, Any]]:
         with self._errors(None):
             return positions.committed(self.folder)
@@ -145,16 +169,36 @@ class StreamView(ShardedView):
 
     @contextmanager
     def _errors(self, offset: int | None) -> Iterator[None]:
-        """Names what an `OSError` means. A file may be missing because retention has just deleted it."""
+        """Names what an `OSError` means. A file that retention has just deleted is missing, stale or zeros."""
         try:
             yield
-        except FileNotFoundError as error:
-            state = None if offset is None else self.refresh()
-            if offset is not None and state is not None and offset < state.first:
-                raise self._expired(offset, state.first) from None
-            raise CorruptionError(f"{error.filename} is missing. Run: tfstream repair {self.folder.path}") from None
+        except CorruptionError:
+            if offset is not None:
+                with suppress(CorruptionError):
+                    self._check_kept(offset)
+            raise
         except OSError as error:
-            raise StorageError(f"cannot read {error.filename or self.folder.path}: {error.strerror}") from None
+            if offset is not None and error.errno in (errno.ENOENT, errno.ESTALE):
+                self._check_kept(offset)
+            if error.errno == errno.ENOENT:
+                raise CorruptionError(f"{error.filename} is missing. Run: tfstream repair {self.folder.path}") from None
+            kind = _Replaced if error.errno == errno.ESTALE else StorageError
+            raise kind(f"cannot read {error.filename or self.folder.path}: {error.strerror}") from None
+
+    def _check_kept(self, offset: int) -> None:
+        """Raises `ExpiredError` if retention has deleted this offset."""
+        with self._lock:
+            state = self.refresh()
+            if state is not None and offset >= state.first:
+                self._catalog.close()  # an NFS client goes on finding a deleted name until it lists the folder
+                state = self._catch_up()
+        if state is not None and offset < state.first:
+            raise self._expired(offset, state.first) from None
+
+    def _check_journal(self, shard_map: ShardMap) -> None:
+        """Raises unless the shard is still the one that was mapped out. Only a deleted one can have become zeros."""
+        if os.stat(f"{self.folder.path}/{file_name(shard_map.first, JOURNAL)}").st_ino != shard_map.inode:
+            raise _Replaced
 
     @contextmanager
     def _opened(self, shard_map: ShardMap) -> Iterator[int]:
@@ -162,9 +206,9 @@ class StreamView(ShardedView):
         with ExitStack() as stack:
             try:
                 fd = stack.enter_context(shards.opened(self.folder, shard_map.first))
+                reclaim.announce(fd)
             finally:
-                if os.stat(self.folder.file(shard_map.first, JOURNAL)).st_ino != shard_map.inode:
-                    raise _Replaced
+                self._check_journal(shard_map)
             yield fd
 
     def _map_with(self, offset: int) -> ShardMap:
@@ -182,11 +226,13 @@ class StreamView(ShardedView):
         data = np.empty(int(sizes.sum()), np.uint8)
         with self._opened(shard_map) as fd:
             shards.read_into(data, fd, position, self._name(shard_map))
+        self._check_journal(shard_map)
         return Records(data, sizes)
 
     def _gather(self, data: Array, parts: list[Part]) -> None:
         for part in parts:
             self._copy(data, *part)
+        self._check_journal(parts[0][0])  # the oldest, which would be deleted first
 
     def _journal(self, first: int) -> JournalFile:
         return JournalFile(self.folder, first)
@@ -201,14 +247,18 @@ class StreamView(ShardedView):
             if not self._mapped or (mapping is None and len(self._mappings) >= _MAPPED_SHARDS):
                 return None
             with self._opened(shard_map) as fd:
-                if os.fstat(fd).st_size < shard_map.size:
+                if reclaim.is_remote(fd):
+                    self._mapped = False
+                    return None
+                if os.fstat(fd).st_size < shard_map.size or not any(os.pread(fd, HEAD.size, 0)):
                     return None  # plain reads can name the damage; a mapped one would end in SIGBUS
                 if mapping is not None and len(mapping.data) >= shard_map.size:
                     mapping.cover(shard_map)
                 else:
                     grows = shard_map.first == self._catalog.firsts[-1]
+                    journal = str(self.folder.file(shard_map.first, JOURNAL))
                     try:
-                        mapping = Mapping(fd, shard_map, shard_map.size * (2 if grows else 1))
+                        mapping = Mapping(fd, shard_map, shard_map.size * (2 if grows else 1), journal)
                     except OSError:
                         return None  # a limit on address space, or a file system that cannot map
             self._mappings[shard_map.first], self._atlas = mapping, None
@@ -251,3 +301,9 @@ class StreamView(ShardedView):
 
     def _name(self, shard_map: ShardMap) -> str:
         return f"shard {shard_map.first} of {self.folder.name}"
+
+
+def _unless_mixed(found: Scattered) -> Scattered | None:
+    """`Picker` decodes the large records of a big, mixed draw from a plain `Scattered`, which confirms nothing."""
+    sizes = found.sizes
+    return None if len(sizes) >= 1024 and sizes.max() >= 2048 > sizes.min() else found
