@@ -113,10 +113,12 @@ def test_a_stream_overrides_key_by_key(read):
 def test_flags_over_variables_over_the_file(read, caplog):
     text = "shard: {max_bytes: 1, max_age: 1}\nmin_free: 1\nmetrics: '[::1]:1'"
     variables = {"TFSTREAM_SHARD_MAX_BYTES": "2", "TFSTREAM_SHARD_MAX_AGE": "2", "TFSTREAM_METRICS": ""}
-    settings = read(text, {"shard_bytes": "3", "root": None}, **variables, TFSTREAM_KEYS="k", TFSTREAM_MINFREE="5")
+    settings = read(text, {"shard_bytes": "3", "root": None}, **variables, TFSTREAM_KEYS="k", TFSTREAM_ARCHIVE="5")
     assert settings.policy("s") == Policy(shard_bytes=3, shard_age=2, min_free=1)
     assert settings.metrics == ("::1", 1)
-    assert caplog.messages == ["'TFSTREAM_MINFREE' is no setting, and is ignored. Did you mean TFSTREAM_MIN_FREE?"]
+    assert caplog.messages == ["'TFSTREAM_ARCHIVE' is no setting, and is ignored. Did you mean TFSTREAM_ARCHIVE_URL?"]
+    with pytest.raises(ConfigError, match=r"'TFSTREAM_MINFREE' is no setting. Did you mean TFSTREAM_MIN_FREE\?"):
+        read(text, TFSTREAM_MINFREE="5")
     with pytest.raises(ConfigError, match=r"^TFSTREAM_MIN_FREE: min_free: 'lots' is not a size"):
         read(text, TFSTREAM_MIN_FREE="lots")
     with pytest.raises(ConfigError, match=r"^--shard-bytes: shard.max_bytes: must be more than 0"):

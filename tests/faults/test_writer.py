@@ -1,5 +1,6 @@
 """What the writer of a stream survives, case by case. The protocol runs here with no socket."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -19,6 +20,7 @@ from tfstream import Field, Producer, RefusedError, StorageError, limits
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.store import lock, retention, sequencer
+from tfstream.store.disk import Disk
 from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder
 from tfstream.store.log import Log
 from tfstream.store.logs import Logs
@@ -315,3 +317,18 @@ def test_a_stream_that_gets_no_thread_is_refused_and_tried_again(bench, monkeypa
         patch.setattr(threading.Thread, "start", refuse)
         running.producer()
     running.send(running.producer(), 1)
+
+
+@pytest.mark.parametrize(("code", "raises"), [(errno.ENOTSUP, False), (errno.EIO, True)])
+def test_a_full_sync_is_asked_for_where_there_is_one_and_its_failure_counts(tmp_path, monkeypatch, code, raises):
+    asked = []
+
+    def fail(fd, command):
+        asked.append(command)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", fail)
+    with pytest.raises(OSError) if raises else contextlib.nullcontext():
+        Disk().replace(tmp_path / "file", [b"data"])
+    assert asked == [51] and (tmp_path / "file").exists() != raises

@@ -55,7 +55,9 @@ def load(path: Path | None, flags: Mapping[str, Any], environ: Mapping[str, str]
         if variable.startswith(_PREFIX) and value:
             if name in places:
                 _put(tree, origins, places[name], value, variable)
-            elif near := difflib.get_close_matches(name, places, 1, 0.75):
+            elif near := difflib.get_close_matches(name, places, 1, 0.87):
+                raise ConfigError(f"{variable!r} is no setting. Did you mean {_PREFIX + near[0].upper()}?")
+            elif near := difflib.get_close_matches(name, places, 1, 0.75):  # it may be meant for another program
                 log.warning("%r is no setting, and is ignored. Did you mean %s?", variable, _PREFIX + near[0].upper())
     for flag, value in flags.items():
         if value is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Sequence
@@ -40,6 +42,13 @@ class Disk:
         os.ftruncate(fd, size)
 
     def sync(self, fd: int) -> None:
+        if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:  # macOS: fsync leaves the drive's cache
+            try:
+                fcntl.fcntl(fd, full_sync)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                    raise
         _sync_data(fd)
 
     def sync_folder(self, path: Path) -> None:

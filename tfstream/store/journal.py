@@ -58,6 +58,17 @@ class Journal:
         self.stand_in: Callable[[Journal, memoryview], bytes | None] = lambda journal, rest: None
         """Gives the payload that belongs in a bad last record, if there is a copy of it."""
 
+    @property
+    def earliest(self) -> int:
+        """No commit in this journal is earlier."""
+        setbacks = self.header.setbacks
+        return setbacks[-1].after if setbacks and setbacks[-1].offset == self.map.first else self.header.time
+
+    @property
+    def latest(self) -> int:
+        """The next commit in this journal must not be earlier."""
+        return self.ended if self.map.end > self.map.first else self.earliest
+
     def feed(self, data: bytes | memoryview, until: int | None = None) -> Iterator[pb.Commit]:
         """Applies and yields the commits in `data`, which begins at `size`.
 
@@ -141,7 +152,11 @@ class Journal:
             time=self.ended,
             finished=self.header.finished,
             terms=self.terms.table,
+            setbacks=self.header.setbacks,
         )
+        if self.map.end == self.map.first:
+            header.boot = self.header.boot
+            header.uptime = self.header.uptime
         self.producers.carry(header)
         return header
 
@@ -149,6 +164,16 @@ class Journal:
 def opening(schema: Schema, header: pb.Header) -> bytes:
     """The bytes with which a journal begins."""
     return framing.frame(document.dumps(schema).encode()) + framing.frame(header.SerializeToString())
+
+
+def read_header(name: str, read: Callable[[int, int], bytes], size: int) -> pb.Header:
+    """The header alone, of a journal of `size` bytes. `read` takes a position and a length."""
+    position = (framing.length_in(read(0, framing.HEAD.size)) or size) + framing.OVERHEAD
+    length = framing.length_in(read(min(position, size), framing.HEAD.size)) or 0
+    payload = framing.payload_at(memoryview(read(min(position, size), min(length, size) + framing.OVERHEAD)), 0)
+    if payload is None:
+        raise CorruptionError(f"{name}, byte 0: its header is damaged")
+    return _parse(pb.Header(), payload, name)
 
 
 def runs_of(sizes: Sequence[int], repeats: Sequence[int]) -> pb.Runs:

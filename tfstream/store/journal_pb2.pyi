@@ -42,26 +42,32 @@ class Entry(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., terms: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ["finished", "first", "forgotten_before", "forgotten_forwarders_before", "identity", "producers", "terms", "time", "version"]
+    __slots__ = ["boot", "finished", "first", "forgotten_before", "forgotten_forwarders_before", "identity", "producers", "setbacks", "terms", "time", "uptime", "version"]
+    BOOT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_BEFORE_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FORWARDERS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     PRODUCERS_FIELD_NUMBER: _ClassVar[int]
+    SETBACKS_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    boot: bytes
     finished: bool
     first: int
     forgotten_before: int
     forgotten_forwarders_before: int
     identity: bytes
     producers: _containers.RepeatedCompositeFieldContainer[Producer]
+    setbacks: _containers.RepeatedCompositeFieldContainer[Setback]
     terms: bytes
     time: int
+    uptime: int
     version: int
-    def __init__(self, version: _Optional[int] = ..., identity: _Optional[bytes] = ..., first: _Optional[int] = ..., time: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., forgotten_before: _Optional[int] = ..., forgotten_forwarders_before: _Optional[int] = ..., finished: bool = ..., terms: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., identity: _Optional[bytes] = ..., first: _Optional[int] = ..., time: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., forgotten_before: _Optional[int] = ..., forgotten_forwarders_before: _Optional[int] = ..., finished: bool = ..., boot: _Optional[bytes] = ..., uptime: _Optional[int] = ..., setbacks: _Optional[_Iterable[_Union[Setback, _Mapping]]] = ..., terms: _Optional[bytes] = ...) -> None: ...
 
 class Producer(_message.Message):
     __slots__ = ["end", "forwarder", "id", "mark", "number"]
@@ -84,6 +90,16 @@ class Runs(_message.Message):
     repeats: _containers.RepeatedScalarFieldContainer[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, sizes: _Optional[_Iterable[int]] = ..., repeats: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Setback(_message.Message):
+    __slots__ = ["after", "before", "offset"]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    after: int
+    before: int
+    offset: int
+    def __init__(self, offset: _Optional[int] = ..., before: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ["ended", "fields", "first", "identity", "runs", "started"]

@@ -265,7 +265,7 @@ def _commits(made: Journal, old: JournalRemains, found: ShardRemains, data: memo
     steps = _steps(made.schema, found, data)
     edges = sorted({0, count, *(edge for edge in (*times, *ends) if edge < count)})
     for start, stop in itertools.pairwise(edges):
-        commit = pb.Commit(first=first + start, position=made.map.size, time=max(made.ended, times.get(start, 0)))
+        commit = pb.Commit(first=first + start, position=made.map.size, time=max(made.latest, times.get(start, 0)))
         commit.runs.CopyFrom(journal.runs_of(*as_runs(found.sizes[start:stop])))
         commit.term = terms.get(start, UNKNOWN)
         commit.steps = steps[start:stop].tobytes()

@@ -7,8 +7,8 @@ import logging
 import os
 from collections import deque
 
-from tfstream.errors import CorruptionError
-from tfstream.store import positions, shards
+from tfstream.store import clock, positions
+from tfstream.store.ages import Ages
 from tfstream.store.disk import Disk
 from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
 from tfstream.store.policy import Policy
@@ -47,9 +47,10 @@ class Retention:
 
     def __init__(self, folder: Folder, disk: Disk) -> None:
         self._folder, self._disk = folder, disk
-        self._sizes: deque[tuple[int, int]] = deque()
+        self._sizes: deque[tuple[int, int, int]] = deque()  # first offset, size, and the uptime when counted
         self._next = 0  # the first offset of the oldest shard that is not counted yet
         self._absent: list[str] = []
+        self._ages = Ages(folder)
         self.reclaimer = Reclaimer()
         self.stored_bytes = 0
         """The size of the complete shards, with their indexes and journals."""
@@ -75,7 +76,7 @@ class Retention:
                 for suffix in (SEALED, INDEX, JOURNAL):
                     with contextlib.suppress(FileNotFoundError):
                         size += os.stat(f"{self._folder.path}/{file_name(first, suffix)}").st_size
-                self._sizes.append((first, size))
+                self._sizes.append((first, size, clock.uptime()))
                 self.stored_bytes += size
         self._next = max(self._next, firsts[-1])
 
@@ -86,12 +87,12 @@ class Retention:
         """
         deleted = 0
         while self._sizes:
-            first, size = self._sizes[0]
+            first, size, seen = self._sizes[0]
             end = self._sizes[1][0] if len(self._sizes) > 1 else self._next
             too_large = policy.keep_bytes is not None and self.stored_bytes + open_bytes > policy.keep_bytes
             if held is not None and end > held:
                 break
-            if not (end <= released or too_large or self._too_old(policy, now_ns, first, end)):
+            if not (end <= released or too_large or self._too_old(policy, now_ns, first, end, seen)):
                 break
             delete(self._folder, first, self._disk, self.reclaimer)
             log.log(
@@ -106,17 +107,17 @@ class Retention:
             deleted += 1
         return deleted
 
-    def _too_old(self, policy: Policy, now_ns: int, first: int, end: int) -> bool:
+    def _too_old(self, policy: Policy, now_ns: int, first: int, end: int, seen: int) -> bool:
         if policy.keep_age is None:
             return False
+        max_age = int(policy.keep_age * clock.SECOND)
         try:
-            ended = shards.load_summary(self._folder, first)[0].ended
-        except CorruptionError:
-            ended = self._folder.file(first, JOURNAL).stat().st_mtime_ns
+            if self._ages.of(first, end, seen, now_ns, max_age) <= max_age:
+                return False
         except FileNotFoundError:
-            return True
-        if now_ns - ended <= policy.keep_age * 1e9:
-            return False
+            if self._folder.file(first, JOURNAL).exists():
+                raise
+            return True  # its deletion was begun
         readers = positions.committed(self._folder) if policy.wait_for else {}
         absent = [name for name in policy.wait_for if name not in readers]
         if absent and absent != self._absent:

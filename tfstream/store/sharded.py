@@ -7,7 +7,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ from tfstream.store.shardmap import ShardMap
 from tfstream.store.state import STEP, Shard, StreamState, has_steps
 from tfstream.store.steps import OpenJournal, StepCursor
 from tfstream.store.summaries import Summary
+from tfstream.store.times import TimeSearch
 from tfstream.tfrecord.framing import Records
 
 BLOCK_BYTES = 4 * MIB  # repays the decoder's fixed cost, and stays in the processor's last cache
@@ -106,13 +107,8 @@ class ShardedView(ABC):
             try:
                 with self._lock, self._errors(state.first):
                     catalog = self._catalog
-                    place = bisect.bisect_left(
-                        catalog.firsts[:-1], time_ns, key=lambda f: catalog.summary_of(f)[0].ended
-                    )
-                    with closing(self._journal(catalog.firsts[place])) as file:
-                        if file.journal.header.time < time_ns:  # the time of the last commit before this journal
-                            return _first_since(time_ns, file, state.end)
-                    return catalog.summary_of(catalog.firsts[place - 1])[1].end if place else 0
+                    search = TimeSearch(list(catalog.firsts), state.end, catalog.summary_of, self._journal)
+                    return search.offset_at(time_ns)
             except ExpiredError:
                 continue
 
@@ -201,17 +197,6 @@ class ShardedView(ABC):
     def _lost(self, shard_map: ShardMap, offset: int) -> ExpiredError:
         stop = next(high for _, high in shard_map.gaps() if high > offset)
         return ExpiredError(f"{self.name}: offsets {offset} to {stop} were lost to damage", offset, stop)
-
-
-def _first_since(time_ns: int, file: OpenJournal, end: int) -> int:
-    """The first offset that this journal committed at or after the time, or where it ends, but at most `end`."""
-    journal = file.journal
-    for commit in journal.feed(file.rest(), end):
-        if commit.time >= time_ns:
-            return commit.first
-    if journal.map.end < end and not journal.complete:
-        raise journal.damage("an entry is damaged")
-    return min(journal.map.end, end)
 
 
 def runs_of(ends: Array, places: Array, sizes: Array) -> tuple[Iterator[tuple[int, int, int]], int]:

@@ -74,6 +74,13 @@ def load_journal(folder: Folder, first: int) -> tuple[Journal, memoryview]:
     return loaded, data[loaded.size :]
 
 
+def load_header(folder: Folder, first: int) -> pb.Header:
+    path = folder.file(first, JOURNAL)
+    with open(path, "rb", buffering=0) as file:
+        fd = file.fileno()
+        return journal.read_header(str(path), lambda at, n: os.pread(fd, n, at), os.fstat(fd).st_size)
+
+
 def load_summary(folder: Folder, first: int) -> tuple[pb.Summary, ShardMap]:
     """What the journal of a complete shard says about the whole of it."""
     path = folder.file(first, JOURNAL)

@@ -18,7 +18,7 @@ import numpy as np
 from tfstream import limits
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
-from tfstream.store import journal, recovery, trailer
+from tfstream.store import clock, journal, recovery, trailer
 from tfstream.store import journal_pb2 as pb
 from tfstream.store.disk import Disk
 from tfstream.store.folder import JOURNAL, OPEN, Folder
@@ -29,6 +29,8 @@ from tfstream.store.state import STEP
 from tfstream.store.terms import new_term
 from tfstream.tfrecord import framing
 from tfstream.tfrecord.framing import Records
+
+_REMEMBERED_SETBACKS = 64
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,10 @@ class StreamWriter:
         self._journal_fd: int | None = None
         self._shard_fd: int | None = None
         self._term = new_term()
+        self._committed_at: int | None = None  # the uptime
         self._journal = recovery.recover(folder, disk)
         if self._journal is not None and self._journal.complete:
-            self._begin(self._journal.schema, self._journal.successor())
+            self._begin(self._journal.schema, self._successor())
         self._status = os.stat(self.journal.name) if self.exists else None
         for first in folder.scan()[OPEN]:
             if first < self.journal.map.first:
@@ -116,6 +119,7 @@ class StreamWriter:
         """Commits the pieces: as one group, or as one for each shard that they reach."""
         if len(self.journal.producers) >= 3 * limits.REMEMBERED_PRODUCERS:
             self.rotate()  # only a new header forgets producers
+        self._note_setback()
         group: list[Piece] = []
         used = self.journal.map.size
         for piece in pieces:
@@ -139,7 +143,7 @@ class StreamWriter:
                 self._disk.sync(self._shard_fd)
             summary = old.summary()
             self._write_entry(summary, summary.SerializeToString())
-            self._begin(old.schema, old.successor())
+            self._begin(old.schema, self._successor())
             if old.map.size:
                 self._completed(old.map.first)
 
@@ -149,6 +153,27 @@ class StreamWriter:
         for fd in descriptors:
             if fd is not None:
                 self._disk.close(fd)
+
+    def _successor(self) -> pb.Header:
+        """The header that follows a complete shard."""
+        header = self.journal.successor()
+        header.boot = clock.BOOT
+        header.uptime = self._committed_at or clock.uptime()
+        return header
+
+    def _note_setback(self) -> None:
+        """Begins a shard if the clock has gone back. For a small step, or an unset clock, times stand still."""
+        now = self._clock()
+        if not clock.EARLIEST <= now < self.journal.latest - clock.SECOND:
+            return
+        self.check_place()
+        self.rotate()
+        header = self.journal.successor()
+        earlier = [each for each in self.journal.header.setbacks if each.offset < header.first]
+        del header.setbacks[:]
+        header.setbacks.extend(earlier[1 - _REMEMBERED_SETBACKS :])
+        header.setbacks.add(offset=header.first, before=header.time, after=now)
+        self._begin(self.journal.schema, header)
 
     def _commit(self, group: Sequence[Piece]) -> None:
         if not group:
@@ -169,13 +194,14 @@ class StreamWriter:
                 disk.truncate(self._shard_fd, current.map.size)
             raise
         self._write_entry(entry, payload)
+        self._committed_at = clock.uptime()
 
     def _describe(self, group: Sequence[Piece]) -> pb.Commit:
         current = self.journal
         commit = pb.Commit(
             first=current.map.end,
             position=current.map.size,
-            time=max(self._clock(), current.ended),
+            time=max(self._clock(), current.latest),
             runs=journal.runs_of(*as_runs(np.concatenate([piece.records.sizes for piece in group]))),
             steps=b"".join([piece.steps for piece in group]),
             term=self._term,
