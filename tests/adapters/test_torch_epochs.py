@@ -12,7 +12,7 @@ import pytest
 
 import tfstream
 from tests.adapters.torch_process import apart
-from tests.support import tfstream_command
+from tests.support import tfstream_command, wait_until
 
 LOADERS = [(0, False), (2, False), (2, True)]
 
@@ -90,6 +90,7 @@ def test_a_state_at_either_end_of_a_pass(tmp_path, kind):
         first.append(batch["t"].tolist())
         last = loader.state_dict()
     after, second = loader.state_dict(), steps(loader)
+    assert first != second
     for state, expected in (before, [first, second]), (last, [[], second]), (after, [second]):
         resumed.load_state_dict(json.loads(json.dumps(state)))
         assert [steps(resumed) for _ in expected] == expected
@@ -175,6 +176,25 @@ def test_wrappers_have_epochs_and_resume(tmp_path, kind, workers, persistent):
 
 
 @apart
+def test_workers_of_a_hidden_dataset_follow_set_epoch(tmp_path):
+    from torch.utils.data import DataLoader, IterableDataset
+
+    from tests.adapters.torch_recipes import BATCH, assert_epochs, dataset_of, write
+
+    dataset = dataset_of("files", write(tmp_path))
+
+    class Hiding(IterableDataset):
+        def __iter__(self):
+            return iter(dataset)
+
+    loader, seen = DataLoader(Hiding(), BATCH, num_workers=2, persistent_workers=True), []
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        seen += steps(loader)
+    assert_epochs([seen], 2)
+
+
+@apart
 def test_spawned_persistent_workers_follow_epochs_and_loaded_states(tmp_path):
     from torch.utils.data import DataLoader
 
@@ -236,6 +256,55 @@ def test_states_that_cannot_be_resumed_exactly_are_refused(tmp_path):
     next(iter(DataLoader(stream.dataset, None, num_workers=2, in_order=False)))
     with pytest.raises(tfstream.RefusedError, match="in_order=True"):
         stream.dataset.state_dict()
+
+
+@apart
+def test_the_state_of_many_sources_is_exact_or_refused(tmp_path):
+    from torch.utils.data import DataLoader
+
+    from tfstream.adapters.torch import StreamDataset
+
+    for name, start in ("a", 0), ("b", 40):
+        with tfstream.Producer(tmp_path / name, "s") as producer:
+            producer.send_batch({"t": np.arange(start, start + 40)})
+
+    def resumed(workers, follow):
+        loader, again = (
+            DataLoader(
+                StreamDataset([tmp_path / "a", tmp_path / "b"], "s", batch_size=4, follow=follow, timeout=60),
+                None,
+                num_workers=workers,
+            )
+            for _ in range(2)
+        )
+        head = steps(itertools.islice(loader, 13))
+        again.dataset.load_state_dict(loader.dataset.state_dict())
+        return sorted(t for step in head + steps(itertools.islice(again, 7)) for t in step)
+
+    assert resumed(2, False) == resumed(0, True) == list(range(80))
+    with pytest.raises(tfstream.RefusedError, match="many sources"):
+        resumed(2, True)
+
+
+@apart
+def test_all_workers_keep_the_start_that_their_loop_began_with(tmp_path):
+    """Once a stream is finished, a position holds only in its own epoch. Here that happens as the workers start."""
+    from torch.utils.data import DataLoader
+
+    from tests.adapters.torch_recipes import dataset_of, write
+
+    def finish_before_the_second_reads(worker):
+        if worker == 1:
+            wait_until((tmp_path / "begun").exists)
+            assert tfstream_command("finish", tmp_path / "root", "s").returncode == 0
+
+    live = functools.partial(dataset_of, "stream", write(tmp_path), follow=True, shuffle=None)
+    dataset = live(start=list(itertools.islice(live(), 10))[-1].position)
+    dataset.set_epoch(1)
+    batches = iter(DataLoader(dataset, None, num_workers=2, worker_init_fn=finish_before_the_second_reads))
+    head = steps(itertools.islice(batches, 1))
+    (tmp_path / "begun").touch()
+    assert [t for step in head + steps(batches) for t in step] == list(range(40, 80))
 
 
 @apart

@@ -1,6 +1,5 @@
 """Properties of one pass over files, for any files, ranks, workers and point of resuming."""
 
-import dataclasses
 import itertools
 
 import numpy as np
@@ -51,7 +50,7 @@ def test_a_pass_has_each_record_is_balanced_and_resumes_anywhere(tmp_path, seed)
     )
 
     def read(rank, worker, done=0):
-        epoch = FileEpoch(splits, dataclasses.replace(progress, done=[done] * workers))
+        epoch = FileEpoch(splits, progress._replace(done=[done] * workers))
         samples = epoch.samples(Described(["t"], None), rank, worker)
         return [int(sample["t"][0]) for sample in itertools.islice(samples, 300 - done)]
 

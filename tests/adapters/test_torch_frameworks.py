@@ -25,9 +25,11 @@ JOBS = {
         "accelerate_loses_nothing_to_short_batches",
         "accelerate_splits_wrappers_replays_and_maps_once",
         "a_batch_that_accelerate_rebuilt_says_so",
+        "batches_that_accelerate_cannot_send_are_refused",
         "a_loader_that_is_not_prepared_splits_by_itself",
         "ddp_gets_equally_many_batches_of_files",
         "ranks_resume_unseeded_files_from_the_state_of_rank_0",
+        "one_rank_commits_for_all_only_if_they_train",
     ],
 }
 

@@ -31,6 +31,7 @@ from tests.adapters.torch_recipes import (
     run,
 )
 from tfstream.adapters.torch import ReplayDataset, TFRecordDataset, TFRecordMapDataset
+from tfstream.adapters.torch.frameworks import Callers, DispatchCheck
 
 LOADERS = [{}, {"workers": 2}, {"workers": 2, "persistent": True}]
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "devices": 2}
@@ -139,8 +140,9 @@ def lightning_validates_on_all_samples_after_its_sanity_check(folder):
 def accelerate_gives_each_sample_once(folder):
     for dispatch, kind, options in itertools.product([None, False], KINDS, LOADERS):
         loader = accelerator(dispatch_batches=dispatch).prepare(loader_of(kind, folder, **options))
-        assert kind != "stream" or len(loader) == COUNT // BATCH // 2
+        promised = len(loader) if kind == "stream" else 10
         assert_epochs(gathered([batch["t"].tolist() for _ in range(2) for batch in loader]), 2)
+        assert promised == COUNT // BATCH // 2
 
 
 def accelerate_resumes_exactly(folder):
@@ -219,6 +221,20 @@ def a_batch_that_accelerate_rebuilt_says_so(folder):
     assert batch["offsets"].tolist() == batch["t"].tolist()
 
 
+def batches_that_accelerate_cannot_send_are_refused(folder):
+    """Only rank 0 reads, so only it raises. The launcher would then end the others."""
+    named = dataset_of("files", folder, transform=lambda sample: {**sample, "name": "text"})
+    loader = accelerator().prepare(DataLoader(named, BATCH))
+    if dist.get_rank() == 0:
+        with pytest.raises(tfstream.RefusedError, match=r"only tensors.*dispatch_batches=False"):
+            next(iter(loader))
+    dispatch = DispatchCheck(Callers(prepared=loader))
+    for rows in 4, 4, 4, 3:
+        dispatch.check({"t": torch.zeros(rows)})
+    with pytest.raises(tfstream.RefusedError, match=r"short batch.*dispatch_batches=False"):
+        dispatch.check({"t": torch.zeros(4)})
+
+
 def a_loader_that_is_not_prepared_splits_by_itself(folder):
     prepared = accelerator().prepare(loader_of("files", folder))
     for _ in itertools.islice(prepared, 1):
@@ -256,6 +272,18 @@ def ranks_resume_unseeded_files_from_the_state_of_rank_0(folder):
         steps += [batch["t"].tolist() for batch in second]
         assert len(set(gathered(len(steps)))) == 1
         assert set(samples(steps)) == set(range(51)) and len(samples(steps)) <= 52
+
+
+def one_rank_commits_for_all_only_if_they_train(folder):
+    for name, trains, done in ("training", True, 3 * 2 * BATCH), ("inference", False, 0):
+        dataset = dataset_of("stream", folder, name=name)
+        with torch.set_grad_enabled(trains):
+            batches = list(itertools.islice(DataLoader(dataset, None), 3))
+        if dist.get_rank() == 0:
+            dataset.commit(batches[-1].position)
+        dist.barrier()
+        rest = dataset_of("stream", folder, name=name, start="committed")
+        assert len(samples([batch["t"].tolist() for batch in rest])) == COUNT - done
 
 
 def main(folder, names):

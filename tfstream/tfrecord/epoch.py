@@ -10,8 +10,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,8 +26,7 @@ Read = Callable[[int, Share, int], Iterable[Any]]
 """The items of a split, for a share, in a cycle."""
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """All that decides the order of a pass, and how far it has come. It is the same on all ranks."""
 
     files: int  # a checksum of the files' names and the splits' weights

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tfstream.adapters.torch.frameworks import Callers, callers, datasets_in
@@ -156,7 +157,12 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         theirs = found.ranks_for(self, setting.plain)
         rank, world_size = theirs or self._ranks.now()
         return dataclasses.replace(
-            setting, rank=rank, world_size=world_size, accelerate=theirs is not None, dispatched=found.slices
+            setting,
+            rank=rank,
+            world_size=world_size,
+            trains=torch.is_grad_enabled(),
+            accelerate=theirs is not None,
+            dispatched=found.slices,
         )
 
     def _receive(self, loop: Loop, place: Place) -> None:
@@ -167,9 +173,10 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         elif loop.batches and loop.setting.workers > 1:
             loop.exact = False
         loop.add(place)
-        self._loop = loop
-        if place.epoch == self._epoch:  # `set_epoch` came after `iter`, and named this very pass
-            self._just_chosen = False
+        if self._loop is not loop:
+            self._loop = loop
+            if place.epoch == self._epoch:  # `set_epoch` came after `iter`, and named this very pass
+                self._just_chosen = False
 
     def _current_epoch(self) -> int:
         if self._epoch is None:

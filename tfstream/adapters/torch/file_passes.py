@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import zlib
@@ -155,7 +154,7 @@ class FilePasses(EpochDataset[Any]):
         if setting.accelerate:  # whose `gather` needs batches of one size
             return "samples"
         # A rank with one batch more would wait for ever for the others' gradients.
-        return "batches" if setting.steps and in_process_group() and torch.is_grad_enabled() else "none"
+        return "batches" if setting.steps and setting.trains and in_process_group() else "none"
 
     def _seeds(self, epoch: int, setting: Setting) -> tuple[int, int, int]:
         """The seed of the files' order, that of the samples', and the epoch that goes into both."""
@@ -173,9 +172,7 @@ class FilePasses(EpochDataset[Any]):
         return self._resumed.progress if self._resumed is not None and self._resumed.epoch == epoch else None
 
     def _following_progress(self, progress: Progress) -> Progress:
-        return dataclasses.replace(
-            progress, shuffle_epoch=progress.shuffle_epoch + 1, done=[0] * len(progress.done), next_share=0
-        )
+        return progress._replace(shuffle_epoch=progress.shuffle_epoch + 1, done=[0] * len(progress.done), next_share=0)
 
     def _read(self, cursor: Cursor) -> Iterator[Any]:
         progress: Progress = cursor.start.progress
@@ -196,10 +193,10 @@ class FilePasses(EpochDataset[Any]):
         done = list(progress.done)
         # The last batch of another rank may have more samples than this one's.
         done[share] = cursor.mark + (-cursor.mark % progress.batch_size if cursor.ended else 0)
-        return dataclasses.replace(progress, done=done, next_share=(share + 1) % len(done))
+        return progress._replace(done=done, next_share=(share + 1) % len(done))
 
     def _merge_progress(self, before: Progress, worker: Progress) -> Progress:
-        return dataclasses.replace(worker, done=list(map(max, before.done, worker.done)))
+        return worker._replace(done=list(map(max, before.done, worker.done)))
 
     def _is_over(self, place: Place, setting: Setting) -> bool:
         progress: Progress = place.progress
@@ -210,7 +207,7 @@ class FilePasses(EpochDataset[Any]):
         self._resumed = place
 
     def _dump_progress(self, progress: Progress) -> Any:
-        return {**vars(progress), "runs": list(progress.runs), "done": list(progress.done)}
+        return {**progress._asdict(), "runs": list(progress.runs), "done": list(progress.done)}
 
     def _parse_progress(self, saved: Any) -> Progress:
         return Progress(**saved)

@@ -36,6 +36,7 @@ class Setting:
     in_order: bool = True
     steps: bool = False  # whether each item of a loader is known to be one step: it batches, or Lightning trains on it
     plain: bool = True  # whether nothing lies between that loader and the dataset's own `__iter__`
+    trains: bool = False  # whether gradients were enabled when the loop began
     accelerate: bool = False
     dispatched: bool = False  # whether rank 0 reads for several ranks
 

@@ -17,7 +17,7 @@ from tfstream.adapters.ranges import Range
 from tfstream.adapters.torch.epochs import EpochDataset
 from tfstream.adapters.torch.frameworks import Callers, callers
 from tfstream.adapters.torch.loops import Cursor, Place, Setting
-from tfstream.adapters.torch.processes import Ranks, Shared, agreed, end_with_trainer, worker_of
+from tfstream.adapters.torch.processes import Ranks, Shared, agreed, end_with_trainer, in_process_group, worker_of
 from tfstream.adapters.torch.tensors import TensorBatch
 from tfstream.attributes import StrictAttributes
 from tfstream.client.reader import Start
@@ -38,6 +38,8 @@ class StreamDataset(EpochDataset[TensorBatch]):
     `rank` and `world_size` come from `torch.distributed` (from `group`, if one is given) unless they are given.
     Rank 0 then fixes the range for all, so every rank must make the dataset, after `init_process_group`.
     """
+
+    _setting: Setting | None = None  # of the last loop
 
     def __init__(
         self,
@@ -67,9 +69,16 @@ class StreamDataset(EpochDataset[TensorBatch]):
         alone, own = own, own.changed(rank=rank, world_size=world_size)
         self._range = own.changed(**agreed(lambda for_all: (alone if for_all else own).bounds(), self._agreed, group))
 
-    def commit(self, position: Mapping[str, Any]) -> None:
-        """Stores a batch's position under `name`, for `start="committed"`. It is enough that one rank does."""
-        self._range.commit(position)
+    def commit(self, position: Mapping[str, Any], *, all_ranks: bool | None = None) -> None:
+        """Stores a batch's position under `name`, for `start="committed"`.
+
+        With `all_ranks` it counts for every rank. That is the default for the ranks of a process group that train,
+        since each step makes them wait for one another. Other ranks each commit for themselves.
+        """
+        setting = self._setting or self._with_ranks(Setting(), Callers())
+        if all_ranks is None:
+            all_ranks = setting.trains and in_process_group()
+        self._from(self._range.arguments["start"], setting).commit(position, all_ranks=all_ranks)
 
     def __len__(self) -> int:
         """This rank's batches in the running loop, or else in the next. Lightning is told those of a whole pass."""
@@ -120,7 +129,8 @@ class StreamDataset(EpochDataset[TensorBatch]):
             self._resume_at(place)
 
     def _start_progress(self, epoch: int, setting: Setting) -> Any:
-        return self._pending_progress(epoch)
+        self._setting = setting
+        return self._from(self._pending_progress(epoch), setting).start_of(epoch)
 
     def _pending_progress(self, epoch: int) -> Any:
         return self._range.arguments["start"]
@@ -151,8 +161,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
     def _resume_at(self, place: Place) -> None:
         if place.progress is not None:
             resumed = self._range.changed(start=place.progress)
-            resumed.epoch()  # refuses a position of another stream or seed
-            self._range = resumed
+            self._range = resumed.changed(began=resumed.bounds()["began"])  # refuses another stream or seed
 
     def _dump_progress(self, progress: Any) -> Any:
         # A time that no sample has reached yet is still the dataset's own `start`, which `torch.load` would refuse.
