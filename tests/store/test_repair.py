@@ -391,3 +391,12 @@ def test_what_root_repairs_finishes_or_commits_stays_its_owners(tmp_path):
     lone.chmod(0o600)
     assert CliRunner().invoke(main, ["repair", "--yes", str(lone)]).exit_code == 0
     assert (lone.stat().st_uid, lone.stat().st_mode & 0o777) == (1234, 0o600)
+
+
+def test_a_name_with_terminal_escapes_is_printed_escaped(tmp_path):
+    path = tmp_path / "a\x1b]0;title\x07.tfrecord"
+    tfrecord.write(path, {"n": np.arange(3)})
+    said = [CliRunner().invoke(main, ["verify", str(tmp_path)]).output]
+    flip(path, 20)
+    said += [CliRunner().invoke(main, [command, str(tmp_path)]).output for command in ("verify", "repair")]
+    assert all("a\\x1b]0;title\\x07" in text and "\x1b" not in text for text in said)

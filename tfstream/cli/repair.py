@@ -57,7 +57,7 @@ def command(places: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) ->
             ]
             steps += [step for path in files for step in _file_steps(path, bar.update)]
         for step in () if as_json else steps:
-            click.echo(click.format_filename("\n".join([*map(str, step.problems), f"  plan: {step.action}"])))
+            click.echo("\n".join(map(printable, [*step.problems, f"  plan: {step.action}"])))
         asks = steps and not (yes or dry_run or as_json) and sys.stdin.isatty()
         agreed = not dry_run and (yes or bool(asks and click.confirm("Carry out this plan?")))
         for step in steps if agreed else ():
@@ -81,7 +81,7 @@ def _stream_steps(path: str, locks: contextlib.ExitStack, progress: verify.Progr
         return
     repair = locks.enter_context(contextlib.closing(Repair(folder)))
     if interrupted:
-        click.echo(f"{click.format_filename(path)}: completing a repair that was interrupted", err=True)
+        click.echo(f"{printable(path)}: completing a repair that was interrupted", err=True)
     for plan in repair.plan():
         action = f"rebuild the index of shard {plan.first}"
         if plan.rewrite:

@@ -15,6 +15,7 @@ from typing import Any
 import click
 from tqdm import tqdm
 
+from tfstream.cli.subjects import printable
 from tfstream.errors import Error
 from tfstream.store import verify
 from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, parse_file_name
@@ -65,7 +66,7 @@ def command(places: tuple[str, ...], as_json: bool) -> None:
         for report, text in _results(streams, shards, files, bar.update):
             reports.append(report)
             if not as_json:
-                tqdm.write(click.format_filename(text), sys.stdout)
+                tqdm.write(text, sys.stdout)
     if as_json:
         click.echo(json.dumps([{"ok": not r.problems, **dataclasses.asdict(r)} for r in reports], indent=2))
     elif not reports:
@@ -91,7 +92,8 @@ def _results(
             try:
                 yield from ((report, _describe(report)) for report in check(path))
             except (Error, OSError) as error:  # a newer format or a missing permission is nothing to repair
-                yield verify.Report(path, 0, [verify.Problem(path, str(error))], []), f"{path}: NOT CHECKED: {error}"
+                report = verify.Report(path, 0, [verify.Problem(path, str(error))], [])
+                yield report, printable(f"{path}: NOT CHECKED: {error}")
 
 
 def _describe(report: verify.Report) -> str:
@@ -99,6 +101,7 @@ def _describe(report: verify.Report) -> str:
     gaps = f"; {lost} offsets were given up in an earlier repair" if lost else ""
     gaps += "".join(f"; recovery has kept the records of a torn entry in {path}" for path in report.cut)
     if not report.problems:
-        return f"{report.path}: ok, {report.records} records{gaps}"
+        return printable(f"{report.path}: ok, {report.records} records{gaps}")
     lines = [f"{report.path}: DAMAGED{gaps}", *(f"  {problem}" for problem in report.problems)]
-    return "\n".join([*lines, f"  To see what can be saved: tfstream repair {shlex.quote(report.path)}"])
+    lines.append(f"  To see what can be saved: tfstream repair {shlex.quote(report.path)}")
+    return "\n".join(map(printable, lines))
