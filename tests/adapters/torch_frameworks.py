@@ -100,6 +100,15 @@ def lightning_resumes_at_the_edges_of_an_epoch(folder):
         trainer.fit(module(second), loader(), ckpt_path=saved)
         assert first.seen + second.seen == whole, kind
 
+        for stop in 7, 10:
+            first, second = Recorder(), Recorder()
+            trainer = lightning.Trainer(max_steps=stop, logger=False, enable_checkpointing=False, **QUIET)
+            trainer.fit(module(first), loader())
+            trainer.save_checkpoint(saved)
+            trainer = lightning.Trainer(max_steps=25, logger=False, enable_checkpointing=False, **QUIET)
+            trainer.fit(module(second), loader(), ckpt_path=saved)
+            assert first.seen + second.seen == whole[:25], (kind, stop)
+
 
 def lightning_reads_whole_passes_after_a_start_position(folder):
     position = list(dataset_of("stream", folder))[6].position

@@ -139,19 +139,30 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         setting = self._with_ranks(setting, found)
         self._check_ranks(setting, found)
         epoch = self._next_epoch()
-        if (theirs := found.training_epoch) is not None:
-            # Lightning's count also moves on when it cuts an epoch short, and all its checkpoints have it.
-            if self._just_chosen or self._lead is None:
-                self._lead = epoch - theirs if self._just_chosen else max(epoch - theirs, 0)
-            epoch = max(epoch, theirs + self._lead)
-            if self._loop is not None and self._loop.under_lightning and self._loop.latest.epoch < epoch:
-                self._cut_short(self._reached()[0])
+        if found.training_epoch is not None:
+            epoch = self._epoch_under_lightning(epoch, found.training_epoch)
         plan = Plan(setting, Place(epoch, self._start_progress(epoch, setting)))
         self._epoch = epoch
         self._just_chosen = False
+        self._loop = Loop(plan, found, self._loaded is not None and self._loaded[1])
         self._loaded = None
-        self._loop = Loop(plan, found)
         return self._loop, plan
+
+    def _epoch_under_lightning(self, own: int, theirs: int) -> int:
+        """Lightning's count also moves on when it cuts an epoch short, and all its checkpoints have it."""
+        last = self._loop if self._loop is not None and self._loop.under_lightning else None
+        keeps_own = self._just_chosen or (self._loaded is not None and not self._loaded[1])
+        if last is not None and last.miscounted_by_lightning() and not self._just_chosen:
+            self._resume_at(last.latest)
+            keeps_own = True
+        if keeps_own:
+            self._lead = own - theirs
+        elif self._lead is None:
+            self._lead = max(own - theirs, 0)
+        epoch = max(own, theirs + self._lead)
+        if last is not None and last.latest.epoch < epoch:
+            self._cut_short(self._reached()[0])
+        return epoch
 
     def _with_ranks(self, setting: Setting, found: Callers) -> Setting:
         theirs = found.ranks_for(self, setting.plain)

@@ -111,8 +111,9 @@ class Channel:
 class Loop:
     """The trainer's record of a loop: the place after each of the last batches that came out of the loader."""
 
-    def __init__(self, plan: Plan, found: Callers) -> None:
+    def __init__(self, plan: Plan, found: Callers, after_finished_state: bool) -> None:
         self.setting = plan.setting
+        self._after_finished_state = after_finished_state
         self.under_lightning = found.training_epoch is not None
         self.lookahead = 0  # batches that a framework takes before it gives the step the one before them
         self.batches = 0
@@ -143,7 +144,16 @@ class Loop:
     def ended_by_lightning(self) -> bool:
         """Whether Lightning has given its epoch's last step. It stops there, and does not ask for another batch."""
         trainer = None if self._trainer is None else self._trainer()
-        return trainer is not None and trainer.is_last_batch and self.batches > self.lookahead
+        if trainer is None or self.miscounted_by_lightning():
+            return False
+        return bool(trainer.is_last_batch) and self.batches > self.lookahead
+
+    def miscounted_by_lightning(self) -> bool:
+        """With `max_steps`, it resumes an epoch's end with that epoch's count of batches, and so stops after one."""
+        trainer = None if self._trainer is None else self._trainer()
+        if trainer is None or not self._after_finished_state or self.stopped or self.lookahead:
+            return False
+        return self.batches == 1 and trainer.num_training_batches > 1
 
     def given(self, before_lookahead: bool = False) -> tuple[Place, bool]:
         """The place after what the training step has been given, and whether that is known to be all."""
