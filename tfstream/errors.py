@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tfstream.text import printable
+
 __all__ = [
     "CorruptionError",
     "Error",
@@ -14,7 +16,10 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of all tfstream errors."""
+    """The base of all tfstream errors. Its message is one line that is safe to print, whatever names it quotes."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class SchemaError(Error):

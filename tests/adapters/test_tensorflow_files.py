@@ -1,7 +1,10 @@
 """The parser, the dataset over files, and stock tf.data as the judge of a daemon's shards."""
 
+import io
+
 import numpy as np
 import pytest
+from PIL import Image
 
 import tfstream
 from tests.adapters import zoo
@@ -133,3 +136,18 @@ def test_a_live_folder_gives_what_was_committed_when_the_dataset_was_made(adapte
     daemon.stop()
     assert not shard.exists()
     assert numbers(datasets[0]) == list(range(150))
+
+
+def test_other_peoples_palette_masks_give_their_classes(adapter, tmp_path):
+    files = []
+    for top, palette in ((255, [0, 0, 0, 128, 0, 0, 0, 128, 0, *[9] * 759]), (2, [7] * 3 + [80] * 6), (9, None)):
+        image, file = Image.fromarray(np.array([[0, 1], [2, top]], np.uint8)), io.BytesIO()
+        if palette:
+            image.putpalette(palette)
+        image.save(file, "png")
+        files.append({"mask": file.getvalue()})
+    tfrecord.write(tmp_path / "masks.tfrecord", files)
+    schema = {"mask": Field("uint8", (2, 2), encoding="png")}
+    found = next(iter(adapter.file_dataset(tmp_path / "masks.tfrecord", schema, batch_size=3)))["mask"]
+    assert found.numpy().reshape(3, 4).tolist() == [[0, 1, 2, 255], [7, 80, 80, 80], [0, 1, 2, 9]]
+    assert_files(adapter, tmp_path / "masks.tfrecord", schema)

@@ -281,3 +281,8 @@ def test_a_bad_setting_exits_2(path):
     result = CliRunner().invoke(main, ["serve", "--config", str(path)])
     assert result.exit_code == 2
     assert result.output == f"Error: cannot read the configuration file {path}: No such file or directory\n"
+
+
+@pytest.mark.parametrize("url", ["abfs://container@account.dfs.core.windows.net/prefix", "sftp://user@host/prefix"])
+def test_an_archive_may_name_an_account_before_its_host(read, url):
+    assert read(f"archive: {{url: '{url}'}}").archive.url == url

@@ -9,6 +9,7 @@ import click
 
 from tfstream import __version__
 from tfstream.errors import Error
+from tfstream.text import printable
 
 __all__ = ["main"]
 
@@ -46,7 +47,10 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (Error, OSError) as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable(error)) from None
+        except click.ClickException as error:
+            error.message = printable(error.message)  # it may quote an argument that a shell's glob has filled in
+            raise
 
 
 @click.group("tfstream", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

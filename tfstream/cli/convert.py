@@ -9,7 +9,6 @@ import click
 from click.core import ParameterSource
 
 from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, unique, writing
-from tfstream.cli.subjects import printable
 from tfstream.datasets.converting import Conversion, ToDataset, ToFile, ToStream
 from tfstream.datasets.inputs import open_input
 from tfstream.datasets.inputs.choice import Choice
@@ -99,7 +98,7 @@ def command(inputs: tuple[str, ...], output: str, stream: str | None, as_json: b
     if stream is None and is_address(output):
         raise click.UsageError("the output is a daemon's address, so name the stream with --stream")
     if stream is None and output.lower().endswith((".npy", ".npz", ".h5", ".hdf5")):
-        raise click.UsageError(f"the last argument is the output, which cannot be {printable(output)}. Add one")
+        raise click.UsageError(f"the last argument is the output, which cannot be {output}. Add one")
     kind = "stream" if stream is not None else "file" if _FILE.search(output) else "dataset"
     context = click.get_current_context()
     for name in sorted({name for names in _OPTIONS.values() for name in names} - set(_OPTIONS[kind])):

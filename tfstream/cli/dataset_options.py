@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import click
 
-from tfstream.cli.subjects import printable
 from tfstream.daemon.units import parse_size
-from tfstream.errors import BadArgument, Error
+from tfstream.errors import BadArgument
+from tfstream.text import printable
 from tfstream.tfrecord import paths
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Par
         try:
             return None if value is None else parse(value)
         except (ValueError, OSError) as error:
-            raise click.BadParameter(printable(error)) from None
+            raise click.BadParameter(str(error)) from None
 
     return callback
 
@@ -102,9 +102,7 @@ def writing() -> Iterator[None]:
     try:
         yield
     except BadArgument as error:
-        raise click.UsageError(printable(error)) from None
-    except Error as error:
-        raise click.ClickException(printable(error)) from None  # it may hold the names of files and fields
+        raise click.UsageError(str(error)) from None
     finally:
         signal.signal(signal.SIGTERM, before)
 

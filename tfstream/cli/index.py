@@ -10,6 +10,7 @@ import click
 from tqdm import tqdm
 
 from tfstream.errors import Error
+from tfstream.text import printable
 from tfstream.tfrecord import paths, tfds
 from tfstream.tfrecord.index import write_index
 from tfstream.tfrecord.storage import OpenShard
@@ -29,7 +30,7 @@ def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None
     files = paths.files_of(found.folder if found else source for found, source in zip(datasets, sources, strict=True))
     for path in files:
         if isinstance(path, OpenShard):
-            click.echo(f"{click.format_filename(path)} is open, and gets its index when it is sealed", err=True)
+            click.echo(f"{printable(path)} is open, and gets its index when it is sealed", err=True)
     files = [path for path in files if not isinstance(path, OpenShard)]
     if output is not None and len(files) != 1:
         raise click.UsageError(f"--output takes the index of one file, but there are {len(files)}")
@@ -46,7 +47,7 @@ def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None
         else:
             results.append({"path": path, "index": index, "records": count})
             if not as_json:
-                tqdm.write(f"{click.format_filename(index)}: {count} record{'' if count == 1 else 's'}")
+                tqdm.write(f"{printable(index)}: {count} record{'' if count == 1 else 's'}")
     if as_json:
         click.echo(json.dumps(results, indent=2))
     if any("error" in result for result in results):

@@ -11,14 +11,15 @@ from typing import Any
 
 import click
 
-from tfstream.cli.subjects import Files, OneStream, Streams, identify, printable
+from tfstream.cli.subjects import Files, OneStream, Streams, identify
 from tfstream.client.feeds import Feeds
-from tfstream.client.sources import list_streams
+from tfstream.client.sources import PATIENCE, list_streams
 from tfstream.datasets import summary as summaries
 from tfstream.datasets import survey
 from tfstream.datasets.page import page
 from tfstream.datasets.summary import Summary, size_text
 from tfstream.schema.field import Field
+from tfstream.text import printable
 
 _LISTED = 12  # shards or files; --json has all of them
 _MESSAGES = {
@@ -40,19 +41,19 @@ def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_j
     files. For files that have no schema, one is suggested. The last lines parse the data with stock TensorFlow.
     """
     if html is not None and not html.lower().endswith((".html", ".htm")) and os.path.lexists(html):
-        raise click.UsageError(f"--html would overwrite {printable(html)}. Give it a name such as page.html")
+        raise click.UsageError(f"--html would overwrite {html}. Give it a name such as page.html")
     if html is not None and not Path(html).expanduser().parent.is_dir():
-        raise click.UsageError(f"--html: the folder of {printable(html)} does not exist")
+        raise click.UsageError(f"--html: the folder of {html} does not exist")
     subject = identify(arguments)
     if isinstance(subject, Streams):
         names = list_streams(subject.source, keys=keys)
         if len(names) != 1:
             known = f"Name one of its streams: {', '.join(names):.1000}" if names else "It has no streams yet"
-            raise click.UsageError(f"{printable(subject.source)} is a source. {printable(known)}")
+            raise click.UsageError(f"{subject.source} is a source. {known}")
         subject = OneStream(subject.source, names[0])
     with contextlib.ExitStack() as stack:
         if isinstance(subject, OneStream):
-            feeds = Feeds(subject.source, subject.name, None, keys)
+            feeds = Feeds(subject.source, subject.name, None, keys, PATIENCE)
             stack.callback(feeds.close)
             summary = summaries.of_stream(feeds)
         elif isinstance(subject, Files):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from tfstream.text import printable
 from tfstream.wire.keys import VARIABLE, Keys, read_public, write_keys
 
 
@@ -35,7 +36,7 @@ def command(name: str, daemon: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"secret_file": str(secret_path), "public_file": str(public_path), "public_key": public}))
         return
-    click.echo(f"Wrote {secret_path} (secret) and {public_path}.\n")
+    click.echo(f"Wrote {printable(secret_path)} (secret) and {printable(public_path)}.\n")
     if daemon is None:
         click.echo(f"Add to the daemon's configuration:\n\nauth:\n  keys: {json.dumps(str(secret_path))}\n")
         click.echo(f"Then, for each client: tfstream keygen NAME --daemon {public}")
@@ -43,4 +44,4 @@ def command(name: str, daemon: str | None, as_json: bool) -> None:
         click.echo("Add to the daemon's configuration, with the streams that this client may use, and reload it:\n")
         click.echo(f"auth:\n  clients:\n    {json.dumps(secret_path.stem)}:\n      key: {public}")
         click.echo('      write: ["*"]\n      read: ["*"]\n')
-        click.echo(f"Give the client {secret_path.name} as keys=, or in {VARIABLE}.")
+        click.echo(f"Give the client {printable(secret_path.name)} as keys=, or in {VARIABLE}.")

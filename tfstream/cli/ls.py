@@ -18,6 +18,7 @@ from tfstream.errors import CorruptionError, SchemaError, StorageError
 from tfstream.store.ranked import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
+from tfstream.text import printable
 
 DEFAULT_READER = "tcp://127.0.0.1:7451"
 _TIMEOUT = 3.0
@@ -102,7 +103,7 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
 
 def _table(rows: list[dict[str, Any]], source: str, watch: bool) -> str:
     if not rows:
-        return f"{source} has no streams yet"
+        return f"{printable(source)} has no streams yet"
     lines = [["STREAM", "SAMPLES", "FIRST", "END", "SHARDS", "SIZE", "SAMPLES/S", "LAST WRITE", "READERS"]]
     for row in rows:
         if "error" not in row:
@@ -117,7 +118,7 @@ def _table(rows: list[dict[str, Any]], source: str, watch: bool) -> str:
     table = [
         "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:-1], widths[1:-1]), line[-1]]) for line in lines
     ]
-    return "\n".join(table + [f"{row['stream']}: {row['error']}" for row in rows if "error" in row])
+    return "\n".join(map(printable, table + [f"{row['stream']}: {row['error']}" for row in rows if "error" in row]))
 
 
 def _ago(moment: float | None) -> str:

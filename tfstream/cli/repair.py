@@ -14,13 +14,13 @@ from pathlib import Path
 
 import click
 
-from tfstream.cli.subjects import printable
 from tfstream.cli.verify import subjects
 from tfstream.errors import CorruptionError
 from tfstream.store import repair_file, verify
 from tfstream.store.folder import Folder
 from tfstream.store.remains import Borrowed
 from tfstream.store.repair import Repair
+from tfstream.text import printable
 
 
 @dataclass(frozen=True)

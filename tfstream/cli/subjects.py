@@ -64,11 +64,6 @@ def stream_in(place: str) -> OneStream | None:
     return OneStream(str(folder.parent), folder.name) if _is_stream(folder.parent, folder.name) else None
 
 
-def printable(text: object) -> str:
-    """`text` with the characters that a terminal would act on, line ends too, written as escapes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-
-
 def _at_url(url: str) -> Subject:
     objects = Objects(url)
     source, _, name = objects.url.rpartition("/")

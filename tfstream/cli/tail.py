@@ -20,6 +20,7 @@ from tfstream.client.reader import Reader
 from tfstream.client.sources import PATIENCE, list_streams, open_source
 from tfstream.errors import Error, RefusedError, SchemaError
 from tfstream.schema import tree
+from tfstream.text import printable
 from tfstream.tfrecord import tfds, untyped
 
 _SHOWN_VALUES = 8
@@ -63,7 +64,7 @@ def command(
                 click.echo(json.dumps({"offset": number, "sample": _plain(sample)}))
             else:
                 shown = (f"{tree.key_of(path)}={_brief(value)}" for path, value in _leaves(sample))
-                click.echo(subjects.printable("  ".join([f"{number}:", *shown])))
+                click.echo(printable("  ".join([f"{number}:", *shown])))
 
 
 def _of_stream(

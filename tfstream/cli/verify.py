@@ -15,10 +15,10 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from tfstream.cli.subjects import printable
 from tfstream.errors import Error
 from tfstream.store import verify
 from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, parse_file_name
+from tfstream.text import printable
 from tfstream.tfrecord import paths
 from tfstream.wire.sockets import is_address
 

@@ -8,7 +8,6 @@ last mark. The term stands for the whole history up to that record: see `store/t
 
 from __future__ import annotations
 
-import logging
 import struct
 import time
 from collections.abc import Callable
@@ -25,13 +24,14 @@ from tfstream.schema.schema import Schema
 from tfstream.store.folder import check_name
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
+from tfstream.text import logger
 from tfstream.tfrecord.codec import Decoder
 from tfstream.tfrecord.framing import FOOT, BadRecord, Records
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.outbox import Outbox
 from tfstream.wire.sockets import Connection
 
-log = logging.getLogger("tfstream")
+log = logger()
 
 _BUFFER_BYTES = 32 * limits.MIB
 _SAVE_SECONDS = 1.0

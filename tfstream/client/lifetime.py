@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import sys
 import threading
 from collections.abc import Callable
 
 from tfstream.errors import Error
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream")
+log = logger()
 
 _open: dict[object, tuple[Callable[[], None], Callable[[], None]]] = {}
 _registered: set[int] = set()

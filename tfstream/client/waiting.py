@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 
 from tfstream.errors import Timeout
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream")
+log = logger()
 
 FIRST_NOTICE = 3.0
 LONGEST_SILENCE = 300.0

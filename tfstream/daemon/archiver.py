@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import logging
 import os
 import threading
 import time
@@ -26,8 +25,9 @@ from tfstream.store.archive_view import ArchiveView
 from tfstream.store.log import Log
 from tfstream.store.state import StreamState
 from tfstream.store.upload import Upload
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream.archive")
+log = logger("tfstream.archive")
 
 _STREAMS_AT_ONCE = 4
 _RETRY_SECONDS = 2.0  # within one call; after that it counts as an error

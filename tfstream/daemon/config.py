@@ -7,7 +7,6 @@ YAML gives the file its structure only. Every value stays text until its setting
 from __future__ import annotations
 
 import difflib
-import logging
 import os
 import re
 import typing
@@ -22,6 +21,7 @@ from tfstream.daemon.settings import FileText, Misfit, Section, Settings
 from tfstream.daemon.units import parse_duration, parse_size
 from tfstream.errors import Error
 from tfstream.limits import MIB
+from tfstream.text import logger
 
 __all__ = ["ConfigError", "Settings", "load", "parse_duration", "parse_size"]
 
@@ -33,7 +33,7 @@ _DEPTH = 16
 _PREFIX = "TFSTREAM_"
 _FLAGS = {"shard_bytes": "shard_max_bytes"}
 
-log = logging.getLogger("tfstream.config")
+log = logger("tfstream.config")
 
 
 class ConfigError(Error):

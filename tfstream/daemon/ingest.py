@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable
 
@@ -12,10 +11,11 @@ from tfstream.daemon.pace import Pace
 from tfstream.errors import StorageError
 from tfstream.store.log import Log
 from tfstream.store.logs import Logs
+from tfstream.text import logger
 from tfstream.wire.intake import Intake
 from tfstream.wire.sockets import Listener
 
-log = logging.getLogger("tfstream.ingest")
+log = logger("tfstream.ingest")
 
 _ROUND_MESSAGES = 512
 _ROUND_BYTES = 2 * limits.MIB

@@ -11,6 +11,8 @@ from datetime import datetime, timezone
 from time import monotonic
 from typing import TextIO
 
+from tfstream.text import printable
+
 __all__ = ["configure"]
 
 BURST = 50  # lines from one place in the code; after those, one for each PERIOD
@@ -60,11 +62,7 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
             return priority + json.dumps(event | {key: value for key, value in extras.items() if value})
         message += f" ({skipped} lines like this were skipped)" if skipped else ""
         message += f": {trace}" if trace else ""
-        return (priority or f"{time} {level:<7} ") + _printable(message)
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+        return (priority or f"{time} {level:<7} ") + printable(message)
 
 
 def _is_journal(stream: TextIO) -> bool:

@@ -5,7 +5,6 @@ The daemon keeps nothing for a reader between requests, so a slow or dead one co
 
 from __future__ import annotations
 
-import logging
 import queue
 import threading
 import time
@@ -28,12 +27,13 @@ from tfstream.store.log import Log
 from tfstream.store.logs import Logs
 from tfstream.store.state import StreamState
 from tfstream.store.view import StreamView
+from tfstream.text import logger
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.messages import Refused
 from tfstream.wire.sockets import Listener
 
-log = logging.getLogger("tfstream.reads")
+log = logger("tfstream.reads")
 
 _WORKERS = 4
 _ARCHIVE_WORKERS = 8  # apart from the others, so that a slow store holds up no reader of the root

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import resource
 import signal
@@ -29,10 +28,11 @@ from tfstream.store.folder import root_lock, stream_names
 from tfstream.store.lock import Lock
 from tfstream.store.log import Log
 from tfstream.store.logs import Logs
+from tfstream.text import logger
 from tfstream.wire import sockets
 from tfstream.wire.sockets import Listener
 
-log = logging.getLogger("tfstream.daemon")
+log = logger("tfstream.daemon")
 
 _DRAIN_SECONDS = 0.5
 _STOP_SECONDS = 4.0

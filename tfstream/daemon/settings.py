@@ -23,6 +23,7 @@ from pydantic import (
 
 from tfstream.daemon.units import format_duration, format_size, parse_duration, parse_size
 from tfstream.errors import RefusedError
+from tfstream.objects.store import checked_url
 from tfstream.store.folder import check_name
 from tfstream.store.policy import Policy
 from tfstream.wire.keys import Keys, read_keys, read_public
@@ -148,6 +149,16 @@ def _url(value: object) -> str | None:
     return text
 
 
+def _store_url(value: object) -> str | None:
+    """As `_url`, but a user or an account may come before the host, as in abfs://container@account."""
+    if value is None or "@" not in _text(value) or "?" in _text(value):
+        return _url(value)
+    text = _text(value).strip()
+    _url(text.replace("@", ""))
+    checked_url(text)  # refuses a password
+    return text
+
+
 def _list(value: object) -> list[str]:
     """A list, or one value with commas in it."""
     if isinstance(value, list):
@@ -232,7 +243,7 @@ class Stream(Section):
 
 
 class Archive(Section):
-    url: _Url = None
+    url: Annotated[str | None, BeforeValidator(_store_url)] = None
     endpoint: _Url = None
     region: Annotated[str | None, _Optional] = None
     access_key_id: Annotated[SecretStr | None, _Optional] = None

@@ -12,6 +12,7 @@ import numpy as np
 from tfstream.client import episodes
 from tfstream.client.arguments import integer
 from tfstream.client.feeds import Feeds
+from tfstream.client.reader import waits_of
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Rows
@@ -30,7 +31,7 @@ class Excerpt:
     """The offsets from `start` up to `stop`. Those lost to damage are passed over; those deleted are an error."""
 
     def __init__(self, source: PathLike, stream: str, start: Bound, stop: Bound, keys: PathLike | None) -> None:
-        self._feeds = Feeds(source, stream, None, keys)
+        self._feeds = Feeds(source, stream, None, keys, *waits_of(None, follow=False))
         self.close, self.feed = self._feeds.close, self._feeds.all[0]
         if isinstance(view := self.feed.source, StreamView):
             # Each record is read once, and mapped pages would stay in the process until the export ends.

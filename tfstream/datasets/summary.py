@@ -15,6 +15,7 @@ from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
 from tfstream.store.folder import SEALED
+from tfstream.store.ranked import named_readers
 from tfstream.tfrecord import features, scan, tfds, untyped
 from tfstream.tfrecord.example_pb2 import SequenceExample
 from tfstream.tfrecord.index import read_index
@@ -61,7 +62,7 @@ def of_stream(feeds: Feeds) -> Summary:
         "lost": lost,
         "bytes": sum(shard.size for shard in shards),
         "finished": state.finished,
-        "readers": {name: offset for name, (offset, _) in sorted(feed.source.committed().items())},
+        "readers": {name: offset for name, (offset, _) in sorted(named_readers(feed.source.committed()).items())},
         "shards": [
             {
                 "path": str(shard.path),

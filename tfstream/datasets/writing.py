@@ -17,6 +17,7 @@ from tfstream.datasets.supply import Shards, Supply, Transform
 from tfstream.errors import BadArgument, RefusedError
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
+from tfstream.text import printable
 from tfstream.tfrecord.framing import Records
 from tfstream.tfrecord.paths import Declared, PathLike
 
@@ -101,7 +102,7 @@ def fill(split: Split, blocks: Iterable[Records], seed: int | None, number: int 
 
 
 def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm[Any]:
-    return tqdm(total=total, desc=name, unit=" samples", disable=None if progress is None else not progress)
+    return tqdm(total=total, desc=printable(name), unit=" samples", disable=None if progress is None else not progress)
 
 
 def counted(blocks: Iterable[Records], bar: tqdm[Any]) -> Iterator[Records]:

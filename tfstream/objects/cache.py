@@ -14,7 +14,6 @@ import errno
 import fcntl
 import functools
 import hashlib
-import logging
 import math
 import os
 import re
@@ -26,8 +25,9 @@ from pathlib import Path
 
 from tfstream.errors import RefusedError
 from tfstream.limits import GIB, KIB, MIB
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream")
+log = logger()
 
 CHUNK_BYTES = 4 * MIB
 DEFAULT_GIB = 10

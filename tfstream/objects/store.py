@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import random
@@ -17,8 +16,9 @@ from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
 from tfstream.limits import MIB
 from tfstream.objects.backend import Access, Backend, Content, Entry, Page, Unreachable
 from tfstream.objects.mounted import Mounted
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream")
+log = logger()
 
 T = TypeVar("T")
 

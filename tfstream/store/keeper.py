@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections import deque
@@ -14,8 +13,9 @@ from tfstream.store.disk import Disk
 from tfstream.store.folder import JOURNAL, OPEN, SEALED, Folder
 from tfstream.store.policy import Policy
 from tfstream.store.retention import Retention
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream.store")
+log = logger("tfstream.store")
 
 _PERIOD = 1.0
 

@@ -8,7 +8,6 @@ disk is dropped and the stream is recovered. Producers still hold those samples,
 from __future__ import annotations
 
 import errno
-import logging
 import threading
 import time
 from collections import deque
@@ -30,8 +29,9 @@ from tfstream.store.producers import ProducerKey, behind
 from tfstream.store.sequencer import Encoded, Seat, Sequencer
 from tfstream.store.state import StreamState
 from tfstream.store.writer import StreamWriter
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream.store")
+log = logger("tfstream.store")
 
 _Job = Encoded | Schema | Literal["finish", "rotate", "look", "abandon"]
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)

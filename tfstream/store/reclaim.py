@@ -10,14 +10,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
-import logging
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-log = logging.getLogger("tfstream.store")
+from tfstream.text import logger
+
+log = logger("tfstream.store")
 
 PERIOD = 0.25
 """Seconds between two looks at deleted files, and the time that readers get to let go when the disk is short."""

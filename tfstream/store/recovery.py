@@ -23,9 +23,10 @@ from tfstream.store.folder import JOURNAL, OPEN, SEALED, TEMPORARY, Folder, pars
 from tfstream.store.journal import Journal
 from tfstream.store.shardmap import ShardMap
 from tfstream.store.trailer import Trailer
+from tfstream.text import logger
 from tfstream.tfrecord import framing
 
-log = logging.getLogger("tfstream.store")
+log = logger("tfstream.store")
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from tfstream.store.disk import Disk
 from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
 from tfstream.store.policy import Policy
 from tfstream.store.reclaim import Reclaimer
+from tfstream.text import logger
 
-log = logging.getLogger("tfstream.store")
+log = logger("tfstream.store")
 
 
 def delete(folder: Folder, first: int, disk: Disk, reclaimer: Reclaimer | None = None) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
-import logging
 import os
 from collections import deque
 from dataclasses import dataclass
@@ -24,10 +23,11 @@ from tfstream.store.folder import INDEX, JOURNAL, SEALED, Folder
 from tfstream.store.sealing import index_of
 from tfstream.store.shardmap import ShardMap
 from tfstream.store.state import StreamState
+from tfstream.text import logger
 from tfstream.tfrecord import scan
 from tfstream.tfrecord.storage import LocalFile
 
-log = logging.getLogger("tfstream.archive")
+log = logger("tfstream.archive")
 
 CLAIM = "identity"
 

@@ -1,25 +1,20 @@
 """The folder of a stream, read as files: the sealed shards, and the committed part of each shard that is not sealed.
 
-Only the store decides what is committed. It builds on this package, so it cannot be imported from here. It is a
-plug-in instead, loaded by name when a folder turns out to have an open shard.
+Only the store decides what is committed. It builds on this package, so it is imported late: when a folder turns out
+to have an open shard. This is the one import that points up the layers.
 """
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from tfstream.errors import Error, RefusedError
 from tfstream.objects.backend import is_url
 from tfstream.tfrecord.storage import OpenShard
 
-_PLUG_IN = "tfstream.store.unsealed"
 _FILE = re.compile(r"([0-9]{20})\.(journal|open|tfrecord)")
-
-Extents = Callable[[Path, int], dict[int, tuple[int, int]]]
 
 
 def first_offset(path: str) -> int | None:
@@ -63,8 +58,9 @@ def committed_part(path: str) -> str:
 
 
 def _committed(folder: str, start: int) -> dict[int, OpenShard]:
-    extents: Extents = importlib.import_module(_PLUG_IN).committed_extents
+    from tfstream.store.unsealed import committed_extents
+
     return {
         first: OpenShard(os.path.join(folder, f"{first:020d}.open"), size, records)
-        for first, (size, records) in extents(Path(os.path.realpath(folder)), start).items()
+        for first, (size, records) in committed_extents(Path(os.path.realpath(folder)), start).items()
     }

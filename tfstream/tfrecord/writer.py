@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -18,6 +17,7 @@ from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer, batch_length
 from tfstream.schema.rows import Buffer, Rows
 from tfstream.schema.schema import Schema
+from tfstream.text import logger, printable
 from tfstream.tfrecord import compression as compressions
 from tfstream.tfrecord import framing, given, paths, sequences
 from tfstream.tfrecord.encoder import Encoder
@@ -28,7 +28,7 @@ from tfstream.tfrecord.pending import PendingFile, Renames
 
 _HELD_BYTES = 64 * limits.MIB  # a larger batch is checked in one pass, and written in a second
 
-log = logging.getLogger("tfstream")
+log = logger()
 
 
 def write(
@@ -56,7 +56,7 @@ def write(
             from tqdm import tqdm
 
             total = len(data) if isinstance(data, Sized) else None
-            bar = stack.enter_context(tqdm(total=total, desc=os.path.basename(writer.path), unit=" samples"))
+            bar = stack.enter_context(tqdm(total=total, desc=printable(os.path.basename(writer.path)), unit=" samples"))
         if isinstance(data, Mapping):
             packer, flat = writer._columns(data)
             writer._adopt(packer)

@@ -7,7 +7,6 @@ where to go on.
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from tfstream.errors import Busy, Error
 from tfstream.schema import document
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
+from tfstream.text import logger
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.messages import Refused
@@ -26,7 +26,7 @@ from tfstream.wire.outbox import FIRST_WINDOW
 from tfstream.wire.served import Log, Logs, Seat, state_message
 from tfstream.wire.turns import Turns
 
-log = logging.getLogger("tfstream.ingest")
+log = logger("tfstream.ingest")
 
 CREDIT_BYTES = 48 * limits.MIB  # shared among the producers that are sending
 _LARGEST_WINDOW = 32 * limits.MIB

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from tfstream.errors import RefusedError
 from tfstream.objects.mounted import sync_folder
+from tfstream.text import logger
 
 __all__ = ["VARIABLE", "Keys", "client_keys", "read_keys", "read_public", "write_keys"]
 
@@ -18,7 +18,7 @@ VARIABLE = "TFSTREAM_KEYS"
 _KEY = re.compile(r"[0-9a-fA-F]{64}")
 _FILE_BYTES = 1 << 20
 
-log = logging.getLogger("tfstream.keys")
+log = logger("tfstream.keys")
 
 
 @dataclass(frozen=True)

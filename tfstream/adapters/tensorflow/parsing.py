@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfstream.adapters.tensorflow.palette import with_grey_palette
 from tfstream.adapters.tensorflow.tensors import dtype_of, plain, ragged, shapes_by_size
 from tfstream.errors import SchemaError
 from tfstream.schema.field import Field, default_value, is_text
@@ -165,7 +166,10 @@ class _Column:
 
     def _pixels(self, stored: Any) -> Any:
         field = self._field
-        pixels = getattr(tf.io, f"decode_{field.encoding}")(stored, **snippet.image_options(field))
+        options = snippet.image_options(field)
+        if field.encoding == "png" and field.dtype == np.uint8 and options["channels"] == 1:
+            stored = with_grey_palette(stored)
+        pixels = getattr(tf.io, f"decode_{field.encoding}")(stored, **options)
         if field.dtype == np.float32:
             pixels = tf.bitcast(pixels, tf.float32)[:, :, None]
         return pixels if len(field.shape) == 3 else pixels[:, :, 0]
