@@ -16,10 +16,13 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of all tfstream errors. Its message is one line that is safe to print, whatever names it quotes."""
+    """The base of all tfstream errors. Its message is safe to print, whatever names it quotes."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        message = Exception.__str__(self)
+        if "Traceback (most recent call last):\n" in message:  # as when a DataLoader raises its worker's error again
+            return "\n".join(map(printable, message.split("\n")))
+        return printable(message)
 
 
 class SchemaError(Error):

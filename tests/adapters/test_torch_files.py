@@ -248,3 +248,24 @@ def test_padding():
     ]:
         with pytest.raises(tfstream.SchemaError, match=message):
             pad_collate(bad, value=value)
+
+
+@apart
+def test_a_growing_shard_is_read_whole_but_not_split_among_ranks_or_resumed_at_another_length(tmp_path):
+    from tfstream.adapters.torch import TFRecordDataset
+
+    with tfstream.Producer(tmp_path, "s") as producer:
+        producer.send_batch({"t": np.arange(10)})
+        producer.flush()
+        dataset = TFRecordDataset(tmp_path / "s", shuffle_queue_size=4)
+        assert sorted(numbers(dataset)) == list(range(10))
+        with pytest.raises(tfstream.RefusedError, match="open shard"):
+            list(TFRecordDataset(tmp_path / "s", rank=0, world_size=2))
+        next(iter(dataset))
+        state = dataset.state_dict()
+        producer.send({"t": 10})
+        producer.flush()
+        longer = TFRecordDataset(tmp_path / "s", shuffle_queue_size=4)
+        longer.load_state_dict(state)
+        with pytest.raises(tfstream.RefusedError, match="other files"):
+            list(longer)

@@ -284,12 +284,15 @@ def ranks_resume_unseeded_files_from_the_state_of_rank_0(folder):
 
 
 def one_rank_commits_for_all_only_if_they_train(folder):
-    for name, trains, done in ("training", True, 3 * 2 * BATCH), ("inference", False, 0):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    for name, done in ("training", 3 * 2 * BATCH), ("inference", 0), ("independent", 0):
         dataset = dataset_of("stream", folder, name=name)
-        with torch.set_grad_enabled(trains):
-            batches = list(itertools.islice(DataLoader(dataset, None), 3))
-        if dist.get_rank() == 0:
-            dataset.commit(batches[-1].position)
+        with torch.set_grad_enabled(name != "inference"):
+            for batch in itertools.islice(DataLoader(dataset, None), 3):
+                if name == "training":
+                    model(torch.ones(1)).backward()
+                if dist.get_rank() == 0:
+                    dataset.commit(batch.position)
         dist.barrier()
         rest = dataset_of("stream", folder, name=name, start="committed")
         assert len(samples([batch["t"].tolist() for batch in rest])) == COUNT - done

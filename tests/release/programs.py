@@ -97,6 +97,28 @@ def store(folder, ingest, reader):
     os._exit(0)
 
 
+def pickle_datasets(folder):
+    from tfstream.adapters import torch as adapter
+
+    folder = Path(folder)
+    stream = adapter.StreamDataset(folder / "root", "steps", batch_size=100, stop=STORED, shuffle=1)
+    files = adapter.TFRecordDataset(folder / "file.tfrecord", schema=True, shuffle_queue_size=10, seed=1)
+    replay = adapter.ReplayDataset(folder / "root", "steps", batch_size=8, seed=1)
+    stream.set_epoch(2)
+    files.set_epoch(2)
+    pickled = pickle.dumps([stream, files, replay, adapter.TFRecordMapDataset(folder / "file.tfrecord", schema=True)])
+    (folder / "datasets.pickle").write_bytes(pickle.dumps((pickled, _first_of_each(pickled))))
+
+
+def unpickle_datasets(folder):
+    pickled, wanted = pickle.loads((Path(folder) / "datasets.pickle").read_bytes())
+    assert _first_of_each(pickled) == wanted
+
+
+def _first_of_each(pickled):
+    return [next(iter(dataset))["n"].tolist() for dataset in pickle.loads(pickled)]
+
+
 def use_daemon(folder, ingest, reader, root):
     """Writes and reads in every way, through a daemon that has already stored some samples."""
     moment = datetime.now()

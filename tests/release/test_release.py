@@ -129,6 +129,12 @@ def test_files_and_pickles(original):
     assert checked([tfstream.open(original / "unpickled", "steps").read()]) == [0, 1, 2]
 
 
+def test_pickled_torch_datasets_give_the_same_samples(release, stored):
+    release.run(programs.__file__, "pickle_datasets", stored)
+    today = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
+    subprocess.run([sys.executable, programs.__file__, "unpickle_datasets", stored], env=today, check=True)
+
+
 def test_its_clients_and_commands_work_with_todays_daemon(release, serve, tmp_path):
     daemon = serve(shard=SMALL_SHARDS)
     programs.send(daemon.ingest, "steps", 0, 100)

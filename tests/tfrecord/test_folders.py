@@ -103,9 +103,6 @@ def test_committed_samples_that_are_missing_are_an_error(live):
 
 
 def test_what_cannot_give_the_open_shard_says_so(live):
-    with pytest.raises(RefusedError, match=r"tf\.data cannot read .* `tfstream export`"):
-        paths.select("root/s").require_whole_files("tf.data")
-    paths.select("root/s/*.tfrecord").require_whole_files("tf.data")
     with pytest.raises(RefusedError, match="only be read by a local path"):
         loaded(Path("root/s").absolute().as_uri())
     result = run("index", "root/s")

@@ -49,7 +49,8 @@ class _Commands(click.Group):
         except (Error, OSError) as error:
             raise click.ClickException(printable(error)) from None
         except click.ClickException as error:
-            error.message = printable(error.message)  # it may quote an argument that a shell's glob has filled in
+            # It may quote an argument that a shell's glob has filled in.
+            error.message = printable(error.message)  # type: ignore[misc]
             raise
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfstream import limits
-from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
+from tfstream.errors import BadArgument, CorruptionError, SchemaError
 from tfstream.schema import document
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import framing, sidecars, stream_folder, tfds
@@ -30,16 +30,6 @@ class Selection:
 
     files: list[str]
     schema: Schema | None
-
-    def require_whole_files(self, reader: str) -> None:
-        """For a reader that opens files by name and reads them to their end, which an open shard does not allow."""
-        for path in self.files:
-            if isinstance(path, OpenShard) and path.records:
-                raise RefusedError(
-                    f"{reader} cannot read the {path.records} samples in {path}, the open shard of a stream. "
-                    "Read the stream itself, or freeze it with `tfstream export`. "
-                    f"For the sealed shards alone, pass {os.path.join(os.path.dirname(path), '*.tfrecord')}"
-                )
 
     def common_schema(self) -> Schema | None:
         """The schema that reads all the files, if any is known. Raises if the files disagree, or only some have one."""

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from tfstream.adapters.torch.epochs import EpochDataset
+from tfstream.adapters.torch.frameworks import Callers
 from tfstream.adapters.torch.loops import Cursor, Place, Setting
 from tfstream.adapters.torch.processes import Ranks, in_process_group
 from tfstream.adapters.torch.tensors import mapped, tensor_of
@@ -22,6 +23,7 @@ from tfstream.errors import BadArgument
 from tfstream.tfrecord.described import Form, Typed
 from tfstream.tfrecord.epoch import Balance, FileEpoch, Progress
 from tfstream.tfrecord.shares import Files
+from tfstream.tfrecord.storage import OpenShard
 
 Transform = Callable[[Any], Any] | None
 
@@ -101,8 +103,16 @@ class FilePasses(EpochDataset[Any]):
         return False
 
     def _checksum(self) -> int:
-        names = [([os.path.basename(path) for path in files.paths], weight) for files, weight in self._splits]
+        names = [(list(map(_name_of, files.paths)), weight) for files, weight in self._splits]
         return zlib.crc32(json.dumps(names).encode())
+
+    def _check_ranks(self, setting: Setting, found: Callers) -> None:
+        growing = [path for files, _ in self._splits for path in files.paths if isinstance(path, OpenShard)]
+        if growing and setting.world_size > 1:
+            raise BadArgument(
+                f"{growing[0]} is the open shard of a stream, so each rank may have found other records. Use "
+                "StreamDataset, whose ranks agree on a range, or freeze the stream with `tfstream export`"
+            )
 
     def _start_progress(self, epoch: int, setting: Setting) -> Progress:
         resumed: Progress | None = self._pending_progress(epoch)
@@ -211,6 +221,12 @@ class FilePasses(EpochDataset[Any]):
 
     def _parse_progress(self, saved: Any) -> Progress:
         return Progress(**saved)
+
+
+def _name_of(path: str) -> str:
+    """What must stay the same about a file for a pass over it to be resumed."""
+    name = os.path.basename(path)
+    return f"{name} with {path.records} records" if isinstance(path, OpenShard) else name
 
 
 def _share_of(cursor: Cursor) -> int:

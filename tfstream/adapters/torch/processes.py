@@ -25,7 +25,10 @@ _watched: set[int] = set()  # process ids, because a fork copies this set and no
 class Ranks:
     """The rank and the world size that were given, or else those of `torch.distributed`."""
 
+    _group: Any = None  # the default group; a copy in another process has no other
+
     def __init__(self, rank: int | None, world_size: int | None, group: Any = None) -> None:
+        self._group = group
         self._given = world_size is not None
         if rank is not None and world_size is None:
             raise BadArgument("rank needs a world_size. Leave out both to take them from torch.distributed")
@@ -43,9 +46,19 @@ class Ranks:
             self._pair = _found(None) or self._pair
         return self._pair
 
+    def collectives(self) -> int:
+        """How many collective calls, such as DDP's all-reduce, this rank has made with the others. 0 if unknown."""
+        if not in_process_group():
+            return 0
+        group = dist.group.WORLD if self._group is None else self._group
+        try:
+            return int(group._get_sequence_number_for_group())  # type: ignore[union-attr]
+        except (AttributeError, RuntimeError):  # PyTorch has no public count, and not every backend has this one
+            return 0
+
     def __getstate__(self) -> dict[str, Any]:
         self.now()  # a spawned worker has no process group to ask
-        return self.__dict__
+        return {**vars(self), "_group": None}
 
 
 def in_process_group() -> bool:

@@ -17,7 +17,7 @@ from tfstream.adapters.ranges import Range
 from tfstream.adapters.torch.epochs import EpochDataset
 from tfstream.adapters.torch.frameworks import Callers, callers
 from tfstream.adapters.torch.loops import Cursor, Place, Setting
-from tfstream.adapters.torch.processes import Ranks, Shared, agreed, end_with_trainer, in_process_group, worker_of
+from tfstream.adapters.torch.processes import Ranks, Shared, agreed, end_with_trainer, worker_of
 from tfstream.adapters.torch.tensors import TensorBatch
 from tfstream.attributes import StrictAttributes
 from tfstream.client.reader import Start
@@ -40,6 +40,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
     """
 
     _setting: Setting | None = None  # of the last loop
+    _collectives_before = 0  # when that loop began
 
     def __init__(
         self,
@@ -72,12 +73,12 @@ class StreamDataset(EpochDataset[TensorBatch]):
     def commit(self, position: Mapping[str, Any], *, all_ranks: bool | None = None) -> None:
         """Stores a batch's position under `name`, for `start="committed"`.
 
-        With `all_ranks` it counts for every rank. That is the default for the ranks of a process group that train,
-        since each step makes them wait for one another. Other ranks each commit for themselves.
+        With `all_ranks` it counts for every rank. That is the default for ranks that train in lockstep: gradients
+        are enabled, and the ranks have waited for one another in this loop. Others each commit for themselves.
         """
         setting = self._setting or self._with_ranks(Setting(), Callers())
         if all_ranks is None:
-            all_ranks = setting.trains and in_process_group()
+            all_ranks = setting.trains and self._ranks.collectives() > self._collectives_before
         self._from(self._range.arguments["start"], setting).commit(position, all_ranks=all_ranks)
 
     def __len__(self) -> int:
@@ -130,6 +131,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
 
     def _start_progress(self, epoch: int, setting: Setting) -> Any:
         self._setting = setting
+        self._collectives_before = self._ranks.collectives()
         return self._from(self._pending_progress(epoch), setting).start_of(epoch)
 
     def _pending_progress(self, epoch: int) -> Any:
