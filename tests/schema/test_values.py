@@ -1,7 +1,13 @@
 """A value comes back bit for bit, or is refused by name."""
 
+import copy
+import dataclasses
+import datetime
 import itertools
+import pickle
+from collections import deque, namedtuple
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,6 +161,66 @@ def test_refusals_name_the_field(field, value):
         packer.rows({"x": objects([value])})
 
 
+@pytest.mark.parametrize("bad", [(300, "a"), ("a", 300), (300, 1e39)])
+def test_of_two_wrong_values_every_path_blames_the_first(bad):
+    packer = Packer(Schema.of({"a": Field("int8"), "b": Field("float32" if bad[1] == 1e39 else "int8")}))
+    for pack in (packer.row, packer.general_row, lambda sample: packer.rows({k: [v] for k, v in sample.items()})):
+        with pytest.raises(SchemaError, match=r"^a: "):
+            pack({"b": bad[1], "a": bad[0]})
+
+
+@pytest.mark.parametrize("field", [Field("bool", 4), Field("bool", (None,)), Field("bool", 4, encoding="tensor")])
+def test_a_bool_is_true_whatever_byte_held_it(field):
+    flags = np.array([0, 2, 128, 255], np.uint8).view(bool)
+    assert through([flags], field)[0].tolist() == [False, True, True, True]
+
+
+def test_times_paths_and_deques():
+    import pandas as pd
+
+    noon = datetime.datetime(2024, 5, 1, 12, 0, 0, 7)
+    abroad = noon.replace(hour=14, tzinfo=datetime.timezone(datetime.timedelta(hours=2)))
+    assert through([noon, abroad]).tolist() == through([[noon, abroad]])[0].tolist() == [noon, noon]
+    assert through([noon], Field("datetime64[ns]"))[0] == np.datetime64(noon)
+    assert through([noon.date()]).tolist() == [noon.date()]
+    assert through([abroad - abroad.replace(hour=1)]).tolist() == [datetime.timedelta(hours=13)]
+    assert through([pd.Timestamp(5, tz="Asia/Tokyo")]).astype(np.int64).tolist() == [5]
+    assert through([Path("a/b"), Path("c")]).tolist() == ["a/b", "c"]
+    assert through([deque(["a\0", "b"])]).tolist() == [["a\0", "b"]]
+    for field, value in ((Field("datetime64[s]"), noon), (Field("timedelta64[us]"), datetime.timedelta.max)):
+        with pytest.raises(SchemaError, match=r"^x: "):
+            through([value], field)
+
+
+def test_dataclasses_structured_arrays_named_tuples_and_tables_are_dicts():
+    import pandas as pd
+
+    state = dataclasses.make_dataclass("State", ["t", "q"])
+    records = np.array([(1, 0.5)], [("t", "i8"), ("q", "f8")])
+    expected = {"t": np.array([1]), "q": np.array([0.5])}
+    packer = packer_for({"t": 1, "q": 0.5})
+    for sample in (state(1, 0.5), records[0], namedtuple("Step", "t q")(1, 0.5)):
+        assert packer_for(sample).schema == packer.schema
+        assert bits(stored(packer, packer.layout.collect([packer.row(sample)]))) == bits(expected)
+    for batch in (state([1], [0.5]), records, pd.DataFrame(records, index=[9])):
+        assert bits(stored(packer, packer.rows(batch))) == bits(expected)
+    for group in (state(1, 0.5), records[0]):
+        packer = packer_for({"arm": group})
+        assert bits(stored(packer, packer.layout.collect([packer.row({"arm": group})]))) == bits({"arm": expected})
+    table = pd.DataFrame({"name": ["a", "b"], "points": [np.ones(1), np.ones(2)], "fixed": [np.ones(3)] * 2}, [7, 3])
+    packer = Packer(infer(table, Schema.of(None), batched=True), limit=1000)
+    back = stored(packer, packer.rows(table))
+    assert (back["name"].tolist(), list(map(len, back["points"])), back["fixed"].shape) == (["a", "b"], [1, 2], (2, 3))
+
+
+def test_a_field_refuses_assignments_and_still_pickles():
+    field = Field("int8", 2, default=1, labels=["cat", "dog"])
+    for name in ("default", "defualt"):
+        with pytest.raises(AttributeError, match="cannot be set"):
+            setattr(field, name, 0)
+    assert pickle.loads(pickle.dumps(field)) == copy.deepcopy(field) == field
+
+
 def test_labels():
     assert through(["dog", 0, -1], Field("int8", labels=["cat", "dog"])).tolist() == [1, 0, -1]
 
@@ -202,6 +268,7 @@ def test_torch_tensors():
     assert bits(through([torch.tensor(3), torch.tensor(4)])) == bits(np.array([3, 4]))
     column = through([torch.tensor([1.5], dtype=torch.bfloat16)], Field(torch.bfloat16, 1))
     assert (column.dtype.name, column.tolist()) == ("bfloat16", [[1.5]])
+    assert through([torch.tensor([1.5]).to(torch.float8_e5m2)]).tolist() == [[1.5]]
     with pytest.raises(SchemaError, match="x: cannot make an array"):
         through([torch.ones(2, device="meta")])
 

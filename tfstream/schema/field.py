@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
+from tfstream.attributes import StrictAttributes
 from tfstream.errors import SchemaError
 from tfstream.schema import dtypes
 from tfstream.schema.arrays import BYTES_LIKE, as_array, objects
@@ -30,7 +32,7 @@ class Misfit(SchemaError):
         self.cure = cure
 
 
-class Field:
+class Field(StrictAttributes):
     """The dtype, shape and encoding of one leaf of a sample.
 
     Args:
@@ -46,6 +48,14 @@ class Field:
 
     __slots__ = ("_classes", "default", "doc", "dtype", "encoding", "labels", "shape", "shape_from")
 
+    dtype: dtypes.DType
+    shape: Shape
+    encoding: str | None
+    default: Any
+    doc: str
+    labels: tuple[str, ...] | None
+    shape_from: tuple[str, ...]
+
     def __init__(
         self,
         dtype: Any,
@@ -57,19 +67,25 @@ class Field:
         labels: Sequence[str] | None = None,
         shape_from: str | Sequence[str] | None = None,
     ) -> None:
-        self.dtype = dtypes.resolve(dtype)
-        self.shape = _shape(shape)
-        self.encoding = encoding
-        self.doc = doc
-        self.labels = None if labels is None else _labels(labels, self.dtype)
+        put = functools.partial(object.__setattr__, self)  # later assignments are refused
+        put("dtype", dtypes.resolve(dtype))
+        put("shape", _shape(shape))
+        put("encoding", encoding)
+        put("doc", doc)
+        put("labels", None if labels is None else _labels(labels, self.dtype))
         self._classes = {name: index for index, name in enumerate(self.labels or ())}
         if not isinstance(doc, str):
             raise SchemaError(f"doc must be a str, got {type(doc).__name__}")
         if encoding is not None and encoding not in ENCODINGS:
             raise SchemaError(f"unknown encoding {encoding!r:.80}. Choose from {', '.join(ENCODINGS)}")
         _check_encoding(self)
-        self.shape_from = () if shape_from is None else _shape_from(self, shape_from)
-        self.default: Any = ... if default is ... else _default(self, default)
+        put("shape_from", () if shape_from is None else _shape_from(self, shape_from))
+        put("default", ... if default is ... else _default(self, default))
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        """Pickle and `copy` would assign the attributes. The first dict holds those of a subclass."""
+        for name, value in {**(state[0] or {}), **state[1]}.items():
+            object.__setattr__(self, name, value)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Field):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from numbers import Number
 from typing import Any
 
@@ -55,7 +56,8 @@ def _field(value: Any) -> Field:
 
 
 def _column_field(column: Any) -> Field:
-    listed = isinstance(column, list) or (isinstance(column, np.ndarray) and column.dtype == object and column.ndim)
+    of_objects = getattr(column, "dtype", None) is np.dtype(object) and column.ndim  # an array, or a pandas Series
+    listed = isinstance(column, (list, deque)) or of_objects
     if listed and any(isinstance(item, list) or np.ndim(item) for item in column):
         fields = [_field(item) for item in column]
         shapes = {field.shape for field in fields}

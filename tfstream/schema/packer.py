@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema import encodings, images
-from tfstream.schema.arrays import as_array
+from tfstream.schema.arrays import BYTES_LIKE, as_array, element_count, text_bytes
 from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import opaque
 from tfstream.schema.field import IMAGES, Field, default_value, fit, is_text
@@ -23,21 +24,33 @@ from tfstream.schema.shortcut import shortcut
 Parts = tuple[bytes, bytes]
 """One field's part of a head, and of a tail."""
 
+_LONGEST_VALUE = (1 << 31) - 1
+
 
 class Packer:
-    """Makes the rows of one schema. `row(sample)` gives one row, `rows(batch)` many."""
+    """Makes the rows of one schema. `row(sample)` gives one row, `rows(batch)` many.
 
-    def __init__(self, schema: Schema) -> None:
+    A sample whose values show that its row would be over `limit` bytes is refused before any of them is copied.
+    """
+
+    def __init__(self, schema: Schema, limit: int | None = None) -> None:
         schema.check_writable()
         self.schema = schema
         self.layout = RowLayout(schema)
         self._last_slots = {slot.key: slot for slot in self.layout.slots}
         self._defaults: dict[str, Parts] = {}
-        self.row: Callable[[Any], bytes] = shortcut(self.layout, self._value, self.general_row)
+        self._limit = limit
+        self._share = _LONGEST_VALUE  # values of varying size that all stay within this cannot pass the limit together
+        if limit is not None:
+            if self.layout.head_size > limit:
+                raise too_large(self.layout.head_size, limit)
+            self._share = (limit - self.layout.head_size) // max(1, len(self.layout.tail))
+        self.row: Callable[[Any], bytes] = shortcut(self.layout, self._small_value, self.general_row, self._share)
 
     def general_row(self, sample: Any) -> bytes:
         """What `row` gives, with no shortcut for the usual types."""
         flat = self.schema.flatten(sample)
+        self._check_size(flat)
         parts = [self._value(key, flat[key]) if key in flat else self.default(key) for key in self.schema.fields]
         return b"".join([head for head, _ in parts] + [tail for _, tail in parts])
 
@@ -47,6 +60,7 @@ class Packer:
     def flat_rows(self, flat: dict[str, Any]) -> Rows:
         """`rows` for the result of `Schema.flatten`."""
         count = batch_length(flat)
+        usual = self._usual_columns(flat) if count and self.layout.tail else {}
         heads = np.empty((count, self.layout.head_size), np.uint8)
         tails: list[list[bytes]] = []
         start = 0
@@ -54,13 +68,12 @@ class Packer:
             place = heads[:, start : slot.offset + slot.size]
             start = slot.offset + slot.size
             if key in flat and slot.count is not None:
-                copy_column(place, self._fit(key, flat[key], count))
+                copy_column(place, self._fit_column(key, flat[key], count))
                 continue
-            parts = (
-                _packed_column(key, self.schema.fields[key], flat[key], self._value)
-                if key in flat
-                else [self.default(key)]
-            )
+            if key not in flat:
+                parts = [self.default(key)]
+            else:
+                parts = _usual_parts(flat[key]) if usual[key] else [self._value(key, item) for item in flat[key]]
             place[:] = np.frombuffer(b"".join([head for head, _ in parts]), np.uint8).reshape(len(parts), -1)
             if slot.count is None:
                 tails.append([tail for _, tail in parts] * (count // len(parts)))
@@ -80,9 +93,53 @@ class Packer:
         size = old.head_size
         return self.layout.collect([b"".join((row[:size], head, row[size:], tail)) for row in rows.singles()])
 
-    def _fit(self, key: str, value: Any, count: int | None = None) -> Array:
+    def _usual_columns(self, flat: dict[str, Any]) -> dict[str, bool]:
+        """For each column of varying size, whether its values are small and need no conversion. Checks the sizes."""
+        keys = [slot.key for slot in self.layout.tail if slot.key in flat]
+        usual = {key: _is_usual(self.schema.fields[key], flat[key], self._share) for key in keys}
+        if self._limit is not None and not all(usual.values()):
+            for values in zip(*(flat[key] for key in keys), strict=False):
+                self._check_size(dict(zip(keys, values, strict=True)))
+        return usual
+
+    def _check_size(self, flat: dict[str, Any]) -> None:
+        if self._limit is None:
+            return
+        sizes = {slot.key: self._least_bytes(slot.key, flat[slot.key]) for slot in self.layout.tail if slot.key in flat}
+        total = self.layout.head_size + sum(sizes.values())
+        if total > self._limit:
+            raise SchemaError(f"{max(sizes, key=sizes.__getitem__)}: {too_large(total, self._limit)}")
+
+    def _least_bytes(self, key: str, value: Any) -> int:
+        """What a value of varying size adds to a row at least. A compressed one may add next to nothing."""
+        field = self.schema.fields[key]
+        if isinstance(value, BYTES_LIKE) or (is_text(field) and field.encoding not in IMAGES):
+            return text_bytes(value)
+        size = element_count(value) * field.dtype.itemsize
+        if field.encoding not in ("zlib", *IMAGES):
+            return size
+        if size > limits.INFLATED_BYTES:
+            raise SchemaError(f"{key}: {size} bytes are over the limit of {limits.INFLATED_BYTES} for one value")
+        return 0
+
+    def _small_value(self, key: str, value: Any) -> Parts:
+        """`_value` for the shortcut, which leaves a sample to `general_row` after any `SchemaError`."""
+        measured = self._limit is not None and self._last_slots[key].count is None
+        if measured and self._least_bytes(key, value) > self._share:
+            raise SchemaError(f"{key}: may make the sample too large")
+        return self._value(key, value)
+
+    def _fit_column(self, key: str, value: Any, count: int) -> Array:
+        field = self.schema.fields[key]
+        if (
+            type(value) is np.ndarray
+            and value.dtype is field.dtype
+            and value.shape[1:] == field.shape
+            and not field.labels
+        ):
+            return value
         try:
-            return fit(self.schema.fields[key], value, rounds=key not in self.schema.inferred, count=count)
+            return fit(field, value, rounds=key not in self.schema.inferred, count=count)
         except SchemaError as error:
             raise self.schema.blame(key, error) from None
 
@@ -106,7 +163,7 @@ class Packer:
             raise self.schema.blame(key, error) from None
         if self._last_slots[key].count is not None:
             return data, b""
-        if len(data) >= 1 << 31:
+        if len(data) > _LONGEST_VALUE:
             raise SchemaError(f"{key}: {len(data)} bytes are more than a record can hold")
         return shape + LENGTH.pack(len(data)), data
 
@@ -116,16 +173,24 @@ def _strings(array: Array) -> bytes:
     return b"".join([LENGTH.pack(len(item)) + item for item in items]) if array.ndim else items[0]
 
 
-def _packed_column(key: str, field: Field, column: Any, value: Callable[[str, Any], Parts]) -> list[Parts]:
-    """The parts of each value in a column of varying size. Values that need no conversion take a shortcut."""
+def too_large(size: int, limit: int) -> SchemaError:
+    return SchemaError(f"a sample of {size} bytes is over the limit of {limit}. Split it")
+
+
+def _is_usual(field: Field, column: Any, most: int) -> bool:
+    """Whether every value in a column of varying size is stored as it is, in at most `most` bytes."""
     if field.encoding is None and field.dtype.kind == "S" and not field.shape:
-        if all(type(item) is bytes and len(item) < 1 << 31 for item in column):
-            return [(LENGTH.pack(len(item)), item) for item in column]
-    elif field.shape == (None,) and not (is_text(field) or field.labels or encodings.is_packed(field)):
+        return all(type(item) is bytes and len(item) <= most for item in column)
+    if field.shape == (None,) and not (is_text(field) or field.labels or encodings.is_packed(field)):
         dtype = field.dtype
-        if all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == 1 and v.nbytes < 1 << 31 for v in column):
-            return [(LENGTH.pack(item.nbytes), item.tobytes()) for item in column]
-    return [value(key, item) for item in column]
+        return all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == 1 and v.nbytes <= most for v in column)
+    return False
+
+
+def _usual_parts(column: Any) -> list[Parts]:
+    if type(next(iter(column))) is bytes:
+        return [(LENGTH.pack(len(item)), item) for item in column]
+    return [(LENGTH.pack(item.nbytes), item.tobytes()) for item in column]
 
 
 def batch_length(flat: dict[str, Any]) -> int:

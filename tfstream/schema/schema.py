@@ -60,6 +60,8 @@ class Schema:
         if isinstance(declared, Schema):
             return declared
         fields, empty = [], []
+        if not isinstance(declared, Mapping | None):
+            raise SchemaError(f"expected a dict of fields, got {type(declared).__name__}")
         for path, leaf in tree.leaves({} if declared is None else declared):
             if isinstance(leaf, Field):
                 fields.append((path, leaf))

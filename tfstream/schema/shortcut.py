@@ -15,12 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfstream.errors import SchemaError
 from tfstream.schema import dtypes, encodings
 from tfstream.schema.field import Field
 from tfstream.schema.rows import RowLayout
 
 _COPY_LIMIT = 4096  # above this size, `join` reads an array in place
 _CODES = {np.dtype(code).name: code for code in "?bBhHiIqQd"}
+
+
+class _Unusual(Exception):
+    """The sample has another nesting than the schema's plain dicts and tuples."""
 
 
 class _Part(NamedTuple):
@@ -35,19 +40,26 @@ def shortcut(
     layout: RowLayout,
     value: Callable[[str, Any], tuple[bytes, bytes]],
     general: Callable[[Any], bytes],
+    longest: int,
 ) -> Callable[[Any], bytes]:
-    """A function with the results of `general`. `value` gives the head and tail of one field."""
-    source = _Source(layout)
-    source.names.update(value=value, general=general)
+    """A function with the results of `general`. `value` gives the head and tail of one field.
+
+    A value of varying size is copied here only if it has at most `longest` bytes.
+    """
+    source = _Source(layout, longest)
+    source.names.update(value=value, general=general, Unusual=_Unusual)
     source.visit(layout.schema.nest({key: key for key in layout.schema.fields}), "sample")
     source.finish([source.pack(key) for key in layout.schema.fields])
-    exec("def row(sample):\n    " + "\n    ".join(source.lines), source.names)
+    body = "\n        ".join(source.lines)
+    refusals = f"except {source.name((_Unusual, SchemaError, struct.error, OverflowError, KeyError))}: pass"
+    exec(f"def row(sample):\n    try:\n        {body}\n    {refusals}\n    return general(sample)", source.names)
     row: Callable[[Any], bytes] = source.names["row"]
     return row
 
 
 class _Source:
-    def __init__(self, layout: RowLayout) -> None:
+    def __init__(self, layout: RowLayout, longest: int) -> None:
+        self.longest = longest
         self.schema = layout.schema
         self.slots = {slot.key: slot for slot in layout.slots}
         self.lines: list[str] = []
@@ -65,18 +77,13 @@ class _Source:
             self.variables[node] = variable
             return
         if node is None:
-            self.lines.append("return general(sample)")
+            self.lines.append("raise Unusual")
             return
         kind = "dict" if isinstance(node, dict) else "tuple"
-        self.lines.append(
-            f"if type({variable}) is not {kind} or len({variable}) != {len(node)}: return general(sample)"
-        )
+        self.lines.append(f"if type({variable}) is not {kind} or len({variable}) != {len(node)}: raise Unusual")
         for name, child in node.items() if isinstance(node, dict) else enumerate(node):
             inner = f"v{len(self.lines)}"
-            self.lines += [
-                f"try: {inner} = {variable}[{self.name(name)}]",
-                "except KeyError: return general(sample)",
-            ]
+            self.lines.append(f"{inner} = {variable}[{self.name(name)}]")
             self.visit(child, inner)
 
     def pack(self, key: str) -> _Part:
@@ -93,10 +100,7 @@ class _Source:
             # Its own bytes, since a trip through a double changes signalling NaNs, and subnormals under flush-to-zero.
             own, narrow = f"type({v}) is {self.name(np.float32)}", self.name(struct.Struct("<f").pack)
             other = f"{narrow}({v}) if {self._is_scalar(key, field, v)} else {general}[0]"
-            self.lines += [
-                f"try: {v} = join(({v},)) if {own} else {other}",
-                "except OverflowError: return general(sample)",
-            ]
+            self.lines.append(f"{v} = join(({v},)) if {own} else {other}")
             return _Part("4s", v)
         if not field.shape and (code := _CODES.get(field.dtype.name)):
             self.lines += [
@@ -119,11 +123,7 @@ class _Source:
             pieces.append(f"{self.name(struct.Struct('<' + ''.join(codes)).pack)}({listed})" if packed else listed)
         pieces += [part.tail for part in parts if part.tail]
         whole = pieces[0] if len(pieces) == 1 and parts[0].code else f"join(({', '.join(pieces)},))"
-        self.lines += [
-            f"try: return {whole}",
-            f"except {self.name(struct.error)}: pass",
-            "return general(sample)",
-        ]
+        self.lines.append(f"return {whole}")
 
     def _is_array(self, field: Field, v: str) -> str:
         dtype = self.name(field.dtype)
@@ -145,8 +145,8 @@ class _Source:
     def _varying(self, field: Field, v: str) -> tuple[str, str] | None:
         """The test for the usual value of a field of varying size, and its bytes."""
         if field.dtype == dtypes.BYTES and not field.shape and not field.encoding:
-            return f"type({v}) is bytes and len({v}) < {1 << 31}", v
+            return f"type({v}) is bytes and len({v}) <= {self.longest}", v
         plain = field.dtype.kind not in "SU" and not field.labels and not encodings.is_packed(field)
         if plain and field.shape == (None,):
-            return f"{self._is_array(field, v)} and {v}.ndim == 1 and {v}.nbytes < {1 << 31}", f"{v}.tobytes()"
+            return f"{self._is_array(field, v)} and {v}.ndim == 1 and {v}.nbytes <= {self.longest}", f"{v}.tobytes()"
         return None

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from tfstream import limits
 from tfstream.errors import SchemaError
@@ -23,6 +27,8 @@ def is_branch(value: Any) -> bool:
 def leaves(tree: Any, stop: Container[Path] = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf with its path. An empty branch counts as a leaf, and so does whatever is at a `stop` path."""
     if not isinstance(tree, Mapping):
+        tree = _as_sample(tree)
+    if not isinstance(tree, Mapping):
         raise SchemaError(f"expected a dict of fields, got {type(tree).__name__}")
     return _walk(tree, (), stop)
 
@@ -36,10 +42,31 @@ def _walk(branch: Any, path: Path, stop: Container[Path]) -> Iterator[tuple[Path
             where = f"{key_of(path)}: " if path else ""
             raise SchemaError(f"{where}a key must be a str that is not empty, got {name!r:.80}")
         child = (*path, str.__str__(name) if named else name)
-        if is_branch(value) and value and child not in stop:
+        if child not in stop and is_branch(value := _as_group(value)) and value:
             yield from _walk(value, child, stop)
         else:
             yield child, value
+
+
+def _as_group(value: Any) -> Any:
+    """A dataclass or a structured array as a dict. Anything else stays as it is."""
+    if dataclasses.is_dataclass(type(value)) and not (is_branch(value) or hasattr(value, "__array__")):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, (np.ndarray, np.void)) and value.dtype.names:
+        return {name: value[name] for name in value.dtype.names}
+    return value
+
+
+def _as_sample(value: Any) -> Any:
+    """At the top only a dict can stand, so there a named tuple and a pandas table are known by their names too."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series)):
+        if not value.keys().is_unique:
+            raise SchemaError(f"two columns have one name: {list(value.keys())!r:.200}")
+        return dict(value.items())
+    return _as_group(value)
 
 
 class _Branch(dict[Any, Any]):
