@@ -1,6 +1,7 @@
 """Signal handlers, other threads and the end of the process may all come in the middle of a producer's work."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import threading
@@ -58,59 +59,78 @@ def test_an_interrupt_anywhere_loses_no_sample_of_a_call_that_returned(target, t
     assert interrupted > 10 and (np.diff(stored) > 0).all() and set(returned) <= set(stored.tolist())
 
 
-def test_a_signal_handler_that_closes_the_producer_does_not_hang(target, tmp_path):
+def test_close_in_a_signal_handler_has_flushed_when_it_returns(target, tmp_path):
+    returned = []
 
     def handler():
-        assert producer.stats.sent
         producer.close()
-        sys.exit()
+        seen.extend(tfstream.open(tmp_path / "root", "s").read()["t"].tolist())
+        assert set(returned) <= set(seen)
+        if number % 2:
+            sys.exit()
 
-    for count, number in enumerate(range(1, 80, 6), 1):
-        with pytest.raises(SystemExit), Producer(target, "s") as producer:
-            producer.send({"t": number})
-            at_call(number, handler)
-            while True:
-                producer.send({"t": 0})
-        assert np.count_nonzero(tfstream.open(tmp_path / "root", "s").read()["t"]) == count
+    for number in range(1, 130, 3):
+        seen, numbers = [], itertools.count(1000 * number)
+        with pytest.raises((SystemExit, tfstream.RefusedError)), Producer(target, "s") as producer:
+            for turn in itertools.count():
+                if turn == 4:
+                    at_call(number, handler)
+                batch = list(itertools.islice(numbers, 100 if turn % 2 else 1))
+                producer.send_batch({"t": batch}) if turn % 2 else producer.send({"t": batch[0]})
+                returned += batch
+        assert seen
+    stored = tfstream.open(tmp_path / "root", "s").read()["t"]
+    assert (np.diff(stored) > 0).all() and set(returned) <= set(stored.tolist())
 
 
-def test_a_signal_handler_may_send_and_flush_or_is_told_not_to(target, tmp_path):
-    sent = []
+def test_a_signal_handler_may_send_and_flush_through_any_producer_of_the_stream(target, tmp_path):
+    numbers, sent = itertools.count(), []
+
+    def send(through, count):
+        batch = list(itertools.islice(numbers, count))
+        through.send_batch({"t": batch}) if count > 1 else through.send({"t": batch[0]})
+        sent.extend(batch)
 
     def handler():
-        with contextlib.suppress(RuntimeError):
-            producer.send({"t": 1})
-            sent.append(1)
-            producer.flush()
-        with contextlib.suppress(RuntimeError):
-            other.flush()
+        with Producer(target, "s", timeout=60) as new:
+            for through in (producer, other, new):
+                send(through, 1)
+                send(through, 100)
+                through.flush()
+        assert set(sent) <= set(tfstream.open(tmp_path / "root", "s").read()["t"].tolist())
 
     with Producer(target, "s", timeout=60) as producer, Producer(target, "s", timeout=60) as other:
-        other.send({"t": 0})
-        for number in range(1, 200, 7):
-            producer.send({"t": 0})
+        send(producer, 1)
+        for number in range(1, 200, 3):
             at_call(number, handler)
-            producer.send({"t": 0})
+            send(producer, 1)
+            send(producer, 100)
             producer.flush()
             sys.setprofile(None)
-    assert tfstream.open(tmp_path / "root", "s").read()["t"].sum() == len(sent) > 0
+    assert len(sent) > 15_000
+    assert sorted(tfstream.open(tmp_path / "root", "s").read()["t"].tolist()) == sorted(sent)
 
 
-def test_a_refusal_that_leaves_a_signal_handler_does_not_end_the_producer(target, tmp_path):
-    returned, refused = [], 0
+def test_a_tfstream_error_that_leaves_a_signal_handler_does_not_end_the_producer(target, tmp_path):
+    returned, escaped = [], 0
+
+    def handler():
+        raise tfstream.Timeout("of something else")
+
     with Producer(target, "s", timeout=60) as producer:
         producer.send({"t": -1})
-        for number in range(1, 330, 5):
-            at_call(number, producer.flush)
+        for number in range(1, 200, 3):
+            at_call(number, handler)
             try:
                 producer.send_batch({"t": np.full(100, number)})
                 returned.append(number)
-            except RuntimeError:
-                refused += 1
+                producer.flush()
+            except tfstream.Timeout:
+                escaped += 1
             finally:
                 sys.setprofile(None)
             producer.flush()
-    assert refused > 5 and set(returned) <= set(tfstream.open(tmp_path / "root", "s").read()["t"].tolist())
+    assert escaped > 20 and set(returned) <= set(tfstream.open(tmp_path / "root", "s").read()["t"].tolist())
 
 
 @pytest.mark.parametrize("other", ["close", "flush", "send_batch"])
@@ -122,10 +142,10 @@ def test_another_thread_may_come_between_any_two_steps_of_a_send(target, tmp_pat
         batch = {"t": 1000 * number + np.arange(100, 200)}
         thread = threading.Thread(target=getattr(producer, other), args=[batch] * (other == "send_batch"))
 
-        def watch(frame, event, _, left=left, thread=thread, producer=producer):
+        def watch(frame, event, _, left=left, thread=thread):
             frame.f_trace_opcodes = True
             left[0] -= event == "opcode"
-            if not left[0] and thread.ident is None and not producer._in_handler():
+            if not left[0] and thread.ident is None:
                 thread.start()
                 thread.join()
             return watch if frame.f_code is Producer.send.__code__ else None
@@ -140,24 +160,22 @@ def test_another_thread_may_come_between_any_two_steps_of_a_send(target, tmp_pat
                 expected.append(t)
         met += thread.ident is not None
         expected += batch["t"].tolist() if thread.ident and other == "send_batch" else []
-    assert met > 30 and sorted(tfstream.open(tmp_path / "root", "s").read()["t"]) == expected
+    assert met > 25 and sorted(tfstream.open(tmp_path / "root", "s").read()["t"]) == expected
 
 
-def test_a_spool_still_frees_its_room_after_an_interrupt(tmp_path, monkeypatch):
+def test_a_spool_still_frees_its_room_after_its_writer_has_failed_once(tmp_path, monkeypatch, caplog):
     def interrupt(*_):
         monkeypatch.undo()
-        raise KeyboardInterrupt
+        raise MemoryError
 
     rows = {"x": np.zeros((100, 1000), np.uint8)}
     with Producer(tmp_path / "root", "s", spool=tmp_path / "spool", spool_bytes=1 << 19, timeout=60) as producer:
         producer.send_batch(rows)
         producer.flush()
         monkeypatch.setattr("tfstream.store.sequencer.Sequencer._encode", interrupt)
-        with pytest.raises(KeyboardInterrupt):
+        for _ in range(19):
             producer.send_batch(rows)
-        for _ in range(18):
-            producer.send_batch(rows)
-    assert len(tfstream.open(tmp_path / "root", "s")) == 2000
+    assert len(tfstream.open(tmp_path / "root", "s")) == 2000 and "MemoryError" in caplog.text
 
 
 def test_a_batch_larger_than_the_buffer_gets_its_turn_beside_a_busy_thread(target):

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -128,7 +129,7 @@ def test_the_last_samples_of_a_burst_arrive_with_no_flush(place):
 
 def test_a_lone_sample_leaves_in_its_own_call(place, monkeypatch):
     target, source, name = place
-    monkeypatch.setattr(Producer, "_cover", lambda self: setattr(self, "_dozing", True))
+    monkeypatch.setattr("tfstream.client.sender.Sender._cover", lambda self: setattr(self, "_dozing", True))
     with Producer(target, name) as producer:
         calls = [lambda: producer.send({"t": 0}), lambda: producer.send_batch({"t": [0]})]
         for count, call in enumerate(2 * calls, 1):
@@ -146,7 +147,7 @@ def test_the_timer_does_not_spin_beside_a_busy_sender(shared, monkeypatch):
             looks.append(None)
         return time.monotonic()
 
-    monkeypatch.setattr("tfstream.client.producer.monotonic", clock)
+    monkeypatch.setattr("tfstream.client.sender.monotonic", clock)
     began = time.monotonic()
     with Producer(shared.ingest, "busy") as producer:
         for _ in range(3):
@@ -262,6 +263,84 @@ def test_children_of_fork_send_their_own_samples_and_none_of_the_parents(shared)
     assert [batch["n"][batch["who"] == who].tolist() for who in range(5)] == [list(range(200))] * 5
 
 
+def test_children_of_fork_are_separate_producers_although_the_parent_has_sent_nothing(shared):
+    script = """
+        import multiprocessing
+        producer = tfstream.Producer(sys.argv[1], "unused")
+        for who in range(3):
+            child = multiprocessing.get_context("fork").Process(target=producer.send_batch, args=({"who": [who] * 5},))
+            child.start()
+            child.join()
+    """
+    assert run(script, shared.ingest).communicate(timeout=60) == ("", "")
+    assert stored(shared.reader, "unused")["who"].tolist() == [0] * 5 + [1] * 5 + [2] * 5
+
+
+def test_producers_that_are_dropped_unclosed_are_flushed_and_freed(place):
+    target, source, stream = place
+    script = """
+        import gc, threading, time
+        def held():
+            return threading.active_count(), len(os.listdir("/proc/self/fd"))
+        gc.disable()
+        with tfstream.Producer(*sys.argv[1:]) as producer:
+            producer.send({"n": -1})
+        descriptors = held()[1]
+        for n in range(100):
+            tfstream.Producer(*sys.argv[1:]).send_batch({"n": [n] * 100})
+        deadline = time.monotonic() + 60
+        while held()[0] > 1 or held()[1] > descriptors:
+            assert time.monotonic() < deadline, held()
+            time.sleep(0.01)
+        os._exit(0)
+    """
+    child = run(script, target, stream)
+    assert (child.communicate(timeout=120)[1], child.returncode) == ("", 0)
+    assert sorted(stored(source, stream)["n"]) == [-1, *np.arange(100).repeat(100)]
+
+
+def huge(count, dtype=np.uint8):
+    """An array that takes no memory until it is copied."""
+    return np.broadcast_to(np.zeros((), dtype), count)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "sample"),
+    [
+        ({"x": Field("uint8", (None,))}, {"x": huge(1 << 28)}),
+        ({"x": Field("float64", (None, None))}, {"x": huge((1 << 12, 1 << 13))}),
+        ({"x": Field("uint8", (None, None))}, {"x": [huge(1 << 20)] * 256}),
+        ({"x": Field("float64", (None,), encoding="zlib")}, {"x": huge(1 << 27)}),
+        ({"x": Field(bytes)}, {"x": memoryview(huge(1 << 28))}),
+        ({key: Field("uint8", (None,)) for key in "abcd"}, dict.fromkeys("abcd", huge(60 << 20))),
+        (None, {"x": huge(1 << 28)}),
+    ],
+)
+def test_a_sample_far_over_the_limit_is_refused_before_it_is_copied(tmp_path, schema, sample, batched):
+    if batched:
+        sample = {key: value[None] if type(value) is np.ndarray else [value] for key, value in sample.items()}
+    with Producer(tmp_path, "s", schema=schema) as producer:
+        tracemalloc.start()
+        try:
+            with pytest.raises(SchemaError, match="over the limit"):
+                (producer.send_batch if batched else producer.send)(sample)
+            assert tracemalloc.get_traced_memory()[1] < 32 * limits.MIB
+        finally:
+            tracemalloc.stop()
+
+
+def test_an_assignment_to_a_producer_is_refused_but_a_subclass_has_its_own_attributes(tmp_path):
+    class Counting(Producer):
+        pass
+
+    with Producer(tmp_path, "s") as producer, Counting(tmp_path, "s") as counting:
+        with pytest.raises(AttributeError, match="timeout cannot be set"):
+            producer.timeout = 5
+        counting.steps = 5
+        assert counting.steps == 5
+
+
 def test_a_second_process_cannot_write_the_same_root(tmp_path):
     with Producer(tmp_path, "s") as producer:
         producer.send({"n": 0})
@@ -290,6 +369,7 @@ def test_fifty_samples_to_a_slow_daemon_over_ipc_are_stored_once_or_counted(serv
     assert stored(daemon.reader, "patient")["n"].tolist() == list(range(51))
     hasty = run(script, daemon.ingest, "hasty", 3, daemon.process.pid)
     assert "50 samples unconfirmed" in hasty.communicate(timeout=60)[1]
+    assert hasty.returncode == 120
 
 
 def test_a_restart_loses_and_repeats_nothing(daemon):

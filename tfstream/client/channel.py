@@ -10,12 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from tfstream.client.link_local import LocalLink
-from tfstream.client.waiting import Wait
+from tfstream.client.waiting import Wait, from_signal_handler
 from tfstream.errors import BadArgument, Error
 from tfstream.schema.schema import Schema
 from tfstream.store.folder import check_name
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.paths import PathLike
+from tfstream.wire.copying import copied
 from tfstream.wire.outbox import Outbox
 from tfstream.wire.sockets import Connection, is_address
 
@@ -45,6 +46,9 @@ def link_to(target: PathLike, stream: str, keys: PathLike | None, policy: Policy
 class Channel:
     """Calls are made under `lock`, except for `until` and `greet`, which take it themselves."""
 
+    copies = False
+    """Whether ZeroMQ gets a copy of each message: in a signal handler, and for all channels once the process exits."""
+
     def __init__(
         self, link: Connection | LocalLink, outbox: Outbox, lock: AbstractContextManager[object] | None = None
     ) -> None:
@@ -59,10 +63,10 @@ class Channel:
     def pump(self) -> None:
         """Takes the replies that have come, and sends what is due. Never waits; an error is left in the outbox."""
         outbox, link, now = self.outbox, self.link, time.monotonic()
-        if outbox.error is not None:
-            return
         try:
             self.pumping = True
+            if outbox.error is not None:
+                return
             while True:
                 while (reply := link.receive()) is not None:
                     outbox.receive(reply[0], now)
@@ -77,9 +81,11 @@ class Channel:
                     return
                 self._asked = self._asked or now
                 for message in due:
-                    link.send(message)
+                    link.send(copied(message) if self.copies and isinstance(link, Connection) else message)
         except Error as error:
-            outbox.error = error
+            if from_signal_handler(error):
+                raise
+            outbox.error = error.with_traceback(None)  # its frames would keep the caller's objects alive
         finally:
             self.pumping = False
 

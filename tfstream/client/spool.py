@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import time
@@ -14,7 +15,7 @@ from tfstream.client.channel import Channel, link_to
 from tfstream.client.forward import Forwarder
 from tfstream.client.link_local import LocalLink
 from tfstream.client.waiting import Wait
-from tfstream.errors import Error, StorageError, Timeout
+from tfstream.errors import Error, RefusedError, StorageError, Timeout
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.store.state import StreamState
@@ -77,10 +78,12 @@ class Spool:
                 goal = log.state.end if log.state else 0
             if goal == 0 or (goal is not None and forwarder is not None and forwarder.delivered >= goal):
                 return
+            if self._stopping:
+                raise RefusedError(f"the producer was closed. Undelivered samples stay in the spool {self._root}")
             target = forwarder.channel.explain() if forwarder else "the target"
             wait.check(f"{self.undelivered()} samples, safe in the spool {self._root}, but unconfirmed by {target}")
             time.sleep(0.001)
-        raise self.error
+        raise copy.copy(self.error)
 
     def stop(self) -> None:
         self._stopping = True

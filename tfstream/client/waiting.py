@@ -1,9 +1,13 @@
-"""Waits that end on time, and never pass in silence."""
+"""Waits that end on time, never pass in silence, and bear with signal handlers."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
 import time
+import traceback
+from types import FrameType
 
 from tfstream.errors import Timeout
 from tfstream.text import logger
@@ -35,3 +39,36 @@ class Wait:
         if waited >= self._notice:
             self._notice = waited + min(3 * waited, LONGEST_SILENCE)
             log.warning("tfstream: waiting %.0f s so far for %s", waited, what)
+
+
+class Flag:
+    """A `threading.Event` that signal handlers and finalizers may use. That one holds a lock while Python code runs."""
+
+    def __init__(self) -> None:
+        self._gate = threading.Lock()  # held while the flag is clear
+        self._gate.acquire()
+
+    def set(self) -> None:
+        if self._gate.locked():
+            with contextlib.suppress(RuntimeError):  # another thread was faster
+                self._gate.release()
+
+    def clear(self) -> None:
+        self._gate.acquire(blocking=False)
+
+    def wait(self, seconds: float) -> None:
+        if self._gate.acquire(timeout=seconds):
+            self.set()  # for the other threads that wait
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Whether `error` has escaped from a signal handler, so that it says nothing about the code that caught it.
+
+    A handler is known by its argument: Python passes it the frame that it interrupts.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for value in frame.f_locals.values():
+            arguments = value if type(value) is tuple else (value,)  # as in `lambda *_: ...`
+            if any(type(argument) is FrameType for argument in arguments):
+                return True
+    return False

@@ -82,6 +82,16 @@ class Outbox:
         """A good size for a message."""
         return max(16 * limits.KIB, min(limits.MIB, self._window // 2))
 
+    def copy(self) -> Outbox:
+        """An outbox for a new link, with the same producer and messages. Safe while another call is under way."""
+        twin = Outbox(self.stream, self._hello.producer, forwarder=self._hello.forwarder, vet=self._vet)
+        twin._queue = deque(self._queue)
+        twin._hello.dropped = twin.dropped = self.dropped  # this outbox reports them
+        twin.bytes = sum(len(message.data) for message in twin._queue)
+        for name in ("identity", "schema", "welcome", "number", "sent", "confirmed", "seen"):
+            setattr(twin, name, getattr(self, name))
+        return twin
+
     def propose(self, schema: Schema | None) -> None:
         """Greets again, to have the stream take on `schema`, or with None to learn the stream's."""
         self._proposal = "" if schema is None else document.dumps(schema)
@@ -184,6 +194,7 @@ class Outbox:
     def _acknowledged(self, ack: pb.Ack, now: float) -> None:
         self.confirmed, self.seen = max(self.confirmed, ack.durable), max(self.seen, ack.end)
         self._hello.dropped = max(self._hello.dropped, ack.dropped)
+        self._through = max(self._through, ack.durable)  # a copy of this outbox may have sent more
         self._window, self._acked, self._turn = ack.window, now, max(self._turn, ack.turn)
         if self.ready:
             self.pause = ack.pause
