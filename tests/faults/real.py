@@ -191,4 +191,4 @@ def _expect_refusals(daemon, ready, harmed):
 
 
 def _cuts(daemon):
-    return daemon.log().count("cutting")
+    return daemon.log().count("cutting") + daemon.log().count("restoring its last entry")
