@@ -172,7 +172,7 @@ def test_n_step_returns_never_take_padding_for_steps(tmp_path):
     columns = {**steps([(1, 0, False), (1, 1, True)]), "reward": [1.0, 0.0], "is_terminal": [False, True]}
     write(tmp_path, "s", columns)
     batch = Replay(tmp_path, "s", batch_size=8, window=4, pad=True, seed=0).sample()
-    for bare in (batch.copy(), tfstream.Batch(batch)):
+    for bare in (dict(batch), tfstream.Batch(batch)):
         with pytest.raises(ValueError, match=r"mask=batch\.mask"):
             n_step_returns(bare, 0.9)
         for mask in (batch.mask, batch.mask.astype(np.float32)):

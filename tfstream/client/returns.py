@@ -100,8 +100,8 @@ def _refuse_last_rewards(reward: Array, last: Array) -> None:
 def _real_steps(mask: Any, shape: tuple[int, ...]) -> Array:
     if mask is None:
         raise BadArgument(
-            "this batch has no mask, so padding cannot be told from real steps. A copy of a batch, or a dict made "
-            "from it, loses it. Give the Replay's own batch, or add mask=batch.mask; with no padding, a mask of ones"
+            "this batch has no mask, so padding cannot be told from real steps. A dict that is made from a batch "
+            "loses it. Give the Replay's own batch, or add mask=batch.mask; with no padding, a mask of ones"
         )
     real = as_array(mask).astype(bool)
     if real.shape != shape:
