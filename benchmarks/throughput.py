@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tfstream.store.view import StreamView
+
 SYSTEMS = {
     "tfstream": "ours:Tfstream",
     "disk": "limits:Disk",
@@ -111,7 +113,9 @@ def _turn(workers: dict[str, Worker], name: str, workload: str, seconds: float, 
                     )
         for other in [other for other in _FILE_READERS if other in workers and name == "tfstream"]:
             for shard in Path(folder).rglob("*.open"):
-                shard.rename(shard.with_suffix(".tfrecord"))  # every byte of it was acknowledged
+                with contextlib.closing(StreamView(shard.parent.parent, shard.parent.name)) as view:
+                    os.truncate(shard, view.shards()[-1].size)  # to its committed records
+                shard.rename(shard.with_suffix(".tfrecord"))
             with workers[other].opened(folder, workload):
                 for cold in (True, False) if other == "tensorflow" else (False,):
                     yield (

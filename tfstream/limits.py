@@ -21,4 +21,5 @@ PRODUCERS = 10_000  # connected to one daemon
 REMEMBERED_PRODUCERS = 16_384  # of one stream, and as many forwarders
 REMEMBERED_TERMS = 16_384  # of one stream: the times that a writer has opened it
 NAMED_READERS = 1024  # of one stream
+RANK_ENTRIES = 16_384  # of one stream: the ranks and workers of its named readers
 POSITION_BYTES = 64 * KIB

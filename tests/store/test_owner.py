@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import stat
 import sys
 
@@ -106,12 +105,8 @@ def test_root_follows_no_link_of_the_service_to_what_is_not_the_services(root, t
     assert os.listdir(outside) == []
 
 
-@pytest.mark.parametrize("mode", [0o755, 0o1777])
+@pytest.mark.parametrize("mode", [0o755, 0o775, 0o777, 0o1777])
 def test_a_stream_in_ones_own_folder_is_as_private_as_the_umask_says(tmp_path, umask, mode):
     tmp_path.chmod(mode)
     send(tmp_path)
     assert {stat.S_IMODE(mode) for _, _, mode in rights(tmp_path.rglob("*"))} == {0o700, 0o600}
-    shutil.rmtree(tmp_path / "s")
-    tmp_path.chmod(0o2770)
-    send(tmp_path)
-    assert {stat.S_IMODE(mode) for _, _, mode in rights(tmp_path.rglob("*"))} == {0o2770, 0o660}

@@ -149,7 +149,11 @@ class Feeds:
             taken.append((feed, feed.take(own, in_order), own))
         # Decoding waits for the last answer, which may have added a field.
         self.view.expect(planned)
-        columns = join([feed.decode(records, own) for feed, records, own in taken])
+        parts = []
+        for feed, records, own in taken:
+            self.asked = feed  # records in a mapped shard can turn out to be gone as late as this
+            parts.append(feed.decode(records, own))
+        columns = join(parts)
         back = np.argsort(order)
         return {key: column[back] for key, column in columns.items()}
 

@@ -72,12 +72,12 @@ class Disk:
     def make_folder(self, path: Path, *, in_stream: bool = True) -> None:
         """Creates a folder and its parents, durably: also those that a killed process has made and not synced.
 
-        Each gets the owner and mode of its parent. Only for a root or a stream, in a folder that this user does not
-        share, does the umask decide.
+        Each gets the owner and mode of its parent. For a root or a stream the umask decides, unless it is made for
+        another user.
         """
         for folder in (*reversed(path.parents), path):
             if not folder.is_dir():
-                self.mkdir(folder, inherit=in_stream or owner.is_shared(folder.parent))
+                self.mkdir(folder, inherit=in_stream or owner.is_anothers_root(folder.parent))
         path = path.resolve()
         while not os.path.ismount(path) and os.access(path.parent, os.R_OK | os.W_OK):
             path = path.parent

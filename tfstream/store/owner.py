@@ -14,13 +14,18 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from tfstream.store.folder import root_lock
+
 _NEW = os.O_CREAT | os.O_EXCL  # never follows a link
 
 
-def is_shared(folder: Path) -> bool:
-    """Whether someone other than this process's user writes in `folder`."""
-    status = folder.stat()
-    return status.st_uid != os.geteuid() or bool(status.st_mode & stat.S_IWGRP)
+def is_anothers_root(folder: Path) -> bool:
+    """Whether what is made in `folder` is for another user: one whose daemon has served it, or whom root acts for.
+
+    That others may write there, as in a scratch folder, is no reason to open up what the umask keeps private.
+    """
+    user = os.geteuid()
+    return folder.stat().st_uid != user and (user == 0 or root_lock(folder).exists())
 
 
 def create_file(path: Path) -> int:

@@ -26,7 +26,7 @@ def commit(folder: Folder, name: str, offset: int, position: Any, disk: Disk) ->
     if not path.exists():
         disk.make_folder(folder.readers)
         of_rank = ranked.is_rank_name(name)
-        most = ranked.RANK_ENTRIES if of_rank else limits.NAMED_READERS
+        most = limits.RANK_ENTRIES if of_rank else limits.NAMED_READERS
         if sum(ranked.is_rank_name(other) == of_rank for other in _names(folder)) >= most:
             raise RefusedError(
                 f"{folder.name} has {most} {'ranks of ' * of_rank}named readers, the limit. "

@@ -22,8 +22,6 @@ from tfstream import limits
 Entry = tuple[int, Any]  # the lowest offset that is still needed, and the position
 Entries = Mapping[str, Entry]
 
-RANK_ENTRIES = 16 * limits.NAMED_READERS  # of one stream, beside its named readers
-
 _RANK_NAME = re.compile(r".+\.\.rank-[0-9]+(-[0-9]+)?")
 _LONGEST_STEM = 100  # leaves room for the rank in a valid name
 
@@ -46,7 +44,7 @@ def run_of(entry: Entry | None) -> dict[str, Any]:
     counts = [run["number"], run.get("ranks", 1), run.get("workers", 1), run.get("commits", 0), *progress(entry)]
     if not all(isinstance(count, int) and count >= 0 for count in counts):
         return {}
-    return run if 0 < counts[1] * counts[2] <= RANK_ENTRIES else {}
+    return run if 0 < counts[1] * counts[2] <= limits.RANK_ENTRIES else {}
 
 
 def commits(entries: Entries, name: str) -> dict[tuple[int, int], Entry | None]:

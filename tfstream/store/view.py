@@ -121,14 +121,14 @@ class StreamView(ShardedView):
             return None
         found = atlas.locate(offsets, self._emptied)
         if np.count_nonzero(found.sizes) == len(offsets):
-            return _unless_mixed(found)
+            return found
         missing = offsets[found.sizes == 0]
         low, high = self._extent(missing)
         with self._errors(low), self._lock:
             for shard_map, _ in self._locate(missing, low, high)[0]:
                 self._mapping(shard_map)
         found = (self._atlas or self._chart()).locate(offsets, self._emptied)
-        return _unless_mixed(found) if np.count_nonzero(found.sizes) == len(offsets) else None
+        return found if np.count_nonzero(found.sizes) == len(offsets) else None
 
     def _emptied(self, offsets: Array) -> None:
         self._check_kept(int(offsets.min()))
@@ -301,9 +301,3 @@ class StreamView(ShardedView):
 
     def _name(self, shard_map: ShardMap) -> str:
         return f"shard {shard_map.first} of {self.folder.name}"
-
-
-def _unless_mixed(found: Scattered) -> Scattered | None:
-    """`Picker` decodes the large records of a big, mixed draw from a plain `Scattered`, which confirms nothing."""
-    sizes = found.sizes
-    return None if len(sizes) >= 1024 and sizes.max() >= 2048 > sizes.min() else found

@@ -5,6 +5,7 @@ This is only a shortcut: whatever it does not recognise as sound it leaves to `D
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,12 @@ class Scattered:
     data: Array
     starts: Array
     sizes: Array
+
+    def at(self, starts: Array, sizes: Array) -> Scattered:
+        """Other records of the same memory. A subclass keeps its checks of that memory."""
+        other = copy.copy(self)
+        vars(other).update(starts=starts, sizes=sizes)
+        return other
 
     def items(self, dtype: Any, places: Array) -> Array:
         """The values of `dtype` that start at these bytes."""
@@ -191,8 +198,8 @@ class Picker:
         alike = starts.copy()
         alike[others] = starts[usual]
         try:
-            columns = self._decoder.decode(Scattered(records.data, alike, np.full_like(sizes, sizes[usual])).collect())
-            rest = self.decode(Scattered(records.data, starts[others], sizes[others]))
+            columns = self._decoder.decode(records.at(alike, np.full_like(sizes, sizes[usual])).collect())
+            rest = self.decode(records.at(starts[others], sizes[others]))
             for key, column in (self._decoder.decode(rest) if isinstance(rest, Records) else rest).items():
                 columns[key][others] = column
         except Error:
