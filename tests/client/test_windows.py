@@ -194,3 +194,19 @@ def test_steps_are_unlinked_once_their_id_proves_to_be_shared(tmp_path, pad, par
         batch = replay.sample()
     assert set(batch.offsets[batch.mask[:, 1]]) == {0}
     assert set(batch.offsets) == (set(range(6)) if pad else {0})
+
+
+@pytest.mark.parametrize("field", [Field("bool", encoding="zlib"), Field("bool", 2), Field("uint8", (None,))])
+def test_an_is_last_that_the_journal_cannot_hold_ends_episodes(place, field):
+    columns = steps([(1, step, step == 2) for step in range(3)] * 40)
+    if field.shape:
+        columns["is_last"] = np.stack([columns["is_last"], columns["step"] > 0], axis=1).astype(field.dtype)
+    place.write(columns, schema={"is_last": field})
+    assert [(episode.length, episode.complete) for episode in place.open().episodes()] == [(3, True)] * 40
+    assert set(place.replay(batch_size=1000, window=3, fields="code").sample().offsets) == set(range(0, 120, 3))
+
+
+def test_text_in_is_last_is_refused(tmp_path):
+    write(tmp_path, "s", {"episode_id": [1], "step": [0], "is_last": ["False"]})
+    with pytest.raises(tfstream.SchemaError, match="text in is_last"):
+        tfstream.open(tmp_path, "s").episodes()

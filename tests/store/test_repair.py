@@ -108,10 +108,8 @@ def test_a_lost_journal_loses_no_sample(originals, tmp_path, varying, which):
     assert survivors(folder, varying) == list(range(COUNT))
 
 
-@pytest.mark.parametrize(
-    ("is_last", "counts"), [(Field("bool"), True), (Field("float32", 1), True), (Field("bool", encoding="zlib"), False)]
-)
-def test_a_rebuilt_journal_tells_the_same_episodes(tmp_path, is_last, counts):
+@pytest.mark.parametrize("is_last", [Field("bool"), Field("float32", 1), Field("bool", encoding="zlib")])
+def test_a_rebuilt_journal_tells_the_same_episodes(tmp_path, is_last):
     def complete():
         return [episode.complete for episode in tfstream.open(tmp_path, "s").episodes()]
 
@@ -120,10 +118,10 @@ def test_a_rebuilt_journal_tells_the_same_episodes(tmp_path, is_last, counts):
             producer.send(
                 {"episode_id": n // 3, "step": n % 3, "is_last": np.full(is_last.shape, n == 2, is_last.dtype)}
             )
-    assert complete() == [counts, False]
+    assert complete() == [True, False]
     min((tmp_path / "s").glob("*.journal")).unlink()
     mend(tmp_path / "s")
-    assert complete() == [counts, False]
+    assert complete() == [True, False]
 
 
 GAIN = {"gain": Field("float32", default=1)}

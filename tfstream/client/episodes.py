@@ -1,4 +1,7 @@
-"""Episodes, told from the journal's copy of `episode_id`, `step` and `is_last`: no shard is read."""
+"""Episodes, told from the journal's copy of `episode_id`, `step` and `is_last`.
+
+No shard is read, unless `is_last` is compressed or has several elements: the journal has no copy of such a one.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,12 @@ import numpy as np
 from tfstream.client.arguments import integer
 from tfstream.client.feeds import Feed
 from tfstream.client.waiting import log
-from tfstream.errors import BadArgument, ExpiredError, SchemaError
+from tfstream.errors import BadArgument, CorruptionError, ExpiredError, SchemaError
 from tfstream.schema.batch import Array
-from tfstream.store.state import StreamState, has_steps
+from tfstream.schema.schema import Schema
+from tfstream.store.state import StreamState, has_steps, step_keys
+from tfstream.tfrecord.decoder import Decoder
+from tfstream.tfrecord.framing import BadRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +51,31 @@ def scan(feed: Feed, start: int, stop: int) -> Iterator[tuple[int, Array]]:
     while start < stop:
         try:
             steps = feed.source.steps(start, stop)
+            if (state := feed.source.state) and _is_last_needs_shards(state.schema):
+                steps = _with_is_last(feed, state.schema, start, steps)
         except ExpiredError as error:
             start = error.stop
             continue
         yield start, steps
         start += len(steps)
+
+
+def _is_last_needs_shards(schema: Schema) -> bool:
+    return "is_last" in schema.fields and "is_last" not in step_keys(schema)
+
+
+def _with_is_last(feed: Feed, schema: Schema, start: int, steps: Array) -> Array:
+    """As many of `steps` as one read covers, with `is_last` set where all of its elements are true."""
+    if schema.fields["is_last"].dtype.kind in "SU":
+        raise SchemaError(f"{feed} has text in is_last, so its episodes have no known ends. Record it as a bool")
+    records = feed.source.read(start, start + len(steps), ["is_last"])
+    try:
+        column = Decoder(schema.select(["is_last"])).decode(records)["is_last"]
+    except BadRecord as error:
+        raise CorruptionError(f"{feed}: the sample at offset {start + error.index} is damaged: {error}") from error
+    steps = steps[: len(records)]
+    steps["is_last"] = [value.size > 0 and value.all() for value in column]
+    return steps
 
 
 def report_repeats(feed: Feed, count: int, episode: int, step: int, offset: int) -> None:
