@@ -100,12 +100,16 @@ def test_a_reset_or_a_close_in_mid_episode_truncates_it(tmp_path):
     assert [check_counter(episode) for episode in stored(tmp_path)] == [(4, 2), (4, 4), (4, 1)]
 
 
-def test_closing_after_the_producer_leaves_the_episode_incomplete(tmp_path, caplog):
+def test_closing_the_producer_first_truncates_the_episodes(tmp_path):
     with Producer(tmp_path, "s") as producer:
         play(env := Record(Counter(4), producer), 2)
+        play(Record(Counter(5), producer), 3)  # dropped unclosed
+        envs = RecordVector(SyncVectorEnv([lambda: Counter(6)]), producer)
+        envs.reset()
+        envs.step([1])
     env.close()
-    assert [(len(episode), episode.complete) for episode in tfstream.open(tmp_path, "s").episodes()] == [(2, False)]
-    assert "Close the environment first" in caplog.text
+    envs.close()
+    assert [check_counter(episode) for episode in stored(tmp_path)] == [(4, 2), (5, 3), (6, 1)]
 
 
 def test_a_step_outside_an_episode_is_refused_unless_the_environment_resets_itself(tmp_path):

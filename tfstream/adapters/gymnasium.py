@@ -41,11 +41,8 @@ class _Pending:
     episode: int = 0
     step: int = 0
 
-    def under_way(self, layout: Layout) -> bool:
-        return self.observation is not None and self.step > 0 and layout.sent
-
     def end(self, layout: Layout, *, terminal: bool = False) -> None:
-        under_way = self.under_way(layout)
+        under_way = self.observation is not None and self.step > 0 and layout.sent
         observation = self.observation
         self.observation = None
         if under_way:
@@ -171,15 +168,8 @@ class _PendingRows:
     live: Array  # False between episodes
     given: dict[str, Any]  # the last actions, rewards and extras: a final row has zeros like them
 
-    def _open(self, layout: Layout) -> Array:
-        rows: Array = self.live & (self.steps > 0) & (layout.sent and self.observations is not None)
-        return rows
-
-    def under_way(self, layout: Layout) -> bool:
-        return bool(self._open(layout).any())
-
     def end(self, layout: Layout, chosen: Array | np.bool_ = np.True_) -> None:
-        cut = chosen & self._open(layout)
+        cut = chosen & self.live & (self.steps > 0) & (layout.sent and self.observations is not None)
         self.live = self.live & ~chosen
         if cut.any():
             finals = _rows(self.observations, cut)

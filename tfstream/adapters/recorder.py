@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import weakref
 from typing import Any, Generic, Protocol, TypeVar
 
 from tfstream.adapters.layout import Layout
 from tfstream.attributes import StrictAttributes
-from tfstream.client.waiting import log
 
 
 class Pending(Protocol):
     """The observations that wait for their rows."""
-
-    def under_way(self, layout: Layout) -> bool:
-        """Whether an episode has rows in the stream, but no final one."""
 
     def end(self, layout: Layout) -> None:
         """Sends the final row of each episode that is under way, as truncated."""
@@ -47,6 +44,8 @@ class Recorder(StrictAttributes, Generic[_P]):
     def _attach(self, layout: Layout) -> None:
         self._layout = layout
         _recorders[id(self)] = self
+        # The producer holds no reference to the environment, and ends the episodes even if that has been dropped.
+        layout.producer._before_close[layout] = functools.partial(_end_episodes, self._pending, layout, os.getpid())
 
     def _branch(self) -> None:
         """Makes this a copy: it goes on under new episode ids, so that it repeats no step of the original."""
@@ -54,16 +53,15 @@ class Recorder(StrictAttributes, Generic[_P]):
         self._attach(copy.copy(self._layout))
 
     def _finish(self) -> None:
-        if not self._layout.producer._closed:
-            self._pending.end(self._layout)
-        elif self._pending.under_way(self._layout):
-            log.warning(
-                "tfstream: the producer was closed before %s, so episodes that were under way have no final "
-                "observation. Close the environment first",
-                self,
-            )
-        if self._layout.sent:
-            self._layout.infos.report_missing()
+        self._layout.producer._before_close.pop(self._layout, None)
+        _end_episodes(self._pending, self._layout, os.getpid())
+
+
+def _end_episodes(pending: Pending, layout: Layout, pid: int) -> None:
+    """Does nothing in a child of `fork`, where the episodes are the parent's."""
+    if pid == os.getpid() and layout.sent and not layout.producer._closed:
+        pending.end(layout)
+        layout.infos.report_missing()
 
 
 _recorders: weakref.WeakValueDictionary[int, Recorder[Any]] = weakref.WeakValueDictionary()

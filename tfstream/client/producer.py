@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from time import monotonic
@@ -104,6 +105,7 @@ class Producer(StrictAttributes):
             patience=_PATIENCE if timeout is ... else timeout,
         )
         self._sender = Sender(settings, Schema.of(schema), self._new_id())
+        self._before_close: dict[object, Callable[[], None]] = {}  # for adapters that hold samples back
         self._when_dropped = weakref.finalize(self, self._sender.orphan)
         self._when_dropped.atexit = False
         if spool is not None:
@@ -138,7 +140,14 @@ class Producer(StrictAttributes):
 
     def close(self) -> None:
         """Flushes, and frees everything. If it cannot flush, it raises and says how many samples are unconfirmed."""
-        self._sender.close()
+        sender = self._sender
+        try:
+            while self._before_close and not sender.closed:
+                # These last samples must not wait for room, or `close` would wait without its bound.
+                sender.settings = replace(sender.settings, buffer_bytes=sys.maxsize)
+                self._before_close.popitem()[1]()
+        finally:
+            sender.close()
         self._when_dropped.detach()
 
     @property
