@@ -86,6 +86,18 @@ def test_saved_positions_hold_up_to_the_backup_and_no_further(host):
         next(Reader(host.source, "s", start=shuffled[101].position, shuffle=1))
 
 
+@pytest.mark.parametrize("alpha", [None, 0.6])
+def test_a_replay_and_its_state_are_not_used_on_other_samples(host, alpha):
+    replay = tfstream.Replay(host.source, "s", batch_size=4, alpha=alpha, timeout=60)
+    replay.sample()
+    state = replay.state_dict()
+    host.restore_and_grow()
+    with pytest.raises(StorageError, match=r"restored|replaced"):
+        replay.sample()
+    with pytest.raises(StorageError, match="restored"):
+        tfstream.Replay(host.source, "s", batch_size=4, alpha=alpha).load_state_dict(state)
+
+
 def test_restarts_are_no_restore(host):
     reader = Reader(host.source, "s", batch_size=600, timeout=60)
     position = next(reader).position

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -116,3 +118,11 @@ def test_what_calls_return_can_be_named(tmp_path):
     (shard,) = stream.shards()
     assert isinstance(shard, tfstream.Shard)
     assert (shard.first, shard.count, shard.lost, shard.size) == (0, 2, 0, shard.path.stat().st_size)
+
+
+def test_pickling_a_reader_or_a_stream_says_what_to_do_instead(place):
+    place.count(1)
+    with pytest.raises(TypeError, match=r"\.position"):
+        pickle.dumps(place.reader())
+    with pytest.raises(TypeError, match=r"tfstream\.open"):
+        pickle.dumps(place.open())

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -75,7 +75,8 @@ class Pool:
         self.drop(0, self._evicted)
 
     def save(self) -> SourceState:
-        return SourceState(self.origin, self.stop)
+        assert self.feed.state is not None
+        return SourceState(self.origin, self.stop, self.feed.state.terms.before(self.stop))
 
     def restore(self, saved: SourceState) -> None:
         """Call it after `follow`."""
@@ -219,7 +220,7 @@ class MassPool(Pool):
         if not self._rules.prioritized:
             return super().save()
         masses = np.concatenate([self._aside_until(self.start), self.tree.between(self.start, self.stop)])
-        return SourceState(self.origin, self.stop, masses)
+        return replace(super().save(), masses=masses)
 
     def restore(self, saved: SourceState) -> None:
         super().restore(saved)

@@ -73,10 +73,12 @@ class Pools:
     def _saved_for(self, feed: Feed, state: StreamState) -> SourceState | None:
         """The saved state of this stream, if there is one. Raises if the stream has lost the history behind it."""
         saved = self._saved.get(state.identity.hex())
-        if saved is not None and state.end < saved.stop:
+        if saved is None:
+            return None
+        if state.end < saved.stop or (saved.term is not None and state.terms.contradict(saved.stop, saved.term)):
             raise StorageError(
-                f"{feed} ends at offset {state.end}, but this replay's state was saved when it had reached "
-                f"{saved.stop}. If it was restored from an older copy, load an older state or start a new Replay"
+                f"{feed} ends at offset {state.end}, and no longer has all that it had up to offset {saved.stop} when "
+                "this replay's state was saved. If it was restored from an older copy, load an older state or start a new Replay"
             )
         return saved
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NoReturn
 
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds
@@ -157,6 +157,9 @@ class Reader(StrictAttributes):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Reader cannot be pickled or copied. Save a batch's .position, and pass it as start=")
 
     # For the adapters. All but the last come before the first batch.
 

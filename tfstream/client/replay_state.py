@@ -41,10 +41,11 @@ class SourceState:
 
     origin: int  # the oldest offset that the source had when it was first seen
     stop: int  # the source's end when it was last seen
+    term: int | None  # of the sample before `stop`, if known: see store/terms.py
     masses: Array | None = None  # `priority ** alpha` of the offsets just before `stop`; 0 where there is none
 
     def dump(self) -> dict[str, Any]:
-        saved: dict[str, Any] = {"origin": self.origin, "stop": self.stop}
+        saved: dict[str, Any] = {"origin": self.origin, "stop": self.stop, "term": self.term}
         if self.masses is not None:
             saved["start"] = self.stop - len(self.masses)
             saved["masses"] = base64.b64encode(self.masses.astype("<f4").tobytes()).decode()
@@ -53,12 +54,13 @@ class SourceState:
     @classmethod
     def parse(cls, saved: Mapping[str, Any]) -> SourceState:
         origin = integer("origin", saved["origin"])
+        term = None if saved.get("term") is None else integer("term", saved["term"])
         if "masses" not in saved:
-            return cls(origin, integer("stop", saved.get("stop", origin)))
+            return cls(origin, integer("stop", saved.get("stop", origin)), term)
         masses = np.frombuffer(base64.b64decode(saved["masses"], validate=True), "<f4")
         if not np.all((masses >= 0) & (masses < np.inf)):
             raise ValueError("a priority is negative or not finite")
-        return cls(origin, integer("start", saved["start"]) + len(masses), masses)
+        return cls(origin, integer("start", saved["start"]) + len(masses), term, masses)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import Any, Literal, overload
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -47,6 +47,9 @@ class Stream(StrictAttributes):
         if state is None:
             raise self._feeds.missing()
         return state
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be pickled or copied. Call tfstream.open in the process that needs it")
 
     def __repr__(self) -> str:
         return f"<tfstream {self._feed}>"
