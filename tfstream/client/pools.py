@@ -78,7 +78,8 @@ class Pools:
         if state.end < saved.stop or (saved.term is not None and state.terms.contradict(saved.stop, saved.term)):
             raise StorageError(
                 f"{feed} ends at offset {state.end}, and no longer has all that it had up to offset {saved.stop} when "
-                "this replay's state was saved. If it was restored from an older copy, load an older state or start a new Replay"
+                "this replay's state was saved. If it was restored from an older copy, load an older state or "
+                "start a new Replay"
             )
         return saved
 
