@@ -389,16 +389,22 @@ def test_a_forked_child_with_no_producer_dies_at_once_and_alone(start):
     assert start.stored() == [-1, *BURST]
 
 
-def test_the_persistent_workers_of_a_torch_loader_are_flushed_and_end_quietly(start):
+def test_the_persistent_workers_of_a_torch_loader_are_flushed_and_end_quietly(start, tmp_path):
     script = """
         import torch
+        def roll(producer, started):
+            note = os.open("sent", os.O_WRONLY | os.O_CREAT)
+            for t in range(10**7):
+                producer.send({"t": t})
+                os.pwrite(note, b"%9d" % (t + 1), 0)
+                started.set()
         class Rollouts(torch.utils.data.IterableDataset):
             def __iter__(self):
-                self.producer = tfstream.Producer(TARGET, STREAM)
-                burst(self.producer)
-                yield 0
+                started = threading.Event()
+                threading.Thread(target=roll, args=(tfstream.Producer(TARGET, STREAM), started), daemon=True).start()
+                yield started.wait()
         loader = torch.utils.data.DataLoader(Rollouts(), num_workers=1, persistent_workers=True)
         list(loader)
     """
     assert outcome(start(script)) == (0, "", "")
-    assert start.stored() == BURST
+    assert len(start.stored()) >= int((tmp_path / "sent").read_text())

@@ -119,7 +119,7 @@ def test_a_tfstream_error_that_leaves_a_signal_handler_does_not_end_the_producer
 
     with Producer(target, "s", timeout=60) as producer:
         producer.send({"t": -1})
-        for number in range(1, 200, 3):
+        for number in range(1, 130):
             at_call(number, handler)
             try:
                 producer.send_batch({"t": np.full(100, number)})
@@ -129,6 +129,8 @@ def test_a_tfstream_error_that_leaves_a_signal_handler_does_not_end_the_producer
                 escaped += 1
             finally:
                 sys.setprofile(None)
+            producer.send({"t": -number})
+            returned.append(-number)
             producer.flush()
     assert escaped > 20 and set(returned) <= set(tfstream.open(tmp_path / "root", "s").read()["t"].tolist())
 

@@ -20,6 +20,7 @@ from typing import NoReturn
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 FLUSH_SECONDS = 20.0  # Kubernetes and Slurm send SIGKILL after 30
 _ECHO_SECONDS = 0.1  # a repeat within this time is the same request: timeout(1) signals a process and then its group
+_REFUSALS = (ValueError, OSError)  # an embedded Python may allow no handlers, even on what `threading` calls main
 
 # Python's C API reads and sets the operating system's handler from any thread. `signal` does so only on the main one.
 _get_native = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -49,7 +50,7 @@ _masks: dict[int, set[int | signal.Signals]] = {}  # of the threads that are for
 
 def take_over(flush: Callable[[float, bool], bool]) -> None:
     """`flush(seconds, dying)` is called on a signal. Off the main thread, only an earlier take-over can be renewed."""
-    with _state.lock:
+    with _state.lock, contextlib.suppress(*_REFUSALS):
         _state.flush = flush
         _state.wanted = True
         free = [number for number in SIGNALS if _is_free(number)]
@@ -64,7 +65,7 @@ def take_over(flush: Callable[[float, bool], bool]) -> None:
 
 
 def give_back(unless: Callable[[], bool]) -> None:
-    with _state.lock:
+    with _state.lock, contextlib.suppress(*_REFUSALS):
         if unless() or not _state.wanted:
             return
         _state.wanted = False
