@@ -78,6 +78,7 @@ class Sender:
         self.outbox = Outbox(self.settings.stream, producer_id)
         self.tray = Tray(self.outbox)
         self.packer: Packer | None = None
+        self._fields = 0
         self.row: Callable[[Any], bytes] = self._first_row
         self._agreement = Agreement(declared, self.settings.patience, self.connect, self._hint)
         self._releasing = threading.RLock()
@@ -114,6 +115,7 @@ class Sender:
         self.require_open()
         packer = self._agreement.settle(first, batched=batched)
         if packer is not None:
+            self._fields = len(packer.schema)
             self.packer = packer
             self.row = packer.row
         return packer
@@ -219,7 +221,7 @@ class Sender:
         channel = self._channel
         return self.tray.unloading or (channel is not None and channel.pumping)
 
-    def _serve(self) -> None:
+    def _serve(self, *, raises: bool = True) -> None:
         """Ships the waiting rows, and takes replies. Call under the lock."""
         outbox, channel, tray = self.outbox, self._channel, self.tray
         if channel is None or tray.unloading or channel.pumping:
@@ -240,10 +242,12 @@ class Sender:
         if self._dozing and (crowded or outbox.unsent or outbox.flying > 2):
             self._dozing = False
             self._stirred.set()
-        # The faster the caller is, or the further the daemon is behind, the more they gain from larger messages.
-        lingers = min(10, max(1, min(5, count // _FAST_ROWS), outbox.flying + outbox.unsent - 1))
-        tray.reopen(room, 0.0 if self._dozing else now + _LINGER * lingers)
-        if error is not None and self.packer is not None and not self.closed:
+        due = 0.0
+        if not self._dozing:
+            # The faster the caller is, or the further the daemon is behind, the more they gain from larger messages.
+            due = now + _LINGER * min(10, max(1, min(5, count // _FAST_ROWS), outbox.flying + outbox.unsent - 1))
+        tray.reopen(room, due)
+        if error is not None and raises and self.packer is not None and not self.closed:
             raise self._counted(error) if error is outbox.error else copy.copy(error)
 
     def _cover(self) -> None:
@@ -300,10 +304,6 @@ class Sender:
         with self.lock:
             return self.outbox.number + self.tray.count - self.outbox.confirmed
 
-    @property
-    def _fields(self) -> int:
-        return 0 if self.packer is None else len(self.packer.schema)
-
     def _unconfirmed_text(self) -> str:
         count = self.unconfirmed
         return f"{count} sample{'' if count == 1 else 's'} unconfirmed"
@@ -327,8 +327,8 @@ class Sender:
             if channel is None:
                 return
             twin = self._twin() if self.interrupted else None
-            if twin is None:
-                self.tray.unload(self._fields)
+            if twin is None and self.tray.rows:
+                self._serve(raises=False)  # a spool still takes these rows if its forwarding has failed
             channel = twin or channel
             goal = channel.outbox.number
         outbox = channel.outbox
