@@ -18,15 +18,17 @@ class StrictAttributes:
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name[:1] != "_":
-                check_assignment(self, name)
+                _check(self, name, value)
             super().__setattr__(name, value)
 
 
-def check_assignment(target: object, name: str) -> None:
+def _check(target: object, name: str, value: object) -> None:
     """Raises `AttributeError` if assigning to the public attribute `name` of `target` would have no effect."""
     kind = type(target)
     if kind.__module__.partition(".")[0] != "tfstream" or _has_setter(kind, name):
         return
+    if callable(value) and callable(getattr(kind, name, None)):
+        return  # replacing a method takes effect, and `mock.patch.object` does it
     settable = [other for other in dir(kind) if other[:1] != "_" and _has_setter(kind, other)]
     only = f" Only {', '.join(settable)} can." if settable else ""
     raise AttributeError(

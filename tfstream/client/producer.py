@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tfstream import limits
 from tfstream.attributes import StrictAttributes
@@ -153,14 +153,6 @@ class Producer(StrictAttributes):
     @property
     def stats(self) -> Stats:
         return Stats(*self._sender.counts())
-
-    if not TYPE_CHECKING:
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            if callable(value) and callable(getattr(Producer, name, None)):
-                object.__setattr__(self, name, value)  # replacing a method holds, and `mock.patch.object` does it
-            else:
-                super().__setattr__(name, value)
 
     def __enter__(self) -> Producer:
         return self
