@@ -408,3 +408,40 @@ def test_the_persistent_workers_of_a_torch_loader_are_flushed_and_end_quietly(st
     """
     assert outcome(start(script)) == (0, "", "")
     assert len(start.stored()) >= int((tmp_path / "sent").read_text())
+
+
+@pytest.mark.parametrize("how", ["thread", "default put back"])
+def test_sigterm_flushes_where_the_main_thread_had_no_chance_to_take_it_over(daemon, how):
+    """The main thread does nothing but wait for the other. The daemon is stopped until the signal has come."""
+    program = f"""
+        import os, signal, threading, time, numpy as np, tfstream
+        make = lambda: tfstream.Producer({daemon.ingest!r}, "s")
+        producer = None
+        if {how!r} != "thread":
+            producer = make()
+            producer.send({{"t": 0, "x": np.zeros(30_000, np.uint8)}})
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+        def simulate():
+            time.sleep(0.2)
+            own = producer or make()
+            if not producer:
+                own.send({{"t": 0, "x": np.zeros(30_000, np.uint8)}})
+            for _ in range(1000):
+                if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                    time.sleep(0.01)
+            os.kill({daemon.process.pid}, signal.SIGSTOP)
+            for t in range(1, 1000):
+                own.send({{"t": t, "x": np.zeros(30_000, np.uint8)}})
+            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill({daemon.process.pid}, signal.SIGCONT)
+            time.sleep(60)
+
+        thread = threading.Thread(target=simulate)
+        thread.start()
+        thread.join()
+    """
+    status = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], timeout=120).returncode
+    daemon.process.send_signal(signal.SIGCONT)
+    assert status == -signal.SIGTERM
+    assert stored(daemon.reader) == list(range(1000))

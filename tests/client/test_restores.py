@@ -86,6 +86,15 @@ def test_saved_positions_hold_up_to_the_backup_and_no_further(host):
         next(Reader(host.source, "s", start=shuffled[101].position, shuffle=1))
 
 
+def test_a_position_from_before_is_not_committed(host):
+    reader = Reader(host.source, "s", batch_size=600, name="trainer", timeout=60)
+    position = next(reader).position
+    host.restore_and_grow()
+    with pytest.raises(StorageError, match="restored"):
+        reader.commit(position)
+    assert next(Reader(host.source, "s", name="trainer", start="committed")).offsets[0] == 0
+
+
 @pytest.mark.parametrize("alpha", [None, 0.6])
 def test_a_replay_and_its_state_are_not_used_on_other_samples(host, alpha):
     replay = tfstream.Replay(host.source, "s", batch_size=4, alpha=alpha, timeout=60)

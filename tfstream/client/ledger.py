@@ -11,6 +11,7 @@ from typing import Any
 from tfstream.client.feeds import Feed, Feeds
 from tfstream.client.passes import Share
 from tfstream.client.position import Position
+from tfstream.client.resuming import check_history
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
 from tfstream.store import ranked
@@ -56,9 +57,10 @@ class Ledger:
         self._feeds.close()
 
     def _commit_at(self, feed: Feed, position: Position, share: Share | None, began: Position | None) -> bool:
-        state = feed.state or feed.refresh()
+        state = feed.refresh()
         if state is None or (identity := state.identity.hex()) not in position.offsets:
             return False
+        check_history(feed, position, state)  # or retention would delete samples that this reader never had
         offset, value = _entry(position, identity)
         if share is None:
             feed.source.commit(self._name, offset, value)

@@ -43,7 +43,7 @@ class _Process:
         self.dying = False  # of a signal
         self.lost = False
         self.ctrl_c = False  # during the flush at exit
-        self.timed_out: set[object] = set()  # the targets that have let a wait at exit run out
+        self.timed_out: dict[object, Timeout] = {}  # for each target, the first wait at exit that it let run out
 
 
 _process = _Process()
@@ -142,7 +142,7 @@ def _flush_to_the_end(sender: Sender) -> Error | None:
             if isinstance(error, SystemExit) or from_signal_handler(error):
                 continue
             if isinstance(error, Timeout):
-                _process.timed_out.add(settings.target)
+                return _process.timed_out.setdefault(settings.target, error)
             return error if isinstance(error, Error) else Error(repr(error))
     return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tfstream.client.feeds import Feeds
+from tfstream.client.feeds import Feed, Feeds
 from tfstream.client.leg import Leg
 from tfstream.client.passes import Share
 from tfstream.client.position import Position
@@ -22,18 +22,24 @@ def claim(feeds: Feeds, leg: Leg, position: Position, state: StreamState) -> Pos
         outcome = "read from its oldest sample" if position.shuffle is None else "no part of this shuffled range"
         log.warning("tfstream: %s is new to the position, and is %s", leg.feed, outcome)
         return None
+    check_history(leg.feed, position, state)
+    return position
+
+
+def check_history(feed: Feed, position: Position, state: StreamState) -> None:
+    """Raises unless the stream still has the samples that it had up to its offset in `position`."""
+    offset = position.offsets[state.identity.hex()]
     if offset > state.end:
         raise StorageError(
-            f"this position is at offset {offset}, but {leg.feed} ends at {state.end}. "
+            f"this position is at offset {offset}, but {feed} ends at {state.end}. "
             "Was it restored from an older copy? Start from an offset instead"
         )
     term = position.terms.get(state.identity.hex())
     if term is not None and state.terms.contradict(offset, term):
         raise StorageError(
-            f"this position is at offset {offset}, but {leg.feed} has other samples below it than it had. "
+            f"this position is at offset {offset}, but {feed} has other samples below it than it had. "
             "Was it restored from an older copy? Resume from an earlier position, or start from an offset"
         )
-    return position
 
 
 def check_seed(position: Position, seed: int | None) -> None:

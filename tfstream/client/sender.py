@@ -22,7 +22,7 @@ from time import monotonic
 from typing import Any
 
 from tfstream import limits
-from tfstream.client import lifetime
+from tfstream.client import lifetime, signals
 from tfstream.client.agreement import Agreement
 from tfstream.client.channel import Channel, link_to, pause_after
 from tfstream.client.spool import Spool
@@ -262,6 +262,7 @@ class Sender:
                     delay = 1.0  # the caller's next call raises it
                 finally:
                     self.lock.release()
+            signals.renew()
             stirred.wait(max(delay, _LINGER))
             stirred.clear()
         if self._channel is not None:

@@ -17,14 +17,14 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from tfstream.client import main_thread
+from tfstream.client.main_thread import get_native_handler, set_native_handler
+
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 FLUSH_SECONDS = 20.0  # Kubernetes and Slurm send SIGKILL after 30
 _ECHO_SECONDS = 0.1  # a repeat within this time is the same request: timeout(1) signals a process and then its group
 _REFUSALS = (ValueError, OSError)  # an embedded Python may allow no handlers, even on what `threading` calls main
 
-# Python's C API reads and sets the operating system's handler from any thread. `signal` does so only on the main one.
-_get_native = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-_set_native = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))
 _DEFAULT = int(signal.SIG_DFL)
 _OURS = ctypes.cast(ctypes.pythonapi.PyErr_SetInterruptEx, ctypes.c_void_p).value or 0
 """Does what Python's own native handler does. Any call of `signal.signal` replaces it. So while it is in place, the
@@ -49,19 +49,21 @@ _masks: dict[int, set[int | signal.Signals]] = {}  # of the threads that are for
 
 
 def take_over(flush: Callable[[float, bool], bool]) -> None:
-    """`flush(seconds, dying)` is called on a signal. Off the main thread, only an earlier take-over can be renewed."""
+    """`flush(seconds, dying)` is called on a signal."""
     with _state.lock, contextlib.suppress(*_REFUSALS):
         _state.flush = flush
         _state.wanted = True
+        if not main_thread.is_current():
+            renew()
         free = [number for number in SIGNALS if _is_free(number)]
         if not free:
             return
         _listen()
         for number in free:
-            if _on_main_thread():
+            if main_thread.is_current():
                 signal.signal(number, _handle)
-                _state.pythons = _get_native(number)
-            _set_native(number, _OURS)
+                _state.pythons = get_native_handler(number)
+            set_native_handler(number, _OURS)
 
 
 def give_back(unless: Callable[[], bool]) -> None:
@@ -75,17 +77,32 @@ def give_back(unless: Callable[[], bool]) -> None:
                 os.write(_state.pipe[1], b"\0")  # wakes the watcher, which then ends
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def renew() -> None:
+    """For any other thread than the main one: has that take over the signals that are at their default.
+
+    They are if no producer was made there, or if a handler has come and gone, as one of asyncio's does.
+    """
+    at_default = (signal.getsignal(n) == signal.SIG_DFL and get_native_handler(n) == _DEFAULT for n in SIGNALS)
+    if _state.wanted and any(at_default):
+        _renewal.request()
+
+
+def _renew_on_main_thread() -> None:
+    with _state.lock:
+        if _state.wanted:
+            take_over(_state.flush)
+
+
+_renewal = main_thread.Errand(_renew_on_main_thread)
 
 
 def _is_free(number: int) -> bool:
     handler = signal.getsignal(number)
-    native = _get_native(number)
+    native = get_native_handler(number)
     if handler is _handle:
         return native in (_DEFAULT, _state.pythons)
     # Python does not know of the handlers that C libraries install.
-    return handler == signal.SIG_DFL and _on_main_thread() and (native == _DEFAULT or _in_loader_worker())
+    return handler == signal.SIG_DFL and main_thread.is_current() and (native == _DEFAULT or _in_loader_worker())
 
 
 def _in_loader_worker() -> bool:
@@ -96,9 +113,9 @@ def _in_loader_worker() -> bool:
 
 def _restore_defaults() -> None:
     for number in SIGNALS:
-        if _get_native(number) == _OURS and (other := _set_native(number, _DEFAULT)) != _OURS:
-            _set_native(number, other)  # the main thread has installed it just now
-    if not _on_main_thread():
+        if get_native_handler(number) == _OURS and (other := set_native_handler(number, _DEFAULT)) != _OURS:
+            set_native_handler(number, other)  # the main thread has installed it just now
+    if not main_thread.is_current():
         return
     for number in SIGNALS:
         if signal.getsignal(number) is _handle and _is_free(number):
@@ -121,7 +138,7 @@ def _listen() -> None:
             os.set_blocking(end, False)
     while _arrived(_state.pipe[0]):
         pass  # those were for other handlers
-    if _on_main_thread():
+    if main_thread.is_current():
         _swap_wakeup(-1, _state.pipe[1])
     if not _state.watching:
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit hook
@@ -144,7 +161,7 @@ def _watch(pipe: int) -> None:
         poller.poll()
         with _state.lock:
             numbers = [number for number in _arrived(pipe) if number in SIGNALS and signal.getsignal(number) is _handle]
-            numbers = [number for number in numbers if _get_native(number) in (_OURS, _DEFAULT)]
+            numbers = [number for number in numbers if get_native_handler(number) in (_OURS, _DEFAULT)]
             if not numbers and not _state.wanted:
                 _state.watching = False
                 return
@@ -176,7 +193,7 @@ def _flush_and_die(number: int) -> NoReturn:
 
 
 def _die(number: int) -> NoReturn:
-    _set_native(number, _DEFAULT)
+    set_native_handler(number, _DEFAULT)
     signal.raise_signal(number)
     os._exit(128 + number)  # the first process of a container cannot die of its own signal
 
