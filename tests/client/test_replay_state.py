@@ -230,3 +230,12 @@ def test_a_state_with_only_the_required_keys_loads(tmp_path):
         other = Replay(tmp_path, "s", batch_size=50, alpha=alpha)
         other.load_state_dict(state)
         assert next_draws(other) == next_draws(replay)
+
+
+def test_a_number_with_one_meaning_is_taken(tmp_path):
+    replay = tfstream.Replay(tmp_path, "s", batch_size=4.0, capacity=1e6)
+    replay.beta = np.array(0.5)
+    assert (replay.capacity, type(replay.capacity), replay.beta) == (1_000_000, int, 0.5)
+    for wrong in (2.5, 1e300, float("nan")):
+        with pytest.raises(ValueError, match="capacity must be an integer"):
+            replay.capacity = wrong

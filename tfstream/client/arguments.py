@@ -12,6 +12,8 @@ from tfstream.errors import BadArgument
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        value = int(value)  # as in capacity=1e6
     try:
         result = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -24,6 +26,8 @@ def integer(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
 
 
 def number(name: str, value: Any) -> float:
+    if getattr(value, "ndim", None) == 0:  # an array or a tensor of one number
+        value = value.item()
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise BadArgument(f"{name} must be a finite number of at least 0, got {value!r:.80}")
     return float(value)
