@@ -144,7 +144,7 @@ def test_recorded_episodes_as_rlds(tmp_path):
     stream = tfstream.open(tmp_path / "root", "s")
     wanted = {episode.id: stream.take(episode.offsets) for episode in stream.episodes() if episode.complete}
     result = datasets.export(tmp_path / "root", "s", tmp_path / "stacks" / "1.0.0", format="rlds")
-    assert result.splits == {"train": 5} and result.incomplete == len(stream.episodes()) - 5
+    assert result.splits == {"train": 6} and result.incomplete == len(stream.episodes()) - 6  # one was truncated
     episodes = list(tfds().load("stacks", data_dir=tmp_path, split="train"))
     assert sorted(int(episode["episode_id"]) for episode in episodes) == sorted(wanted)
     for episode in episodes:

@@ -56,7 +56,8 @@ def _field(value: Any) -> Field:
 
 
 def _column_field(column: Any) -> Field:
-    of_objects = getattr(column, "dtype", None) is np.dtype(object) and column.ndim  # an array, or a pandas Series
+    dtype = getattr(column, "dtype", None)  # of an array, or a pandas Series
+    of_objects = getattr(dtype, "kind", "") == "O" and column.ndim
     listed = isinstance(column, (list, deque)) or of_objects
     if listed and any(isinstance(item, list) or np.ndim(item) for item in column):
         fields = [_field(item) for item in column]
