@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.cli.test_convert import convert, noise, picture, refused
 from tests.datasets.judge import assert_same
-from tfstream import CorruptionError, Field, datasets, tfrecord
+from tfstream import CorruptionError, Field, Producer, datasets, tfrecord
 
 X = np.arange(12.0).reshape(4, 3)
 CLASSES = np.array([[0, 1], [2, 255]], np.uint8)
@@ -278,3 +278,50 @@ def test_a_turned_image_is_turned_once(suffix):
     exif[0x0112] = 6
     lying = picture(f"in/a.{suffix}", noise(4, 6, 3), exif=exif, lossless=True)
     assert_same(converted("in")[0]["image"][0], np.rot90(lying, -1))
+
+
+@pytest.mark.parametrize(("dtype", "suffix"), [("uint8", "png"), ("uint8", "bmp"), ("uint16", "png"), ("f4", "tif")])
+def test_resizing_invents_no_class_and_no_depth(dtype, suffix):
+    edge = np.zeros((24, 32), dtype)
+    edge[:, 15:] = 70
+    picture(f"in/a.{suffix}", edge)
+    data, notes = converted("in --resize 12x11")
+    assert np.unique(data["image"]).tolist() == [0, 70]
+    assert "resized by nearest" in notes and "resized by bilinear" not in notes
+    data, notes = converted("in --resize 12x11 --resample bilinear")
+    assert len(np.unique(data["image"])) > 2 and "resized by bilinear" in notes
+
+
+def test_the_report_says_how_each_kind_of_image_was_resized():
+    picture("in/mask.png", mask())
+    picture("in/photo.png", np.asarray(mask().convert("RGB")))
+    picture("in/ready.png", noise(5, 5, 3))
+    data, notes = converted("in --resize 5")
+    assert [len(np.unique(image.reshape(-1, 3), axis=0)) > 4 for image in data["image"][:2]] == [False, True]
+    assert "for photos): 1 (mask.png)" in notes and "for masks): 1 (photo.png)" in notes
+    data, _ = converted("in --resize 5 --resample nearest")
+    assert_same(data["image"][0], data["image"][1])
+    assert "--resize" in refused("in d --resample nearest", 2)
+
+
+@pytest.mark.parametrize("inside", ["", "train/"])
+def test_a_class_with_no_images_keeps_its_label(inside):
+    for name in ("a", "d"):
+        picture(f"in/{inside}{name}/0.png", CLASSES)
+    for name in ("b/.gitkeep", "c/broken.png", "annotations/a.xml"):
+        Path(f"in/{inside}{name}").parent.mkdir()
+        Path(f"in/{inside}{name}").write_text("text")
+    notes = "\n".join(convert("in out --skip-unreadable")["notes"])
+    assert datasets.info("out").labels == {"label": ("a", "b", "c", "d")}
+    assert tfrecord.load("out")["label"].tolist() == [0, 3]
+    assert "keep their labels: 2 (b, c)" in notes and f"nor splits: 1 ({inside}annotations)" in notes
+
+
+def test_images_that_are_stored_decoded_are_named():
+    schema = {"frame": Field("uint8", (4, 4, 3), encoding="jpeg")}
+    with Producer("root", "s", schema=schema) as producer:
+        producer.send({"frame": noise(4, 4, 3), "episode_id": 0, "step": 0, "is_last": True})
+    datasets.export("root", "s", "episodes", format="rlds")
+    notes = converted("episodes")[1]
+    assert "stored decoded" in notes and "steps/frame" in notes and "gzip" in notes
+    assert "stored decoded" not in converted("episodes --fields steps/step")[1]

@@ -133,7 +133,7 @@ def test_splits_have_their_fractions_and_follow_the_seed(tmp_path):
 @pytest.mark.parametrize("format", ["tfds", "rlds"])
 def test_no_split_has_a_part_of_an_episode(tmp_path, format):
     root = send(tmp_path / "root", steps(range(3, 25)))
-    options = {"format": format, "splits": {"train": 0.75, "test": 0.25}, "exclude": [4, 9, 99]}
+    options = {"format": format, "splits": {"train": 0.75, "test": 0.25}, "exclude": [4, 9]}
     assert datasets.export(root, "s", tmp_path / "out", **options).excluded == 2
     found = {}
     for split in ("train", "test"):

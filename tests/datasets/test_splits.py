@@ -1,5 +1,6 @@
 """A sample's split depends on the seed and on its episode, offset or name, and on nothing else."""
 
+import json
 import os
 import shlex
 from pathlib import Path
@@ -10,8 +11,9 @@ from PIL import Image
 
 import tfstream
 from tests.datasets.judge import run
-from tfstream import RefusedError, datasets, tfrecord
+from tfstream import Field, RefusedError, SchemaError, datasets, tfrecord
 from tfstream.datasets import chance
+from tfstream.errors import BadArgument
 
 SPLITS = {"train": 0.9, "test": 0.1}
 
@@ -81,6 +83,103 @@ def test_episodes_that_are_named_by_strings_stay_whole():
     send(columns)
     np.savez("a.npz", **columns)
     assert exported("exported") == converted("a.npz", "converted") != set()
+
+
+IDS = np.repeat(np.arange(-20, 180), 3)
+
+
+@pytest.mark.parametrize("ids", [IDS[:, None], IDS * 1.0, IDS.astype(np.float32)[:, None, None], IDS.astype(">f2")])
+def test_an_id_gives_one_split_however_it_is_stored(ids):
+    send({"episode_id": IDS, "n": IDS}, "plain")
+    wanted = exported("plain", stream="plain")
+    send({"episode_id": ids, "n": IDS})
+    np.savez("a.npz", episode_id=ids, n=IDS)
+    assert exported("exported") == converted("a.npz", "converted") == converted("root/s", "folder") == wanted
+    assert converted("a.npz", "chosen", "--fields n") == wanted
+    assert exported("fewer", exclude=[min(wanted)]) == wanted - {min(wanted)}
+
+
+@pytest.mark.parametrize("shape", [(1,), (None,)])
+@pytest.mark.parametrize("ids", [IDS, IDS.astype(str)])
+def test_an_id_may_be_a_list_of_one(ids, shape):
+    np.savez("plain.npz", episode_id=ids, n=IDS)
+    schema = {"episode_id": Field("int64" if ids is IDS else "str", shape)}
+    with tfstream.Producer("root", "s", schema=schema) as producer:
+        producer.send_batch({"episode_id": ids[:, None], "n": IDS})
+    assert exported("exported") == converted("root/s", "converted") == converted("plain.npz", "plain")
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        IDS / 2,
+        np.where(IDS == 9, np.nan, IDS),
+        np.where(IDS == 9, np.inf, IDS),
+        (IDS + 2**24).astype(np.float32),
+        np.stack([IDS, IDS], 1),
+        [np.arange(n % 3) for n in range(len(IDS))],
+        IDS > 0,
+        {"worker": IDS, "count": IDS},
+    ],
+)
+def test_what_is_no_id_is_refused_only_where_it_would_decide(ids):
+    send({"episode_id": ids, "n": IDS})
+    with pytest.raises(SchemaError, match="one whole number or one string"):
+        exported("out")
+    result = run("convert", "root/s", "out", "--splits", "train=0.9,test=0.1")
+    assert result.exit_code == 1 and "one whole number or one string" in result.stderr
+    assert os.listdir() == ["root"]
+    assert datasets.export("root", "s", "whole").splits == {"train": len(IDS)}
+    assert run("convert", "root/s", "copy").exit_code == 0
+
+
+@pytest.mark.parametrize("ids", [np.stack([IDS, IDS], 1), IDS[:5], IDS > 0, 7, np.zeros(len(IDS), "i4,i4")])
+def test_what_is_no_id_is_refused_even_if_it_is_left_out(ids):
+    np.savez("a.npz", episode_id=ids, n=IDS)
+    result = run("convert", "a.npz", "out", "--fields", "n", "--splits", "train=0.9,test=0.1")
+    assert result.exit_code == 1 and "one whole number or one string" in result.stderr
+    assert converted("a.npz", "renamed", "--fields episode_id=n,n")
+
+
+def test_convert_points_out_an_id_under_another_name():
+    np.savez("a.npz", episode_index=IDS)
+    assert "episode_index" in run("convert", "a.npz", "out", "--splits", "train=0.9,test=0.1").stdout
+
+
+@pytest.mark.parametrize("format", ["tfds", "rlds"])
+def test_an_id_to_exclude_that_is_not_there_is_refused_or_named(format, caplog):
+    send(episodes(0, 20))
+    with pytest.raises(BadArgument, match=r"not in .*: 99999"):
+        datasets.export("root", "s", "out", format=format, exclude=[5, 99999])
+    with pytest.raises(BadArgument, match="holds numbers"):
+        datasets.export("root", "s", "out", format=format, exclude=["five"])
+    assert os.listdir() == ["root"]
+    done = datasets.export("root", "s", "part", format=format, start=9, exclude=np.array([1, 5]))
+    assert (done.excluded, done.not_found) == (1, (1,))
+    assert "not in the range" in caplog.text
+    result = run("export", "root", "s", "cli", "--format", format, "--stop", 30, "--exclude", "5 17", "--json")
+    facts = json.loads(result.stdout)
+    assert (facts["excluded"], facts["not_found"]) == (1, ["17"])
+    assert "(17)" in facts["notes"][-1]
+
+
+def test_episodes_that_are_named_by_strings_can_be_excluded():
+    send({"episode_id": ["run 1", "run 1", "007", "7", "é"], "n": np.arange(5)})
+    assert datasets.export("root", "s", "a", exclude=["é", b"run 1", 7]).excluded == 3
+    assert tfrecord.load("a")["n"].tolist() == [2]
+    assert run("export", "root", "s", "b", "--exclude", "run 1,007").exit_code == 0
+    assert tfrecord.load("b")["n"].tolist() == [3, 4]
+    assert run("export", "root", "s", "c", "--exclude", "run 2").exit_code == 2
+
+
+def test_a_photo_and_its_mask_get_one_split():
+    found = []
+    for suffix in ("jpg", "PNG"):
+        os.mkdir(suffix)
+        for n in range(100):
+            Image.new("L", (1, 1)).save(f"{suffix}/v1.{n}.{suffix}")
+        found.append({Path(name).stem for name in converted(suffix, f"{suffix}-out", key="file")})
+    assert found[0] == found[1]
 
 
 def test_a_sample_with_no_episode_goes_by_its_offset(monkeypatch):

@@ -177,6 +177,8 @@ def test_we_read_the_features_of_tfds(tmp_path):
             "frames": kinds.Sequence(kinds.Image(shape=(2, 2, 1))),
             "rows": kinds.Sequence(kinds.Sequence(np.int32)),
             "pair": kinds.Translation(["de", "en"]),
+            "sound": kinds.Audio(),
+            "short_sound": kinds.Audio(dtype=np.int16),
         }
     )
     jpeg = io.BytesIO()
@@ -193,6 +195,8 @@ def test_we_read_the_features_of_tfds(tmp_path):
             "frames": [np.full((2, 2, 1), n, np.uint8)] * n,
             "rows": [[1, 2], [], [n]],
             "pair": {"de": "ja", "en": "yes"},
+            "sound": np.arange(n + 1),
+            "short_sound": np.arange(n + 1, dtype=np.int16),
         }
         for n in range(3)
     ]

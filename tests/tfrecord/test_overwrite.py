@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import pickle
 import shutil
 
 import numpy as np
@@ -127,3 +128,28 @@ def test_two_files_cannot_have_one_schema_file(tmp_path, first, second):
     with pytest.raises(RefusedError, match="would share"):
         write(tmp_path / second, NEW)
     assert bits(tfrecord.load(tmp_path)) == bits(OLD)
+
+
+@pytest.mark.parametrize(("was", "becomes"), [(True, True), (True, False), (False, True)])
+def test_a_reader_refuses_a_file_that_got_another_schema_before_it_was_opened(tmp_path, was, becomes):
+    path = tmp_path / "f.tfrecord"
+    write(path, OLD)
+    if not was:
+        (tmp_path / "f.schema.json").unlink()
+    samples = tfrecord.read(path)
+    with tfrecord.File(path) as file:
+        first, saved = bits(file[0]), pickle.dumps(file)
+        write(path, NEW)
+        if not becomes:
+            (tmp_path / "f.schema.json").unlink()
+        assert bits(file[0]) == first
+    for late in (lambda: next(samples), lambda: pickle.loads(saved)):
+        with pytest.raises(SchemaError, match="has changed since this reader was made"):
+            late()
+
+
+def test_a_reader_takes_new_records_of_the_same_schema(tmp_path):
+    write(tmp_path / "f", OLD)
+    samples = tfrecord.read(tmp_path / "f")
+    write(tmp_path / "f", {"x": OLD["x"] * 2})
+    assert next(samples)["x"].tolist() == [2, 2]

@@ -76,6 +76,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--split", metavar="NAME", help="Read this split of an input that has several, or 'all'.")
 @click.option("--shuffle", metavar="SEED", type=click.IntRange(0), help="Store the samples in random order.")
 @click.option("--resize", metavar="HEIGHTxWIDTH", callback=parsed_by(_size), help="Images: scale each to this size.")
+@click.option(
+    "--resample", type=click.Choice(["nearest", "bilinear"]), help="Images: how to resize. Default: by their kind."
+)
 @click.option("--channels", type=click.IntRange(1, 4), help="Images: 1 is grey, 3 is RGB, 4 is RGBA.")
 @click.option("--encoding", type=click.Choice(["png", "jpeg", "raw"]), help="Images: jpeg if all are, or else png.")
 @click.option(
@@ -106,6 +109,8 @@ def command(inputs: tuple[str, ...], output: str, stream: str | None, as_json: b
             raise click.UsageError(f"the output is a {kind}, which takes no --{name.replace('_', '-')}")
     if context.get_parameter_source("seed") is not ParameterSource.DEFAULT and options["splits"] is None:
         raise click.UsageError("--seed only deals out --splits. For a random order, give --shuffle SEED")
+    if options["resample"] and not options["resize"]:
+        raise click.UsageError("--resample only says how to resize. Give --resize too")
     own = {name: options[name] for name in _OPTIONS[kind]}
     choice = Choice(options["fields"], options["one_hot"] or [], options["labels"] or {})
     treatment = Treatment(**{name: options[name] for name in Treatment._fields})

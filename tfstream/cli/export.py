@@ -8,7 +8,9 @@ from typing import Any
 import click
 
 from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, writing
+from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import FORMATS, export
+from tfstream.datasets.inputs.choice import few
 
 _NOTES = {
     "linked": "Shards that are hard links, and take no space of their own",
@@ -26,10 +28,15 @@ def _bounds(text: str) -> Any:
     return found if len(found) > 1 else found[0]
 
 
-def _ids(text: str) -> list[int]:
+def _ids(text: str) -> list[str]:
+    """Commas and lines part ids. Spaces part only numbers, since a string may have them."""
     if text.startswith("@"):
         text = text_in(text[1:])
-    return [int(word) for word in text.replace(",", " ").split()]
+    ids = []
+    for item in filter(None, map(str.strip, text.replace(",", "\n").splitlines())):
+        words = item.split()
+        ids += words if all(map(WHOLE_NUMBER.fullmatch, words)) else [item]
+    return ids
 
 
 @click.command("export")
@@ -54,5 +61,8 @@ def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: 
         done = export(sources, streams, folder, **{name: value for name, value in options.items() if value is not None})
     counts = {name: getattr(done, name) for name in _NOTES}
     notes = [f"{_NOTES[name]}: {count}" for name, count in counts.items() if count]
-    facts = {"output": done.folder, "splits": done.splits, **counts, "notes": notes}
+    not_found = list(map(str, done.not_found))
+    if not_found:
+        notes.append(f"Ids to exclude that are not in this range: {len(not_found)} ({few(not_found)})")
+    facts = {"output": done.folder, "splits": done.splits, **counts, "not_found": not_found, "notes": notes}
     report(facts, "episode" if options["format"] == "rlds" else "sample", as_json)

@@ -17,11 +17,8 @@ from tfstream import limits
 from tfstream.client.hashing import unit_hash
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.batch import Array
-from tfstream.schema.field import is_text
-from tfstream.schema.schema import Schema
 from tfstream.tfrecord.framing import Records
 
-EPISODE = "episode_id"
 MEMORY_BYTES = 64 * limits.MIB  # of records that a shuffle holds; the rest wait on disk
 _RECORD_COST = 48  # bytes of keys, sizes and places for each record that is held
 _BUCKET_BITS = 6
@@ -68,12 +65,6 @@ class Fractions:
                 f"with seed {self._seed}, the split {empty[0]} gets none of the {what}. "
                 "Give it a larger fraction, or choose another seed"
             )
-
-
-def has_episodes(schema: Schema) -> bool:
-    """Whether each sample names its episode, by a number or a string."""
-    field = schema.fields.get(EPISODE)
-    return field is not None and not field.shape and (field.dtype.kind in "iu" or is_text(field))
 
 
 def shuffled(blocks: Iterable[Records], seed: int, salt: str, folder: str) -> Iterator[Records]:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tfstream.client.channel import check_target
 from tfstream.client.producer import Producer
-from tfstream.datasets.chance import EPISODE, Fractions, Keyed, has_episodes, shuffled, shuffled_with_owners
-from tfstream.datasets.inputs.choice import TRAIN, Choice, Input, Recast
+from tfstream.datasets.chance import Fractions, Keyed, shuffled, shuffled_with_owners
+from tfstream.datasets.episode_keys import EPISODE, RULE, EpisodeKeys, has_episodes
+from tfstream.datasets.inputs.choice import TRAIN, Choice, Input, Recast, few
+from tfstream.datasets.inputs.pictures import is_image
 from tfstream.datasets.output import Output, distribute
 from tfstream.datasets.supply import encoded
 from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, Error, RefusedError, SchemaError
+from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.packer import Packer
@@ -24,6 +27,9 @@ from tfstream.tfrecord import paths, tfds_features
 from tfstream.tfrecord.codec import Decoder
 from tfstream.tfrecord.framing import Records
 from tfstream.tfrecord.writer import Writer
+
+KeysOf = Callable[[Columns, int], Array]
+"""The keys that decide the splits of a block, given the number of its first sample."""
 
 
 class Conversion:
@@ -48,15 +54,17 @@ class Conversion:
                 source.notes.append("The supervised keys were left out with --fields. --info sets them")
         if split is None:
             source.skip("splits with no samples", [name for name, count in source.counts.items() if not count])
-        # The field of the input that decides a sample's split. With none, its offset does.
-        self._key: str | None = None
-        self.dealt = "samples"
-        if has_episodes(self.schema) or has_episodes(source.schema):
-            self._key = self._recast.source_of(EPISODE) if has_episodes(self.schema) else EPISODE
-            self.dealt = "episodes"
-        elif {"image", "file"} <= source.schema.fields.keys() and source.schema.fields["file"] == Field("str"):
-            self._key = "file"
-            self.dealt = "images"
+        self._note_decoded()
+        self.dealt = "samples"  # what goes to a split as a whole
+
+    def _note_decoded(self) -> None:
+        decoded = [key for key in self.schema.fields if self._recast.source_of(key) in self._source.decoded]
+        if decoded:
+            self._source.notes.append(
+                f"Images and compressed tensors inside sequences are stored decoded, which takes more room: "
+                f"{few(decoded)}. tfrecord.read takes the input as it is. For a smaller copy, write a .gz file or give "
+                "--format tfrecord --compression gzip, or leave them out with --fields"
+            )
 
     def only_split(self, output: str) -> str:
         if len(self.parts) > 1:
@@ -75,15 +83,38 @@ class Conversion:
 
     def records(self, split: str, scratch: str | None, title: str | None = None) -> Iterator[Records]:
         """A shuffle keeps what does not fit in memory in the folder `scratch`. With none, the order is the input's."""
-        blocks = (records for _, records in self._keyed(split, title))
+        blocks = (records for _, records in self._keyed(split, title, None))
         return blocks if self._shuffle is None or scratch is None else shuffled(blocks, self._shuffle, split, scratch)
 
     def dealt_records(self, split: str, scratch: str, fractions: Fractions) -> Iterator[Keyed]:
         """As `records`, with the place of each record's split. The shuffle has no say in that."""
-        blocks = ((fractions.split_of(keys), records) for keys, records in self._keyed(split, None))
+        keys_of = self._choose_keys() if len(fractions.names) > 1 else None
+        blocks = ((fractions.split_of(keys), records) for keys, records in self._keyed(split, None, keys_of))
         return blocks if self._shuffle is None else shuffled_with_owners(blocks, self._shuffle, split, scratch)
 
-    def _keyed(self, split: str, title: str | None) -> Iterator[Keyed]:
+    def _choose_keys(self) -> KeysOf | None:
+        """Samples go to splits by their episodes or by their images' names. With None, they go by their offsets."""
+        given = self._source.schema
+        if has_episodes(self.schema) or has_episodes(given):
+            key = self._recast.source_of(EPISODE) if EPISODE in self.schema.fields else EPISODE
+            if EPISODE not in self.schema.fields and has_episodes(self.schema):
+                given = self.schema  # it is a group there, which is refused
+            episodes = EpisodeKeys(given, key, "the input")
+            self.dealt = "episodes"
+            return lambda block, first: episodes.of(block[key], first)
+        if self._source.unread_ids:
+            raise SchemaError(f"{few(self._source.unread_ids)} cannot decide the splits. {RULE}")
+        if {"image", "file"} <= given.fields.keys() and given.fields["file"] == Field("str"):
+            self.dealt = "images"
+            return lambda block, _: objects(map(_without_suffix, block["file"]))
+        if alike := [key for key in given.fields if "episode" in key.lower()]:
+            self._source.notes.append(
+                f"Each row got its split by itself, whatever {few(alike)} says. If an episode has several rows, "
+                "keep it whole with --fields episode_id=KEY,..."
+            )
+        return None
+
+    def _keyed(self, split: str, title: str | None, keys_of: KeysOf | None) -> Iterator[Keyed]:
         """The records in the order of the input, with the keys that decide their splits."""
         packer = Packer(self.schema) if len(self.schema) else None
         with progress_bar(title or split, self.counts[split], None) as bar:
@@ -91,10 +122,10 @@ class Conversion:
                 first = 0
                 for block in self._source.blocks(own):
                     records = block if isinstance(block, Records) else self._encoded(packer, block, first)
-                    if self._key is None or isinstance(block, Records):
+                    if keys_of is None or isinstance(block, Records):
                         keys: Array = self._source.first_offset + np.arange(first, first + len(records))
                     else:
-                        keys = np.asarray(block[self._key])
+                        keys = keys_of(block, first)
                     first += len(records)
                     bar.update(len(records))
                     yield keys, records
@@ -107,6 +138,11 @@ class Conversion:
         except SchemaError as error:
             raise SchemaError(f"{error}, in sample {first + _first_misfit(packer, columns)}") from None
         return next(encoded(self.schema, [rows]))
+
+
+def _without_suffix(name: str) -> str:
+    """So that a photo 7.jpg and its mask 7.png get one split."""
+    return os.path.splitext(name)[0] if is_image(name) else name
 
 
 def _first_misfit(packer: Packer, columns: dict[str, Any]) -> int:

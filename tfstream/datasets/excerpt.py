@@ -74,6 +74,10 @@ class Excerpt:
         if offset < self.stop:
             raise self._overtaken(offset)
 
+    def is_whole_stream(self) -> bool:
+        """Whether the range has every sample that the stream ever had."""
+        return (self.start, self.stop) == (0, self.state.end) and not any(shard.lost for shard, _, _ in self.shards())
+
     def is_linkable(self, shard: Shard, start: int, stop: int) -> bool:
         """Whether the file at the shard's path, on this host, is exactly this part of the export."""
         whole = (start, stop) == (shard.first, shard.first + shard.count)

@@ -13,11 +13,13 @@ from tqdm import tqdm
 
 from tfstream import limits
 from tfstream.client.arguments import integer
-from tfstream.client.episodes import Episode, episode_ids, episodes_in, require_steps
+from tfstream.client.episodes import Episode, episodes_in, require_steps
 from tfstream.client.waiting import log
 from tfstream.datasets import metadata, rlds
-from tfstream.datasets.chance import EPISODE, Fractions, has_episodes
+from tfstream.datasets.chance import Fractions
+from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys, has_episodes, is_among, listed_ids
 from tfstream.datasets.excerpt import Bound, Excerpt
+from tfstream.datasets.inputs.choice import few
 from tfstream.datasets.output import Output, Split, distribute
 from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, RefusedError, SchemaError
@@ -40,6 +42,7 @@ class Exported(metadata.Info):
     incomplete: int = 0  # episodes left out of "rlds" because a step is not in the range
     excluded: int = 0  # episodes left out by `exclude`
     lost: int = 0  # samples in the range that damage had taken
+    not_found: tuple[int | str | bytes, ...] = ()  # ids in `exclude` that the range does not have
 
 
 def export(
@@ -52,7 +55,7 @@ def export(
     stop: Bound | Sequence[Bound] = None,
     splits: Mapping[str, float] | None = None,
     seed: int = 0,
-    exclude: Iterable[int] = (),
+    exclude: Iterable[int | str | bytes] = (),
     fields: str | Iterable[str] | None = None,
     episode_metadata: str | Iterable[str] = (),
     name: str | None = None,
@@ -75,7 +78,7 @@ def export(
         stop: likewise, where to end. By default the end that the stream has now.
         splits: fractions such as {"train": 0.9, "test": 0.1}: of the episodes, if the samples are steps.
         seed: with an episode's id, or else a sample's offset, it alone decides the split.
-        exclude: the ids of episodes to leave out.
+        exclude: the ids of episodes to leave out. One that the streams never had is refused.
         fields: the keys of the only fields, or groups of fields, to export.
         episode_metadata: for "rlds", fields that have one value in an episode, to be stored once.
         keys: the key file for a daemon that encrypts.
@@ -90,7 +93,7 @@ def export(
     pairs = list(itertools.product(_listed(source), _listed(stream)))
     if not pairs:
         raise BadArgument("give at least one source and one stream")
-    job = _Job(Fractions(splits, integer("seed", seed, 0, 2**128)), episode_ids(exclude))
+    job = _Job(Fractions(splits, integer("seed", seed, 0, 2**128)), listed_ids(exclude))
     output = Output(
         folder,
         job.fractions.names,
@@ -110,6 +113,7 @@ def export(
             job.excerpts.append(Excerpt(*pair, low, high, keys))
             stack.callback(job.excerpts[-1].close)
         schema = job.settle(fields, once, format == "rlds")
+        job.find_excluded()
         encoder = rlds.EpisodeEncoder(schema, once) if format == "rlds" else None
         targets = list(stack.enter_context(output.open(encoder.schema if encoder else schema)).values())
         bar = stack.enter_context(progress_bar(output.metadata.name, sum(map(len, job.excerpts)), progress))
@@ -120,14 +124,24 @@ def export(
     lost = sum(excerpt.lost for excerpt in job.excerpts)
     if lost:
         log.warning("tfstream: %d samples of the range were lost to damage, and are not in %s", lost, output.folder)
-    described = vars(metadata.info(output.folder))
-    return Exported(**described, linked=job.linked, incomplete=job.incomplete, excluded=job.excluded, lost=lost)
+    if job.not_found:
+        log.warning("tfstream: these ids in exclude are not in the range of %s: %s", output.folder, _few(job.not_found))
+    return Exported(
+        **vars(metadata.info(output.folder)),
+        linked=job.linked,
+        incomplete=job.incomplete,
+        excluded=job.excluded,
+        lost=lost,
+        not_found=job.not_found,
+    )
 
 
 class _Job:
-    def __init__(self, fractions: Fractions, exclude: Array) -> None:
+    def __init__(self, fractions: Fractions, exclude: list[Any]) -> None:
         self.fractions = fractions
-        self._exclude = exclude
+        self._given_ids = exclude
+        self._exclude: set[Any] = set()  # their keys
+        self.not_found: tuple[Any, ...] = ()
         self.excerpts: list[Excerpt] = []
         self.linked = self.incomplete = self.excluded = 0
 
@@ -143,7 +157,7 @@ class _Job:
                 schema = schema.extend(excerpt.state.schema)
             except SchemaError as error:
                 raise SchemaError(f"{excerpt.feed} does not match {self.excerpts[0].feed}: {error}") from None
-            if by_episode or len(self._exclude):
+            if by_episode or (self._given_ids and not has_episodes(excerpt.state.schema)):
                 require_steps(excerpt.feed, excerpt.state)
             if by_episode and "is_last" not in step_keys(excerpt.state.schema):
                 raise SchemaError(f"{excerpt.feed} has no plain scalar is_last, so no episode is known to be complete")
@@ -159,12 +173,27 @@ class _Job:
             excerpt.use(schema)
         return schema
 
-    def copy_samples(self, targets: list[Split], bar: tqdm[Any]) -> None:
-        if len(self._exclude):
-            met = [np.intersect1d(s["episode_id"], self._exclude) for e in self.excerpts for _, s in e.steps()]
-            self.excluded = len(np.unique(np.concatenate([np.empty(0, np.int64), *met])))
+    def find_excluded(self) -> None:
+        """Looks for the episodes to leave out. A missing id is a mistake, unless it may lie outside the range."""
+        if not self._given_ids:
+            return
+        keys = _keys_of(self.excerpts[0]).named(self._given_ids)
+        self._exclude = set(keys.values())
+        found = set()
         for excerpt in self.excerpts:
-            by_episode = (len(targets) > 1 or len(self._exclude)) and has_episodes(excerpt.state.schema)
+            for _, ids in _ids(excerpt, excerpt.start, excerpt.stop):
+                found.update(ids[is_among(ids, self._exclude)].tolist())
+        self.excluded = len(found)
+        self.not_found = tuple(given for given, key in keys.items() if key not in found)
+        if self.not_found and all(excerpt.is_whole_stream() for excerpt in self.excerpts):
+            raise BadArgument(
+                f"exclude names episodes that are not in {few([str(excerpt.feed) for excerpt in self.excerpts])}: "
+                f"{_few(self.not_found)}. Correct those ids, or take them off the list"
+            )
+
+    def copy_samples(self, targets: list[Split], bar: tqdm[Any]) -> None:
+        for excerpt in self.excerpts:
+            by_episode = (len(targets) > 1 or self._exclude) and has_episodes(excerpt.state.schema)
             for shard, start, stop in excerpt.shards():
                 owners = self._owners(excerpt, start, stop) if by_episode else None
                 whole = len(targets) == 1 if owners is None else owners.min() == owners.max() >= 0
@@ -184,20 +213,16 @@ class _Job:
     def _owners(self, excerpt: Excerpt, start: int, stop: int) -> Array:
         """The split of each sample's episode, or -1 if it is left out."""
         owners = np.full(stop - start, -1, np.int32)
-        if has_steps(excerpt.state.schema):
-            for first, steps in excerpt.steps(start, stop):
-                ids = steps["episode_id"]
-                own = np.where(np.isin(ids, self._exclude), -1, self.fractions.split_of(ids))
-                owners[first - start : first - start + len(ids)] = own
-        else:  # the journal has no copy of the ids
-            for first, ids in excerpt.column(EPISODE, start, stop):
-                owners[first - start : first - start + len(ids)] = self.fractions.split_of(ids)
+        for first, ids in _ids(excerpt, start, stop):
+            own = np.where(is_among(ids, self._exclude), -1, self.fractions.split_of(ids))
+            owners[first - start : first - start + len(ids)] = own
         return owners
 
     def copy_episodes(
         self, targets: list[Split], bar: tqdm[Any], encoder: rlds.EpisodeEncoder, layout: RowLayout
     ) -> None:
-        exclude = set(self._exclude.tolist())
+        exclude = self._exclude
+        self.excluded = 0  # here an id counts once for each episode that has it
         complete: list[int] = []
         for excerpt in self.excerpts:
             excerpt.lost = len(excerpt)
@@ -223,6 +248,22 @@ class _Job:
                 ids = np.array([episode.id for episode in group], np.int64)
                 distribute(records, self.fractions.split_of(ids), targets)
                 bar.update(rows.count)
+
+
+def _keys_of(excerpt: Excerpt) -> EpisodeKeys:
+    return EpisodeKeys(excerpt.state.schema, EPISODE, str(excerpt.feed))
+
+
+def _ids(excerpt: Excerpt, start: int, stop: int) -> Iterator[tuple[int, Array]]:
+    """Runs of the samples' episode keys, each with its first offset."""
+    if has_steps(excerpt.state.schema):  # then the journal has a copy of the ids
+        return ((first, steps[EPISODE]) for first, steps in excerpt.steps(start, stop))
+    keys = _keys_of(excerpt)
+    return ((first, keys.of(column, first)) for first, column in excerpt.column(EPISODE, start, stop))
+
+
+def _few(ids: Iterable[Any]) -> str:
+    return few([f"{one!r:.80}" for one in ids], 20)
 
 
 def _with_steps(

@@ -27,7 +27,7 @@ def is_branch(value: Any) -> bool:
 def leaves(tree: Any, stop: Container[Path] = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf with its path. An empty branch counts as a leaf, and so does whatever is at a `stop` path."""
     if not isinstance(tree, Mapping):
-        tree = _as_sample(tree)
+        tree = as_sample(tree)
     if not isinstance(tree, Mapping):
         raise SchemaError(f"expected a dict of fields, got {type(tree).__name__}")
     return _walk(tree, (), stop)
@@ -57,7 +57,7 @@ def _as_group(value: Any) -> Any:
     return value
 
 
-def _as_sample(value: Any) -> Any:
+def as_sample(value: Any) -> Any:
     """At the top only a dict can stand, so there a named tuple and a pandas table are known by their names too."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
@@ -65,8 +65,32 @@ def _as_sample(value: Any) -> Any:
     if pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series)):
         if not value.keys().is_unique:
             raise SchemaError(f"two columns have one name: {list(value.keys())!r:.200}")
-        return dict(value.items())
+        return dict((_with_index(value) if isinstance(value, pandas.DataFrame) else value).items())
     return _as_group(value)
+
+
+def _with_index(frame: Any) -> Any:
+    """A DataFrame with each named level of its index as a column. Integers with no name only number the rows."""
+    kept = []
+    for number, name in enumerate(frame.index.names):
+        level = frame.index.get_level_values(number)
+        if name is None:
+            if len(level) and level.inferred_type != "integer":
+                raise SchemaError(
+                    f"the DataFrame's index holds values such as {level[0]!r:.80}, and has no name to store them "
+                    "under. Name it with rename_axis('NAME'), or drop it with reset_index(drop=True)"
+                )
+        elif name not in frame.columns and frame.index.names.count(name) == 1:
+            kept.append(name)
+        elif name not in frame.columns or not level.to_series().array.equals(frame[name].array):
+            raise SchemaError(
+                f"{name!r:.80} names both the DataFrame's index and other values. Rename the index with "
+                "rename_axis, or drop it with reset_index(drop=True)"
+            )
+    if kept:
+        frame = frame.reset_index(kept)
+    # Some versions of pandas take a slice of an index of floats by its labels.
+    return frame if frame.index.dtype.kind in "iu" else frame.reset_index(drop=True)
 
 
 class _Branch(dict[Any, Any]):

@@ -44,10 +44,13 @@ class File(StrictAttributes):
         storage = storage_of(self.path)
         if storage.size(self.path) is None and storage.exists(self.path):
             raise BadArgument(f"{self.path} is not a regular file. File takes one file; read and load take many")
+        self._follows_schema_file = schema is None
+        self._stamp = paths.schema_stamp(self.path) if schema is None else None
         self._schema: Schema | None = paths.schema_beside(self.path) if schema is None else Schema.of(schema)
         self._index = paths.index_beside(self.path) if index is None else paths.as_text(index)
         size = self._open()
         try:
+            self._check_schema()
             if self._index is None:
                 sizes = [records.sizes for records in scan.checked_blocks(self.path)]
                 self._edges: Array = np.cumsum(np.concatenate([[0], *sizes]))
@@ -102,12 +105,18 @@ class File(StrictAttributes):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("path", "_schema", "_index", "_edges")}
+        names = ("path", "_schema", "_index", "_edges", "_follows_schema_file", "_stamp")
+        return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"_follows_schema_file": False, "_stamp": None, **state})  # a saved pickle may lack these
         self._path = self.__dict__.pop("path")
         self._open()
+        self._check_schema()
+
+    def _check_schema(self) -> None:
+        if self._follows_schema_file:
+            paths.require_same_schema(self.path, self._stamp)
 
     def _open(self) -> int:
         """Returns the size of the records."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.errors import SchemaError
+from tfstream.schema import tree
 from tfstream.schema.arrays import BYTES_LIKE, as_array
 from tfstream.schema.packer import Packer, batch_length
 from tfstream.schema.rows import Rows
@@ -25,7 +26,7 @@ def columns_or_samples(data: Any) -> Iterable[Any]:
     if isinstance(data, np.ndarray) and data.dtype.names:
         return {name: data[name] for name in data.dtype.names}
     if hasattr(data, "keys") and hasattr(data, "columns"):  # a DataFrame iterates the names of its columns
-        return dict(data)
+        return dict(tree.as_sample(data))
     if not isinstance(data, (str, *BYTES_LIKE, np.ndarray)):
         if isinstance(data, Iterable):
             return data

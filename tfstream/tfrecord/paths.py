@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import re
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tfstream import limits
 from tfstream.errors import BadArgument, CorruptionError, SchemaError
+from tfstream.objects.backend import is_url
 from tfstream.schema import document
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import framing, sidecars, stream_folder, tfds
@@ -122,8 +124,7 @@ def schema_beside(path: str) -> Schema | None:
     """The schema in the JSON file beside a file, in the journal of a stream's shard, or in a dataset's folder."""
     storage = storage_of(path)
     journal = re.sub(r"\.(tfrecord|open)$", "", path) + ".journal"
-    shared = [os.path.join(os.path.dirname(path), tfds.SCHEMA)] if re.search(r"-[0-9]{5,}-of-[0-9]{5}", path) else []
-    for name in (schema_path(path), journal, *shared):
+    for name in (schema_path(path), journal, *_shared_schema(path)):
         if storage.size(name) is None:
             continue
         with storage.stream(name) as file:
@@ -143,6 +144,26 @@ def schema_beside(path: str) -> Schema | None:
         except SchemaError as error:
             raise SchemaError(f"{name}: {error}") from None
     return None
+
+
+def schema_stamp(path: str) -> int | None:
+    """A checksum of a local file's schema file, or None if it has none. Take it before the schema is read."""
+    for name in () if is_url(path) else (schema_path(path), *_shared_schema(path)):
+        if storage_of(name).size(name) is not None:
+            with storage_of(name).stream(name) as file:
+                return zlib.crc32(file.read(os.fstat(file.fileno()).st_size))
+    return None
+
+
+def require_same_schema(path: str, stamp: int | None) -> None:
+    """Call it once the file is open: a writer empties the schema file before it replaces the records."""
+    if schema_stamp(path) != stamp:
+        raise SchemaError(f"the schema of {path} has changed since this reader was made. Make a new reader")
+
+
+def _shared_schema(path: str) -> list[str]:
+    """Where the schema of a dataset is, if the file is named like one of its shards."""
+    return [os.path.join(os.path.dirname(path), tfds.SCHEMA)] if re.search(r"-[0-9]{5,}-of-[0-9]{5}", path) else []
 
 
 # The shards of a folder mostly have one schema, and then get one object.

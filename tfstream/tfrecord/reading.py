@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,14 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord import features, scan, untyped
 from tfstream.tfrecord.decoder import Allowance, Decoder
 from tfstream.tfrecord.framing import CACHE_BYTES, Records
-from tfstream.tfrecord.paths import Declared, Paths, schema_beside, select
+from tfstream.tfrecord.paths import Declared, Paths, require_same_schema, schema_beside, schema_stamp, select
 from tfstream.tfrecord.storage import storage_of
 from tfstream.tfrecord.tfds_features import decoder_for
 from tfstream.tfrecord.untyped import Sample, Sequences, Untyped
+
+T = TypeVar("T")
+Stamps = dict[str, int | None]
+"""The `schema_stamp` of each file that is read with the schema beside it."""
 
 
 def records(paths: Paths, *, split: str | None = None) -> Iterator[bytes]:
@@ -42,11 +46,12 @@ def read(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
         split: which split to read, where `paths` is the folder of a TensorFlow Datasets dataset.
     """
     selection = select(paths, schema, split)
+    stamps = _stamps(selection.files, schema)
     try:
         schemas = [selection.common_schema()] * len(selection.files)
     except SchemaError:
         schemas = [schema_beside(path) for path in selection.files]
-    return _samples(selection.files, schemas)
+    return _samples(selection.files, schemas, stamps)
 
 
 def read_sequences(paths: Paths) -> Iterator[tuple[Sample, Sequences]]:
@@ -63,6 +68,7 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
     Otherwise it is an object array of 1-D arrays, which are empty where a record lacks the feature.
     """
     selection = select(paths, schema, split)
+    stamps = _stamps(selection.files, schema)
     files, known = selection.files, selection.common_schema()
     if known is None:
         decode = Untyped().decode
@@ -72,7 +78,7 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
     decoder = decoder_for(known)
     gathered = _Gathered(decoder.decode(Records.join([])), sum(storage_of(path).size(path) or 0 for path in files))
     for path in files:
-        for columns in columns_in(path, decoder):
+        for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
             gathered.add(columns)
     return known.nest(gathered.finish())
 
@@ -106,17 +112,29 @@ def sample_decoder(schema: Schema | None) -> Callable[[Records], list[dict[str, 
     return lambda records: samples_of(decoder.schema, decoder.decode(records))
 
 
-def _samples(files: list[str], schemas: list[Schema | None]) -> Iterator[dict[str, Any]]:
+def _stamps(files: list[str], declared: Declared) -> Stamps:
+    return {path: schema_stamp(path) for path in files} if declared is None else {}
+
+
+def _unless_replaced(blocks: Iterator[T], path: str, stamps: Stamps) -> Iterator[T]:
+    """The blocks of a file. Once the first is read the file is open, and a later write over it does no harm."""
+    for number, block in enumerate(blocks):
+        if not number and path in stamps:
+            require_same_schema(path, stamps[path])
+        yield block
+
+
+def _samples(files: list[str], schemas: list[Schema | None], stamps: Stamps) -> Iterator[dict[str, Any]]:
     decoder, loose = None, sample_decoder(None)
     for path, schema in zip(files, schemas, strict=True):
         if schema is None:
-            for block in scan.blocks(path, borrowed=True):
+            for block in _unless_replaced(scan.blocks(path, borrowed=True), path, stamps):
                 for samples in block.apply(loose):
                     yield from samples
             continue
         if decoder is None or decoder.schema is not schema:
             decoder = decoder_for(schema)
-        for columns in columns_in(path, decoder):
+        for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
             yield from samples_of(schema, columns)
 
 

@@ -175,7 +175,7 @@ def _leaves(feature: dict[str, Any], path: Path, lengths: Shape, labels: Callabl
         yield Leaf(path, Field("str", doc=doc), lengths)
     elif kind == "boundingBox":
         yield Leaf(path, Field("float32", (4,), doc=doc), lengths)
-    elif kind == "audio" and content.get("lazyDecode"):
+    elif kind == "audio" and (content.get("lazyDecode") or content.get("lazy_decode")):
         yield Leaf(path, Field("bytes", doc=doc), lengths)
     elif kind in ("tensor", "audio") and not (len(lengths) > 1 and None in _shape(content.get("shape", []))):
         yield Leaf(path, _tensor(content, doc), lengths)
@@ -200,7 +200,8 @@ def _shape(shape: Any) -> Shape:
 
 def _image(content: dict[str, Any], doc: str) -> Field:
     shape, dtype = _shape(content["shape"]), content.get("dtype", "uint8")
-    return Field(dtype, (*shape[:2], shape[2] or None), encoding=content.get("encodingFormat") or "png", doc=doc)
+    encoding = (content.get("encodingFormat") or "png").lower()
+    return Field(dtype, (*shape[:2], shape[2] or None), encoding=encoding, doc=doc)
 
 
 def _tensor(content: dict[str, Any], doc: str) -> Field:
@@ -210,7 +211,8 @@ def _tensor(content: dict[str, Any], doc: str) -> Field:
     if content.get("optional") and None not in shape:
         # TFDS stands the least value in for one that is absent.
         default = b"" if dtype.kind == "S" else np.finfo(dtype).min if dtype.kind == "f" else dtypes.bounds(dtype)[0]
-    return Field(dtype, shape, encoding=_ENCODINGS[content.get("encoding") or "none"], doc=doc, default=default)
+    encoding = (content.get("encoding") or "none").lower()  # Audio writes it in capitals
+    return Field(dtype, shape, encoding=_ENCODINGS[encoding], doc=doc, default=default)
 
 
 def unpack(field: Field, data: bytes, shape: Shape) -> Array:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 
 from tfstream import limits
-from tfstream.datasets.chance import EPISODE
+from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.inputs import hdf5, npy
 from tfstream.datasets.inputs.choice import SPLIT_NAMES, TRAIN, Choice, Input, few
 from tfstream.datasets.inputs.columns import Column
@@ -71,6 +71,7 @@ class Arrays(Input):
                 found = list(_READERS[str(format_of(path))](path, skip))
             for key, column in found:
                 if not column.shape:
+                    self._note_unread_ids({key: column})
                     skip("values with no leading axis", column.where)
                 elif table.setdefault(key, column) is not column:
                     raise RefusedError(f"{table[key].where} and {column.where} would both be the field {key}")
@@ -86,11 +87,16 @@ class Arrays(Input):
         for path, table in zip(files, tables, strict=False):
             for split, own in _splits(table, choice).items():
                 try:
-                    self._add(split, _chosen(own, choice))
+                    chosen = _chosen(own, choice)
+                    self._note_unread_ids({key: column for key, column in own.items() if key not in chosen})
+                    self._add(split, chosen)
                 except BadArgument as error:
                     raise BadArgument(f"{error}{_hint(skipped)}") from None
                 except SchemaError as error:
                     raise SchemaError(f"{path}: {error}" if len(tables) > 1 else str(error)) from None
+
+    def _note_unread_ids(self, unread: dict[str, Column]) -> None:
+        self.unread_ids += [column.where for key, column in unread.items() if key.partition("/")[0] == EPISODE]
 
     def _add(self, split: str, table: dict[str, Column]) -> None:
         try:
@@ -129,7 +135,7 @@ def _chosen(table: dict[str, Column], choice: Choice) -> dict[str, Column]:
     """The columns to read. The episode's id decides a sample's split even if it is not stored."""
     chosen = {key: table[key] for key in choice.sources(table).values()}
     ids = table.get(EPISODE)
-    if ids is not None and ids.shape == next(iter(chosen.values())).shape[:1] and ids.holds_keys():
+    if ids is not None and len(ids) == len(next(iter(chosen.values()))) and ids.holds_keys():
         chosen.setdefault(EPISODE, ids)
     return chosen
 

@@ -30,6 +30,8 @@ class Input(ABC):
         self.info: dict[str, Any] = {}
         self.notes: list[str] = []
         self.skipped = 0  # files, arrays, links or attributes
+        self.decoded: set[str] = set()  # the keys of fields that the input holds compressed, and `blocks` gives decoded
+        self.unread_ids: list[str] = []  # where an episode_id is that has no single value for each sample
         self.first_offset = 0  # not 0 for a stream whose oldest samples were deleted
 
     @abstractmethod

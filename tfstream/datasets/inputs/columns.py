@@ -32,8 +32,9 @@ class Column:
         return self.shape[0]
 
     def holds_keys(self) -> bool:
-        """Whether its values are integers or strings."""
-        return self.dtype.kind in "iuSU" or _marks(self.dtype).get("vlen") in (str, bytes)
+        """Whether each row is one number or one string."""
+        plain = self.dtype.kind in "iufSU" or _marks(self.dtype).get("vlen") in (str, bytes)
+        return plain and all(size == 1 for size in self.shape[1:])
 
     def field(self) -> Field:
         dtype, shape = self.dtype, self.shape[1:]

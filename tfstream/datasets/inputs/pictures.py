@@ -41,6 +41,7 @@ class Treatment(NamedTuple):
     encoding: str | None = None
     label_pattern: re.Pattern[str] | None = None
     skip_unreadable: bool = False
+    resample: str | None = None
 
 
 def holds_images(folder: str) -> bool:
@@ -69,11 +70,11 @@ class Pictures(Input):
         # Among images in full colour, a palette is only a smaller way to store one.
         self._keeps_indexes = self._field.shape[2] == 1 and not self._named(_is_true_colour)
         masks = self._named(lambda header: header.indexed and self._keeps_indexes)
-        self._are_masks = bool(masks)
         if masks and self._field.encoding == "jpeg":
             raise BadArgument(f"a JPEG would blur the palette's indexes in {few(masks)}. Give --encoding png")
         self._note_changes()
-        classes = in_natural_order(set(self._labels.values()) - {""})
+        self._note_resizing()
+        classes = self._classes(placed)
         if classes:
             self.note("Images in no class, whose label is -1", [name for name, own in self._labels.items() if not own])
         label = {"label": Field("int64", labels=classes)} if classes else {}
@@ -100,7 +101,7 @@ class Pictures(Input):
         pattern = self._treatment.label_pattern
         tops = {name.split(os.sep)[0] for name in names if os.sep in name}
         like_splits = sorted(top for top in tops if top.lower() in _SPLIT_FOLDERS)
-        has_splits = bool(tops) and len(like_splits) == len(tops)
+        has_splits = self._has_splits = bool(tops) and len(like_splits) == len(tops)
         if not has_splits and len(like_splits) > 1:
             others = few(sorted(tops - set(like_splits)))
             self.notes.append(f"The folders {few(like_splits)} are not taken as splits, because of {others}")
@@ -118,6 +119,23 @@ class Pictures(Input):
                     raise RefusedError(f"the pattern {pattern.pattern!r} finds no label in the name of {name}")
             placed[name] = split, _text(label)
         return placed
+
+    def _classes(self, placed: dict[str, tuple[str, str]]) -> list[str]:
+        """A class keeps its place when it has no image, so that the labels of the others do not shift."""
+        classes = {label for _, label in placed.values()} - {""}
+        if classes and self._treatment.label_pattern is None:
+            filled = {os.sep.join(name.split(os.sep)[:depth]) for name in placed for depth in (1, 2)}
+            tops = _subfolders(self._folder, "")
+            candidates = tops
+            if self._has_splits:
+                candidates = [inner for top in tops if top in filled for inner in _subfolders(self._folder, top)]
+            empty = {name for name in candidates if not _visible(os.path.join(self._folder, name))}
+            classes |= {_text(os.path.basename(name)) for name in empty}
+            others = in_natural_order({*tops, *candidates} - filled - empty)
+            self.note("Folders with no images, which are neither classes nor splits", others)
+        unused = in_natural_order(classes - set(self._labels.values()))
+        self.note("Classes with no images, which keep their labels", unused)
+        return in_natural_order(classes)
 
     def _survey(self, names: list[str]) -> dict[str, Header]:
         headers, failures, distinct = {}, [], dict[Header, Header]()
@@ -195,6 +213,22 @@ class Pictures(Input):
         for what, condition in changes.items():
             self.note(what, self._named(condition))
 
+    def _resampling(self, header: Header) -> str:
+        """Masks and depth maps must get no value between two of theirs, so all that could be one goes by nearest."""
+        lossless_grey = header.channels <= 2 and header.format != "jpeg"
+        exact = lossless_grey or header.mode in ("P", "PA")
+        return self._treatment.resample or ("nearest" if exact else "bilinear")
+
+    def _note_resizing(self) -> None:
+        resize = self._treatment.resize
+        resized = {name: self._resampling(h) for name, h in self._headers.items() if resize not in (None, h[:2])}
+        effects = {
+            "nearest": "which adds no new values (--resample bilinear is smoother, for photos)",
+            "bilinear": "which blends neighbours (--resample nearest does not, for masks)",
+        }
+        for method, effect in effects.items():
+            self.note(f"Images resized by {method}, {effect}", [name for name, own in resized.items() if own == method])
+
     def _value(self, name: str) -> bytes | Array:
         field, header, resize = self._field, self._headers[name], self._treatment.resize
         channels = field.shape[2] or 1
@@ -214,8 +248,7 @@ class Pictures(Input):
             if field.dtype == np.uint8:
                 image = (image.convert("RGBA") if "transparency" in image.info else image).convert(_MODES[channels - 1])
             if resize is not None:
-                filters = self._pillow.Resampling  # between two classes there is no third
-                image = image.resize(resize[::-1], filters.NEAREST if self._are_masks else filters.BILINEAR)
+                image = image.resize(resize[::-1], self._pillow.Resampling[self._resampling(header).upper()])
             pixels = np.asarray(image).reshape(image.height, image.width, channels)
         pixels = (pixels.round() if field.dtype == np.uint16 else pixels).astype(field.dtype, copy=False)
         return pixels if field.encoding == "raw" else images.pack(field, pixels)
@@ -267,6 +300,15 @@ def _walk(folder: str, inside: str = "", above: tuple[str, ...] = ()) -> Iterato
             yield from _walk(folder, os.path.join(inside, name), (*above, real))
         else:
             yield os.path.join(inside, name)
+
+
+def _visible(folder: str) -> list[str]:
+    return [name for name in os.listdir(folder) if not name.startswith(".")]
+
+
+def _subfolders(folder: str, inside: str) -> list[str]:
+    names = [os.path.join(inside, name) for name in _visible(os.path.join(folder, inside))]
+    return [name for name in names if os.path.isdir(os.path.join(folder, name))]
 
 
 def is_image(name: str) -> bool:

@@ -58,6 +58,9 @@ class _Files(Input):
             self.skip("features that the schema does not name", _unnamed(every, schema))
         self.schema = Schema(schema.items(), (), schema.empty.items())
         self._stored = tfds_features.with_image_files(schema)
+        if isinstance(schema, tfds_features.Assembled):
+            in_sequences = {key: leaf.item for key, leaf in schema.leaves.items() if leaf.lengths}
+            self.decoded = {key for key, item in in_sequences.items() if item.encoding in (*IMAGES, "zlib")}
 
     def blocks(self, split: str) -> Iterator[Columns | Records]:
         if not len(self.schema):
