@@ -5,6 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -139,6 +140,14 @@ def test_what_is_no_id_is_refused_even_if_it_is_left_out(ids):
     result = run("convert", "a.npz", "out", "--fields", "n", "--splits", "train=0.9,test=0.1")
     assert result.exit_code == 1 and "one whole number or one string" in result.stderr
     assert converted("a.npz", "renamed", "--fields episode_id=n,n")
+
+
+def test_an_id_in_an_attribute_is_refused():
+    with h5py.File("a.h5", "w") as file:
+        file["n"] = IDS
+        file.attrs["episode_id"] = 7
+    result = run("convert", "a.h5", "out", "--splits", "train=0.9,test=0.1")
+    assert result.exit_code == 1 and "the attribute episode_id" in result.stderr
 
 
 def test_convert_points_out_an_id_under_another_name():

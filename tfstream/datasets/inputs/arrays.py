@@ -64,6 +64,8 @@ class Arrays(Input):
 
         def skip(what: str, name: str) -> None:
             skipped.setdefault(what, []).append(name)
+            if what == "attributes" and name.startswith(f"{EPISODE} of / "):
+                self.unread_ids.append(f"the attribute {name}")
 
         for path in files:
             table: dict[str, Column] = {}
