@@ -7,7 +7,7 @@ INSTALL := -m pip install --quiet
 
 # The tests that need no framework.
 CORE := tests/schema/test_values.py tests/tfrecord/test_framing.py tests/tfrecord/test_files.py \
-	tests/client/test_producer.py tests/client/test_reader.py tests/client/test_replay.py \
+	tests/client/test_producer.py tests/client/test_endings.py tests/client/test_reader.py tests/client/test_replay.py \
 	tests/daemon/test_server.py tests/daemon/test_config.py tests/daemon/test_auth.py tests/store/test_golden.py
 
 .PHONY: run test test-oldest test-install lint faults bench proto
@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest -n 3 --dist loadfile -k 'not torch_tensors and not jax_arrays' $(CORE) $(ARGS)
+	.venv-oldest/bin/pytest -n 3 --dist loadfile -k 'not (torch or jax_arrays or every_ending)' $(CORE) $(ARGS)
 
 test-install: $(VENV)/.dev
 	PYTHON=$(BIN)/python tests/install.sh
