@@ -16,10 +16,13 @@ JOBS = {
         "lightning_reads_whole_passes_after_a_start_position",
         "lightning_moves_on_when_it_cuts_epochs_short",
         "lightning_validates_on_all_samples_after_its_sanity_check",
+        "lightning_validates_on_equally_many_batches_of_files",
     ],
     "accelerate": [
         "accelerate_gives_each_sample_once",
         "accelerate_resumes_exactly",
+        "accelerate_skips_once_after_a_loaded_state",
+        "a_rank_that_waits_alone_for_a_dataset_says_so",
         "accelerate_resumes_its_stateful_loader_or_refuses_it",
         "accelerate_keeps_a_start_position_and_a_chosen_epoch",
         "accelerate_loses_nothing_to_short_batches",

@@ -8,6 +8,7 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -30,7 +31,8 @@ from tests.adapters.torch_recipes import (
     recipe,
     run,
 )
-from tfstream.adapters.torch import ReplayDataset, TFRecordDataset, TFRecordMapDataset
+from tests.support import wait_until
+from tfstream.adapters.torch import ReplayDataset, TFRecordDataset, TFRecordMapDataset, processes
 from tfstream.adapters.torch.frameworks import Callers, DispatchCheck
 
 LOADERS = [{}, {"workers": 2}, {"workers": 2, "persistent": True}]
@@ -144,6 +146,55 @@ def lightning_validates_on_all_samples_after_its_sanity_check(folder):
     trainer.fit(Validating(model), val_dataloaders=loader_of("stream", folder, 2))
     assert_epochs(gathered(model.seen), 2)
     assert_epochs(gathered(validated), 2)
+
+
+def lightning_validates_on_equally_many_batches_of_files(folder):
+    class Validating(lightning.LightningModule):
+        def validation_step(self, batch):
+            steps.append(batch["t"].tolist())
+
+        def predict_step(self, batch):
+            return batch["t"].tolist()
+
+    steps = []
+    loader = DataLoader(TFRecordDataset(folder / "uneven-49", schema=True), BATCH)
+    trainer = lightning.Trainer(logger=False, **QUIET)
+    trainer.validate(Validating(), loader, verbose=False)
+    assert gathered(len(steps)) == [7, 7]
+    assert set(samples(steps)) == set(range(49)) and len(samples(steps)) == 50
+    assert samples(trainer.predict(Validating(), loader)) == list(range(49))
+
+
+def accelerate_skips_once_after_a_loaded_state(folder):
+    for dispatch, kind in itertools.product([None, False], KINDS[:2]):
+        jobs, loaders = [accelerator(dispatch_batches=dispatch) for _ in range(2)], []
+        for job in jobs:
+            loader = loader_of(kind, folder)
+            job.register_for_checkpointing(loader.dataset)
+            loaders.append(job.prepare(loader))
+        steps = []
+        for batch in itertools.chain(*[loaders[0]] * 3):
+            steps.append(batch["t"].tolist())
+            if len(steps) == 13:
+                jobs[0].save_state(folder / "skipping")
+                dist.barrier()
+        jobs[1].load_state(folder / "skipping")
+        rest = itertools.chain(jobs[1].skip_first_batches(loaders[1], 3), loaders[1])
+        assert [batch["t"].tolist() for batch in rest] == steps[13:], (dispatch, kind)
+        dist.barrier()
+
+
+def a_rank_that_waits_alone_for_a_dataset_says_so(folder):
+    said = folder / "said"
+    with (
+        mock.patch.object(processes, "_QUIET_SECONDS", 0.1),
+        mock.patch.object(processes.log, "warning", lambda text, rank: said.write_text(text % rank)),
+    ):
+        if dist.get_rank() == 0:  # a receiver waits on every backend
+            wait_until(said.exists)
+        dataset_of("stream", folder)
+    dist.barrier()
+    assert "main_process_first" in said.read_text()
 
 
 def accelerate_gives_each_sample_once(folder):

@@ -54,6 +54,22 @@ def loader_of(kind, folder, workers=0, persistent=False, make=torch.utils.data.D
     return make(dataset_of(kind, folder, **options), size, num_workers=workers, persistent_workers=persistent)
 
 
+class Passing(torch.utils.data.IterableDataset):
+    """A user's wrapper that passes the state on."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return map(dict, self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
 class Crash(Exception):
     pass
 

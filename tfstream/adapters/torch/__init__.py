@@ -2,7 +2,7 @@
 
 `streams` and `files` have the datasets. `epochs` is their common part: which pass a loop reads, and the
 state that resumes it. It learns what the trainer has been given from `loaders`, by way of the records in `loops`,
-and what Accelerate or Lightning is doing from `frameworks`.
+and what Accelerate or Lightning is doing from `frameworks`. `wrappers` resumes users' datasets that hold ours.
 """
 
 from tfstream.adapters.torch import loaders

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -22,6 +22,9 @@ from tfstream.client.arguments import integer
 from tfstream.errors import BadArgument
 
 T = TypeVar("T")
+
+Order = Literal["fixed", "by epoch", "random"]
+"""What the order of a pass depends on: nothing, the epoch, or also PyTorch's random state."""
 
 STATE_KEY = "tfstream"
 """In a dataset's state, the version of its form."""
@@ -48,6 +51,8 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
     _chosen_seen = _UNSET
     _just_chosen = False  # whether `set_epoch` was called since the last loop began
     _loaded: tuple[Place, bool] | None = None  # by `load_state_dict`, until the next loop
+    _resumed_epoch: int | None = None  # the unfinished pass of a loaded state
+    _batches_to_skip = 0  # by the next loader, which resumes a state that has only their number
     _lead: int | None = None  # this dataset's epoch minus Lightning's
     _loop: Loop | None = None
     _inherited: Channel | None = None  # in a spawned worker
@@ -73,14 +78,15 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         channel = self._channel()
         if channel is not None:  # asked from within a loader, so it is this worker's own
             cursor = channel.cursor
-            turn = cursor.turn if cursor.mark is None else cursor.setting.workers - 1
+            turn = cursor.turn if self._settled_mark(cursor) is None else cursor.setting.workers - 1
             return {**self._state_at(self._place_of(cursor), False), "turn": turn}
         found = callers()
         found.check_loader_state()
         if self._loop is not None and not self._loop.exact:
             raise BadArgument(
-                "this loop has no single place to resume from, because its workers are not read in turn or are in "
-                "different epochs. Use in_order=True, and leave repeating the dataset to the training loop"
+                "this loop has no single place to resume from, because its workers are not read in turn, are in "
+                "different epochs, or split the stream's batches. Use in_order=True, and leave repeating the dataset "
+                "to the training loop; or save the state_dict() of a StatefulDataLoader over your wrapper"
             )
         return self._state_at(*self._reached(before_lookahead=found.prepared is not None))
 
@@ -103,6 +109,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
             return
         self._resume_at(place)
         self._loaded = place, finished
+        self._resumed_epoch = None if finished else epoch
         self._epoch = epoch + finished
         self._lead = lead
         self._just_chosen = False
@@ -140,13 +147,32 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         self._check_ranks(setting, found)
         epoch = self._next_epoch()
         if found.training_epoch is not None:
+            self._take_over(found.trainer, found.training_epoch)
             epoch = self._epoch_under_lightning(epoch, found.training_epoch)
+        if getattr(found.prepared, "skip_batches", 0):
+            self._skip_once(found.prepared, epoch, setting)
         plan = Plan(setting, Place(epoch, self._start_progress(epoch, setting)))
         self._epoch = epoch
         self._just_chosen = False
         self._loop = Loop(plan, found, self._loaded is not None and self._loaded[1])
         self._loaded = None
         return self._loop, plan
+
+    def _skip_once(self, prepared: Any, epoch: int, setting: Setting) -> None:
+        """Accelerate's `skip_first_batches` counts from the start of a pass, and does not say of which."""
+        if epoch == self._resumed_epoch:  # the loaded state has passed over them already
+            prepared.skip_batches = 0
+            self._resumed_epoch = None
+            return
+        order = self._order(setting)
+        knows_epoch = epoch > 0 or self._chosen_seen != _UNSET
+        if order == "random" or (order == "by epoch" and not knows_epoch):
+            raise BadArgument(
+                f"skip_first_batches would skip other samples than were trained on, because this {type(self).__name__} "
+                "is shuffled and does not know the order of the interrupted pass. Call dataset.set_epoch(epoch) first"
+                f"{', and give the dataset a seed' if order == 'random' else ''}. Or call "
+                "accelerator.register_for_checkpointing(dataset) before saving and loading, which needs no skipping"
+            )
 
     def _epoch_under_lightning(self, own: int, theirs: int) -> int:
         """Lightning's count also moves on when it cuts an epoch short, and all its checkpoints have it."""
@@ -172,6 +198,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
             rank=rank,
             world_size=world_size,
             trains=torch.is_grad_enabled(),
+            evaluates=found.evaluates,
             accelerate=theirs is not None,
             dispatched=found.slices,
         )
@@ -238,7 +265,9 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         return self._inherited or CHANNELS.get({}).get(id(self))
 
     def _place_of(self, cursor: Cursor) -> Place:
-        return cursor.start if cursor.mark is None else Place(cursor.start.epoch, self._progress_of(cursor))
+        if self._settled_mark(cursor) is None:
+            return cursor.start
+        return Place(cursor.start.epoch, self._progress_of(cursor))
 
     # These two yield one iterator, not its items, so that an error in a transform does not end them.
 
@@ -278,6 +307,20 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
 
     def _cut_short(self, place: Place) -> None:
         """Lightning has ended an epoch at this place."""
+
+    def _take_over(self, trainer: Any, epoch: int) -> None:
+        """Lightning is about to train on this dataset, which may replace the one of its last epoch."""
+
+    def _order(self, setting: Setting) -> Order:
+        raise NotImplementedError
+
+    def _repeats_its_batches(self) -> bool:
+        """Whether a pass that is read again comes in the same batches."""
+        return True
+
+    def _settled_mark(self, cursor: Cursor) -> Any:
+        """The mark of the last item that has gone into the loader whole."""
+        return cursor.mark
 
     def _start_progress(self, epoch: int, setting: Setting) -> Any:
         """The progress at which a loop over this epoch starts."""

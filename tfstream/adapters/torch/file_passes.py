@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from tfstream.adapters.torch.epochs import EpochDataset
+from tfstream.adapters.torch.epochs import EpochDataset, Order
 from tfstream.adapters.torch.frameworks import Callers
 from tfstream.adapters.torch.loops import Cursor, Place, Setting
 from tfstream.adapters.torch.processes import Ranks, in_process_group
@@ -163,15 +163,20 @@ class FilePasses(EpochDataset[Any]):
             return "none"
         if setting.accelerate:  # whose `gather` needs batches of one size
             return "samples"
-        # A rank with one batch more would wait for ever for the others' gradients.
-        return "batches" if setting.steps and setting.trains and in_process_group() else "none"
+        # A rank with one batch more would wait for ever for the others' gradients, or for their metrics.
+        in_lockstep = setting.steps and (setting.trains or setting.evaluates) and in_process_group()
+        return "batches" if in_lockstep else "none"
+
+    def _order(self, setting: Setting) -> Order:
+        if not self.shuffle_queue_size and len(self._splits) == 1:
+            return "fixed"
+        # PyTorch's random state differs among ranks, and they must all be able to resume from one's state.
+        shared = setting.world_size > 1 or (setting.accelerate and in_process_group())
+        return "by epoch" if self._seed is not None or shared else "random"
 
     def _seeds(self, epoch: int, setting: Setting) -> tuple[int, int, int]:
         """The seed of the files' order, that of the samples', and the epoch that goes into both."""
-        shuffles = self.shuffle_queue_size or len(self._splits) > 1
-        shared = setting.accelerate and in_process_group()
-        if self._seed is not None or not shuffles or setting.world_size > 1 or shared:
-            # PyTorch's random state differs among ranks, and they must all be able to resume from one's state.
+        if self._order(setting) != "random":
             return self._seed or 0, self._seed or 0, epoch
         drawn = int(torch.randint(2**62, ()))
         if get_worker_info() is not None:  # the other workers draw other numbers, and need the same order of files

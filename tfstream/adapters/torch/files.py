@@ -51,7 +51,7 @@ class TFRecordDataset(FilePasses):
         rank: which of `world_size` ranks this is. By default both come from `torch.distributed`.
         world_size: how many ranks share the files. With 1, this rank reads them all.
         drop_last: what to do when the records do not divide among the ranks. True leaves out fewer than
-            `world_size`. None repeats a few, if a rank that trains would else have a batch more. False does neither.
+            `world_size`. None repeats a few, if ranks in lockstep would else differ by a batch. False does neither.
     """
 
     data_path: Paths

@@ -58,10 +58,25 @@ class Callers:
         # This is the number that it gives samplers. `current_epoch` is one behind when a resume opens the loader.
         return int(self.trainer.fit_loop.epoch_progress.current.processed)
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether Lightning is asking for batches to validate or test on."""
+        return self.trainer is not None and not self.trainer.training and not self.trainer.predicting
+
+    def withheld_state(self, loader: Any) -> Any:
+        """A loader's state in the checkpoint that Lightning is resuming. After an epoch's end it loads none."""
+        fit_loop = None if self.training_epoch is None else self.trainer.fit_loop
+        # Lightning has no public way to these states.
+        states = getattr(fit_loop, "_combined_loader_states_to_load", None)
+        if fit_loop is None or not states or not getattr(fit_loop, "is_resuming", False):
+            return None
+        stateful = [one for one in fit_loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+        return next((state for one, state in zip(stateful, states, strict=False) if one is loader), None)
+
     def lookahead(self) -> int:
         """How many batches the framework holds back from the step. Lightning has decided once it takes a batch."""
         if self.prepared is not None:
-            return self.batches_per_step
+            return 0 if type(self.prepared).__name__ == "SkipDataLoader" else self.batches_per_step
         return getattr(self.fetcher, "prefetch_batches", 0) if getattr(self.fetcher, "length", 0) is None else 0
 
     def ranks_for(self, dataset: Any, plain: bool) -> tuple[int, int] | None:

@@ -9,23 +9,25 @@ any other dataset, each wrapper only calls the original.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import itertools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from tfstream.adapters.torch import wrappers
 from tfstream.adapters.torch.epochs import STATE_KEY, EpochDataset
 from tfstream.adapters.torch.frameworks import Callers, DispatchCheck, callers, datasets_in, unsharded
 from tfstream.adapters.torch.loops import CHANNELS, Channel, Loop, Place, Setting
-from tfstream.adapters.torch.streams import ReplayDataset
+from tfstream.adapters.torch.streams import ReplayDataset, StreamDataset
+from tfstream.adapters.torch.wrappers import STARTS_KEY, epoch_datasets
 
-_EPOCHS_KEY = "tfstream_epochs"  # added to torchdata's own state, where a wrapper holds our datasets
+_FINISHED_KEY = "_iterator_finished"  # in torchdata's own state
 
 _channels: weakref.WeakKeyDictionary[Any, dict[int, Channel]] = weakref.WeakKeyDictionary()  # of each loader
-_batches_to_skip: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class _Marked(NamedTuple):
@@ -33,6 +35,7 @@ class _Marked(NamedTuple):
 
     batch: Any
     places: Any
+    splits: bool  # whether a wrapper hands out a stream's batches in parts
 
 
 class _Places:
@@ -51,8 +54,10 @@ class _Marker:
 
     def __call__(self, items: Any) -> _Marked:
         cursors = [(dataset, channel.cursor) for dataset, channel in self._pairs]
+        if len(cursors) == 1:  # among several, an item may come from another
+            cursors[0][1].items += 1
         places = [None if cursor.mark is None else dataset._place_of(cursor) for dataset, cursor in cursors]
-        return _Marked(self._collate(items), _Places(places))
+        return _Marked(self._collate(items), _Places(places), any(cursor.splits for _, cursor in cursors))
 
 
 class _Batches:
@@ -64,32 +69,53 @@ class _Batches:
         self._channels = channels
         self._found: Callers | None = found
         self._dispatch = DispatchCheck(found) if found.slices else None
+        self._keeps_state = False
 
     def __iter__(self) -> _Batches:
         return self
 
     def __next__(self) -> Any:
         if self._found is not None:
-            for _, loop in self._loops:
-                loop.lookahead = self._found.lookahead()
-            self._found = None
+            self._start(self._found)
         token = CHANNELS.set(self._channels)
         try:
+            if self._keeps_state:
+                self._loops[0][1].loader_state = copy.deepcopy(self._inner.state_dict())
             batch = next(self._inner)
         except StopIteration:
             for _, loop in self._loops:
+                loop.loader_state = None
                 loop.stopped = loop.setting.plain or loop.batches > 0  # a wrapper need not read all that it holds
             raise
         finally:
             CHANNELS.reset(token)
+        for _, loop in self._loops:
+            loop.taken += 1
         if isinstance(batch, _Marked):
             for (dataset, loop), place in zip(self._loops, batch.places.places, strict=True):
                 if place is not None:
                     dataset._receive(loop, place)
+                if batch.splits and loop.setting.workers > 1:
+                    loop.exact = False
             batch = batch.batch
         if self._dispatch is not None:
             self._dispatch.check(batch)
         return batch
+
+    def _start(self, found: Callers) -> None:
+        """Before the first batch, when Lightning has decided whether to read ahead."""
+        self._found = None
+        if not self._loops:
+            return
+        for _, loop in self._loops:
+            loop.lookahead = found.lookahead()
+        dataset, loop = self._loops[0]
+        if loop.under_lightning and loop.lookahead and not loop.setting.plain:
+            self._keeps_state = hasattr(self._inner, "state_dict")
+        skip = dataset._batches_to_skip
+        dataset._batches_to_skip = 0
+        for _ in range(skip):
+            next(self)
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -100,10 +126,6 @@ class _Batches:
     def __del__(self) -> None:
         for _, loop in self._loops:
             loop.closed = True
-
-
-def _epoch_datasets(loader: Any) -> list[EpochDataset[Any]]:
-    return [dataset for dataset in datasets_in(loader.dataset) if isinstance(dataset, EpochDataset)]
 
 
 def _plain_dataset(loader: Any) -> EpochDataset[Any] | None:
@@ -119,10 +141,10 @@ def _begin(loader: Any, found: Callers) -> list[tuple[EpochDataset[Any], Loop]]:
         batch_size=loader.batch_size or 1,
         drop_last=loader.drop_last,
         in_order=getattr(loader, "in_order", True),
-        steps=loader.batch_size is not None or found.training_epoch is not None,
+        steps=loader.batch_size is not None or found.training_epoch is not None or found.evaluates,
         plain=_plain_dataset(loader) is not None,
     )
-    datasets = _epoch_datasets(loader)
+    datasets = epoch_datasets(loader.dataset)
     if not loader.persistent_workers or loader not in _channels:
         _channels[loader] = {}
     loops = []
@@ -140,7 +162,7 @@ def _connected(loader: Any) -> Iterator[None]:
     """Workers that start within this block have the channels, and mark their batches."""
     channels = _channels[loader]
     collate = loader.collate_fn
-    loader.collate_fn = _Marker(collate, [(dataset, channels[id(dataset)]) for dataset in _epoch_datasets(loader)])
+    loader.collate_fn = _Marker(collate, [(one, channels[id(one)]) for one in epoch_datasets(loader.dataset)])
     token = CHANNELS.set(channels)
     try:
         yield
@@ -157,12 +179,12 @@ def _iter(original: Callable[..., Any], loader: Any) -> Any:
     for dataset in ours:
         if isinstance(dataset, ReplayDataset):
             dataset._follow(found)
+    is_live = any(isinstance(dataset, StreamDataset) and not dataset._has_end() for dataset in ours)
+    if is_live and (state := found.withheld_state(loader)) is not None:
+        loader.load_state_dict(state)  # a live stream's next epoch does not start over
     loops = _begin(loader, found)
     with _connected(loader):
-        batches = _Batches(original(loader), loops, _channels[loader], found)
-    for _ in itertools.islice(batches, _batches_to_skip.pop(loader, 0)):
-        pass
-    return batches
+        return _Batches(original(loader), loops, _channels[loader], found)
 
 
 def _init(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -171,26 +193,32 @@ def _init(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) 
     if isinstance(dataset, ReplayDataset):
         resumable = not loader.num_workers
     else:
-        resumable = isinstance(dataset, EpochDataset) and dataset._is_plain() and getattr(loader, "in_order", True)
+        resumable = bool(epoch_datasets(dataset)) and getattr(loader, "in_order", True)
     # Lightning's checkpoints look for these two. Accelerate would call the first at every step, and never save it.
-    if resumable and not hasattr(loader, "state_dict") and callers().prepared is None:
+    if not resumable or hasattr(loader, "state_dict") or callers().prepared is not None:
+        return
+    if isinstance(dataset, ReplayDataset) or (isinstance(dataset, EpochDataset) and dataset._is_plain()):
         loader.state_dict = dataset.state_dict
         loader.load_state_dict = dataset.load_state_dict
+    else:
+        loader.state_dict = functools.partial(wrappers.state_dict, dataset)
+        loader.load_state_dict = functools.partial(wrappers.load_state_dict, dataset)
 
 
 def _state_dict(original: Callable[..., Any], loader: Any) -> Any:
     if (dataset := _plain_dataset(loader)) is not None:
         return dataset.state_dict()
-    datasets = _epoch_datasets(loader)
+    datasets = epoch_datasets(loader.dataset)
     if not datasets:
         return original(loader)
     found = callers()
     found.check_loader_state()
     if loader not in _channels:  # torchdata is about to start the first loop, in order to have a state
         _begin(loader, found)
-    places = [dataset._reached() for dataset in datasets]
+    starts = wrappers.start_states(loader.dataset)
+    loop = datasets[0]._loop
     with _connected(loader):
-        return {**original(loader), _EPOCHS_KEY: [place.epoch + finished for place, finished in places]}
+        return {**((loop and loop.loader_state) or original(loader)), STARTS_KEY: starts}
 
 
 def _load_state_dict(original: Callable[..., Any], loader: Any, state_dict: Mapping[str, Any]) -> None:
@@ -198,13 +226,14 @@ def _load_state_dict(original: Callable[..., Any], loader: Any, state_dict: Mapp
     if dataset is not None and STATE_KEY in state_dict:
         dataset.load_state_dict(state_dict)
         return
-    if _EPOCHS_KEY in state_dict:
-        for one, epoch in zip(_epoch_datasets(loader), state_dict[_EPOCHS_KEY], strict=True):
-            one.set_epoch(epoch)
+    if STARTS_KEY in state_dict:
+        wrappers.load_start_states(loader.dataset, state_dict[STARTS_KEY])
         _channels.pop(loader, None)
+        if wrappers.is_finished(state_dict[STARTS_KEY]):  # Lightning ends an epoch without telling the loader
+            state_dict = {**state_dict, _FINISHED_KEY: True} if wrappers.has_state(unsharded(loader.dataset)) else {}
     elif dataset is not None and not loader.num_workers and state_dict.get("dataset_state", {}) is None:
         # It was saved with no state of the dataset, which torchdata would now take for the start of a pass.
-        _batches_to_skip[loader] = 0 if state_dict["_iterator_finished"] else state_dict["_num_yielded"]
+        dataset._batches_to_skip = 0 if state_dict[_FINISHED_KEY] else state_dict["_num_yielded"]
         return
     original(loader, state_dict)
 
@@ -216,12 +245,15 @@ def _wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    method.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]  # for `getfullargspec`
     setattr(kind, name, method)
 
 
 @functools.cache
 def install() -> None:
     _wrap(DataLoader, "__init__", _init)
+    if "__old__init__" in vars(DataLoader):  # within one of Lightning's hooks, after which it puts this one back
+        _wrap(DataLoader, "__old__init__", _init)
     _wrap(DataLoader, "__iter__", _iter)
     try:
         from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]

@@ -34,9 +34,10 @@ class Setting:
     batch_size: int = 1
     drop_last: bool = False
     in_order: bool = True
-    steps: bool = False  # whether each item of a loader is known to be one step: it batches, or Lightning trains on it
+    steps: bool = False  # whether each item of a loader is known to be one step: it batches, or Lightning steps on it
     plain: bool = True  # whether nothing lies between that loader and the dataset's own `__iter__`
     trains: bool = False  # whether gradients were enabled when the loop began
+    evaluates: bool = False  # whether Lightning validates or tests in this loop
     accelerate: bool = False
     dispatched: bool = False  # whether rank 0 reads for several ranks
 
@@ -63,6 +64,10 @@ class Cursor:
     turn: int  # how many other workers give a batch before this one's first
     mark: Any = None  # the dataset's note of the last item that it gave
     ended: bool = False
+    # Streams only. A wrapper may hand out a batch in parts, and then the last one is still open.
+    earlier: Any = None  # the mark before `mark`
+    items: int = 0  # that the loader has made since `mark`
+    splits: bool = False
 
 
 class Channel:
@@ -113,10 +118,13 @@ class Loop:
 
     def __init__(self, plan: Plan, found: Callers, after_finished_state: bool) -> None:
         self.setting = plan.setting
+        self.start = plan.place
         self._after_finished_state = after_finished_state
         self.under_lightning = found.training_epoch is not None
         self.lookahead = 0  # batches that a framework takes before it gives the step the one before them
-        self.batches = 0
+        self.taken = 0  # batches that came out of the loader
+        self.batches = 0  # those of them since this dataset's first item
+        self.loader_state: Any = None  # torchdata's, from before the batch that Lightning holds back
         self.stopped = False  # whether the loader has run out
         self.closed = False  # whether its iterator is gone
         self.exact = plan.setting.in_order or plan.setting.workers == 1
@@ -139,7 +147,9 @@ class Loop:
     def ended_by_accelerate(self) -> bool:
         """Whether Accelerate has given its last step. Ranks that it sends their batches to have no other sign."""
         prepared = None if self._prepared is None else self._prepared()
-        return prepared is not None and (prepared.end_of_dataloader or prepared.iteration > self._iteration)
+        if prepared is None:
+            return False
+        return bool(prepared.end_of_dataloader or getattr(prepared, "iteration", 0) > self._iteration)
 
     def ended_by_lightning(self) -> bool:
         """Whether Lightning has given its epoch's last step. It stops there, and does not ask for another batch."""
@@ -149,11 +159,14 @@ class Loop:
         return bool(trainer.is_last_batch) and self.batches > self.lookahead
 
     def miscounted_by_lightning(self) -> bool:
-        """With `max_steps`, it resumes an epoch's end with that epoch's count of batches, and so stops after one."""
+        """Whether it may have carried the count of a finished epoch into this one, which it then ends early.
+
+        It does so when it resumes with `max_steps`, or with a dataset that has grown.
+        """
         trainer = None if self._trainer is None else self._trainer()
         if trainer is None or not self._after_finished_state or self.stopped or self.lookahead:
             return False
-        return self.batches == 1 and trainer.num_training_batches > 1
+        return bool(0 < self.batches < trainer.num_training_batches)
 
     def given(self, before_lookahead: bool = False) -> tuple[Place, bool]:
         """The place after what the training step has been given, and whether that is known to be all."""

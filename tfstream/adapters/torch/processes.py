@@ -14,11 +14,18 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from tfstream.client.arguments import rank_of
+from tfstream.client.waiting import log
 from tfstream.errors import BadArgument
 
 T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5
+_QUIET_SECONDS = 10.0  # that a rank waits for the others before it says so
+_WAITING = (
+    "tfstream: rank %d is waiting for the other ranks to make this StreamDataset too, or for rank 0 to find its range. "
+    "All ranks must make it together: not inside main_process_first(), and not on one rank only. "
+    "For one rank alone, give it world_size=1"
+)
 _watched: set[int] = set()  # process ids, because a fork copies this set and not the thread
 
 
@@ -81,7 +88,13 @@ def agreed(decide: Callable[[bool], T], ranks: tuple[int, int], group: Any) -> T
             answer[0] = decide(True)
         except Exception as error:
             answer[1] = error
-    dist.broadcast_object_list(answer, 0 if group is None else dist.get_global_rank(group, 0), group)
+    notice = threading.Timer(_QUIET_SECONDS, log.warning, (_WAITING, ranks[0]))
+    notice.start()
+    try:
+        dist.broadcast_object_list(answer, 0 if group is None else dist.get_global_rank(group, 0), group)
+    finally:
+        notice.cancel()
+        notice.join()
     if answer[1] is not None:
         raise answer[1]
     result: T = answer[0]

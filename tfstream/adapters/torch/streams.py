@@ -6,6 +6,7 @@ Each process that iterates over a dataset makes its own connections.
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -14,7 +15,7 @@ import numpy.typing as npt
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tfstream.adapters.ranges import Range
-from tfstream.adapters.torch.epochs import EpochDataset
+from tfstream.adapters.torch.epochs import EpochDataset, Order
 from tfstream.adapters.torch.frameworks import Callers, callers
 from tfstream.adapters.torch.loops import Cursor, Place, Setting
 from tfstream.adapters.torch.processes import Ranks, Shared, agreed, end_with_trainer, worker_of
@@ -29,11 +30,15 @@ _WORKERS = 256  # that have a count of their own
 _UNLIMITED = 2**62
 _SEED_STEP = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
+# For each of Lightning's trainers, the live datasets of its last two epochs, by epoch and `_continues`.
+_live: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], StreamDataset]] = weakref.WeakKeyDictionary()
+
 
 class StreamDataset(EpochDataset[TensorBatch]):
     """The batches of a `Reader`, which also has the arguments. Every pass covers the range that is fixed here.
 
     A `start` position resumes its own epoch. Any other epoch is a whole pass, in a new order if it is shuffled.
+    The shuffled pass of a loaded state keeps the range that it began with.
 
     `rank` and `world_size` come from `torch.distributed` (from `group`, if one is given) unless they are given.
     Rank 0 then fixes the range for all, so every rank must make the dataset, after `init_process_group`.
@@ -41,6 +46,8 @@ class StreamDataset(EpochDataset[TensorBatch]):
 
     _setting: Setting | None = None  # of the last loop
     _collectives_before = 0  # when that loop began
+    _resumed: Place | None = None  # in a shuffled pass, whose range may not be this dataset's
+    _continues: str | None = None  # equal in datasets that would read the same samples again
 
     def __init__(
         self,
@@ -69,6 +76,8 @@ class StreamDataset(EpochDataset[TensorBatch]):
         own = own.changed(start=start, stop=stop, follow=follow, name=name, timeout=timeout, keys=keys)
         alone, own = own, own.changed(rank=rank, world_size=world_size)
         self._range = own.changed(**agreed(lambda for_all: (alone if for_all else own).bounds(), self._agreed, group))
+        if start not in ("latest", "committed"):
+            self._continues = repr((source, stream, start))
 
     def commit(self, position: Mapping[str, Any], *, all_ranks: bool | None = None) -> None:
         """Stores a batch's position under `name`, for `start="committed"`.
@@ -90,7 +99,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
             self._check_ranks(setting, found)
         if found.training_epoch is not None:  # it keeps the number for all epochs, and counts what was done itself
             epoch = max(epoch, self._range.epoch()) + 1
-        count = self._from(self._range.arguments["start"], setting).count(epoch)
+        count = self._from(self._pending_progress(epoch), setting).count(epoch)
         if count is None:
             raise TypeError("this StreamDataset has no len(): that needs a batch_size, and a stop or follow=False")
         return count
@@ -129,27 +138,57 @@ class StreamDataset(EpochDataset[TensorBatch]):
         if not self._has_end():  # the epochs of a live stream follow one another
             self._resume_at(place)
 
+    def _take_over(self, trainer: Any, epoch: int) -> None:
+        if self._has_end() or self._continues is None:
+            return
+        recent = {key: dataset for key, dataset in _live.get(trainer, {}).items() if key[0] >= epoch - 1}
+        former = recent.get((epoch - 1, self._continues))
+        if former is not None and former is not self and self._setting is None and self._loaded is None:
+            self._resume_at(former._reached()[0])
+        _live[trainer] = {**recent, (epoch, self._continues): self}
+
+    def _is_shuffled(self) -> bool:
+        shuffle = self._range.arguments["shuffle"]
+        return shuffle is not None and shuffle is not False
+
+    def _order(self, setting: Setting) -> Order:
+        return "by epoch" if self._is_shuffled() else "fixed"
+
+    def _repeats_its_batches(self) -> bool:
+        return self._range.arguments["batch_size"] is not None
+
     def _start_progress(self, epoch: int, setting: Setting) -> Any:
         self._setting = setting
         self._collectives_before = self._ranks.collectives()
         return self._from(self._pending_progress(epoch), setting).start_of(epoch)
 
     def _pending_progress(self, epoch: int) -> Any:
+        if self._resumed is not None and self._resumed.epoch == epoch:
+            return self._resumed.progress
         return self._range.arguments["start"]
 
     def _following_progress(self, progress: Any) -> Any:
-        return progress
+        return self._range.arguments["start"] if self._is_shuffled() else progress
 
     def _read(self, cursor: Cursor) -> Iterator[TensorBatch]:
         end_with_trainer()
         epoch, start = cursor.start
+        cursor.splits = not cursor.setting.plain and cursor.setting.batch_size > 1
         for batch in self._from(start, cursor.setting).batches(epoch, cursor.turn, cursor.setting.workers):
             if batch is not None:
+                cursor.earlier = cursor.mark
                 cursor.mark = batch.position
+                cursor.items = 0
                 yield TensorBatch.of(batch)
 
+    def _settled_mark(self, cursor: Cursor) -> Any:
+        if cursor.ended:
+            return cursor.mark
+        cursor.splits = cursor.splits or cursor.items > 1
+        return cursor.earlier if cursor.splits else cursor.mark
+
     def _progress_of(self, cursor: Cursor) -> Any:
-        return cursor.mark
+        return self._settled_mark(cursor)
 
     def _merge_progress(self, before: Any, worker: Any) -> Any:
         return worker
@@ -161,9 +200,14 @@ class StreamDataset(EpochDataset[TensorBatch]):
         return rest.count(place.epoch) == 0
 
     def _resume_at(self, place: Place) -> None:
-        if place.progress is not None:
-            resumed = self._range.changed(start=place.progress)
-            self._range = resumed.changed(began=resumed.bounds()["began"])  # refuses another stream or seed
+        if place.progress is None:
+            return
+        began = self._range.changed(start=place.progress).bounds()["began"]  # refuses another stream or seed
+        if self._is_shuffled():  # its position fixes the range, which must hold for this pass only
+            self._resumed = place
+            self._range = self._range.changed(began=began)
+        else:
+            self._range = self._range.changed(start=place.progress, began=began)
 
     def _dump_progress(self, progress: Any) -> Any:
         # A time that no sample has reached yet is still the dataset's own `start`, which `torch.load` would refuse.
