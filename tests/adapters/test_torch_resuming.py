@@ -176,6 +176,21 @@ def test_a_wrapper_that_splits_batches_repeats_the_open_one(tmp_path, size, work
             loader.dataset.state_dict()
 
 
+@apart
+def test_a_wrapper_with_no_state_drops_batches_only_of_the_saved_epoch(tmp_path):
+    from torch.utils.data import ChainDataset, DataLoader
+
+    from tests.adapters.torch_recipes import dataset_of, write
+
+    loader = DataLoader(ChainDataset([dataset_of("stream", write(tmp_path))]), None)
+    steps(itertools.islice(loader, 7))
+    state = loader.state_dict()
+    for epoch, count in (0, 13), (1, 20):
+        loader.load_state_dict(state)
+        loader.dataset.datasets[0].set_epoch(epoch)
+        assert len(steps(loader)) == count
+
+
 FIRST_IMPORT_IN_A_HOOK = """
 import inspect, sys, lightning
 from torch.utils.data import DataLoader

@@ -69,6 +69,8 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         found = callers()
         if found.starts_loop and any(one is self for one in datasets_in(getattr(found.prepared, "dataset", None))):
             return  # Accelerate's own count, which starts from 0 again after every resume
+        if self._loaded is not None and epoch != self._loaded[0].epoch:
+            self._batches_to_skip = 0
         self._chosen.values[0] = self._chosen_seen = self._epoch = epoch
         self._just_chosen = True
         self._loop = None
@@ -110,6 +112,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         self._resume_at(place)
         self._loaded = place, finished
         self._resumed_epoch = None if finished else epoch
+        self._batches_to_skip = 0
         self._epoch = epoch + finished
         self._lead = lead
         self._just_chosen = False
