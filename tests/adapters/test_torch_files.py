@@ -269,3 +269,16 @@ def test_a_growing_shard_is_read_whole_but_not_split_among_ranks_or_resumed_at_a
         longer.load_state_dict(state)
         with pytest.raises(tfstream.RefusedError, match="other files"):
             list(longer)
+
+
+@apart
+def test_a_file_that_was_written_again_with_another_dtype_is_refused(tmp_path):
+    from tfstream.adapters.torch import TFRecordDataset, TFRecordMapDataset
+
+    path = tmp_path / "a.tfrecord"
+    tfrecord.write(path, {"x": np.ones((3, 2), np.float16)})
+    datasets = [TFRecordDataset(path, schema=True), TFRecordMapDataset(path, schema=True)]
+    tfrecord.write(path, {"x": np.ones((3, 2), np.uint16)})
+    for dataset in datasets:
+        with pytest.raises(tfstream.SchemaError, match="has changed"):
+            next(iter(dataset))

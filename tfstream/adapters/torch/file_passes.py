@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from tfstream.client.waiting import log
 from tfstream.errors import BadArgument
 from tfstream.tfrecord.described import Form, Typed
 from tfstream.tfrecord.epoch import Balance, FileEpoch, Progress
+from tfstream.tfrecord.paths import require_same_schema
 from tfstream.tfrecord.shares import Files
 from tfstream.tfrecord.storage import OpenShard
 
@@ -87,6 +89,7 @@ class FilePasses(EpochDataset[Any]):
     _keeps_all = False  # whether each record comes exactly once, even if that leaves the ranks unequal
     _resumed: Place | None = None
     _warned = False
+    _stamps: Mapping[str, int | None] = MappingProxyType({})  # of the schema files that were read
 
     def __init__(
         self, splits: list[tuple[Files, float]], form: Form, ranks: Ranks, seed: int | None, drop_last: bool | None
@@ -115,6 +118,8 @@ class FilePasses(EpochDataset[Any]):
             )
 
     def _start_progress(self, epoch: int, setting: Setting) -> Progress:
+        for path, stamp in self._stamps.items():
+            require_same_schema(path, stamp)
         resumed: Progress | None = self._pending_progress(epoch)
         if resumed is not None and any(resumed.done):
             _check_resumable(resumed, setting, self._checksum())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ def _form(files: Any, description: Description, steps: Description, schema: Fiel
     if found is None:
         raise SchemaError(f"no schema lies beside {files!s:.200}. Pass one: `tfstream inspect` suggests it")
     return Typed(found)
+
+
+def _stamps(files: Sequence[str], schema: Fields) -> dict[str, int | None]:
+    """For `require_same_schema`, if the schema is the one beside the files."""
+    return {path: paths.schema_stamp(path) for path in files} if schema is True else {}
 
 
 class TFRecordDataset(FilePasses):
@@ -80,6 +86,7 @@ class TFRecordDataset(FilePasses):
         self.transform = transform
         data_path = _kept(data_path)
         files = Files(paths.select(data_path, None, split).files, index_path)
+        self._stamps = _stamps(files.paths, schema)
         form = _form(data_path, description, sequence_description, schema, split)
         super().__init__([(files, 1.0)], form, Ranks(rank, world_size), seed, drop_last)
 
@@ -123,7 +130,9 @@ class MultiTFRecordDataset(FilePasses):
         self.transform = transform
         self.infinite = infinite
         found = loader.splits_of(data_pattern, index_pattern, splits)
-        form = _form([path for files, _ in found for path in files.paths], description, sequence_description, schema)
+        every = [path for files, _ in found for path in files.paths]
+        self._stamps = _stamps(every, schema)
+        form = _form(every, description, sequence_description, schema)
         super().__init__(found, form, Ranks(rank, world_size), seed, drop_last)
 
     def _endless(self) -> bool:
@@ -137,6 +146,7 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
     """
 
     transform = settable("transform", checked_transform)
+    _stamps: Mapping[str, int | None] = MappingProxyType({})
 
     def __init__(
         self,
@@ -152,6 +162,7 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         self.transform = transform
         data_path = _kept(data_path)
         files = Files(paths.select(data_path, None, split).files, index_path)
+        self._stamps = _stamps(files.paths, schema)
         self._form = _form(data_path, description, sequence_description, schema, split)
         self._files: list[Indexed] = []
         for path, index in zip(files.paths, files.named, strict=True):
@@ -196,7 +207,10 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         if file is None:
             if len(self._open) >= _OPEN_FILES:
                 self._open = {}  # each closes once no thread reads it
-            file = self._open[number] = self._files[number].awake()
+            file = self._files[number].awake()
+            if file.path in self._stamps:
+                paths.require_same_schema(file.path, self._stamps[file.path])
+            self._open[number] = file
         return file
 
 
