@@ -82,7 +82,7 @@ def renew() -> None:
 
     They are if no producer was made there, or if a handler has come and gone, as one of asyncio's does.
     """
-    at_default = (signal.getsignal(n) == signal.SIG_DFL and get_native_handler(n) == _DEFAULT for n in SIGNALS)
+    at_default = (get_native_handler(n) == _DEFAULT and signal.getsignal(n) == signal.SIG_DFL for n in SIGNALS)
     if _state.wanted and any(at_default):
         _renewal.request()
 
