@@ -13,7 +13,7 @@ from tfstream.schema import document
 from tfstream.schema.schema import Schema
 from tfstream.store import journal_pb2 as pb
 from tfstream.store.producers import ProducerTable
-from tfstream.store.shardmap import ShardMap
+from tfstream.store.shardmap import ShardMap, bytes_in, records_in
 from tfstream.store.state import STEP
 from tfstream.store.terms import Terms
 from tfstream.tfrecord import framing
@@ -209,8 +209,8 @@ def _extend(shard_map: ShardMap, runs: pb.Runs, name: str) -> None:
         and len(repeats) in (0, len(sizes))
         and all(repeats)
         and min(filter(None, sizes), default=framing.OVERHEAD) >= framing.OVERHEAD
-        and shard_map.end + (sum(repeats) or len(sizes)) < _LAST_OFFSET
-        and shard_map.size + (sum(map(int.__mul__, sizes, repeats)) if repeats else sum(sizes)) < _LARGEST_SHARD
+        and shard_map.end + records_in(sizes, repeats) < _LAST_OFFSET
+        and shard_map.size + bytes_in(sizes, repeats) < _LARGEST_SHARD
     )
     if not valid:
         raise CorruptionError(f"{name}: an entry's record sizes are not valid")

@@ -29,7 +29,7 @@ from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder, file_nam
 from tfstream.store.journal import Journal
 from tfstream.store.lock import Lock
 from tfstream.store.remains import Borrowed, JournalRemains, ShardRemains
-from tfstream.store.shardmap import ShardMap, as_runs
+from tfstream.store.shardmap import ShardMap, as_runs, records_in
 from tfstream.store.state import STEP, step_keys
 from tfstream.store.terms import UNKNOWN
 from tfstream.tfrecord import framing, salvage
@@ -239,7 +239,7 @@ def _with_producers(header: pb.Header, old: JournalRemains, end: int) -> pb.Head
             intact, doubtful = False, set(range(len(table)))
         if intact:  # after a lost commit, the places of those who join are not known
             table += [pb.Producer(id=joined.id, forwarder=joined.forwarder) for joined in commit.joined]
-        offset = commit.first + (sum(commit.runs.repeats) or len(commit.runs.sizes))
+        offset = commit.first + records_in(commit.runs.sizes, commit.runs.repeats)
         for place, number in zip(commit.producers, commit.numbers, strict=False):
             if place < len(table):
                 table[place].number, table[place].end = number, offset
@@ -261,7 +261,7 @@ def _commits(made: Journal, old: JournalRemains, found: ShardRemains, data: memo
     first, count = made.map.first, len(found.sizes)
     times = {commit.first - first: commit.time for commit in old.commits}
     terms = {commit.first - first: commit.term for commit in old.commits}
-    ends = [commit.first - first + (sum(commit.runs.repeats) or len(commit.runs.sizes)) for commit in old.commits]
+    ends = [commit.first - first + records_in(commit.runs.sizes, commit.runs.repeats) for commit in old.commits]
     steps = _steps(made.schema, found, data)
     edges = sorted({0, count, *(edge for edge in (*times, *ends) if edge < count)})
     for start, stop in itertools.pairwise(edges):

@@ -19,6 +19,16 @@ def as_runs(sizes: Array) -> tuple[list[int], list[int]]:
     return sizes[starts].tolist(), np.diff(starts, append=len(sizes)).tolist()
 
 
+def records_in(sizes: Sequence[int], repeats: Sequence[int]) -> int:
+    """How many records the runs have. No `repeats` means one record of each size."""
+    return sum(repeats) or len(sizes)
+
+
+def bytes_in(sizes: Sequence[int], repeats: Sequence[int]) -> int:
+    """How many bytes those records take."""
+    return sum(map(int.__mul__, sizes, repeats)) if repeats else sum(sizes)
+
+
 class ShardMap:
     """The offsets from `first` up to `end`, which take `size` bytes. A record of size 0 was lost."""
 

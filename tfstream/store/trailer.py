@@ -16,6 +16,7 @@ from tfstream.limits import MIB
 from tfstream.store import journal_pb2 as pb
 from tfstream.store.folder import OPEN, Folder
 from tfstream.store.journal import Journal
+from tfstream.store.shardmap import bytes_in
 from tfstream.tfrecord import framing
 
 _MAGIC = b"\xfftfentry"  # as a record's length it is far too large, so nothing takes a trailer for a sample
@@ -114,7 +115,6 @@ def _read(fd: int, position: int, size: int) -> Trailer | None:
         commit = pb.Entry.FromString(payload).commit
     except DecodeError:
         return None
-    sizes, repeats = commit.runs.sizes, commit.runs.repeats
-    covered = sum(map(int.__mul__, sizes, repeats)) if repeats else sum(sizes)
+    covered = bytes_in(commit.runs.sizes, commit.runs.repeats)
     # Otherwise these bytes are part of a sample.
     return Trailer(payload, commit, position) if commit.position + covered == position else None
