@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -314,8 +315,8 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
     def _take_over(self, trainer: Any, epoch: int) -> None:
         """Lightning is about to train on this dataset, which may replace the one of its last epoch."""
 
-    def _order(self, setting: Setting) -> Order:
-        raise NotImplementedError
+    @abstractmethod
+    def _order(self, setting: Setting) -> Order: ...
 
     def _repeats_its_batches(self) -> bool:
         """Whether a pass that is read again comes in the same batches."""
@@ -325,40 +326,40 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         """The mark of the last item that has gone into the loader whole."""
         return cursor.mark
 
+    @abstractmethod
     def _start_progress(self, epoch: int, setting: Setting) -> Any:
         """The progress at which a loop over this epoch starts."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _pending_progress(self, epoch: int) -> Any:
         """The same before any loop is known, or None for the very start."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _following_progress(self, progress: Any) -> Any:
         """The progress at the start of the next epoch. It must come out the same in every worker."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _read(self, cursor: Cursor) -> Iterator[T]:
         """One worker's items. It sets `cursor.mark` before it yields each."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _progress_of(self, cursor: Cursor) -> Any:
         """The progress at a cursor's mark, as far as its worker knows."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _merge_progress(self, before: Any, worker: Any) -> Any:
         """The progress of all workers, after one of them has given a batch."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _is_over(self, place: Place, setting: Setting) -> bool:
         """Whether the pass is known to have nothing after this place."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _resume_at(self, place: Place) -> None:
         """Makes `_start_progress` give this progress for its epoch."""
-        raise NotImplementedError
 
-    def _dump_progress(self, progress: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _dump_progress(self, progress: Any) -> Any: ...
 
-    def _parse_progress(self, saved: Any) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _parse_progress(self, saved: Any) -> Any: ...
