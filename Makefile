@@ -2,13 +2,13 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
-PROTOS := $(wildcard tfstream/*/*.proto)
+PROTOS := $(shell find tfstream -name "*.proto")
 INSTALL := -m pip install --quiet
 
 # The tests that need no framework.
-CORE := tests/schema/test_values.py tests/tfrecord/test_framing.py tests/tfrecord/test_files.py \
-	tests/client/test_producer.py tests/client/test_endings.py tests/client/test_reader.py tests/client/test_replay.py \
-	tests/daemon/test_server.py tests/daemon/test_config.py tests/daemon/test_auth.py tests/store/test_golden.py
+CORE := tests/schema/test_values.py tests/tfrecord/codec/test_framing.py tests/tfrecord/test_files.py \
+	tests/client/producer/test_producer.py tests/client/producer/test_endings.py tests/client/reader/test_reader.py tests/client/replay/test_replay.py \
+	tests/daemon/test_server.py tests/daemon/config/test_config.py tests/daemon/test_auth.py tests/store/test_golden.py
 
 .PHONY: run test test-oldest test-install lint faults bench proto
 

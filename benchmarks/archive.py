@@ -24,11 +24,11 @@ from typing import Any
 
 import tfstream
 from benchmarks import workloads
-from tests.archive.streams import upload
 from tests.isolated import run_isolated
 from tests.objectstore import BUCKET, ObjectStore, s3_client
+from tests.store.archive.streams import upload
 from tests.support import Daemon
-from tfstream.objects.s3 import S3
+from tfstream.objects.s3_backend import S3
 
 TARGET = 0.7
 RECORD_BYTES = {"step": 188, "signal": 8300, "frame": 151_000}

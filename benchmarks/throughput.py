@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tfstream.store.view import StreamView
+from tfstream.store.read.root_source import StreamView
 
 SYSTEMS = {
     "tfstream": "ours:Tfstream",

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import tfstream
 from tests.adapters.peer import assert_equal, write_examples, write_sequences
-from tests.adapters.torch_process import apart
+from tests.adapters.torch.torch_process import apart
 from tests.support import Daemon
 from tfstream import compat
-from tfstream.tfrecord import framing, sequences
+from tfstream.tfrecord.codec import framing, schemaless_encoder
 from tfstream.tfrecord.described import Form
 from tfstream.tfrecord.shares import Files, Share
 
@@ -123,7 +123,7 @@ def test_values_that_the_package_loses_or_fails_on(tmp_path):
     assert first.tolist() == rest == texts
 
     values = [], np.empty(0, int), [7], [7, 8]
-    path.write_bytes(b"".join(framing.frame(sequences.example({"v": value})) for value in values))
+    path.write_bytes(b"".join(framing.frame(schemaless_encoder.example({"v": value})) for value in values))
     found = [sample["v"] for sample in compat.tfrecord_loader(path, None, {"v": "int"})]
     assert [(len(value), value.dtype) for value in found] == [(n, np.int64) for n in (0, 0, 1, 2)]
 
@@ -174,7 +174,7 @@ def test_the_shortcut_for_plain_values_changes_no_byte_and_no_refusal(monkeypatc
             return None
 
     quick = list(map(outcome, values))
-    monkeypatch.setattr(sequences, "usual_feature", lambda *_: None)
+    monkeypatch.setattr(schemaless_encoder, "usual_feature", lambda *_: None)
     for value, found in zip(values, quick, strict=True):
         assert found == outcome(value), value
 

@@ -20,8 +20,8 @@ from tfstream.schema.field import Field
 if TYPE_CHECKING:
     from tfstream.client.episodes import Episode
     from tfstream.client.producer import Producer, Stats
-    from tfstream.client.reader import Reader
-    from tfstream.client.replay import Replay
+    from tfstream.client.reader.reader import Reader
+    from tfstream.client.replay.replay import Replay
     from tfstream.client.returns import Returns, n_step_returns
     from tfstream.client.stream import Stream, open, streams
     from tfstream.store.state import Shard
@@ -55,8 +55,8 @@ __all__ = [
 _HOMES = {
     "Episode": "client.episodes",
     "Producer": "client.producer",
-    "Reader": "client.reader",
-    "Replay": "client.replay",
+    "Reader": "client.reader.reader",
+    "Replay": "client.replay.replay",
     "Returns": "client.returns",
     "Shard": "store.state",
     "Stats": "client.producer",

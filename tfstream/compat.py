@@ -20,10 +20,13 @@ from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field, fit
 from tfstream.schema.rows import Kind
-from tfstream.tfrecord import compression, framing, loader, paths, sequences
+from tfstream.tfrecord.codec import framing, schemaless_encoder
 from tfstream.tfrecord.described import Described, Description, Form, WrongType, dtype_of
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.discovery.paths import PathLike, Paths
 from tfstream.tfrecord.index import write_index
-from tfstream.tfrecord.paths import PathLike, Paths
+from tfstream.tfrecord.io import compression
+from tfstream.tfrecord.loaders import mixing
 from tfstream.tfrecord.shares import Files, Share
 from tfstream.tfrecord.writer import Writer
 
@@ -76,11 +79,13 @@ class TFRecordWriter(StrictAttributes):
 
     @staticmethod
     def serialize_tf_example(datum: Datum) -> bytes:
-        return sequences.example(_values(datum, _feature), bytes)
+        return schemaless_encoder.example(_values(datum, _feature), bytes)
 
     @staticmethod
     def serialize_tf_sequence_example(context_datum: Datum, features_datum: Datum) -> bytes:
-        return sequences.sequence_example(_values(context_datum, _feature), _values(features_datum, _steps), bytes)
+        return schemaless_encoder.sequence_example(
+            _values(context_datum, _feature), _values(features_datum, _steps), bytes
+        )
 
     @staticmethod
     def masked_crc(data: bytes) -> bytes:
@@ -119,11 +124,13 @@ def _array(value: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def _feature(value: Any, dtype: np.dtype[Any]) -> bytes:
-    return sequences.usual_feature(value, _KINDS[dtype.kind]) or sequences.feature(_array(value, dtype))
+    return schemaless_encoder.usual_feature(value, _KINDS[dtype.kind]) or schemaless_encoder.feature(
+        _array(value, dtype)
+    )
 
 
 def _steps(value: Any, dtype: np.dtype[Any]) -> list[bytes]:
-    return [_feature(step, dtype) for step in sequences.steps_of(value)]
+    return [_feature(step, dtype) for step in schemaless_encoder.steps_of(value)]
 
 
 def create_index(tfrecord_file: PathLike, index_file: PathLike) -> None:
@@ -193,10 +200,10 @@ def multi_tfrecord_loader(
         return files.samples(form, share)
 
     sources = [
-        (loader.cycled(functools.partial(read, files), share) if infinite else read(files, share), weight)
-        for files, weight in loader.splits_of(data_pattern, index_pattern, splits)
+        (mixing.cycled(functools.partial(read, files), share) if infinite else read(files, share), weight)
+        for files, weight in mixing.splits_of(data_pattern, index_pattern, splits)
     ]
-    return loader.mixed(sources, np.random.default_rng(np.random.randint(2**31, size=4)))
+    return mixing.mixed(sources, np.random.default_rng(np.random.randint(2**31, size=4)))
 
 
 def _samples(data: Paths, index: Paths | None, form: Form, shard: Shard, compression_type: str | None) -> Iterator[Any]:

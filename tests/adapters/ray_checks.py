@@ -19,8 +19,8 @@ from ray.data.block import BlockAccessor
 import tfstream
 from tests import ray_cluster
 from tests.adapters import zoo
-from tests.archive.streams import archive_of
 from tests.objectstore import ObjectStore
+from tests.store.archive.streams import archive_of
 from tests.support import REPOSITORY, Daemon, blocks_of, free_port, wait_until
 from tfstream import Field, Producer
 from tfstream.adapters import arrow

@@ -12,7 +12,7 @@ import tfstream
 from tests.datasets.judge import assert_same, every_kind, run
 from tests.tfrecord import wire
 from tfstream import Field, datasets, tfrecord
-from tfstream.datasets import survey
+from tfstream.datasets.inspect import preview
 
 TAGS = "html meta style title h1 h2 h3 p section div span code pre figure figcaption svg rect path img table tr td th"
 
@@ -107,8 +107,8 @@ def test_names_and_strings_stay_text(tmp_path):
 
 @pytest.mark.parametrize("kind", ["stream", "indexed", "compressed"])
 def test_the_page_comes_from_a_bounded_sample(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(survey, "SAMPLE_BYTES", 100_000)
-    monkeypatch.setattr(survey, "_READ_BYTES", 500_000)
+    monkeypatch.setattr(preview, "SAMPLE_BYTES", 100_000)
+    monkeypatch.setattr(preview, "_READ_BYTES", 500_000)
     columns = {"t": np.arange(5000), "x": np.zeros((5000, 250), np.float32)}
     if kind == "stream":
         with tfstream.Producer(tmp_path, "data") as producer:

@@ -7,8 +7,8 @@ import pytest
 
 import tfstream
 from tests.support import Daemon, tfstream_command, wait_until
-from tfstream.client import feeds
-from tfstream.client.finish import finish
+from tfstream.client.producer.finish import finish
+from tfstream.client.sources import source_set
 
 RETAINED = [f"retained{n}" for n in range(24)]
 
@@ -122,6 +122,6 @@ def shared_daemon(tmp_path_factory):
 
 @pytest.fixture(params=["socket", "root"])
 def place(request, shared_daemon, monkeypatch):
-    monkeypatch.setattr(feeds, "LEAST_TIMEOUT", 60)  # a short timeout must not catch a daemon on a busy machine
+    monkeypatch.setattr(source_set, "LEAST_TIMEOUT", 60)  # a short timeout must not catch a daemon on a busy machine
     source = shared_daemon.reader if request.param == "socket" else shared_daemon.root
     return Place(shared_daemon, source, f"s{next(shared_daemon.names)}")

@@ -6,7 +6,7 @@ import pytest
 import tfstream
 from tests.client.reading import interleaved, lose, numbers, steps, write
 from tfstream import Field
-from tfstream.client.finish import finish
+from tfstream.client.producer.finish import finish
 
 
 def test_a_stream_shows_what_it_holds_now(place):

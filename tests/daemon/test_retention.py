@@ -13,7 +13,7 @@ import yaml
 import tfstream
 from tests.support import blocks_of, run_page, tfstream_command, wait_until
 from tfstream import limits
-from tfstream.store.disk import Disk
+from tfstream.store.fs.disk import Disk
 
 
 def produce(daemon, start, stop):

@@ -14,9 +14,9 @@ import zmq
 import tfstream
 from tests.support import COMMAND, Daemon, tfstream_command, wait_until
 from tfstream import Producer
-from tfstream.schema import document
+from tfstream.schema import json_form
 from tfstream.schema.schema import Schema
-from tfstream.store.view import StreamView
+from tfstream.store.read.root_source import StreamView
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 
@@ -37,7 +37,7 @@ def dealer(address):
 
 
 def hello(stream="s", **fields):
-    schema = document.dumps(Schema.of({"n": tfstream.Field("int64")}))
+    schema = json_form.dumps(Schema.of({"n": tfstream.Field("int64")}))
     return pb.Request(id=1, stream=stream, hello=pb.Hello(**{"producer": bytes(16), "schema": schema, **fields}))
 
 
@@ -176,7 +176,7 @@ def test_a_malformed_message_never_stops_the_daemon(daemon):
 
 _SLOW_DISK = """
 import os, sys, time
-from tfstream.store.disk import Disk
+from tfstream.store.fs.disk import Disk
 from tfstream.cli import main
 gate, real = sys.argv[1], Disk.sync
 def sync(self, fd):

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import tfstream
-from tests.archive.streams import upload
 from tests.datasets.judge import assert_same, run
 from tests.isolated import run_isolated
 from tests.objectstore import ObjectStore
 from tests.programs import need
+from tests.store.archive.streams import upload
 from tests.support import wait_until
 from tfstream import CorruptionError, Error, ExpiredError, Field, RefusedError, SchemaError, datasets, limits, tfrecord
 

@@ -13,7 +13,7 @@ from PIL import Image
 import tfstream
 from tests.datasets.judge import run
 from tfstream import Field, RefusedError, SchemaError, datasets, tfrecord
-from tfstream.datasets import chance
+from tfstream.datasets import shuffle_split
 from tfstream.errors import BadArgument
 
 SPLITS = {"train": 0.9, "test": 0.1}
@@ -196,7 +196,7 @@ def test_a_sample_with_no_episode_goes_by_its_offset(monkeypatch):
     first = exported("first")
     assert exported("part", start=100, stop=900) == first & set(range(100, 900))
     np.save("n.npy", np.arange(2500))
-    monkeypatch.setattr(chance, "MEMORY_BYTES", 20_000)  # so that the shuffle goes through the disk
+    monkeypatch.setattr(shuffle_split, "MEMORY_BYTES", 20_000)  # so that the shuffle goes through the disk
     assert converted("n.npy", "longer", "--shuffle 7") & set(range(2000)) == first
     for file in Path("root/s").glob(f"{0:020d}.*"):  # as retention does
         file.unlink()
@@ -230,7 +230,7 @@ def test_a_split_that_comes_out_empty_is_refused():
 
 
 def test_the_hash_is_even_and_never_changes():
-    from tfstream.client.hashing import unit_hash
+    from tfstream.client.id_hash import unit_hash
 
     for ids in (np.arange(20_000), np.arange(20_000) << 32, -np.arange(20_000)):
         counts = np.histogram(unit_hash(ids), 10, (0, 1))[0]

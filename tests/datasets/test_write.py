@@ -13,7 +13,7 @@ import pytest
 
 from tests.datasets.judge import assert_same
 from tfstream import Error, Field, RefusedError, SchemaError, StorageError, datasets, tfrecord
-from tfstream.datasets import chance
+from tfstream.datasets import shuffle_split
 
 NUMBERS = {"n": np.arange(100)}
 
@@ -80,14 +80,14 @@ def test_a_shuffle_follows_from_its_seed_however_little_memory_there_is(tmp_path
     roomy = order("roomy", 0, columns)
     assert sorted(roomy) == list(range(4000)) and abs(np.corrcoef(roomy, range(4000))[0, 1]) < 0.05
     assert order("other", 1, columns) != roomy
-    monkeypatch.setattr(chance, "MEMORY_BYTES", 50_000)
+    monkeypatch.setattr(shuffle_split, "MEMORY_BYTES", 50_000)
     assert order("tight", 0, columns) == roomy
     assert len(os.listdir(tmp_path / "tight")) == len(os.listdir(tmp_path / "roomy"))
 
 
 @pytest.mark.parametrize("shuffle", [None, 0])
 def test_memory_is_flat_at_ten_times_the_input(tmp_path, monkeypatch, shuffle):
-    monkeypatch.setattr(chance, "MEMORY_BYTES", 2 << 20)
+    monkeypatch.setattr(shuffle_split, "MEMORY_BYTES", 2 << 20)
 
     def peak(count):
         tracemalloc.start()

@@ -16,7 +16,7 @@ from tests.isolated import run_isolated
 from tests.programs import need, output
 from tests.support import REPOSITORY, Daemon, wait_until
 from tfstream.cli import main
-from tfstream.daemon.config import load
+from tfstream.daemon.config.loading import load
 
 DEPLOY = REPOSITORY / "deploy"
 

@@ -20,13 +20,15 @@ import numpy as np
 from tests.faults.simdisk import Crash, SimDisk, UnsyncedDisk, failure, restore
 from tfstream import CorruptionError, Field
 from tfstream.schema.schema import Schema
-from tfstream.store import positions, sealing, trailer
-from tfstream.store.folder import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.format import trailer
+from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.fs import named_readers
 from tfstream.store.policy import Policy
-from tfstream.store.retention import Retention
-from tfstream.store.view import StreamView
-from tfstream.store.writer import Piece, StreamWriter
-from tfstream.tfrecord import framing
+from tfstream.store.read.root_source import StreamView
+from tfstream.store.write import sealing
+from tfstream.store.write.retention import Retention
+from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.tfrecord.codec import framing
 
 KINDS = ("kill", "error", "power cut")
 _SHARD_BYTES = 150
@@ -100,7 +102,7 @@ def check(top, promised):
     files = folder.scan()
     assert set(files[SEALED]) - set(files[EXPIRED]) <= set(files[INDEX]), "a sealed shard has no index"
     assert not promised.sealed & set(files[OPEN]), "a sealed shard is open again"
-    assert positions.committed(folder).get("reader", (0,))[0] >= promised.position, "a position was lost"
+    assert named_readers.committed(folder).get("reader", (0,))[0] >= promised.position, "a position was lost"
     folder.path.mkdir(parents=True, exist_ok=True)
     writer, view = (
         StreamWriter(folder, disk, lambda first: sealing.seal(folder, first, disk)),
@@ -270,7 +272,7 @@ class Trial:
             self._promised.sealed |= {self._complete.pop(0)}
 
     def _commit_position(self, offset):
-        positions.commit(self._folder, "reader", offset, {}, self._disk)
+        named_readers.commit(self._folder, "reader", offset, {}, self._disk)
         self._promised.position = offset
 
     def _retain(self):

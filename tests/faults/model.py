@@ -21,12 +21,12 @@ from tests.faults.simdisk import SimDisk, failure, restore
 from tfstream import Field
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store.logs import Logs
 from tfstream.store.policy import Policy
-from tfstream.store.view import StreamView
-from tfstream.tfrecord.codec import Decoder
-from tfstream.wire.intake import Intake
-from tfstream.wire.outbox import Outbox
+from tfstream.store.read.root_source import StreamView
+from tfstream.store.write.registry import Logs
+from tfstream.tfrecord.codec.projection import Decoder
+from tfstream.wire.ingest_client import Outbox
+from tfstream.wire.ingest_server import Intake
 
 _OLD = Schema.of({"producer": Field("int8"), "number": Field("int64")})
 _NEW = Schema.of({**_OLD.nested(), "extra": Field("int8", default=-1)})
@@ -265,7 +265,7 @@ def explore(scratch, runs, *, shrink=True):
         verbosity=hypothesis.Verbosity.normal if shrink else hypothesis.Verbosity.quiet,
     )
     logging.disable(logging.CRITICAL)
-    with mock.patch("os.fsync", lambda fd: None), mock.patch("tfstream.store.log._FIRST_DELAY", 0.001):
+    with mock.patch("os.fsync", lambda fd: None), mock.patch("tfstream.store.write.commit_log._FIRST_DELAY", 0.001):
         run_state_machine_as_test(lambda: Protocol(scratch, counts), settings=settings)
     return dict(sorted(counts.items()))
 

@@ -12,10 +12,13 @@ from unittest import mock
 import tfstream
 from tests.faults import model
 from tests.faults.crashes import Trial, plans
-from tfstream.store import catalog, disk, positions, recovery, retention, sealing, trailer, writer
-from tfstream.store.log import Log
-from tfstream.store.producers import ProducerTable
-from tfstream.store.sequencer import Sequencer
+from tfstream.store.format import trailer
+from tfstream.store.format.producer_table import ProducerTable
+from tfstream.store.fs import disk, named_readers
+from tfstream.store.read import journal_follower
+from tfstream.store.write import recovery, retention, sealing, shard_writer
+from tfstream.store.write.commit_log import Log
+from tfstream.store.write.sequencer import Sequencer
 
 _PROTOCOL = {
     "trimming resent samples": (Sequencer, "offer", "min(max(0, seat.expected - number), count)", "0"),
@@ -38,7 +41,7 @@ _PROTOCOL = {
 
 def sites():
     """Every call that syncs: a name, and a file and a line."""
-    for module in (disk, writer, recovery, sealing, retention, positions, catalog):
+    for module in (disk, shard_writer, recovery, sealing, retention, named_readers, journal_follower):
         for function in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(function, ast.FunctionDef) and function.name not in ("sync", "sync_folder"):
                 for call in ast.walk(function):
@@ -49,7 +52,7 @@ def sites():
 
 
 def _catch_on_disk(scratch, site, singles):
-    tailed = site[0] == catalog.__file__
+    tailed = site[0] == journal_follower.__file__
     # Only a fault that leaves something unsynced behind gives recovery anything to do.
     steps = ("_begin: sync folder", "_write_entry: sync", "_commit: sync")
     unsynced = sorted((plan for step in steps for plan in singles[step] if "power cut" not in plan.values()), key=min)

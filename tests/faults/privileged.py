@@ -18,7 +18,7 @@ import tfstream
 from tests.faults.processes import CONTEXT, LIBC, finish, fork, freeze, kill, thaw
 from tests.faults.workload import STREAM, Daemon, Producers, audit, counts_of, quiet, sample, stored, watched
 from tests.support import free_port, wait_until
-from tfstream.store.disk import Disk
+from tfstream.store.fs.disk import Disk
 
 _NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
 _NEAR, _FAR = "192.0.2.1", "192.0.2.2"  # reserved for examples, and here only inside the two namespaces
@@ -256,7 +256,7 @@ def seen(folder, long):
 
     def produce(episode):
         quiet()
-        with mock.patch("tfstream.store.logs.Disk", Failing), tfstream.Producer(root, STREAM) as producer:
+        with mock.patch("tfstream.store.write.registry.Disk", Failing), tfstream.Producer(root, STREAM) as producer:
             producer.send_batch(steps(episode))
 
     def steps(episode):  # so many that their entry needs blocks that ext4 has not reserved

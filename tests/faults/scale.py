@@ -17,10 +17,10 @@ from tests.support import wait_until
 from tfstream import Field, Producer, Reader
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store import sealing
-from tfstream.store.folder import Folder
-from tfstream.store.writer import Piece, StreamWriter
-from tfstream.tfrecord.codec import Encoder
+from tfstream.store.format.layout import Folder
+from tfstream.store.write import sealing
+from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.tfrecord.codec.projection import Encoder
 
 _MIB = 1 << 20
 

@@ -11,7 +11,7 @@ import os
 import sys
 from pathlib import Path
 
-from tfstream.store.disk import Disk
+from tfstream.store.fs.disk import Disk
 
 SECTOR = 32  # far below a real one, so that even the smallest entry can tear
 

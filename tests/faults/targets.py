@@ -11,24 +11,24 @@ import numpy as np
 import tfstream
 from tests.faults.simdisk import UnsyncedDisk, restore
 from tfstream import Field, tfrecord
-from tfstream.daemon.answers import answer
-from tfstream.daemon.history import History
-from tfstream.schema import document
+from tfstream.daemon.read_requests import answer
+from tfstream.schema import json_form
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store import shards
-from tfstream.store.folder import JOURNAL, OPEN, Folder
-from tfstream.store.logs import Logs
+from tfstream.store.archive.tiered_source import History
+from tfstream.store.format import shard_files
+from tfstream.store.format.layout import JOURNAL, OPEN, Folder
 from tfstream.store.policy import Policy
-from tfstream.store.sequencer import Sequencer
-from tfstream.store.view import StreamView
-from tfstream.store.writer import Piece, StreamWriter
-from tfstream.tfrecord import framing, sequences
-from tfstream.tfrecord.codec import Decoder, Encoder
+from tfstream.store.read.root_source import StreamView
+from tfstream.store.write.registry import Logs
+from tfstream.store.write.sequencer import Sequencer
+from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.tfrecord.codec import framing, schemaless_encoder
+from tfstream.tfrecord.codec.projection import Decoder, Encoder
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
-from tfstream.wire.intake import Intake
-from tfstream.wire.outbox import Outbox
+from tfstream.wire.ingest_client import Outbox
+from tfstream.wire.ingest_server import Intake
 
 _FIXED = {"episode_id": Field("int64"), "step": Field("int32"), "x": Field("float32", (2,)), "is_last": Field("bool")}
 _VARYING = {
@@ -87,8 +87,8 @@ class Targets:
     def request(self):
         """Both of the daemon's sockets, over a real store. Each input comes from a producer that has just greeted."""
         schema, ids, news, replies = _SCHEMAS[1], itertools.count(), queue.SimpleQueue(), []
-        text, logs, intake = document.dumps(schema), None, None
-        grown = document.dumps(Schema.of({**schema.nested(), "more": Field(bytes, default=b"x")}))
+        text, logs, intake = json_form.dumps(schema), None, None
+        grown = json_form.dumps(Schema.of({**schema.nested(), "more": Field(bytes, default=b"x")}))
         seeds = [
             [_request(_rows(schema, 2).data, fields=len(schema), append=pb.Append(count=2))],
             [_request(_rows(schema.prefix(8), 1).data, fields=8, append=pb.Append(number=3, skipped=3, count=1))],
@@ -141,7 +141,7 @@ class Targets:
 
     def reply(self):
         schema = _SCHEMAS[0]
-        state = pb.State(identity=bytes(16), schema=document.dumps(schema), end=4)
+        state = pb.State(identity=bytes(16), schema=json_form.dumps(schema), end=4)
         records = _records(schema, 2)
         welcome = pb.Reply(id=1, state=state, welcome=pb.Welcome(expected=1), ack=pb.Ack(window=99))
         refusal = pb.Reply(refusal=pb.Refusal(kind=pb.Refusal.RETRY, message="room"))
@@ -186,7 +186,7 @@ class Targets:
         def target(chunks):
             files = ("s", None), (f"s/{0:020d}{JOURNAL}", _framed(chunks)), (f"s/{0:020d}{OPEN}", shard)
             restore(files, self._top)
-            _accepted(lambda: shards.load_summary(folder, 0))
+            _accepted(lambda: shard_files.load_summary(folder, 0))
             return _accepted(read, lambda: StreamWriter(folder, disk, lambda first: None).close(), read)
 
         return [whole, whole[:-1]], target
@@ -195,7 +195,7 @@ class Targets:
         """Files, with no schema and with one. A first chunk of one byte picks the schema; any other is a raw file."""
         path = self._top / "data.tfrecord"
         seeds = [[bytes([n]), *map(bytes, _records(schema, 2).payloads())] for n, schema in enumerate(_SCHEMAS)]
-        seeds.append([b"\2", sequences.sequence_example({"a": [1]}, {"b": [[0.5], [1.5]]})])
+        seeds.append([b"\2", schemaless_encoder.sequence_example({"a": [1]}, {"b": [[0.5], [1.5]]})])
         seeds += [[data] for plain in [_framed(seeds[0][1:])] for data in (plain, gzip.compress(plain, mtime=0))]
 
         def target(chunks):
@@ -237,10 +237,10 @@ class Targets:
         """All that a daemon does with a schema before it stores it."""
 
         def adopt(text):
-            schema = document.loads(text)
+            schema = json_form.loads(text)
             Sequencer(schema)
-            assert document.dumps(document.loads(document.dumps(schema))) == document.dumps(schema)
+            assert json_form.dumps(json_form.loads(json_form.dumps(schema))) == json_form.dumps(schema)
 
         nested = Schema.of({"a": (Field("int8", labels=["x", "y"], doc="d"), {"b": Field(str, default="é")})})
-        seeds = [[document.dumps(schema).encode()] for schema in (*_SCHEMAS, nested)]
+        seeds = [[json_form.dumps(schema).encode()] for schema in (*_SCHEMAS, nested)]
         return seeds, lambda chunks: _accepted(lambda: adopt(b"".join(chunks)))

@@ -14,7 +14,7 @@ import tfstream
 from tests.support import REPOSITORY, Daemon, wait_until
 from tfstream import limits
 from tfstream.limits import GIB, KIB, MIB
-from tfstream.tfrecord import framing, sequences
+from tfstream.tfrecord.codec import framing, schemaless_encoder
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.sockets import Connection
@@ -119,7 +119,7 @@ def test_a_file_cannot_make_its_reader_take_more_memory_than_the_limits(tmp_path
     deflater = zlib.compressobj()
     start, more = (deflater.compress(bytes(4 * MIB)) + deflater.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
     contents = {
-        "inflating": framing.frame(sequences.example({"x": start + more * 1024})),
+        "inflating": framing.frame(schemaless_encoder.example({"x": start + more * 1024})),
         "long": framing.head(limits.RECORD_BYTES + 1),
         "short": framing.head(limits.RECORD_BYTES),
     }

@@ -19,20 +19,21 @@ from tests.support import wait_until
 from tfstream import Field, Producer, RefusedError, StorageError, limits
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store import lock, retention, sequencer
-from tfstream.store.disk import Disk
-from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, Folder
-from tfstream.store.log import Log
-from tfstream.store.logs import Logs
+from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.fs import lock
+from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
-from tfstream.store.sequencer import Seat, Sequencer
-from tfstream.store.view import StreamView
-from tfstream.store.writer import Piece, StreamWriter
-from tfstream.tfrecord import framing
+from tfstream.store.read.root_source import StreamView
+from tfstream.store.write import retention, sequencer
+from tfstream.store.write.commit_log import Log
+from tfstream.store.write.registry import Logs
+from tfstream.store.write.sequencer import Seat, Sequencer
+from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.tfrecord.codec import framing
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
-from tfstream.wire.intake import Intake
-from tfstream.wire.outbox import Outbox
+from tfstream.wire.ingest_client import Outbox
+from tfstream.wire.ingest_server import Intake
 
 SCHEMA = Schema.of({"x": Field("int64")})
 

@@ -12,11 +12,11 @@ from PIL import Image
 from tests.tfrecord import wire
 from tests.tfrecord.strategies import bits, value
 from tfstream import CorruptionError, Error, Field, SchemaError, tfrecord
-from tfstream.schema import tensor_pb2
+from tfstream.schema.encodings import tensor_pb2
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec import Decoder
-from tfstream.tfrecord.framing import frame_all
+from tfstream.tfrecord.codec.framing import frame_all
+from tfstream.tfrecord.codec.projection import Decoder
 
 PIXELS = np.arange(48, dtype="u1").reshape(4, 4, 3)
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from tests.tfrecord.strategies import columns_of, datasets
 from tfstream import Error, Field, SchemaError, limits
-from tfstream.schema import document
+from tfstream.schema import json_form
 from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec import Decoder, Encoder
+from tfstream.tfrecord.codec.projection import Decoder, Encoder
 
 NOTHING = Schema.of(None)
 RICH = Schema.of(
@@ -74,7 +74,7 @@ def test_limits():
         with pytest.raises(SchemaError, match="limit"):
             infer(sample, NOTHING)
     with pytest.raises(SchemaError, match="limit"):
-        document.dumps(Schema.of({"x": Field("int8", doc="x" * limits.SCHEMA_BYTES)}))
+        json_form.dumps(Schema.of({"x": Field("int8", doc="x" * limits.SCHEMA_BYTES)}))
     del many["k0"]
     packer = Packer(infer(many, NOTHING))
     records = Encoder(packer.schema).encode(packer.layout.collect([packer.row(many)] * 2))
@@ -105,10 +105,10 @@ def test_selection():
 
 def test_the_document_keeps_everything():
     schema = infer({"t": 1, "a": (np.ones((2, 1)), {})}, RICH)
-    again = document.loads(document.dumps(schema))
+    again = json_form.loads(json_form.dumps(schema))
     assert (again, again.inferred) == (schema, {"t"})
     with pytest.raises(SchemaError, match="Upgrade"):
-        document.loads('{"version": 2, "fields": []}')
+        json_form.loads('{"version": 2, "fields": []}')
 
 
 JSON = st.recursive(
@@ -120,13 +120,13 @@ JSON = st.recursive(
 
 @given(st.integers(0, 4), st.sampled_from(["path", "dtype", "shape", "encoding", "default", "doc", "labels"]), JSON)
 def test_any_document_is_refused_or_can_be_saved_again(index, name, junk):
-    tree = json.loads(document.dumps(RICH))
+    tree = json.loads(json_form.dumps(RICH))
     tree["fields"][index][name] = junk
     try:
-        schema = document.loads(json.dumps(tree))
+        schema = json_form.loads(json.dumps(tree))
     except SchemaError:
         return
-    assert document.loads(document.dumps(schema)) == schema
+    assert json_form.loads(json_form.dumps(schema)) == schema
 
 
 @given(datasets(fixed=False, counts=(2,)), st.integers(0, 200), st.integers(1, 255))

@@ -18,7 +18,7 @@ from tfstream.schema.arrays import objects
 from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec import Decoder, Encoder
+from tfstream.tfrecord.codec.projection import Decoder, Encoder
 
 
 def packer_for(sample, declared=None):

@@ -13,9 +13,9 @@ from tests.store import golden_data as golden
 from tests.support import Daemon
 from tfstream import Producer, Reader, StorageError, tfrecord
 from tfstream.cli import main
-from tfstream.store import journal
-from tfstream.store import journal_pb2 as pb
-from tfstream.tfrecord import framing
+from tfstream.store.format import journal
+from tfstream.store.format import journal_pb2 as pb
+from tfstream.tfrecord.codec import framing
 
 GOLDEN = Path(__file__).parent / "golden/1"
 

@@ -18,7 +18,7 @@ from tests.tfrecord.made import sized
 from tests.tfrecord.strategies import bits
 from tfstream import SchemaError, tfrecord
 from tfstream.cli import main
-from tfstream.tfrecord.suggest import suggest_schema
+from tfstream.tfrecord.guess_schema import suggest_schema
 
 KINDS = {name: kind for name, (kind, _, _) in made.FILES.items()}
 EXPECTED = {}

@@ -8,7 +8,7 @@ import pytest
 
 from tests.tfrecord import wire
 from tfstream import CorruptionError, Field, SchemaError, tfrecord
-from tfstream.tfrecord import framing
+from tfstream.tfrecord.codec import framing
 
 PAYLOADS = [wire.example(t=wire.ints(n)) for n in range(3)]
 DATA = b"".join(map(framing.frame, PAYLOADS))

@@ -21,9 +21,11 @@ from hypothesis import strategies as st
 import tfstream
 from tests.tfrecord.strategies import bits, columns_of, datasets
 from tfstream import Field, RefusedError, SchemaError, StorageError, compat, tfrecord
-from tfstream.schema import deflate, document
+from tfstream.schema import json_form
+from tfstream.schema.encodings import deflate
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import framing, writer
+from tfstream.tfrecord import writer
+from tfstream.tfrecord.codec import framing
 
 
 @pytest.fixture
@@ -232,7 +234,7 @@ def test_shards_are_read_with_the_newest_journals_schema(tmp_path):
     for first, schema, sample in ((0, newest.prefix(1), {"t": 0}), (1, newest, {"t": 1, "gain": 2})):
         tfrecord.write(tmp_path / f"{first:020}.tfrecord", [sample], schema=schema)
         (tmp_path / f"{first:020}.schema.json").unlink()
-        journal = framing.frame(document.dumps(schema).encode()) + framing.frame(b"commits")
+        journal = framing.frame(json_form.dumps(schema).encode()) + framing.frame(b"commits")
         (tmp_path / f"{first:020}.journal").write_bytes(journal)
     (tmp_path / f"{2:020}.open").write_bytes(framing.frame(b"not committed"))
     assert bits(tfrecord.load(tmp_path)) == bits({"t": np.array([0, 1], "i4"), "gain": np.array([0.5, 2])})

@@ -15,7 +15,8 @@ from tests.datasets.judge import run
 from tests.support import wait_until
 from tests.tfrecord import wire
 from tfstream import CorruptionError, RefusedError, StorageError, compat, datasets, tfrecord
-from tfstream.tfrecord import framing, paths
+from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.discovery import paths
 
 SPEC = wire.field(53, wire.field(1, b"a message that is no Example"))
 

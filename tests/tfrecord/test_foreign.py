@@ -11,8 +11,8 @@ import pytest
 from tests.tfrecord import wire
 from tests.tfrecord.strategies import bits
 from tfstream import Field, SchemaError, tfrecord
-from tfstream.tfrecord import framing
-from tfstream.tfrecord.suggest import suggest_schema
+from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.guess_schema import suggest_schema
 
 
 @pytest.mark.parametrize("schema", [None, {"x": Field("int64", (None,))}])

@@ -12,8 +12,8 @@ from tests.tfrecord.strategies import NUMBERS, bits, columns_of, datasets, value
 from tfstream import Field, SchemaError, tfrecord
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import stores_shape
-from tfstream.tfrecord.codec import Decoder, Encoder
-from tfstream.tfrecord.framing import frame_all
+from tfstream.tfrecord.codec.framing import frame_all
+from tfstream.tfrecord.codec.projection import Decoder, Encoder
 
 
 def restored(field, values):

@@ -3,9 +3,9 @@
 import os
 import re
 
-from tests.adapters.torch_process import apart
+from tests.adapters.torch.torch_process import apart
 from tests.support import blocks_of, run_page
-from tfstream.schema import document
+from tfstream.schema import json_form
 from tfstream.schema.packer import Packer
 
 
@@ -37,5 +37,5 @@ def test_files_and_pytorch(tmp_path):
 def test_schema(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (text,), (row,) = blocks_of("docs/schema.md", "json"), blocks_of("docs/schema.md", "text")
-    packed = Packer(document.loads(text)).row(run_page("docs/schema.md")["sample"])
+    packed = Packer(json_form.loads(text)).row(run_page("docs/schema.md")["sample"])
     assert packed == bytes.fromhex(re.sub(r"(head|tail):.*", "", row))

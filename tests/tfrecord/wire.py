@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from tfstream.tfrecord import framing
+from tfstream.tfrecord.codec import framing
 
 
 def varint(value, width=1):

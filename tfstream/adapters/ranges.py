@@ -8,11 +8,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from tfstream.client.feeds import Feeds
-from tfstream.client.ledger import Ledger, unnamed
-from tfstream.client.passes import Share
-from tfstream.client.position import Position
-from tfstream.client.reader import Reader, waits_of
+from tfstream.client.reader.batching import Share
+from tfstream.client.reader.commits import Ledger, unnamed
+from tfstream.client.reader.position import Position
+from tfstream.client.reader.reader import Reader, waits_of
+from tfstream.client.sources.source_set import Feeds
 from tfstream.client.waiting import Wait
 from tfstream.errors import Timeout
 from tfstream.schema.batch import Batch

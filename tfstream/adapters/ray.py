@@ -23,19 +23,19 @@ from ray.data.block import BlockAccessor, BlockMetadata
 from tfstream import limits
 from tfstream.adapters.arrow import Column, empty_table, from_table, to_table
 from tfstream.client.arguments import field_names, seconds
-from tfstream.client.channel import check_target
-from tfstream.client.feeds import Feed, Feeds, View
 from tfstream.client.producer import Producer
-from tfstream.client.sources import open_source
+from tfstream.client.sources.opening import open_source
+from tfstream.client.sources.source_set import Feed, Feeds, View
+from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, CorruptionError, ExpiredError, StorageError
 from tfstream.schema import tree
 from tfstream.schema.schema import Schema
-from tfstream.store.folder import check_name
+from tfstream.store.format.layout import check_name
 from tfstream.store.source import Source
-from tfstream.tfrecord.decoder import Allowance, Decoder
-from tfstream.tfrecord.framing import BadRecord, Records
-from tfstream.tfrecord.paths import PathLike
+from tfstream.tfrecord.codec.decoder import Allowance, Decoder
+from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.sockets import is_address
 
 __all__ = ["read", "write"]

@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, unique, writing
 from tfstream.datasets.converting import Conversion, ToDataset, ToFile, ToStream
 from tfstream.datasets.inputs import open_input
-from tfstream.datasets.inputs.choice import Choice
+from tfstream.datasets.inputs.field_choice import Choice
 from tfstream.datasets.inputs.pictures import Treatment
 from tfstream.wire.sockets import is_address
 

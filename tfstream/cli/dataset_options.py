@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import click
 
-from tfstream.daemon.units import parse_size
+from tfstream.daemon.config.units import parse_size
 from tfstream.errors import BadArgument
 from tfstream.text import printable
-from tfstream.tfrecord import paths
+from tfstream.tfrecord.discovery import paths
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ import click
 from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, writing
 from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import FORMATS, export
-from tfstream.datasets.inputs.choice import few
+from tfstream.datasets.inputs.field_choice import few
 
 _NOTES = {
     "linked": "Shards that are hard links, and take no space of their own",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from tfstream.cli.subjects import stream_in
-from tfstream.client.finish import finish
+from tfstream.client.producer.finish import finish
 
 
 def refuse_stream_folder(place: str) -> None:

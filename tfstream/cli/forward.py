@@ -9,9 +9,9 @@ from contextlib import closing
 import click
 
 from tfstream.cli.finish import refuse_stream_folder
-from tfstream.client.channel import link_to
-from tfstream.client.forward import forward
-from tfstream.client.sources import open_source
+from tfstream.client.producer.forwarder import forward
+from tfstream.client.sources.opening import open_source
+from tfstream.client.transport.ingest_channel import link_to
 from tfstream.store.policy import Policy
 
 

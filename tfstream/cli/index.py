@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from tfstream.errors import Error
 from tfstream.text import printable
-from tfstream.tfrecord import paths, tfds
+from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.index import write_index
-from tfstream.tfrecord.storage import OpenShard
+from tfstream.tfrecord.io.storage import OpenShard
+from tfstream.tfrecord.tfds import tfds_folder
 
 
 @click.command("index")
@@ -26,7 +27,7 @@ def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None
     The index of NAME.tfrecord is NAME.tfindex, the text that the tfrecord package and NVIDIA DALI read.
     Every record is checked. A damaged file gets no index, and does not stop the others.
     """
-    datasets = [tfds.find(paths.as_text(source)) for source in sources]
+    datasets = [tfds_folder.find(paths.as_text(source)) for source in sources]
     files = paths.files_of(found.folder if found else source for found, source in zip(datasets, sources, strict=True))
     for path in files:
         if isinstance(path, OpenShard):

@@ -12,12 +12,12 @@ from typing import Any
 import click
 
 from tfstream.cli.subjects import Files, OneStream, Streams, identify
-from tfstream.client.feeds import Feeds
-from tfstream.client.sources import PATIENCE, list_streams
-from tfstream.datasets import summary as summaries
-from tfstream.datasets import survey
-from tfstream.datasets.page import page
-from tfstream.datasets.summary import Summary, size_text
+from tfstream.client.sources.opening import PATIENCE, list_streams
+from tfstream.client.sources.source_set import Feeds
+from tfstream.datasets.inspect import preview
+from tfstream.datasets.inspect import summary as summaries
+from tfstream.datasets.inspect.html import page
+from tfstream.datasets.inspect.summary import Summary, size_text
 from tfstream.schema.field import Field
 from tfstream.text import printable
 
@@ -62,9 +62,9 @@ def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_j
             summary = summaries.of_dataset(subject)
         if html is not None:
             if isinstance(subject, OneStream):
-                found = survey.of_stream(feeds.all[0])
+                found = preview.of_stream(feeds.all[0])
             else:
-                found = survey.of_files(summary.counts, summary.schema)
+                found = preview.of_files(summary.counts, summary.schema)
             summary.problems += [problem for problem in found.problems if problem not in summary.problems]
             Path(html).expanduser().write_text(page(summary, found), "utf-8")
     if as_json:

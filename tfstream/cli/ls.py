@@ -12,10 +12,10 @@ import click
 from tqdm import tqdm
 
 from tfstream.cli.subjects import stream_in
-from tfstream.client.sources import PATIENCE, list_streams, open_source
-from tfstream.daemon.units import parse_duration
+from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
+from tfstream.daemon.config.units import parse_duration
 from tfstream.errors import CorruptionError, SchemaError, StorageError
-from tfstream.store.ranked import named_readers
+from tfstream.store.fs.rank_entries import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
 from tfstream.text import printable

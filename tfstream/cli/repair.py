@@ -16,10 +16,10 @@ import click
 
 from tfstream.cli.verify import subjects
 from tfstream.errors import CorruptionError
-from tfstream.store import repair_file, verify
-from tfstream.store.folder import Folder
-from tfstream.store.remains import Borrowed
-from tfstream.store.repair import Repair
+from tfstream.store.format.layout import Folder
+from tfstream.store.repair import repair_file, verify
+from tfstream.store.repair.repair_stream import Repair
+from tfstream.store.repair.salvage_plan import Borrowed
 from tfstream.text import printable
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 import yaml
 
-from tfstream.daemon import logs
-from tfstream.daemon.config import ConfigError, Settings, load
+from tfstream.daemon import logging_setup
+from tfstream.daemon.config.loading import ConfigError, Settings, load
 
 
 class _BadSetting(click.ClickException):
@@ -46,7 +46,7 @@ def command(config: Path | None, check: bool, as_json: bool, **flags: str | None
         if check:
             _check(settings, as_json)
             return
-        logs.configure(settings.log.level, settings.log.format)
+        logging_setup.configure(settings.log.level, settings.log.format)
 
         from tfstream.daemon.server import serve
 

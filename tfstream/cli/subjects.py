@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tfstream.objects.store import Objects
-from tfstream.store.archive_catalog import archived_streams, holds_stream
-from tfstream.store.folder import Folder, is_name, stream_names
-from tfstream.tfrecord import paths, tfds
+from tfstream.objects.bucket import Objects
+from tfstream.store.archive.listing import archived_streams, holds_stream
+from tfstream.store.format.layout import Folder, is_name, stream_names
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.tfds import tfds_folder
 from tfstream.wire.sockets import is_address
 
 
@@ -33,7 +34,7 @@ class Files:
     paths: list[str]
 
 
-Subject = OneStream | Streams | tfds.Dataset | Files
+Subject = OneStream | Streams | tfds_folder.Dataset | Files
 
 
 def identify(arguments: Sequence[str]) -> Subject:
@@ -51,7 +52,7 @@ def identify(arguments: Sequence[str]) -> Subject:
             return _at_url(first)
         if (stream := stream_in(first)) is not None:
             return stream
-        if (dataset := tfds.find(first)) is not None:
+        if (dataset := tfds_folder.find(first)) is not None:
             return dataset
         if os.path.isdir(first) and stream_names(Path(first)):
             return Streams(first)
@@ -71,7 +72,7 @@ def _at_url(url: str) -> Subject:
         return OneStream(source, name)
     if archived_streams(objects):
         return Streams(url)
-    return tfds.find(url) or Files(paths.files_of(url))
+    return tfds_folder.find(url) or Files(paths.files_of(url))
 
 
 def _is_remote(source: str) -> bool:

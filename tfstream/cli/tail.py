@@ -16,12 +16,13 @@ import numpy as np
 
 from tfstream import tfrecord
 from tfstream.cli import subjects
-from tfstream.client.reader import Reader
-from tfstream.client.sources import PATIENCE, list_streams, open_source
+from tfstream.client.reader.reader import Reader
+from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.errors import Error, RefusedError, SchemaError
 from tfstream.schema import tree
 from tfstream.text import printable
-from tfstream.tfrecord import tfds, untyped
+from tfstream.tfrecord import untyped
+from tfstream.tfrecord.tfds import tfds_folder
 
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 60
@@ -57,7 +58,7 @@ def command(
     elif follow:
         raise click.UsageError("only a stream can be followed, not a file")
     else:
-        samples = _of_files(arguments if isinstance(subject, tfds.Dataset) else subject.paths, count, chosen)
+        samples = _of_files(arguments if isinstance(subject, tfds_folder.Dataset) else subject.paths, count, chosen)
     with contextlib.suppress(KeyboardInterrupt) if follow else contextlib.nullcontext():
         for number, sample in samples:
             if as_json:

@@ -16,10 +16,10 @@ import click
 from tqdm import tqdm
 
 from tfstream.errors import Error
-from tfstream.store import verify
-from tfstream.store.folder import INDEX, JOURNAL, OPEN, SEALED, parse_file_name
+from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, parse_file_name
+from tfstream.store.repair import verify
 from tfstream.text import printable
-from tfstream.tfrecord import paths
+from tfstream.tfrecord.discovery import paths
 from tfstream.wire.sockets import is_address
 
 Shards = dict[str, dict[int, str]]

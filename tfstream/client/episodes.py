@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from tfstream.client.arguments import integer
-from tfstream.client.feeds import Feed
+from tfstream.client.sources.source_set import Feed
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, CorruptionError, ExpiredError, SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState, has_steps, step_keys
-from tfstream.tfrecord.decoder import Decoder
-from tfstream.tfrecord.framing import BadRecord
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.framing import BadRecord
 
 
 @dataclass(frozen=True, eq=False)

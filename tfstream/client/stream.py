@@ -12,15 +12,15 @@ import numpy.typing as npt
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, seconds
 from tfstream.client.episodes import Episode, list_episodes
-from tfstream.client.feeds import Feeds, join
-from tfstream.client.position import Position
-from tfstream.client.sources import PATIENCE, list_streams
+from tfstream.client.reader.position import Position
+from tfstream.client.sources.opening import PATIENCE, list_streams
+from tfstream.client.sources.source_set import Feeds, join
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Batch, Columns
 from tfstream.store.state import Shard, StreamState
-from tfstream.tfrecord.framing import Records
-from tfstream.tfrecord.paths import PathLike
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery.paths import PathLike
 
 SHARD_POLL = 0.1
 

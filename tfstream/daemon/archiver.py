@@ -14,17 +14,17 @@ from urllib.parse import urlsplit
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tfstream.daemon.config import ConfigError
-from tfstream.daemon.settings import Archive
+from tfstream.daemon.config.loading import ConfigError
+from tfstream.daemon.config.settings import Archive
 from tfstream.errors import Error, RefusedError
 from tfstream.objects.backend import Access
+from tfstream.objects.bucket import Objects
 from tfstream.objects.cache import host_cache
-from tfstream.objects.store import Objects
 from tfstream.objects.workers import Workers
-from tfstream.store.archive_view import ArchiveView
-from tfstream.store.log import Log
+from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.store.archive.upload import Upload
 from tfstream.store.state import StreamState
-from tfstream.store.upload import Upload
+from tfstream.store.write.commit_log import Log
 from tfstream.text import logger
 
 log = logger("tfstream.archive")

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tfstream.daemon.settings import Auth
+from tfstream.daemon.config.settings import Auth
 from tfstream.wire.messages import Refused
 
 

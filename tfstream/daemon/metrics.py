@@ -12,12 +12,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tfstream import __version__
-from tfstream.daemon.lag import Lag
-from tfstream.daemon.reads import Reads
-from tfstream.store.disk import Disk
-from tfstream.store.log import Log
-from tfstream.store.logs import Logs
-from tfstream.wire.intake import Intake
+from tfstream.daemon.reader_lag import Lag
+from tfstream.daemon.reader_loop import Reads
+from tfstream.store.fs.disk import Disk
+from tfstream.store.write.commit_log import Log
+from tfstream.store.write.registry import Logs
+from tfstream.wire.ingest_server import Intake
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 # Each starts at 0, so that the first refusal shows as an increase.

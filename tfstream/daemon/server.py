@@ -13,21 +13,21 @@ from collections.abc import Callable
 from prometheus_client import Gauge
 
 from tfstream import __version__, limits
-from tfstream.daemon import heap
+from tfstream.daemon import malloc
 from tfstream.daemon.archiver import Archiver
 from tfstream.daemon.auth import Grants
-from tfstream.daemon.config import ConfigError, Settings
-from tfstream.daemon.ingest import Ingest
-from tfstream.daemon.logs import configure
+from tfstream.daemon.config.loading import ConfigError, Settings
+from tfstream.daemon.http import Web
+from tfstream.daemon.ingest_loop import Ingest
+from tfstream.daemon.logging_setup import configure
 from tfstream.daemon.metrics import Gauges, TimedDisk, Timings
-from tfstream.daemon.notify import Notifier
-from tfstream.daemon.reads import Reads
-from tfstream.daemon.web import Web
+from tfstream.daemon.reader_loop import Reads
+from tfstream.daemon.systemd import Notifier
 from tfstream.errors import StorageError
-from tfstream.store.folder import root_lock, stream_names
-from tfstream.store.lock import Lock
-from tfstream.store.log import Log
-from tfstream.store.logs import Logs
+from tfstream.store.format.layout import root_lock, stream_names
+from tfstream.store.fs.lock import Lock
+from tfstream.store.write.commit_log import Log
+from tfstream.store.write.registry import Logs
 from tfstream.text import logger
 from tfstream.wire import sockets
 from tfstream.wire.sockets import Listener
@@ -43,7 +43,7 @@ _REPORT_SECONDS = 5.0
 
 def serve(settings: Settings, reload: Callable[[], Settings]) -> int:
     """Runs the daemon on the main thread, and returns its exit status."""
-    heap.keep_freed()
+    malloc.keep_freed()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
     sys.setswitchinterval(0.0005)  # a commit needs the interpreter between each two system calls

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.client.channel import check_target
 from tfstream.client.producer import Producer
-from tfstream.datasets.chance import Fractions, Keyed, shuffled, shuffled_with_owners
+from tfstream.client.transport.ingest_channel import check_target
 from tfstream.datasets.episode_keys import EPISODE, RULE, EpisodeKeys, has_episodes
-from tfstream.datasets.inputs.choice import TRAIN, Choice, Input, Recast, few
+from tfstream.datasets.formats.shard_output import Output, distribute
+from tfstream.datasets.inputs.field_choice import TRAIN, Choice, Input, Recast, few
 from tfstream.datasets.inputs.pictures import is_image
-from tfstream.datasets.output import Output, distribute
+from tfstream.datasets.shuffle_split import Fractions, Keyed, shuffled, shuffled_with_owners
 from tfstream.datasets.supply import encoded
 from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, Error, RefusedError, SchemaError
@@ -23,9 +23,10 @@ from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.packer import Packer
-from tfstream.tfrecord import paths, tfds_features
-from tfstream.tfrecord.codec import Decoder
-from tfstream.tfrecord.framing import Records
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.projection import Decoder
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.tfds import tfds_features
 from tfstream.tfrecord.writer import Writer
 
 KeysOf = Callable[[Columns, int], Array]

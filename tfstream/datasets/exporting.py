@@ -15,19 +15,20 @@ from tfstream import limits
 from tfstream.client.arguments import integer
 from tfstream.client.episodes import Episode, episodes_in, require_steps
 from tfstream.client.waiting import log
-from tfstream.datasets import metadata, rlds
-from tfstream.datasets.chance import Fractions
+from tfstream.datasets import metadata
 from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys, has_episodes, is_among, listed_ids
-from tfstream.datasets.excerpt import Bound, Excerpt
-from tfstream.datasets.inputs.choice import few
-from tfstream.datasets.output import Output, Split, distribute
+from tfstream.datasets.formats import rlds
+from tfstream.datasets.formats.shard_output import Output, Split, distribute
+from tfstream.datasets.inputs.field_choice import few
+from tfstream.datasets.shuffle_split import Fractions
+from tfstream.datasets.stream_range import Bound, Excerpt
 from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import RowLayout, Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.state import has_steps, step_keys
-from tfstream.tfrecord.paths import PathLike
+from tfstream.tfrecord.discovery.paths import PathLike
 
 FORMATS = ("tfds", "rlds", "tfrecord")
 _GROUP_BYTES = 4 * limits.MIB  # of steps that are fetched and encoded at once

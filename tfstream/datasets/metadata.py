@@ -11,8 +11,9 @@ from typing import Any
 
 from tfstream.errors import BadArgument, CorruptionError
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import paths, tfds
-from tfstream.tfrecord.storage import NotFound
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.io.storage import NotFound
+from tfstream.tfrecord.tfds import tfds_folder
 
 _TEXTS = ("description", "homepage", "citation", "license")
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,99}")
@@ -39,9 +40,9 @@ class Info:
 
 def info(folder: paths.PathLike) -> Info:
     """Describes the dataset in a folder, whoever wrote it. No shard is read."""
-    dataset = tfds.find(paths.as_text(folder))
+    dataset = tfds_folder.find(paths.as_text(folder))
     if dataset is None:
-        raise NotFound(f"{folder}: not the folder of a dataset, which has a {tfds.INFO} with its splits")
+        raise NotFound(f"{folder}: not the folder of a dataset, which has a {tfds_folder.INFO} with its splits")
     stated, schema = dataset.info, dataset.schema
     try:
         keys = stated.get("supervisedKeys")
@@ -60,7 +61,9 @@ def info(folder: paths.PathLike) -> Info:
             extended=dataset.extended(),
         )
     except (KeyError, TypeError, AttributeError) as error:
-        raise CorruptionError(f"{os.path.join(dataset.folder, tfds.INFO)} is not valid: {error!r:.200}") from None
+        raise CorruptionError(
+            f"{os.path.join(dataset.folder, tfds_folder.INFO)} is not valid: {error!r:.200}"
+        ) from None
 
 
 class Metadata:
@@ -71,9 +74,9 @@ class Metadata:
             raise BadArgument(f"info is a dict such as {{'description': '...'}}, got {given!r:.80}")
         rest = dict(given or {})
         parent, last = os.path.split(folder)
-        versioned = tfds.VERSION.fullmatch(last) is not None
+        versioned = tfds_folder.VERSION.fullmatch(last) is not None
         self.version = rest.pop("version", last if versioned else "1.0.0")
-        if not isinstance(self.version, str) or not tfds.VERSION.fullmatch(self.version):
+        if not isinstance(self.version, str) or not tfds_folder.VERSION.fullmatch(self.version):
             raise BadArgument(f"a version is three numbers such as '1.0.0', got {self.version!r:.80}")
         if versioned and self.version != last:
             raise BadArgument(f"the version is {self.version}, but the folder {folder} is named for {last}")

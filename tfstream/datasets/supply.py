@@ -24,9 +24,9 @@ from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer, batch_length
 from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import given
-from tfstream.tfrecord.encoder import Encoder
-from tfstream.tfrecord.framing import Records
+from tfstream.tfrecord import writer_input
+from tfstream.tfrecord.codec.encoder import Encoder
+from tfstream.tfrecord.codec.framing import Records
 
 Transform = Callable[[Any], Mapping[str, Any]]
 
@@ -46,7 +46,7 @@ class Supply:
     def __init__(self, where: str, data: Any, transform: Transform | None) -> None:
         if transform is None or not isinstance(data, np.ndarray):  # a transform takes an array's rows as its items
             try:
-                data = given.columns_or_samples(data)
+                data = writer_input.columns_or_samples(data)
             except SchemaError as error:
                 raise SchemaError(f"{where}: {error}") from None
         self._where, self._transform = where, transform
@@ -86,8 +86,8 @@ class Supply:
     def _rows(self, packer: Packer, workers: int) -> Iterator[Rows]:
         if self._columns is not None:
             flat = packer.schema.flatten(self._columns)
-            sliced = {key: by_chunks(given.sliceable(column)) for key, column in flat.items()}
-            return given.blocks(packer, sliced)
+            sliced = {key: by_chunks(writer_input.sliceable(column)) for key, column in flat.items()}
+            return writer_input.blocks(packer, sliced)
         first = list(_rows_of((packer, None), enumerate(self._first)))
         items = enumerate(self._items, len(first))
         job = packer, self._transform
@@ -120,7 +120,7 @@ class _Slabs:
 def _telling(column: Any) -> Any:
     """Strings and ragged rows that are on disk are judged by the first of them."""
     on_disk = not isinstance(column, np.ndarray) and getattr(column, "dtype", None) == np.dtype(object)
-    return column[: given.BLOCK_SAMPLES] if on_disk else given.typical(column)
+    return column[: writer_input.BLOCK_SAMPLES] if on_disk else writer_input.typical(column)
 
 
 def by_chunks(column: Any) -> Any:
@@ -128,7 +128,7 @@ def by_chunks(column: Any) -> Any:
     if not (getattr(column, "compression", None) and isinstance(getattr(column, "chunks", None), tuple)):
         return column
     row, chunk = math.prod(column.shape[1:]) * column.dtype.itemsize + 1, column.chunks[0]
-    return _Slabs(column, min(chunk * (given.BLOCK_BYTES // (chunk * row) + 1), _SLAB_BYTES // row + 1))
+    return _Slabs(column, min(chunk * (writer_input.BLOCK_BYTES // (chunk * row) + 1), _SLAB_BYTES // row + 1))
 
 
 def encoded(schema: Schema, blocks: Iterable[Rows]) -> Iterator[Records]:
@@ -143,7 +143,7 @@ def _collected(packer: Packer, rows: Iterable[bytes]) -> Iterator[Rows]:
     for row in rows:
         held.append(row)
         size += len(row)
-        if size >= given.BLOCK_BYTES or len(held) == given.BLOCK_SAMPLES:
+        if size >= writer_input.BLOCK_BYTES or len(held) == writer_input.BLOCK_SAMPLES:
             yield packer.layout.collect(held)
             held, size = [], 0
     if held:
@@ -186,7 +186,7 @@ def _in_workers(
             if not waiting:
                 return
             rows = waiting.popleft().result()
-            step = min(given.BLOCK_BYTES // (max(map(len, rows)) + 1) + 1, 2 * step, _TASK_ITEMS)
+            step = min(writer_input.BLOCK_BYTES // (max(map(len, rows)) + 1) + 1, 2 * step, _TASK_ITEMS)
             yield from rows
     except BrokenProcessPool:
         raise Error("a worker process died: it crashed or ran out of memory. Try workers=0 to see why") from None

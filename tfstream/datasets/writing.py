@@ -9,17 +9,17 @@ from typing import Any
 from tqdm import tqdm
 
 from tfstream.client.arguments import integer
-from tfstream.client.position import seed_of
+from tfstream.client.reader.position import seed_of
 from tfstream.datasets import metadata
-from tfstream.datasets.chance import shuffled
-from tfstream.datasets.output import Output, Split
+from tfstream.datasets.formats.shard_output import Output, Split
+from tfstream.datasets.shuffle_split import shuffled
 from tfstream.datasets.supply import Shards, Supply, Transform
 from tfstream.errors import BadArgument, RefusedError
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.text import printable
-from tfstream.tfrecord.framing import Records
-from tfstream.tfrecord.paths import Declared, PathLike
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery.paths import Declared, PathLike
 
 
 def write(

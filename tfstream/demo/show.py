@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfstream.client.reader import Reader
+from tfstream.client.reader.reader import Reader
 from tfstream.client.stream import Stream, streams
 from tfstream.client.waiting import Wait
 from tfstream.demo import simulator

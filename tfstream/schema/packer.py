@@ -12,14 +12,14 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.errors import SchemaError
-from tfstream.schema import encodings, images
 from tfstream.schema.arrays import BYTES_LIKE, as_array, element_count, text_bytes
 from tfstream.schema.batch import Array
+from tfstream.schema.compiled_packer import shortcut
 from tfstream.schema.dtypes import opaque
+from tfstream.schema.encodings import images, packing
 from tfstream.schema.field import IMAGES, Field, default_value, fit, is_text
 from tfstream.schema.rows import LENGTH, RowLayout, Rows
 from tfstream.schema.schema import Schema, stores_shape
-from tfstream.schema.shortcut import shortcut
 
 Parts = tuple[bytes, bytes]
 """One field's part of a head, and of a tail."""
@@ -157,7 +157,7 @@ class Packer:
                 data = images.pack(field, value)
             else:
                 array = fit(field, value, rounds=key not in self.schema.inferred)
-                data = _strings(array) if is_text(field) and not field.encoding else encodings.pack(field, array)
+                data = _strings(array) if is_text(field) and not field.encoding else packing.pack(field, array)
                 shape = np.array(array.shape, np.int64).tobytes() if stores_shape(field) else b""
         except SchemaError as error:
             raise self.schema.blame(key, error) from None
@@ -181,7 +181,7 @@ def _is_usual(field: Field, column: Any, most: int) -> bool:
     """Whether every value in a column of varying size is stored as it is, in at most `most` bytes."""
     if field.encoding is None and field.dtype.kind == "S" and not field.shape:
         return all(type(item) is bytes and len(item) <= most for item in column)
-    if field.shape == (None,) and not (is_text(field) or field.labels or encodings.is_packed(field)):
+    if field.shape == (None,) and not (is_text(field) or field.labels or packing.is_packed(field)):
         dtype = field.dtype
         return all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == 1 and v.nbytes <= most for v in column)
     return False

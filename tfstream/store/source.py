@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tfstream.schema.batch import Array
 from tfstream.store.state import Shard, StreamState
-from tfstream.tfrecord.framing import Records
+from tfstream.tfrecord.codec.framing import Records
 
 
 class Source(Protocol):

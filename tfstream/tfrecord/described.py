@@ -10,9 +10,10 @@ import numpy as np
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import reading, scan
-from tfstream.tfrecord.features import Mismatch
-from tfstream.tfrecord.framing import Records
+from tfstream.tfrecord import reading
+from tfstream.tfrecord.codec.example_bytes import Mismatch
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.io import scan
 from tfstream.tfrecord.untyped import Untyped
 
 Description = Sequence[str] | Mapping[str, str | None] | None

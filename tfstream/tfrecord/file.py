@@ -14,13 +14,16 @@ from tfstream.attributes import StrictAttributes
 from tfstream.errors import BadArgument, CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import compression, framing, paths, reading, scan, stream_folder, untyped
-from tfstream.tfrecord.decoder import Decoder
-from tfstream.tfrecord.features import Mismatch
-from tfstream.tfrecord.framing import HEAD, OVERHEAD, BadRecord, Records
+from tfstream.tfrecord import reading, untyped
+from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.example_bytes import Mismatch
+from tfstream.tfrecord.codec.framing import HEAD, OVERHEAD, BadRecord, Records
+from tfstream.tfrecord.discovery import paths, stream_folder
+from tfstream.tfrecord.discovery.paths import Declared, PathLike
 from tfstream.tfrecord.index import read_index
-from tfstream.tfrecord.paths import Declared, PathLike
-from tfstream.tfrecord.storage import LocalFile, Opened, storage_of
+from tfstream.tfrecord.io import compression, scan
+from tfstream.tfrecord.io.storage import LocalFile, Opened, storage_of
 
 T = TypeVar("T")
 

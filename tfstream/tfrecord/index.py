@@ -12,10 +12,11 @@ import numpy as np
 from tfstream import limits
 from tfstream.errors import CorruptionError, RefusedError, StorageError
 from tfstream.schema.batch import Array
-from tfstream.tfrecord import paths, scan
-from tfstream.tfrecord.framing import OVERHEAD
-from tfstream.tfrecord.pending import PendingFile
-from tfstream.tfrecord.storage import storage_of
+from tfstream.tfrecord.codec.framing import OVERHEAD
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.io import scan
+from tfstream.tfrecord.io.atomic_write import PendingFile
+from tfstream.tfrecord.io.storage import storage_of
 
 _LINES = 1 << 14  # built at a time
 _POWERS = 10 ** np.arange(1, 19, dtype=np.int64)

@@ -12,12 +12,14 @@ from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Columns
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import features, scan, untyped
-from tfstream.tfrecord.decoder import Allowance, Decoder
-from tfstream.tfrecord.framing import CACHE_BYTES, Records
-from tfstream.tfrecord.paths import Declared, Paths, require_same_schema, schema_beside, schema_stamp, select
-from tfstream.tfrecord.storage import storage_of
-from tfstream.tfrecord.tfds_features import decoder_for
+from tfstream.tfrecord import untyped
+from tfstream.tfrecord.codec import example_bytes
+from tfstream.tfrecord.codec.decoder import Allowance, Decoder
+from tfstream.tfrecord.codec.framing import CACHE_BYTES, Records
+from tfstream.tfrecord.discovery.paths import Declared, Paths, require_same_schema, schema_beside, schema_stamp, select
+from tfstream.tfrecord.io import scan
+from tfstream.tfrecord.io.storage import storage_of
+from tfstream.tfrecord.tfds.tfds_features import decoder_for
 from tfstream.tfrecord.untyped import Sample, Sequences, Untyped
 
 T = TypeVar("T")
@@ -140,7 +142,7 @@ def _samples(files: list[str], schemas: list[Schema | None], stamps: Stamps) -> 
 
 def _refuse_opaque(records: Records) -> None:
     if untyped.message_of(next(scan.checked(records).payloads())) == "opaque":
-        raise features.not_example(0)
+        raise example_bytes.not_example(0)
 
 
 class _Gathered:

@@ -17,13 +17,15 @@ import numpy as np
 
 from tfstream.errors import BadArgument, CorruptionError
 from tfstream.schema.batch import Array
-from tfstream.tfrecord import compression, framing, paths, scan
+from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.codec.example_bytes import Mismatch
+from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.described import Form
-from tfstream.tfrecord.features import Mismatch
+from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.file import File
-from tfstream.tfrecord.framing import BadRecord, Records
 from tfstream.tfrecord.index import read_index
-from tfstream.tfrecord.storage import NotFound, storage_of
+from tfstream.tfrecord.io import compression, scan
+from tfstream.tfrecord.io.storage import NotFound, storage_of
 
 _BLOCK_BYTES = 2 * framing.CACHE_BYTES
 

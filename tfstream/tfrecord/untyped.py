@@ -16,11 +16,11 @@ from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.rows import Buffer, Kind
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import example_pb2, features, framing
-from tfstream.tfrecord.decoder import Decoder
-from tfstream.tfrecord.features import Mismatch
-from tfstream.tfrecord.framing import BadRecord, Records
-from tfstream.tfrecord.table import Table
+from tfstream.tfrecord.codec import example_bytes, example_pb2, framing
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.example_bytes import Mismatch
+from tfstream.tfrecord.codec.feature_table import Table
+from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 Sample = dict[str, Array]
 Sequences = dict[str, list[Array]]
@@ -63,11 +63,11 @@ class _Arrays:
     def put(self, holder: Any, place: Any, key: str, feature: Any, index: int) -> None:
         kind = feature.WhichOneof("kind")
         if kind == "int64_list":
-            self._runs.append(features.packed(feature.int64_list, "int", index))
+            self._runs.append(example_bytes.packed(feature.int64_list, "int", index))
             self._integers.append((holder, place, index))
             self._dtypes[key], holder[place] = np.int64, None
         elif kind == "float_list":
-            run = features.packed(feature.float_list, "float", index)
+            run = example_bytes.packed(feature.float_list, "float", index)
             self._dtypes[key], holder[place] = np.float32, np.frombuffer(run, np.float32).copy()
         elif kind == "bytes_list":
             self._dtypes[key], holder[place] = object, objects(feature.bytes_list.value[:])
@@ -87,7 +87,7 @@ class _Arrays:
         if not self._runs:
             return
         try:
-            arrays = features.integer_arrays("", self._runs, np.dtype(np.int64))
+            arrays = example_bytes.integer_arrays("", self._runs, np.dtype(np.int64))
         except BadRecord as error:
             error.index = self._integers[error.index][2]
             raise
@@ -149,8 +149,8 @@ class Untyped:
         result = []
         for index, payload in enumerate(records.payloads()):
             if message_of(payload) == "opaque":
-                raise features.not_example(index, "SequenceExample")
-            message: Any = features.parse([payload], example_pb2.SequenceExample)[0]
+                raise example_bytes.not_example(index, "SequenceExample")
+            message: Any = example_bytes.parse([payload], example_pb2.SequenceExample)[0]
             sequences: dict[str, list[Any]] = {}
             for key in sorted(message.feature_lists.feature_list):
                 listed = message.feature_lists.feature_list[key].feature
@@ -165,14 +165,14 @@ class Untyped:
     def _samples(self, records: Records) -> list[Sample]:
         arrays, samples = _Arrays(self._dtypes), []
         payloads = list(records.payloads())
-        for index, (payload, example) in enumerate(zip(payloads, features.parse(payloads), strict=True)):
+        for index, (payload, example) in enumerate(zip(payloads, example_bytes.parse(payloads), strict=True)):
             present = example.features.feature
-            if not index or not present or not features.is_one_field(payload):
+            if not index or not present or not example_bytes.is_one_field(payload):
                 message = message_of(payload)
                 if message == "sequence":
                     raise Mismatch("it is a SequenceExample. tfstream.tfrecord.read_sequences reads those", index)
                 if message == "opaque":
-                    raise features.not_example(index)
+                    raise example_bytes.not_example(index)
             samples.append(arrays.sample(present, index))
         arrays.finish()
         return samples
@@ -203,7 +203,7 @@ def _tabled(records: Records, like: Sample) -> list[Sample] | None:
         if runs is None:
             return None
         if kind == "int":
-            columns.append(features.integer_arrays(key, runs, value.dtype))
+            columns.append(example_bytes.integer_arrays(key, runs, value.dtype))
         elif kind == "float":
             columns.append([np.frombuffer(run, np.float32).copy() for run in runs])
         else:

@@ -11,20 +11,22 @@ from typing import Any
 from tfstream import limits
 from tfstream.attributes import StrictAttributes
 from tfstream.errors import RefusedError, SchemaError, StorageError
-from tfstream.schema import document, tree
+from tfstream.schema import json_form, tree
 from tfstream.schema.arrays import BYTES_LIKE
 from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer, batch_length
 from tfstream.schema.rows import Buffer, Rows
 from tfstream.schema.schema import Schema
 from tfstream.text import logger, printable
-from tfstream.tfrecord import compression as compressions
-from tfstream.tfrecord import framing, given, paths, sequences
-from tfstream.tfrecord.encoder import Encoder
-from tfstream.tfrecord.framing import Records
+from tfstream.tfrecord import writer_input
+from tfstream.tfrecord.codec import framing, schemaless_encoder
+from tfstream.tfrecord.codec.encoder import Encoder
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.discovery.paths import Declared, PathLike
 from tfstream.tfrecord.index import index_text
-from tfstream.tfrecord.paths import Declared, PathLike
-from tfstream.tfrecord.pending import PendingFile, Renames
+from tfstream.tfrecord.io import compression as compressions
+from tfstream.tfrecord.io.atomic_write import PendingFile, Renames
 
 _HELD_BYTES = 64 * limits.MIB  # a larger batch is checked in one pass, and written in a second
 
@@ -49,7 +51,7 @@ def write(
         compression: "gzip", "zlib" or None.
         progress: whether to show a progress bar.
     """
-    data = given.columns_or_samples(data)
+    data = writer_input.columns_or_samples(data)
     with Writer(path, schema=schema, compression=compression) as writer, contextlib.ExitStack() as stack:
         bar = None
         if progress:
@@ -62,7 +64,7 @@ def write(
             writer._adopt(packer)
             if bar is not None:
                 bar.reset(batch_length(flat))
-            for rows in given.blocks(packer, flat):
+            for rows in writer_input.blocks(packer, flat):
                 writer._put_rows(rows)
                 if bar is not None:
                     bar.update(rows.count)
@@ -139,11 +141,11 @@ class Writer(StrictAttributes):
         packer, flat = self._columns(columns)
         held: list[Rows] = []
         size = 0
-        for rows in given.blocks(packer, flat):
+        for rows in writer_input.blocks(packer, flat):
             size += len(rows.data)
             held = [*held, rows] if size <= _HELD_BYTES else []
         self._adopt(packer)
-        for rows in held or given.blocks(packer, flat):
+        for rows in held or writer_input.blocks(packer, flat):
             self._put_rows(rows)
 
     def write_record(self, payload: Buffer) -> None:
@@ -157,7 +159,7 @@ class Writer(StrictAttributes):
 
     def write_sequence(self, context: Mapping[str, Any], steps: Mapping[str, Iterable[Any]]) -> None:
         """Adds a SequenceExample. Values are flattened, and stored as int64, float32 or bytes."""
-        self.write_record(sequences.sequence_example(context, steps))
+        self.write_record(schemaless_encoder.sequence_example(context, steps))
 
     def close(self) -> None:
         """Syncs the file, and gives it its name."""
@@ -169,7 +171,7 @@ class Writer(StrictAttributes):
             if self._deflater is not None:
                 self._files[0].write(self._deflater.flush())
             schema = self._packer.schema if self._packer else self._declared
-            text = document.dumps(schema).replace('{"path"', '\n  {"path"').encode() + b"\n" if len(schema) else None
+            text = json_form.dumps(schema).replace('{"path"', '\n  {"path"').encode() + b"\n" if len(schema) else None
             for file in self._files:
                 file.finish()
             self._publish(text)
@@ -231,7 +233,7 @@ class Writer(StrictAttributes):
     def _adopt(self, packer: Packer) -> None:
         self._check_open()
         if packer is not self._packer:
-            document.dumps(packer.schema)  # what is too large to save is refused now, not at the end
+            json_form.dumps(packer.schema)  # what is too large to save is refused now, not at the end
             self._packer, self._encoder = packer, Encoder(packer.schema)
 
     def _columns(self, columns: Mapping[str, Any]) -> tuple[Packer, dict[str, Any]]:
@@ -239,21 +241,25 @@ class Writer(StrictAttributes):
         if packer is None:
             leaves = tree.leaves(columns, set(self._declared.paths.values()))
             packer = Packer(
-                infer(tree.build((path, given.typical(value)) for path, value in leaves), self._declared, batched=True)
+                infer(
+                    tree.build((path, writer_input.typical(value)) for path, value in leaves),
+                    self._declared,
+                    batched=True,
+                )
             )
         flat = packer.schema.flatten(columns)
-        return packer, {key: given.sliceable(value) for key, value in flat.items()}
+        return packer, {key: writer_input.sliceable(value) for key, value in flat.items()}
 
     def _add(self, piece: bytes, is_row: bool) -> None:
         self._check_open()
-        if len(piece) > given.BLOCK_BYTES and is_row:
+        if len(piece) > writer_input.BLOCK_BYTES and is_row:
             assert self._packer is not None
             self._put_rows(self._packer.layout.collect([piece]))
             return
         if (
             is_row != self._waiting_rows
-            or self._waiting_bytes >= given.BLOCK_BYTES
-            or len(self._waiting) >= given.BLOCK_SAMPLES
+            or self._waiting_bytes >= writer_input.BLOCK_BYTES
+            or len(self._waiting) >= writer_input.BLOCK_SAMPLES
         ):
             with self._guard():
                 self._drain()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfstream.errors import RefusedError
-from tfstream.objects.mounted import sync_folder
+from tfstream.objects.folder_backend import sync_folder
 from tfstream.text import logger
 
 __all__ = ["VARIABLE", "Keys", "client_keys", "read_keys", "read_public", "write_keys"]

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tfstream import limits
 from tfstream.errors import Busy, CorruptionError, Error, ExpiredError, RefusedError, SchemaError, StorageError
 from tfstream.schema.rows import Buffer
-from tfstream.tfrecord.framing import OVERHEAD, Records
+from tfstream.tfrecord.codec.framing import OVERHEAD, Records
 from tfstream.wire import messages_pb2 as pb
 
 VERSION = 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, Protocol
 
-from tfstream.schema import document
+from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.wire import messages_pb2 as pb
@@ -54,5 +54,5 @@ class Logs(Protocol):
 
 
 def state_message(state: State, known_fields: int) -> pb.State:
-    schema = document.dumps(state.schema) if len(state.schema) > known_fields else ""
+    schema = json_form.dumps(state.schema) if len(state.schema) > known_fields else ""
     return pb.State(identity=state.identity, schema=schema, first=state.first, end=state.end, finished=state.finished)

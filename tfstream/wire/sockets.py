@@ -18,7 +18,7 @@ import zmq
 
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.rows import Buffer
-from tfstream.wire import handshake, hosts
+from tfstream.wire import curve, hosts
 from tfstream.wire.keys import Keys, client_keys
 
 _COPY_BELOW = 64 << 10
@@ -61,8 +61,8 @@ class Connection:
     def __init__(self, address: str, keys: str | os.PathLike[str] | None = None) -> None:
         self.name = f"the daemon at {address}"
         self._address, self._keys = address, client_keys(keys)
-        self._probe: handshake.Probe | None = None
-        self._seeker: handshake.Greeting | None = None
+        self._probe: curve.Probe | None = None
+        self._seeker: curve.Greeting | None = None
         self._open()
 
     def _open(self) -> None:
@@ -87,7 +87,7 @@ class Connection:
         dealer.ipv6 = route.ipv6
         try:
             if keys is not None:
-                handshake.as_client(dealer, keys, self._address)
+                curve.as_client(dealer, keys, self._address)
             prepare(dealer)
             dealer.connect(route.endpoint)
         except (zmq.ZMQError, RefusedError) as error:
@@ -118,7 +118,7 @@ class Connection:
         return header.bytes, b"" if last is header else last.buffer
 
     def _check_handshake(self) -> None:
-        self._probe = self._probe or handshake.Probe(self._address, self._keys, partial(self._dial, self._route))
+        self._probe = self._probe or curve.Probe(self._address, self._keys, partial(self._dial, self._route))
         try:
             if self._probe.passed():
                 self._end_doubt()
@@ -126,7 +126,7 @@ class Connection:
             self.reset()
             raise
         if self._other_route is not None:
-            self._seeker = self._seeker or handshake.Greeting(partial(self._dial, self._other_route))
+            self._seeker = self._seeker or curve.Greeting(partial(self._dial, self._other_route))
             if self._seeker.mechanism() is not None:
                 self._take_route(self._other_route)
 
@@ -179,7 +179,7 @@ class Listener:
         self.socket.maxmsgsize, self.socket.hwm, self.socket.backlog = largest, queued, 4096
         self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 120  # frees what a vanished host holds
         if keys is not None:
-            handshake.as_daemon(self.socket, keys)
+            curve.as_daemon(self.socket, keys)
         try:
             self.address = self._bind(address, ipc_mode)
         except (zmq.ZMQError, OSError) as error:
@@ -259,7 +259,7 @@ class Listener:
 
 def guard(admit: Callable[[str, str], bool]) -> None:
     """Lets `admit(user, host)` decide on each peer of this process's listeners that have keys."""
-    handshake.start_gate(_socket(zmq.REP), admit)
+    curve.start_gate(_socket(zmq.REP), admit)
 
 
 def finish_sending() -> None:

@@ -14,15 +14,16 @@ from tfstream.adapters.tensorflow.parsing import parser_with
 from tfstream.client.arguments import integer
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.objects.backend import is_url
-from tfstream.objects.store import checked_url
+from tfstream.objects.bucket import checked_url
 from tfstream.schema.field import is_text
 from tfstream.schema.rows import Kind
 from tfstream.schema.schema import Schema, stores_shape
-from tfstream.tfrecord import compression, framing, scan
-from tfstream.tfrecord import paths as files
-from tfstream.tfrecord.paths import Declared, Paths
-from tfstream.tfrecord.storage import OpenShard, storage_of
-from tfstream.tfrecord.suggest import suggest_schema
+from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.discovery import paths as files
+from tfstream.tfrecord.discovery.paths import Declared, Paths
+from tfstream.tfrecord.guess_schema import suggest_schema
+from tfstream.tfrecord.io import compression, scan
+from tfstream.tfrecord.io.storage import OpenShard, storage_of
 from tfstream.tfrecord.untyped import Untyped
 
 _BUFFER_BYTES = 1 << 20

@@ -15,7 +15,7 @@ from tfstream.errors import SchemaError
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import Kind, kind_of
 from tfstream.schema.schema import Schema, stores_shape
-from tfstream.tfrecord import snippet
+from tfstream.tfrecord import tf_snippet
 
 
 def parser(schema: Mapping[str, Any] | Schema) -> Callable[[Any], dict[str, Any]]:
@@ -49,14 +49,14 @@ class _Column:
 
     def __init__(self, key: str, field: Field, kind: Kind) -> None:
         self._key, self._field, self._kind = key, field, kind
-        self._feature = snippet.value_key(key, field)
-        self._dtype, self._listed = dtype_of(field), tf.as_dtype(snippet.LIST_TYPES[kind])
+        self._feature = tf_snippet.value_key(key, field)
+        self._dtype, self._listed = dtype_of(field), tf.as_dtype(tf_snippet.LIST_TYPES[kind])
         self._varies = None in field.shape
 
     def features(self) -> dict[str, Any]:
         field, has_default = self._field, self._field.default is not ...
         if self._kind == "raw":
-            spec = tf.io.FixedLenFeature([], tf.string, snippet.raw_default(field) if has_default else None)
+            spec = tf.io.FixedLenFeature([], tf.string, tf_snippet.raw_default(field) if has_default else None)
         elif self._varies or 0 in field.shape:  # a FixedLenFeature cannot be empty
             spec = tf.io.RaggedFeature(self._listed, row_splits_dtype=tf.int64)
         else:
@@ -91,7 +91,7 @@ class _Column:
             return (
                 tf.reshape(self._cast(stored.values), [count, *field.shape]) if 0 in field.shape else self._cast(stored)
             )
-        if field.encoding == "tensor" or snippet.has_pixels(field):
+        if field.encoding == "tensor" or tf_snippet.has_pixels(field):
             return tf.map_fn(self._decoded, stored, fn_output_signature=tf.TensorSpec(field.shape, self._dtype))
         if is_text(field):
             return stored
@@ -166,7 +166,7 @@ class _Column:
 
     def _pixels(self, stored: Any) -> Any:
         field = self._field
-        options = snippet.image_options(field)
+        options = tf_snippet.image_options(field)
         if field.encoding == "png" and field.dtype == np.uint8 and options["channels"] == 1:
             stored = with_grey_palette(stored)
         pixels = getattr(tf.io, f"decode_{field.encoding}")(stored, **options)
@@ -178,7 +178,7 @@ class _Column:
         return tf.io.decode_compressed(stored, "ZLIB") if self._field.encoding == "zlib" else stored
 
     def _numbers(self, stored: Any) -> Any:
-        signed = snippet.SIGNED.get(self._dtype.name)
+        signed = tf_snippet.SIGNED.get(self._dtype.name)
         numbers = tf.io.decode_raw(stored, signed or self._dtype)
         return tf.bitcast(numbers, self._dtype) if signed else numbers
 

@@ -12,11 +12,11 @@ import tensorflow as tf
 from tfstream.adapters.ranges import Range
 from tfstream.adapters.tensorflow.polling import polled
 from tfstream.adapters.tensorflow.tensors import dtype_of, flattened, plain, ragged
-from tfstream.client.reader import Start
+from tfstream.client.reader.reader import Start
 from tfstream.schema import tree
 from tfstream.schema.batch import Array, Batch
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.paths import PathLike
+from tfstream.tfrecord.discovery.paths import PathLike
 
 
 def dataset(

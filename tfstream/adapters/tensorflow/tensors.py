@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field
-from tfstream.tfrecord.snippet import type_name
+from tfstream.tfrecord.tf_snippet import type_name
 
 
 def dtype_of(field: Field) -> Any:

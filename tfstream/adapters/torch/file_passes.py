@@ -22,10 +22,10 @@ from tfstream.client.arguments import integer
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument
 from tfstream.tfrecord.described import Form, Typed
-from tfstream.tfrecord.epoch import Balance, FileEpoch, Progress
-from tfstream.tfrecord.paths import require_same_schema
+from tfstream.tfrecord.discovery.paths import require_same_schema
+from tfstream.tfrecord.io.storage import OpenShard
+from tfstream.tfrecord.loaders.file_epoch import Balance, FileEpoch, Progress
 from tfstream.tfrecord.shares import Files
-from tfstream.tfrecord.storage import OpenShard
 
 Transform = Callable[[Any], Any] | None
 

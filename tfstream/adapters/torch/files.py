@@ -14,9 +14,11 @@ from tfstream.adapters.torch.file_passes import FilePasses, Transform, checked_t
 from tfstream.adapters.torch.processes import Ranks
 from tfstream.attributes import StrictAttributes
 from tfstream.errors import BadArgument, SchemaError
-from tfstream.tfrecord import compression, loader, paths
 from tfstream.tfrecord.described import Described, Description, Form, Typed
-from tfstream.tfrecord.paths import PathLike, Paths
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.discovery.paths import PathLike, Paths
+from tfstream.tfrecord.io import compression
+from tfstream.tfrecord.loaders import mixing
 from tfstream.tfrecord.shares import Files, Indexed
 
 Fields = Mapping[str, Any] | bool | None
@@ -129,7 +131,7 @@ class MultiTFRecordDataset(FilePasses):
         self.shuffle_queue_size = shuffle_queue_size
         self.transform = transform
         self.infinite = infinite
-        found = loader.splits_of(data_pattern, index_pattern, splits)
+        found = mixing.splits_of(data_pattern, index_pattern, splits)
         every = [path for files, _ in found for path in files.paths]
         self._stamps = _stamps(every, schema)
         form = _form(every, description, sequence_description, schema)

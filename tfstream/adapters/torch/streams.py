@@ -21,10 +21,10 @@ from tfstream.adapters.torch.loops import Cursor, Place, Setting
 from tfstream.adapters.torch.processes import Ranks, Shared, agreed, end_with_trainer, worker_of
 from tfstream.adapters.torch.tensors import TensorBatch
 from tfstream.attributes import StrictAttributes
-from tfstream.client.reader import Start
-from tfstream.client.replay import Replay
+from tfstream.client.reader.reader import Start
+from tfstream.client.replay.replay import Replay
 from tfstream.errors import BadArgument
-from tfstream.tfrecord.paths import PathLike
+from tfstream.tfrecord.discovery.paths import PathLike
 
 _WORKERS = 256  # that have a count of their own
 _UNLIMITED = 2**62

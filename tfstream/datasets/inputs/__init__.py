@@ -7,16 +7,17 @@ import re
 from collections.abc import Sequence
 
 from tfstream.datasets.inputs import arrays, pictures, records
-from tfstream.datasets.inputs.choice import Choice, Input
+from tfstream.datasets.inputs.field_choice import Choice, Input
 from tfstream.errors import BadArgument
-from tfstream.tfrecord import paths, sidecars, stream_folder, tfds
-from tfstream.tfrecord.order import in_natural_order, without_numbers
+from tfstream.tfrecord.discovery import paths, sidecars, stream_folder
+from tfstream.tfrecord.discovery.natural_order import in_natural_order, without_numbers
+from tfstream.tfrecord.tfds import tfds_folder
 
 
 def open_input(arguments: Sequence[str], choice: Choice, treatment: pictures.Treatment) -> Input:
     """Reads as much as it takes to know the schema and the counts."""
     given = [paths.as_text(argument) for argument in arguments]
-    dataset = tfds.find(given[0]) if len(given) == 1 else None
+    dataset = tfds_folder.find(given[0]) if len(given) == 1 else None
     if dataset is None and any(os.path.isdir(path) and pictures.holds_images(path) for path in given):
         if len(given) > 1:
             raise BadArgument("give one folder of images, with a subfolder for each class")

@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from tfstream import limits
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.inputs import hdf5, npy
-from tfstream.datasets.inputs.choice import SPLIT_NAMES, TRAIN, Choice, Input, few
 from tfstream.datasets.inputs.columns import Column
+from tfstream.datasets.inputs.field_choice import SPLIT_NAMES, TRAIN, Choice, Input, few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.batch import Columns
 from tfstream.schema.packer import batch_length
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.order import in_natural_order
-from tfstream.tfrecord.storage import storage_of
+from tfstream.tfrecord.discovery.natural_order import in_natural_order
+from tfstream.tfrecord.io.storage import storage_of
 
 _MAGIC = {npy.MAGIC: "npy", b"PK\3\4": "npz", b"\x89HDF\r\n\x1a\n": "hdf5"}
 _SUFFIXES = {".npy": "npy", ".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5"}

@@ -12,7 +12,7 @@ from tfstream import limits
 from tfstream.datasets.inputs.columns import Column, Read, Skip, members
 from tfstream.datasets.supply import by_chunks
 from tfstream.errors import RefusedError
-from tfstream.tfrecord.order import in_natural_order
+from tfstream.tfrecord.discovery.natural_order import in_natural_order
 
 _MOST_NAMES = 256 * limits.FIELDS  # links among a few groups can spell out any number of names
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tfstream.schema import images
+from tfstream.schema.encodings import images
 
 _ORIENTATION = 0x0112
 

@@ -14,15 +14,15 @@ import numpy as np
 from tqdm import tqdm
 
 from tfstream import limits
-from tfstream.datasets.inputs.choice import SPLIT_NAMES, TRAIN, Input, few
+from tfstream.datasets.inputs.field_choice import SPLIT_NAMES, TRAIN, Input, few
 from tfstream.datasets.inputs.headers import Header, header_of, orientation
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
-from tfstream.schema import images
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
+from tfstream.schema.encodings import images
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.order import in_natural_order
+from tfstream.tfrecord.discovery.natural_order import in_natural_order
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm")
 _SPLIT_FOLDERS = {*SPLIT_NAMES, "training", "testing", "eval"}

@@ -9,26 +9,29 @@ from typing import Any
 import numpy as np
 
 from tfstream.datasets import metadata
-from tfstream.datasets.inputs.choice import TRAIN, Input
+from tfstream.datasets.inputs.field_choice import TRAIN, Input
 from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
+from tfstream.schema.encodings.images import SIGNATURES
 from tfstream.schema.field import IMAGES, Field, is_text
-from tfstream.schema.images import SIGNATURES
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord import reading, scan, stream_folder, suggest, tfds, tfds_features, untyped
-from tfstream.tfrecord.framing import Records
-from tfstream.tfrecord.paths import Selection
+from tfstream.tfrecord import guess_schema, reading, untyped
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery import stream_folder
+from tfstream.tfrecord.discovery.paths import Selection
+from tfstream.tfrecord.io import scan
+from tfstream.tfrecord.tfds import tfds_features, tfds_folder
 
 _PROBED = 64  # records of a file that tell what kind of message it holds
 
 
-def of_dataset(dataset: tfds.Dataset) -> Input:
+def of_dataset(dataset: tfds_folder.Dataset) -> Input:
     source = _Files({split: dataset.files(split) for split in dataset.splits}, dataset.schema)
     for split, shards in dataset.splits.items():
         if source.counts[split] != sum(shards.values()):
             raise CorruptionError(
-                f"{dataset.folder}: split {split} has {source.counts[split]} records, and {tfds.INFO} lists "
+                f"{dataset.folder}: split {split} has {source.counts[split]} records, and {tfds_folder.INFO} lists "
                 f"{sum(shards.values())}. Copy the dataset again, or name its shards to convert them as they are"
             )
     stated = metadata.info(dataset.folder)
@@ -106,7 +109,7 @@ def _surveyed(files: list[str]) -> Schema:
     decode, fields, filled = untyped.Untyped().decode, None, set[str]()
     for part in (part for path in files for block in scan.blocks(path) for part in block.apply(decode)):
         columns = untyped.columns_of([part])
-        found = {key: suggest.field_of(column) for key, column in columns.items()}
+        found = {key: guess_schema.field_of(column) for key, column in columns.items()}
         fields = dict(found) if fields is None else fields
         for key in {**fields, **found}:
             before, here = fields.get(key), found.get(key)

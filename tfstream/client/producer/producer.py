@@ -1,0 +1,189 @@
+"""`Producer`: checks samples, and hands them to a `Sender`, which keeps them until they are on disk."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from time import monotonic
+from typing import Any, Literal
+
+from tfstream import limits
+from tfstream.attributes import StrictAttributes
+from tfstream.client.arguments import seconds
+from tfstream.client.producer.sender import Sender, Settings
+from tfstream.client.transport.ingest_channel import check_target
+from tfstream.client.waiting import Wait
+from tfstream.errors import BadArgument
+from tfstream.schema.schema import Schema
+from tfstream.store.policy import Policy
+from tfstream.tfrecord.discovery.paths import PathLike
+from tfstream.wire.ingest_client import Outbox
+from tfstream.wire.sockets import is_address
+
+_PATIENCE = 30.0
+_LOCAL_MIN_FREE = 64 * limits.MIB
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A producer's counts of samples, and the bytes that it holds in memory."""
+
+    sent: int
+    confirmed: int
+    dropped: int
+    buffered_bytes: int
+
+    @property
+    def unconfirmed(self) -> int:
+        return self.sent - self.confirmed
+
+
+class Producer(StrictAttributes):
+    """Appends samples to a stream, once each and in order. Threads may share one; a child of `fork` starts afresh.
+
+    Args:
+        target: a daemon's ingest address, or a root to write with no daemon.
+        stream: the stream's name. It is created on first use.
+        schema: a nested dict of `Field`, for all fields or some. The rest come from the stream or the first sample.
+        buffer_bytes: how much to hold while it is unconfirmed.
+        when_full: "block" waits for room; "drop" drops the newest samples, and counts them.
+        spool: a local folder that takes every sample first, so that no daemon has to be in reach.
+        timeout: seconds after which any wait raises `Timeout`; None for never. By default the first contact and
+            `close` give up after 30 s without progress, and `send` and `flush` wait for as long as it takes.
+        keys: the client's key file, if the daemon asks for one.
+        spool_bytes: the bound of the spool.
+        shard_bytes: the bound of a shard, when the target is a root.
+    """
+
+    def __init__(
+        self,
+        target: PathLike,
+        stream: str,
+        *,
+        schema: Mapping[str, Any] | None = None,
+        buffer_bytes: int = 64 * limits.MIB,
+        when_full: Literal["block", "drop"] = "block",
+        spool: PathLike | None = None,
+        timeout: Any = ...,
+        keys: PathLike | None = None,
+        spool_bytes: int = 10 * limits.GIB,
+        shard_bytes: int = Policy.shard_bytes,
+    ) -> None:
+        check_target(target, stream)
+        if when_full not in ("block", "drop"):
+            raise BadArgument(f"when_full must be 'block' or 'drop', not {when_full!r}")
+        for name, size in (("buffer_bytes", buffer_bytes), ("spool_bytes", spool_bytes), ("shard_bytes", shard_bytes)):
+            if not (isinstance(size, Real) and size > 0):
+                raise BadArgument(f"{name} must be a number of bytes above 0, not {size!r}")
+        if not isinstance(spool, str | os.PathLike | None):
+            raise BadArgument(f"spool must be a folder, not {spool!r}")
+        timeout = timeout if timeout is ... else seconds(timeout)
+        # The folders are opened later, by when the working directory may be another.
+        target = target if is_address(target) else Path(target).expanduser().absolute()
+        spool = None if spool is None else Path(spool).expanduser().absolute()
+        keys = Path(keys).expanduser().absolute() if keys and isinstance(keys, str | os.PathLike) else keys
+        options: dict[str, Any] = {"schema": schema, "buffer_bytes": buffer_bytes, "when_full": when_full}
+        options.update(spool=spool, timeout=timeout, keys=keys, spool_bytes=spool_bytes, shard_bytes=shard_bytes)
+        self._again = functools.partial(Producer, target, stream, **options)
+        settings = Settings(
+            target=target,
+            stream=stream,
+            keys=keys,
+            policy=Policy(shard_bytes=int(shard_bytes), min_free=_LOCAL_MIN_FREE),
+            buffer_bytes=int(buffer_bytes),
+            drops=when_full == "drop",
+            spool=spool,
+            spool_bytes=int(spool_bytes),
+            timeout=None if timeout is ... else timeout,
+            patience=_PATIENCE if timeout is ... else timeout,
+        )
+        self._sender = Sender(settings, Schema.of(schema), self._new_id())
+        self._before_close: dict[object, Callable[[], None]] = {}  # for adapters that hold samples back
+        self._when_dropped = weakref.finalize(self, self._sender.orphan)
+        self._when_dropped.atexit = False
+        if spool is not None:
+            self._sender.connect()  # what an earlier run left in the spool is delivered even if nothing new is sent
+
+    def send(self, sample: Mapping[str, Any]) -> None:
+        """Checks and copies one sample. A wrong one raises `SchemaError`, and leaves no trace."""
+        sender = self._sender
+        row, tray = sender.row(sample), sender.tray
+        size = len(row)
+        if size > tray.room:
+            assert sender.packer is not None
+            sender.admit(sender.packer.layout.collect([row]))
+            return
+        tray.room -= size
+        tray.rows.append(row)
+        if monotonic() >= tray.due:
+            sender.ship(row)
+
+    def send_batch(self, columns: Mapping[str, Any]) -> None:
+        """Checks and copies samples that are given as columns. If any is wrong, none is sent."""
+        sender = self._sender
+        packer = sender.packer or sender.agree(columns, batched=True)
+        if packer is not None:
+            sender.admit(packer.rows(columns))
+
+    def flush(self, timeout: Any = ..., local: bool = False) -> None:
+        """Returns once every sample sent so far is on the target's disk, or with `local` on the spool's."""
+        sender = self._sender
+        sender.require_open()
+        sender.flush(Wait(sender.settings.timeout if timeout is ... else seconds(timeout)), local=local)
+
+    def close(self) -> None:
+        """Flushes, and frees everything. If it cannot flush, it raises and says how many samples are unconfirmed."""
+        sender = self._sender
+        try:
+            while self._before_close and not sender.closed:
+                # These last samples must not wait for room, or `close` would wait without its bound.
+                sender.settings = replace(sender.settings, buffer_bytes=sys.maxsize)
+                self._before_close.popitem()[1]()
+        finally:
+            sender.close()
+        self._when_dropped.detach()
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(*self._sender.counts())
+
+    def __enter__(self) -> Producer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process is a new producer with the same arguments."""
+        return self._again, ()
+
+    # For the adapters
+
+    def _new_id(self) -> bytes:
+        return os.urandom(16)
+
+    def _declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
+        """Declares what the user's and the stream's fields are `lacking`, unless a sample was sent.
+
+        Returns all the fields that are known.
+        """
+        return self._sender.declare(lacking)
+
+    @property
+    def _closed(self) -> bool:
+        return self._sender.closed
+
+    @property
+    def _lock(self) -> threading.RLock:
+        return self._sender.lock
+
+    @property
+    def _outbox(self) -> Outbox:
+        return self._sender.outbox

@@ -1,0 +1,136 @@
+"""A producer's spool: a local root, and the thread that forwards it and frees what has been delivered."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tfstream import limits
+from tfstream.client.producer.forwarder import Forwarder
+from tfstream.client.transport.ingest_channel import Channel, link_to
+from tfstream.client.transport.local_link import LocalLink
+from tfstream.client.waiting import Wait
+from tfstream.errors import Error, RefusedError, StorageError, Timeout
+from tfstream.schema.schema import Schema
+from tfstream.store.policy import Policy
+from tfstream.store.read.root_source import StreamView
+from tfstream.store.state import StreamState
+from tfstream.tfrecord.discovery.paths import PathLike
+from tfstream.wire.ingest_client import Outbox
+from tfstream.wire.sockets import Connection
+
+READER = "forward"
+"""The named reader under which a spool keeps its progress."""
+
+_LARGEST_SHARD = 64 * limits.MIB
+_ASK_SECONDS = 1.0
+
+
+class Spool:
+    def __init__(
+        self, root: Path, bound: int, stream: str, target: PathLike, keys: PathLike | None, policy: Policy
+    ) -> None:
+        self._root, self._stream = root, stream
+        self._connect: Callable[[], Connection | LocalLink] = lambda: link_to(target, stream, keys, policy)
+        shard_bytes = max(1, min(_LARGEST_SHARD, bound // 8))
+        self.link = LocalLink(root, stream, replace(policy, shard_bytes=shard_bytes, shard_age=60, full_bytes=bound))
+        self.link.open_existing()
+        self._view = StreamView(root, stream, trusted=self._durable)
+        self._forwarder: Forwarder | None = None
+        self._stopping = False
+        self.dropped = 0
+        """How many samples the producer has dropped. The target counts them in its metrics."""
+        self.error: Error | None = None
+        """What has ended the forwarding. The samples stay in the spool."""
+        self._thread = threading.Thread(target=self._run, name="tfstream-spool", daemon=True)
+        self._thread.start()
+
+    def target_schema(self, patience: float | None) -> Schema | None:
+        """The schema of the target's stream, if it has one and answers at once. A new spool starts from it.
+
+        A target that is out of reach may use up only a part of the caller's `patience`.
+        """
+        channel = Channel(self._connect(), Outbox(self._stream, os.urandom(16)))
+        try:
+            return channel.greet(None, Wait(_ASK_SECONDS if patience is None else min(_ASK_SECONDS, patience / 4)))
+        except Timeout:
+            return None
+        finally:
+            channel.close()
+
+    def undelivered(self) -> int:
+        state, forwarder = self._durable(), self._forwarder
+        return 0 if state is None else max(0, state.end - (forwarder.delivered if forwarder else state.first))
+
+    def drain(self, wait: Wait) -> None:
+        """Waits until the target has all that the spool has now."""
+        goal = None
+        while self.error is None:
+            log, forwarder = self.link.log, self._forwarder
+            if log is None:
+                return
+            if goal is None and log.opened and not log.failure and not log.error:
+                goal = log.state.end if log.state else 0
+            if goal == 0 or (goal is not None and forwarder is not None and forwarder.delivered >= goal):
+                return
+            if self._stopping:
+                raise RefusedError(f"the producer was closed. Undelivered samples stay in the spool {self._root}")
+            target = forwarder.channel.explain() if forwarder else "the target"
+            wait.check(f"{self.undelivered()} samples, safe in the spool {self._root}, but unconfirmed by {target}")
+            time.sleep(0.001)
+        raise copy.copy(self.error)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._thread.join()
+
+    def _durable(self) -> StreamState | None:
+        log = self.link.log
+        return None if log is None else log.state
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping and (state := self._opened()) is None:
+                time.sleep(0.005 if self.link.log else 0.05)
+            if not self._stopping and state is not None:
+                self._forward(state)
+        except Error as error:
+            self.error = type(error)(f"{str(error).rstrip('.')} (undelivered samples stay in the spool {self._root})")
+        except Exception as error:
+            self.error = StorageError(f"forwarding the spool {self._root} failed: {error!r}")
+            raise
+        finally:
+            self._view.close()
+
+    def _opened(self) -> StreamState | None:
+        log = self.link.log
+        if log is not None and log.error is not None:
+            raise log.error
+        return self._view.refresh() if self._durable() else None
+
+    def _forward(self, state: StreamState) -> None:
+        log, link = self.link.log, self._connect()
+        assert log is not None
+
+        def release(offset: int) -> None:
+            log.keeper.released = offset
+            log.keeper.wake()
+
+        try:
+            forwarder = Forwarder(self._view, state, link, self._stream, name=READER, skip_gaps=True, saved=release)
+            self._forwarder = forwarder
+            while not self._stopping:
+                forwarder.outbox.dropped = self.dropped
+                forwarder.step()
+                if log.pause() and forwarder.outbox.confirmed >= log.keeper.sealed_end > log.keeper.released:
+                    forwarder.save()  # the producer is waiting for this room
+            forwarder.save()
+            forwarder.outbox.dropped = self.dropped
+            link.send(forwarder.outbox.bye())
+        finally:
+            link.close(linger=0.1)

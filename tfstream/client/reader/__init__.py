@@ -1,0 +1,1 @@
+"""`Reader`: each sample once, from a position that can be saved."""

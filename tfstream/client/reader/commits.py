@@ -1,0 +1,187 @@
+"""A named reader's commits, and where it goes on from them. store/fs/rank_entries.py describes what is stored.
+
+A rank's commit speaks for that rank alone, because nothing shows that the others have got as far.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tfstream.client.reader.batching import Share
+from tfstream.client.reader.position import Position
+from tfstream.client.reader.resume_checks import check_history
+from tfstream.client.sources.source_set import Feed, Feeds
+from tfstream.client.waiting import log
+from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
+from tfstream.store.fs import rank_entries
+from tfstream.store.fs.rank_entries import Entries, Entry
+
+_COMMIT_ON_ALL = "Commit on every rank. Of ranks in lockstep, one may instead commit with all_ranks=True"
+
+
+class Ledger:
+    """Stores positions under `name`. `token` tells this process's commits from those of its predecessors."""
+
+    def __init__(self, feeds: Feeds, name: str, token: str) -> None:
+        self._feeds = feeds
+        self._name = name
+        self._token = token
+
+    def commit(self, position: Position, share: Share, began: Position | None, all_ranks: bool) -> None:
+        """`began` is where the reader was told to start. It leaves out the sources that it read from "committed"."""
+        if position.owner and all_ranks:
+            raise BadArgument(
+                "ranks and workers that follow many sources each have a position of their own, "
+                "so none can commit for all. Commit on every rank, without all_ranks"
+            )
+        if position.owner:
+            share = Share.of_owner(position.owner)
+        stored = False
+        self._feeds.contact()
+        for feed in self._feeds:
+            try:
+                if feed.up():
+                    stored |= self._commit_at(feed, position, None if all_ranks or share.whole else share, began)
+                    continue
+            except Timeout as error:
+                self._feeds.lose(feed, error)
+            log.warning("tfstream: %s is down, and keeps the earlier position of reader %s", feed, self._name)
+        if stored:
+            return
+        if not all(feed.up() for feed in self._feeds):
+            raise Timeout(self._feeds.describe(f"this position was not stored in {self._feeds}"))
+        raise StorageError(f"this position is not one of {self._feeds}, so was not stored")
+
+    def close(self) -> None:
+        self._feeds.close()
+
+    def _commit_at(self, feed: Feed, position: Position, share: Share | None, began: Position | None) -> bool:
+        state = feed.refresh()
+        if state is None or (identity := state.identity.hex()) not in position.offsets:
+            return False
+        check_history(feed, position, state)  # or retention would delete samples that this reader never had
+        offset, value = _entry(position, identity)
+        if share is None:
+            feed.source.commit(self._name, offset, value)
+            return True
+        own = rank_entries.rank_name(self._name, share.rank, share.worker)
+        entries, number = self._join(feed, identity, position, share, began)
+        last = rank_entries.run_of(entries.get(own))
+        count = last.get("commits", 0) + 1 if last.get("number") == number else 1
+        run = {"number": number, "token": self._token, "commits": count}
+        feed.source.commit(own, offset, {**value, "run": run})
+        if count >= 4 and count.bit_count() == 1:  # ever more rarely
+            _report_silent_ranks(feed, entries, self._name)
+        return True
+
+    def _join(
+        self, feed: Feed, identity: str, position: Position, share: Share, began: Position | None
+    ) -> tuple[Entries, int]:
+        """The stored entries, and the number of the run that this commit belongs to. Begins a run if it must.
+
+        Ranks that begin one at the same moment choose the same number.
+        """
+        layout: list[Any] = [share.world_size, share.batch_size, share.workers]
+        if position.shuffle is not None:
+            layout += [position.shuffle, position.starts[identity], position.offsets[identity]]
+        start = None
+        if began is not None and identity in began.offsets:
+            start = _entry(began if _precedes(began, position, identity) else position.restarted(), identity)
+
+        entries = feed.source.committed()
+        while True:
+            run = rank_entries.run_of(entries.get(self._name))
+            if run.get("layout") == layout and not self._starts_over(entries, share, start):
+                return entries, run["number"]
+            # The entries are not read at one moment: another rank may have begun the run meanwhile.
+            again = feed.source.committed()
+            if rank_entries.run_of(again.get(self._name)) == run:
+                break
+            entries = again
+
+        if start is None and self._name in entries:
+            offset, value = rank_entries.slowest(entries, self._name)
+            if _precedes(Position.load(value), position, identity):
+                start = offset, value
+        offset, value = start or _entry(position.restarted(), identity)
+        number = 1 + max(
+            (rank_entries.run_of(entries[name]).get("number", 0) for name in self._own(entries)), default=0
+        )
+        run = {"number": number, "ranks": share.world_size, "workers": share.workers, "layout": layout}
+        feed.source.commit(self._name, offset, {**value, "run": run})
+        return entries, number
+
+    def _starts_over(self, entries: Entries, share: Share, start: Entry | None) -> bool:
+        """Whether this is the first commit of a reader that began elsewhere than at the name's position."""
+        own = entries.get(rank_entries.rank_name(self._name, share.rank, share.worker))
+        if start is None or rank_entries.run_of(own).get("token") == self._token:
+            return False
+        return rank_entries.progress(start) != rank_entries.progress(rank_entries.slowest(entries, self._name))
+
+    def _own(self, entries: Entries) -> list[str]:
+        prefix = rank_entries.rank_name(self._name, 0).removesuffix("0")
+        return [name for name in entries if name == self._name or name.startswith(prefix)]
+
+
+def unnamed() -> BadArgument:
+    return BadArgument("only a named reader can commit. Make it with name='...'")
+
+
+def announce(feed: Feed, name: str, rank: int) -> None:
+    """Notes that a rank reads under `name`, so that the others wait for it even if it never commits."""
+    own = rank_entries.rank_name(name, rank)
+    try:
+        if own not in feed.source.committed():
+            feed.source.commit(own, 0, {})
+    except (RefusedError, StorageError) as error:
+        log.debug("tfstream: %s", error)  # it may only read; a resume of this rank skips nothing without the note
+
+
+def resume_point(feed: Feed, name: str, share: Share) -> Position | None:
+    """Where a reader goes on from "committed". None if nothing was committed.
+
+    Ranks go on together, from the slowest, because those in lockstep need equally many batches. A rank that has never
+    read under the name holds back only itself, as long as the samples are split as they were.
+    """
+    entries = feed.source.committed()
+    if name not in entries:
+        return None
+    ranks = None
+    if rank_entries.run_of(entries[name]).get("layout", [])[:2] == [share.world_size, share.batch_size]:
+        ranks = {share.rank, *_readers(entries, name)}
+    _report_silent_ranks(feed, entries, name)
+    return Position.load(rank_entries.slowest(entries, name, ranks)[1])
+
+
+def _readers(entries: Entries, name: str) -> set[int]:
+    """The ranks of the present run that have ever read under `name`."""
+    return {
+        rank
+        for rank, worker in rank_entries.commits(entries, name)
+        if rank_entries.rank_name(name, rank, worker) in entries
+    }
+
+
+def _report_silent_ranks(feed: Feed, entries: Entries, name: str) -> None:
+    committed = {rank for (rank, _), entry in rank_entries.commits(entries, name).items() if entry}
+    if silent := sorted(_readers(entries, name) - committed):
+        log.warning(
+            "tfstream: reader %s of %s stays where its ranks began, because rank %.200s has not committed. %s",
+            *(name, feed, ", ".join(map(str, silent)), _COMMIT_ON_ALL),
+        )
+
+
+def _precedes(earlier: Position, later: Position, identity: str) -> bool:
+    if earlier.shuffle != later.shuffle or identity not in earlier.offsets:
+        return False
+    return rank_entries.progress(_entry(earlier, identity)) <= rank_entries.progress(_entry(later, identity))
+
+
+def _entry(position: Position, identity: str) -> Entry:
+    """What one source stores of a position."""
+    start, offset = position.starts[identity], position.offsets[identity]
+    if position.shuffle is None:
+        return offset, replace(position.part(identity), owner=None).dump()
+    over = position.done == sum(position.offsets.values()) - sum(position.starts.values())
+    return offset if over else start, position.dump()

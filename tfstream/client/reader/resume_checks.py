@@ -1,0 +1,76 @@
+"""Whether a position holds for a reader and its sources. Each refusal says how to go on."""
+
+from __future__ import annotations
+
+from tfstream.client.reader.batching import Share
+from tfstream.client.reader.position import Position
+from tfstream.client.reader.source_range import Leg
+from tfstream.client.sources.source_set import Feed, Feeds
+from tfstream.client.waiting import log
+from tfstream.errors import BadArgument, StorageError
+from tfstream.store.state import StreamState
+
+
+def claim(feeds: Feeds, leg: Leg, position: Position, state: StreamState) -> Position | None:
+    """`position`, if it has a place in this source's stream."""
+    offset = position.offsets.get(state.identity.hex())
+    if offset is None:
+        if not feeds.many:
+            same = position.stream == feeds.stream
+            other = "another stream of that name" if same else f"the stream {position.stream!r:.150}"
+            raise StorageError(f"this position is not in {leg.feed}, but in {other}. Start from 'earliest'")
+        outcome = "read from its oldest sample" if position.shuffle is None else "no part of this shuffled range"
+        log.warning("tfstream: %s is new to the position, and is %s", leg.feed, outcome)
+        return None
+    check_history(leg.feed, position, state)
+    return position
+
+
+def check_history(feed: Feed, position: Position, state: StreamState) -> None:
+    """Raises unless the stream still has the samples that it had up to its offset in `position`."""
+    offset = position.offsets[state.identity.hex()]
+    if offset > state.end:
+        raise StorageError(
+            f"this position is at offset {offset}, but {feed} ends at {state.end}. "
+            "Was it restored from an older copy? Start from an offset instead"
+        )
+    term = position.terms.get(state.identity.hex())
+    if term is not None and state.terms.contradict(offset, term):
+        raise StorageError(
+            f"this position is at offset {offset}, but {feed} has other samples below it than it had. "
+            "Was it restored from an older copy? Resume from an earlier position, or start from an offset"
+        )
+
+
+def check_seed(position: Position, seed: int | None) -> None:
+    if position.shuffle is not None and position.shuffle != seed:
+        raise BadArgument(
+            f"this position is in a pass with shuffle={position.shuffle}, not {seed}. "
+            "Resume with the same seed, or leave out the position to begin a new pass"
+        )
+
+
+def unplaced(feeds: Feeds, legs: list[Leg], position: Position) -> StorageError | None:
+    """The error for a position that has a place in a stream that no source holds."""
+    if not any(leg.resumed for leg in legs):
+        return StorageError(f"this position belongs to none of the sources of {feeds}")
+    missing = position.offsets.keys() - {leg.identity for leg in legs}
+    if not missing or position.shuffle is not None:
+        return None
+    return StorageError(
+        f"this position covers {len(position.offsets)} streams, and {feeds} lacks {len(missing)} of them. "
+        "Was a source left out, or its stream replaced? List it. To give up its unread samples, "
+        f"name the position once for each source: start=[position] * {len(legs)}"
+    )
+
+
+def not_the_owner(legs: list[Leg], owner: Share) -> BadArgument:
+    offsets = [leg.start if leg.fixed else "earliest" for leg in legs]
+    worker = f", in one of {owner.workers} loader workers" if owner.workers > 1 else ""
+    return BadArgument(
+        f"this position holds only for rank {owner.rank} of {owner.world_size} with batch_size={owner.batch_size}"
+        f"{worker}: each rank and worker that follows many sources takes them in an order of its own. "
+        "Give each rank its own position back, with at most one loader worker. Or commit on every rank and resume "
+        "from 'committed'. With follow=False or a stop, or one stream gathered by `tfstream forward`, one position "
+        f"holds for all. To go on from this one and accept skipped and repeated samples, use start={offsets!r:.400}"
+    )

@@ -1,0 +1,1 @@
+"""`Replay`: random batches from a growing stream."""

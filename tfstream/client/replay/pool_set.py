@@ -1,0 +1,114 @@
+"""A Replay's pools, one for each source that has shown its stream, and the saved state of those that have not yet."""
+
+from __future__ import annotations
+
+from tfstream.client.replay.sampling import MassPool, Pool, Rules
+from tfstream.client.replay.saved_state import SourceState
+from tfstream.client.sources.source_set import OFFSET_BITS, Feed, Feeds
+from tfstream.errors import BadArgument, StorageError, Timeout
+from tfstream.schema.batch import Array
+from tfstream.store.state import StreamState
+
+
+class Pools:
+    """Not thread-safe: the replay's lock guards it."""
+
+    def __init__(self, feeds: Feeds, rules: Rules, saved: dict[str, SourceState]) -> None:
+        self.by_source: dict[int, Pool] = {}
+        self._feeds = feeds
+        self._rules = rules
+        self._saved = dict(saved)  # by identity; an entry leaves when its pool is made
+        self._unmatched = bool(saved)  # no source has turned out to be one of the saved ones
+
+    @property
+    def held(self) -> int:
+        """The samples within the capacity."""
+        return sum(pool.stop - pool.start for pool in self.by_source.values())
+
+    @property
+    def stored(self) -> int:
+        """The samples that `max_ratio` counts. Saved sources are among them, since their draws are counted too."""
+        known: list[Pool | SourceState] = [*self.by_source.values(), *self._saved.values()]
+        return sum(source.stop - source.origin for source in known)
+
+    def refresh(self) -> list[Pool]:
+        """Catches up with the sources. Returns the pools that can be drawn from now."""
+        self._feeds.contact()
+        ready = []
+        for feed in self._feeds:
+            try:
+                if feed.up() and (state := feed.refresh()) is not None:
+                    pool = self.by_source.get(feed.index)
+                    if pool is None or pool.outgrown(state):
+                        pool = self._build(feed, state, pool)
+                    pool.follow(state)
+                    if pool.count:
+                        ready.append(pool)
+            except Timeout as error:
+                self._feeds.lose(feed, error)
+        return ready
+
+    def _build(self, feed: Feed, state: StreamState, previous: Pool | None) -> Pool:
+        """A pool only moves forward, so a capacity that reaches further back takes a new one."""
+        pool = (MassPool if self._rules.prioritized or self._rules.episodic else Pool)(feed, state, self._rules)
+        saved = self._saved_for(feed, state) if previous is None else previous.save()
+        if saved is not None:
+            pool.follow(state)
+            pool.restore(saved)
+            self._saved.pop(pool.identity, None)
+            self._unmatched = False
+        elif self._unmatched and len(self.by_source) + 1 == len(self._feeds):
+            raise self._foreign()
+        self.by_source[feed.index] = pool
+        return pool
+
+    def check_saved(self) -> None:
+        """Raises if the sources that answer show that the saved state is not theirs. `refresh` checks the others."""
+        self._feeds.contact()
+        states = [(feed, feed.peek() if self._feeds.many else feed.refresh()) for feed in self._feeds]
+        matches = [self._saved_for(feed, state) for feed, state in states if state is not None]
+        if self._unmatched and len(matches) == len(states) and not any(matches):
+            raise self._foreign()
+
+    def _saved_for(self, feed: Feed, state: StreamState) -> SourceState | None:
+        """The saved state of this stream, if there is one. Raises if the stream has lost the history behind it."""
+        saved = self._saved.get(state.identity.hex())
+        if saved is None:
+            return None
+        if state.end < saved.stop or (saved.term is not None and state.terms.contradict(saved.stop, saved.term)):
+            raise StorageError(
+                f"{feed} ends at offset {state.end}, and no longer has all that it had up to offset {saved.stop} when "
+                "this replay's state was saved. If it was restored from an older copy, load an older state or "
+                "start a new Replay"
+            )
+        return saved
+
+    def _foreign(self) -> StorageError:
+        return StorageError(f"this state was not saved from {self._feeds}, but from another stream")
+
+    def save(self) -> dict[str, SourceState]:
+        return {**self._saved, **{pool.identity: pool.save() for pool in self.by_source.values()}}
+
+    def update(self, offsets: Array, masses: Array) -> None:
+        """Sets the masses of a batch's offsets, which are sorted and distinct. If one does not exist, sets none."""
+        owners = offsets >> OFFSET_BITS
+        parts = [(index, offsets[owners == index] - (index << OFFSET_BITS)) for index in set(owners.tolist())]
+        for index, own in parts:
+            if not self._reached(index, own[-1]) or self._outgrown(index):
+                self.refresh()
+            if not self._reached(index, own[-1]):
+                missing = f"{self._feeds} has no offset {own[-1] + (index << OFFSET_BITS)}"
+                raise BadArgument(self._feeds.describe(missing))
+        for index, own in parts:
+            pool = self.by_source[index]
+            assert isinstance(pool, MassPool)
+            theirs = masses[owners == index]
+            pool.update(own, theirs)
+            self._rules.highest = float(theirs[own >= pool.remembered].max(initial=self._rules.highest))
+
+    def _reached(self, index: int, offset: int) -> bool:
+        return index in self.by_source and offset < self.by_source[index].stop
+
+    def _outgrown(self, index: int) -> bool:
+        pool = self.by_source[index]
+        return pool.feed.state is not None and pool.outgrown(pool.feed.state)

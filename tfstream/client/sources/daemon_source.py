@@ -1,0 +1,135 @@
+"""A stream behind a daemon's reader socket, as a `Source`."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfstream import limits
+from tfstream.client.transport.requests import Caller
+from tfstream.errors import CorruptionError, RefusedError, StorageError
+from tfstream.objects.backend import is_url
+from tfstream.schema import json_form
+from tfstream.schema.batch import Array
+from tfstream.schema.rows import Buffer
+from tfstream.store.format.layout import check_name
+from tfstream.store.state import STEP, Shard, StreamState
+from tfstream.store.terms import Terms
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.wire import messages
+from tfstream.wire import messages_pb2 as pb
+
+_LONGEST_HOLD = 1.0
+_PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
+
+
+class RemoteSource:
+    def __init__(self, caller: Caller, stream: str) -> None:
+        self._caller, self._stream = caller, check_name(stream)
+        self.state: StreamState | None = None
+
+    def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
+        deadline = time.monotonic() + wait
+        while True:
+            held = min(max(0.0, deadline - time.monotonic()), _LONGEST_HOLD)
+            self._call(self._request(watch=pb.Watch(until=until, wait_ms=round(held * 1000))), held=held)
+            state = self.state
+            if held < _LONGEST_HOLD or (state is not None and (state.end >= until or state.finished)):
+                return state
+
+    def read(self, start: int, stop: int, keys: Sequence[str] | None = None, wait: float = 0.0) -> Records:
+        there = self.state is not None and start < self.state.end
+        if not there and wait > _LONGEST_HOLD:
+            self.refresh(start + 1, wait)
+            wait = 0.0
+        held = 0.0 if there else wait
+        reply, body = self._call(self._read(start, stop, keys, held), held=held)
+        records = messages.records_of(reply.block, body)
+        following = start + len(records)
+        if self.state is not None and following < min(stop, self.state.end) and len(body) >= _PREFETCH_BYTES:
+            self._caller.send_ahead(self._read(following, stop, keys, 0.0))
+        return records
+
+    def take(self, offsets: Array, keys: Sequence[str] | None = None) -> Records:
+        if len(offsets) and offsets.min() < 0:
+            raise RefusedError(f"{self._stream} has no offset {offsets.min()}")
+        parts, done, most = [], 0, limits.MESSAGE_SAMPLES
+        while done < len(offsets):
+            asked = offsets[done : done + most].astype("<i8")
+            reply, body = self._call(self._request(take=pb.Take(keys=keys)), asked.tobytes())
+            parts.append(messages.records_of(reply.block, body))
+            if not 0 < len(parts[-1]) <= len(asked):
+                raise CorruptionError(f"the daemon gave {len(parts[-1])} records for {len(asked)} offsets")
+            done, most = done + len(parts[-1]), min(2 * len(parts[-1]), limits.MESSAGE_SAMPLES)
+        return Records.join(parts)
+
+    def steps(self, start: int, stop: int) -> Array:
+        body = self._call(self._request(steps=pb.Range(start=start, stop=stop)))[1]
+        if len(body) % STEP.itemsize:
+            raise CorruptionError(f"an answer of {len(body)} bytes does not hold whole steps")
+        return np.frombuffer(body, STEP).copy()
+
+    def offset_at(self, time_ns: int) -> int:
+        return int(self._call(self._request(locate=max(0, min(time_ns, (1 << 63) - 1))))[0].offset)
+
+    def shards(self, start: int = 0) -> list[Shard]:
+        found: list[Shard] = []
+        while True:
+            listed = self._call(self._request(shards=start))[0].shards
+            for s in listed:
+                path, index = (p if is_url(p) else Path(p) for p in map(os.fsdecode, (s.path, s.index_path)))
+                found.append(
+                    Shard(path, index, s.first, s.count, s.size, s.sealed, s.fields, s.lost, s.started, s.ended)
+                )
+            if not listed or not found[-1].sealed or self.state is None:
+                return found
+            start = found[-1].first + found[-1].count
+            if start >= self.state.end:
+                return found
+
+    def commit(self, name: str, offset: int, position: Any) -> None:
+        commit = pb.Position(name=check_name(name, "reader"), offset=offset, json=json.dumps(position))
+        self._call(self._request(commit=commit))
+
+    def committed(self) -> dict[str, tuple[int, Any]]:
+        stored = self._call(self._request(positions=pb.Empty()))[0].positions
+        return {position.name: (position.offset, json.loads(position.json)) for position in stored}
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def _read(self, start: int, stop: int, keys: Sequence[str] | None, held: float) -> pb.Request:
+        return self._request(read=pb.Read(start=start, stop=min(stop, 1 << 63), keys=keys, wait_ms=round(held * 1000)))
+
+    @property
+    def _terms(self) -> Terms:
+        return Terms() if self.state is None else self.state.terms
+
+    def _request(self, **kind: Any) -> pb.Request:
+        state = self.state
+        identity, fields = (state.identity, len(state.schema)) if state else (b"", 0)
+        return pb.Request(stream=self._stream, identity=identity, fields=fields, terms=self._terms.digest, **kind)
+
+    def _call(self, request: pb.Request, body: bytes = b"", held: float = 0.0) -> tuple[pb.Reply, Buffer]:
+        reply, data = self._caller.call(request, body, held)
+        if reply.HasField("state"):
+            told, known = reply.state, self.state
+            if known is not None and told.end < known.end:
+                raise StorageError(
+                    f"{self._stream} ends at {told.end}, but had {known.end} samples. Was its root restored?"
+                )
+            schema = known.schema if known and not told.schema else json_form.loads(told.schema)
+            terms = Terms(told.terms.table) if told.HasField("terms") else self._terms
+            state = StreamState(told.identity, schema, told.first, told.end, told.finished, terms)
+            if known is not None and not state.continues(known):
+                raise StorageError(
+                    f"{self._stream} has other samples below offset {known.end} than it had. Was its root restored?"
+                )
+            self.state = state
+        return reply, data

@@ -1,0 +1,1 @@
+"""Links from a client to a daemon or a root."""

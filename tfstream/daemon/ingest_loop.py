@@ -1,0 +1,55 @@
+"""The loop behind the ingest socket. It receives and encodes; the disk is left to each stream's commit thread."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from tfstream import limits
+from tfstream.daemon.poller import Loop
+from tfstream.daemon.read_throttle import Pace
+from tfstream.errors import StorageError
+from tfstream.store.write.commit_log import Log
+from tfstream.store.write.registry import Logs
+from tfstream.text import logger
+from tfstream.wire.ingest_server import Intake
+from tfstream.wire.sockets import Listener
+
+log = logger("tfstream.ingest")
+
+_ROUND_MESSAGES = 512
+_ROUND_BYTES = 2 * limits.MIB
+
+
+class Ingest:
+    def __init__(self, listener: Listener, logs: Logs, permit: Callable[[str, str], None], reader: str) -> None:
+        self._listener = listener
+        self._ticked = time.monotonic()
+        self.loop: Loop[Log] = Loop(listener)
+        self.pace = Pace()
+        self.intake = Intake(logs, listener.send, permit=permit, reader=reader)
+
+    def turn(self, seconds: float | None) -> int:
+        """Sleeps for at most `seconds`, and handles one round. Returns the number of messages."""
+        self.loop.sleep(seconds if self.intake.idle else min(1.0, seconds or 1.0))
+        began, count, size = time.monotonic(), 0, 0
+        self.answer()
+        for peer, message, user in self._listener.messages(_ROUND_MESSAGES, _ROUND_BYTES):
+            count, size = count + 1, size + len(message)
+            try:
+                self.intake.handle(peer, message, user)
+            except Exception as error:  # one producer's message must not take the other streams down
+                log.exception("failed to handle a producer's message")
+                self.intake.refuse(peer, 0, StorageError(f"the daemon failed to handle a message: {error!r}"))
+        self.intake.submit()
+        now = time.monotonic()
+        self.pace.worked(began, now, size, self.intake.buffered_bytes)
+        if now - self._ticked >= 1:
+            self._ticked = now
+            self.intake.tick()
+        return count
+
+    def answer(self) -> None:
+        """Tells producers what has become durable."""
+        for changed in dict.fromkeys(self.loop.news()):
+            self.intake.changed(changed)

@@ -1,0 +1,141 @@
+"""Gathers interleaved steps into episodes, and each episode into one record, as RLDS lays them out.
+
+The journal tells where the steps are. Memory holds the offsets of the episodes that are under way, and the samples of
+a few whole ones.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfstream import limits
+from tfstream.client.episodes import Episode
+from tfstream.datasets.formats.shard_output import STEPS
+from tfstream.errors import RefusedError, SchemaError
+from tfstream.schema.field import Field, is_text
+from tfstream.schema.packer import Packer
+from tfstream.schema.rows import RowLayout, Rows, Slot, kind_of, split_strings
+from tfstream.schema.schema import Schema
+from tfstream.tfrecord.codec import example_bytes, framing, varint
+from tfstream.tfrecord.codec.framing import Records
+
+METADATA = "episode_metadata"
+
+Lists = tuple[memoryview, list[int]]
+"""One feature of many steps, as the inside of its list, and where each step starts in it."""
+
+
+class EpisodeEncoder:
+    """`schema` describes a record: the fields of a step under `steps`, `episode_id`, and the chosen metadata."""
+
+    def __init__(self, steps: Schema, metadata: Sequence[str]) -> None:
+        self._packer = Packer(steps)
+        self._metadata = set(steps.select(metadata).fields) if metadata else set()
+        stored = Schema((path, _per_step(field)) for path, field in steps.items())
+        self._layout = RowLayout(stored)
+        self._adds_first = "is_first" not in stored.nested()
+        fields = [
+            ((METADATA if key in self._metadata else STEPS, *stored.paths[key]), f) for key, f in stored.fields.items()
+        ]
+        if self._adds_first:
+            fields.append(((STEPS, "is_first"), Field("bool")))
+        self.schema = Schema([*fields, (("episode_id",), Field("int64"))])
+
+    def least_bytes(self, steps: int) -> int:
+        """What a record of so many steps takes at least."""
+        slots = [slot for slot in self._layout.slots if slot.key not in self._metadata]
+        return steps * sum(slot.count if slot.kind == "int" else slot.size for slot in slots if slot.count is not None)
+
+    def encode(self, rows: Rows, episodes: Sequence[Episode]) -> Records:
+        """`rows` holds the steps of the episodes, one episode after the other."""
+        lists = self._lists(rows)
+        defaults = self._default_values()
+        payloads, start = [], 0
+        for episode in episodes:
+            stop = start + len(episode)
+            entries: list[tuple[str, str, bytes | memoryview]] = [("episode_id", "int", varint.one(episode.id % 2**64))]
+            if self._adds_first:
+                entries.append((f"{STEPS}/is_first", "int", b"\1".ljust(len(episode), b"\0")))
+            chosen = {
+                key: self._telling_step(key, lists, range(start, stop), defaults, episode) for key in self._metadata
+            }
+            for slot, (data, edges) in lists.items():
+                low, high = (chosen[slot.key], chosen[slot.key] + 1) if slot.key in chosen else (start, stop)
+                name = f"{METADATA if slot.key in chosen else STEPS}/{slot.feature}"
+                entries.append((name, "strings" if slot.kind == "raw" else slot.kind, data[edges[low] : edges[high]]))
+            pieces = [
+                p for key, kind, data in entries for p in (example_bytes.entry_opening(key, kind, len(data)), data)
+            ]
+            opening = example_bytes.opening(example_bytes.FIRST, sum(map(len, pieces)))
+            check_size(episode, len(opening) + sum(map(len, pieces)))
+            payloads.append(b"".join([opening, *pieces]))
+            start = stop
+        return framing.frame_all(payloads)
+
+    def _default_values(self) -> dict[str, tuple[bytes, ...]]:
+        """How the default of each field of metadata is stored."""
+        found = {}
+        for key in self._metadata:
+            if self._packer.schema.fields[key].default is not ...:
+                layout = RowLayout(self._layout.schema.select(key))
+                lists = _lists(layout, layout.collect([b"".join(self._packer.default(key))]))
+                found[key] = tuple(bytes(data) for data, _ in lists.values())
+        return found
+
+    def _telling_step(
+        self, key: str, lists: dict[Slot, Lists], steps: range, defaults: dict[str, tuple[bytes, ...]], episode: Episode
+    ) -> int:
+        """A step that has the episode's one value of a field. Steps that hold the field's default say nothing."""
+        own = [pair for slot, pair in lists.items() if slot.key == key]
+        values = {tuple(bytes(data[edges[n] : edges[n + 1]]) for data, edges in own): n for n in steps}
+        telling = [step for value, step in values.items() if value != defaults.get(key)]
+        if len(telling) > 1:
+            raise SchemaError(f"{key} changes within episode {episode.id}, so it cannot be metadata. Leave it a step's")
+        return telling[0] if telling else steps[0]
+
+    def _lists(self, rows: Rows) -> dict[Slot, Lists]:
+        return _lists(self._layout, rows)
+
+
+def check_size(episode: Episode, size: int) -> None:
+    if size > limits.RECORD_BYTES:
+        raise RefusedError(
+            f"episode {episode.id} ({len(episode)} steps) takes at least {size} bytes, and one record holds "
+            f"{limits.RECORD_BYTES}. Leave it out with exclude=[{episode.id}] or its large fields with fields=, "
+            "or export one record a step with format='tfds'"
+        )
+
+
+def _per_step(field: Field) -> Field:
+    """Numbers of varying shape become one string of bytes a step, so that the steps can be told apart."""
+    if None not in field.shape or is_text(field) or kind_of(field) == "raw":
+        return field
+    return Field(field.dtype, field.shape, encoding="raw", doc=field.doc)
+
+
+def _lists(layout: RowLayout, rows: Rows) -> dict[Slot, Lists]:
+    heads, view, count = layout.heads(rows), memoryview(rows.data), rows.count
+    starts = None if rows.edges is None else rows.edges[:-1] + layout.head_size
+    found = {}
+    for slot in layout.slots:
+        column = np.ascontiguousarray(heads[:, slot.offset : slot.offset + slot.size])
+        if slot.count is None:
+            assert starts is not None
+            stops = starts + column.view(np.uint32)[:, 0]
+            values = [view[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+            pieces = [example_bytes.string_list(split_strings(v) if slot.kind == "strings" else [v]) for v in values]
+            found[slot] = memoryview(b"".join(pieces)), [0, *itertools.accumulate(map(len, pieces))]
+            starts = stops
+        elif slot.kind == "int" and slot.count:
+            numbers = column.reshape(-1).view(np.uint8 if slot.dtype == bool else slot.dtype)
+            data, edges = varint.encode(numbers, np.arange(count + 1) * slot.count)
+            found[slot] = data.data, edges.tolist()
+        else:
+            if slot.kind == "raw":
+                opening = np.frombuffer(example_bytes.opening(example_bytes.FIRST, slot.size), np.uint8)
+                column = np.hstack([np.broadcast_to(opening, (count, len(opening))), column])
+            found[slot] = column.reshape(-1).data, (np.arange(count + 1) * column.shape[1]).tolist()
+    return found

@@ -1,0 +1,227 @@
+"""Cuts the records of each split into shards, and writes the files that describe them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfstream import limits
+from tfstream.client.arguments import integer
+from tfstream.client.waiting import log
+from tfstream.datasets.formats import staging
+from tfstream.datasets.formats.features_json import Features
+from tfstream.datasets.metadata import Metadata, check_splits
+from tfstream.errors import BadArgument, RefusedError, StorageError
+from tfstream.schema import json_form
+from tfstream.schema.batch import Array
+from tfstream.schema.schema import Schema
+from tfstream.store.state import Shard
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.index import index_text
+from tfstream.tfrecord.io import compression as compressions
+from tfstream.tfrecord.io.atomic_write import PendingFile
+from tfstream.tfrecord.tfds import tfds_folder
+
+SHARD_BYTES = 256 * limits.MIB
+STEPS = "steps"
+_NO_BOUND = 1 << 62
+
+
+class Output:
+    """A dataset to be. Making one checks the arguments, and touches no disk."""
+
+    def __init__(
+        self,
+        folder: paths.PathLike,
+        splits: list[str],
+        *,
+        format: str,
+        name: str | None,
+        info: Mapping[str, Any] | None,
+        shard_bytes: int | None,
+        shard_samples: int | None,
+        compression: str | None,
+        overwrite: bool,
+        fallback_name: str | None = None,
+    ) -> None:
+        given = paths.as_text(folder)
+        if not given or "://" in given:
+            raise BadArgument(f"a dataset is written to a local folder, got {given!r:.200}")
+        self.folder, self.format, self._overwrite = os.path.realpath(given), format, overwrite
+        self.metadata = Metadata(os.path.abspath(given), name, info, fallback_name)
+        self.compression = compressions.named(compression)
+        if self.compression not in (None, "gzip"):
+            raise BadArgument(f"a dataset's shards cannot be {self.compression} files. Choose 'gzip' or None")
+        if self.compression and format != "tfrecord":
+            raise BadArgument("TFDS could not read compressed shards. Use format='tfrecord', or encoding='zlib' fields")
+        self.shard_samples = _NO_BOUND if shard_samples is None else integer("shard_samples", shard_samples, 1)
+        self.bounds_given = shard_bytes is not None or shard_samples is not None
+        self.shard_bytes = _NO_BOUND if self.bounds_given else SHARD_BYTES
+        if shard_bytes is not None:
+            self.shard_bytes = integer("shard_bytes", shard_bytes, 1)
+        check_splits(splits)
+        self._names = splits
+        staging.check_place(self.folder, overwrite)
+
+    @contextlib.contextmanager
+    def open(self, schema: Schema) -> Iterator[dict[str, Split]]:
+        """Yields the splits to fill. The dataset appears when the block ends with no error."""
+        plain = self.format == "tfrecord"
+        files = {} if plain else Features(schema, STEPS if self.format == "rlds" else None).files
+        stated = self.metadata.document(schema)
+        alias = {} if plain or self.metadata.alias is None else dict(files)
+        if self.format != "rlds" and len(schema):
+            files[tfds_folder.SCHEMA] = json_form.dumps(schema, indent=1) + "\n"
+        if self.metadata.extended is not None:
+            files[tfds_folder.EXTENDED] = self.metadata.extended
+        if self.metadata.misnamed and not plain:
+            place = os.path.join(self.metadata.name, self.metadata.version)
+            log.warning("tfstream: tfds.load will not find %s, since it looks for DIR/%s", self.folder, place)
+        template = tfds_folder.TEMPLATE
+        if plain:
+            template = "{SPLIT}-{SHARD_X_OF_Y}.tfrecord" + (".gz" if self.compression else "")
+        with staging.staged(self.folder, self._overwrite) as stage, contextlib.ExitStack() as stack:
+            splits = {name: Split(self, stage, name) for name in self._names}
+            for split in splits.values():
+                stack.callback(split.discard)
+            yield splits
+            listed = [split.finish(template) for split in splits.values()]
+            _write_files(stage, {**files, tfds_folder.INFO: {**stated, "splits": listed}})
+            if alias:
+                listed = [{**split, "filepathTemplate": f"../../{template}"} for split in listed]
+                alias[tfds_folder.INFO] = {**stated, "splits": listed}
+                _write_files(os.path.join(stage, str(self.metadata.alias)), alias)
+
+
+class Split:
+    """The shards of one split. They have numbers for names until their count is known."""
+
+    def __init__(self, output: Output, stage: str, name: str) -> None:
+        self.name, self.stage, self._output = name, stage, output
+        self._indexed = output.format == "tfrecord" and not output.compression
+        self._counts: list[int] = []
+        self._bytes = 0
+        self._files: list[PendingFile] = []
+        self._deflater: Any = None
+        self._size = 0
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    def add(self, records: Records, *, bounded: bool = True) -> None:
+        """Appends records. Unless `bounded`, they join the open shard whatever its size."""
+        output = self._output
+        most_bytes, most = (output.shard_bytes, output.shard_samples) if bounded else (_NO_BOUND, _NO_BOUND)
+        if output.compression:
+            most_bytes -= most_bytes // 64 + 128  # noise grows a little when it is deflated
+        ends, start, position = np.cumsum(records.sizes), 0, 0
+        while start < len(records):
+            held, size = (self._counts[-1], self._size) if self._files else (0, 0)
+            stop = min(int(ends.searchsorted(position + most_bytes - size, "right")), start + most - held)
+            if stop <= start and held:
+                self.cut()
+                continue
+            stop = max(stop, start + 1)
+            end = int(ends[stop - 1])
+            with self._errors():
+                self._put(Records(records.data[position:end], records.sizes[start:stop]))
+            start, position = stop, end
+
+    def link(self, shard: Shard) -> bool:
+        """Makes a stream's sealed shard the next one of this split, if a hard link can do that."""
+        output = self._output
+        too_large = output.bounds_given and (shard.size > output.shard_bytes or shard.count > output.shard_samples)
+        if output.compression or too_large:
+            return False
+        number = len(self._counts)
+        pairs = list(zip((shard.path, shard.index_path), self._paths(number), strict=False))
+        try:
+            for source, target in pairs:
+                os.link(source, target)
+            linked = os.path.getsize(pairs[0][1]) == shard.size
+        except OSError:
+            linked = False
+        if not linked:
+            for _, target in pairs:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(target)
+            return False
+        self.cut()
+        self._counts.append(shard.count)
+        self._bytes += shard.size
+        return True
+
+    def cut(self) -> None:
+        """Ends the open shard, if there is one."""
+        with self._errors():
+            if self._files and self._deflater is not None:
+                self._files[0].write(self._deflater.flush())
+            for file in self._files:
+                file.finish()
+                file.publish()
+        self._files = []
+
+    def finish(self, template: str) -> dict[str, Any]:
+        """Names the shards. Returns the split's entry in dataset_info.json."""
+        self.cut()
+        if not self._counts:
+            raise RefusedError(f"split {self.name} has no samples, so it could not be loaded. Leave it out")
+        for number in range(len(self._counts)):
+            name = tfds_folder.shard_name(template, self._output.metadata.name, self.name, number, len(self._counts))
+            for path, final in zip(self._paths(number), (name, paths.index_path(name)), strict=False):
+                os.rename(path, os.path.join(self.stage, final))
+        lengths = list(map(str, self._counts))
+        return {"name": self.name, "numBytes": str(self._bytes), "shardLengths": lengths, "filepathTemplate": template}
+
+    def discard(self) -> None:
+        for file in self._files:
+            file.discard()
+
+    def _paths(self, number: int) -> list[str]:
+        path = os.path.join(self.stage, f"{self.name}.{number}")
+        return [path, f"{path}.index"] if self._indexed else [path]
+
+    def _put(self, records: Records) -> None:
+        if not self._files:
+            self._files.extend(map(PendingFile, self._paths(len(self._counts))))
+            self._counts.append(0)
+            self._size = 0
+            self._deflater = self._output.compression and compressions.deflater(self._output.compression)
+        data = records.data.data
+        self._files[0].write(data if self._deflater is None else self._deflater.compress(data))
+        if self._indexed:
+            self._files[1].write(index_text(records.sizes, self._size))
+        self._counts[-1] += len(records)
+        self._size += len(data)
+        self._bytes += len(data)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"cannot write {self._output.folder}: {error.strerror or error}") from error
+
+
+def distribute(records: Records, owners: Array, splits: list[Split]) -> None:
+    """Adds each record to the split with its owner's number. Those whose owner is -1 go nowhere."""
+    for number, split in enumerate(splits):
+        members = np.flatnonzero(owners == number)
+        if len(members):
+            split.add(records if len(members) == len(records) else records.take(members.tolist()))
+
+
+def _write_files(folder: str, files: Mapping[str, Any]) -> None:
+    os.makedirs(folder, exist_ok=True)
+    for name, content in files.items():
+        with open(os.path.join(folder, name), "x", encoding="utf-8") as file:
+            file.write(content if isinstance(content, str) else json.dumps(content, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())

@@ -1,0 +1,103 @@
+"""A folder that appears under its name whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+from tfstream.errors import RefusedError, StorageError
+from tfstream.objects.folder_backend import sync_folder
+from tfstream.tfrecord.tfds.tfds_folder import INFO
+
+_STAGE = re.compile(r"\.tfstream-[0-9a-f]{16}\.incomplete")
+
+
+def check_place(folder: str, overwrite: bool) -> None:
+    """Refuses a place that a new dataset cannot take, or could take only by destroying something unasked."""
+    if not os.path.lexists(folder):
+        return
+    inside = f"Give a new folder, such as {os.path.join(folder, 'NAME', '1.0.0')}"
+    if not os.path.isdir(folder):
+        raise RefusedError(f"{folder} is a file. A dataset is a folder: choose another name")
+    if os.path.exists(os.path.join(folder, INFO)):
+        if not overwrite:
+            raise RefusedError(f"{folder} holds a dataset. To replace it, pass overwrite=True or --overwrite")
+    elif os.listdir(folder):
+        raise RefusedError(f"{folder} holds other files, and only a dataset is ever replaced. {inside}")
+    if os.path.ismount(folder) or folder == os.getcwd():
+        raise RefusedError(f"{folder} is a mount point or the current folder, so cannot be swapped. {inside}")
+
+
+@contextlib.contextmanager
+def staged(folder: str, overwrite: bool) -> Iterator[str]:
+    """Yields a hidden folder to fill with synced files, which then becomes `folder`."""
+    parent = os.path.dirname(folder)
+    made = [path for path in _upwards(parent) if not os.path.exists(path)]
+    stage = os.path.join(parent, f".tfstream-{os.urandom(8).hex()}.incomplete")
+    new, old = os.path.join(stage, "new"), os.path.join(stage, "old")
+    try:
+        os.makedirs(parent, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            # The parent's lock keeps others from finding a stage that is not yet locked, and taking it for abandoned.
+            with _locked(parent, fcntl.LOCK_EX):
+                abandoned = _abandoned(parent)
+                os.makedirs(new)
+                stack.enter_context(_locked(stage, fcntl.LOCK_EX))
+            stack.callback(shutil.rmtree, stage, ignore_errors=True)
+            for path in abandoned:
+                shutil.rmtree(path, ignore_errors=True)
+            yield new
+            for inner, _, _ in os.walk(new):
+                sync_folder(inner)
+            with _locked(parent, fcntl.LOCK_EX):
+                check_place(folder, overwrite)
+                try:
+                    if os.path.exists(os.path.join(folder, INFO)):
+                        os.rename(folder, old)
+                    os.rename(new, folder)
+                finally:
+                    if os.path.exists(old) and os.path.exists(new):
+                        os.rename(old, folder)
+            for path in (folder, *made):
+                sync_folder(os.path.dirname(path))
+    except BaseException as error:
+        for path in made:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+        if isinstance(error, OSError) and (error.filename in (parent, *made) or str(error.filename).startswith(stage)):
+            raise StorageError(f"cannot write {folder}: {error.strerror}") from error
+        raise
+
+
+def _upwards(path: str) -> Iterator[str]:
+    while path != os.path.dirname(path):
+        yield path
+        path = os.path.dirname(path)
+
+
+@contextlib.contextmanager
+def _locked(folder: str, how: int) -> Iterator[bool]:
+    """Yields whether the lock is held. Some network file systems have none for folders."""
+    fd, held = os.open(folder, os.O_RDONLY), False
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, how)
+            held = True
+        yield held
+    finally:
+        os.close(fd)
+
+
+def _abandoned(parent: str) -> list[str]:
+    """The stages of writers that were killed. One that holds a replaced dataset is left for its owner."""
+    found = []
+    for name in filter(_STAGE.fullmatch, os.listdir(parent)):
+        path = os.path.join(parent, name)
+        with contextlib.suppress(OSError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as free:
+            if free and not os.path.exists(os.path.join(path, "old")):
+                found.append(path)
+    return found

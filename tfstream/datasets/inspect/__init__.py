@@ -1,0 +1,1 @@
+"""What `tfstream inspect` shows."""

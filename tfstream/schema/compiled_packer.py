@@ -1,0 +1,153 @@
+"""Compiles a schema into one function that packs a sample of the usual types.
+
+A loop over the fields costs three times as much as straight-line code, and `send` is called for every step
+of a simulation. The function only recognises values that need no conversion. It hands any other value, or
+a sample of another nesting, to the general code, which alone decides what is refused. Keys reach the
+generated source as variables, never as text.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfstream.errors import SchemaError
+from tfstream.schema import dtypes
+from tfstream.schema.encodings import packing
+from tfstream.schema.field import Field
+from tfstream.schema.rows import RowLayout
+
+_COPY_LIMIT = 4096  # above this size, `join` reads an array in place
+_CODES = {np.dtype(code).name: code for code in "?bBhHiIqQd"}
+
+
+class _Unusual(Exception):
+    """The sample has another nesting than the schema's plain dicts and tuples."""
+
+
+class _Part(NamedTuple):
+    """The expressions for a field's head and tail. With no `struct` code, the head is joined as it is."""
+
+    code: str | None
+    head: str
+    tail: str = ""
+
+
+def shortcut(
+    layout: RowLayout,
+    value: Callable[[str, Any], tuple[bytes, bytes]],
+    general: Callable[[Any], bytes],
+    longest: int,
+) -> Callable[[Any], bytes]:
+    """A function with the results of `general`. `value` gives the head and tail of one field.
+
+    A value of varying size is copied here only if it has at most `longest` bytes.
+    """
+    source = _Source(layout, longest)
+    source.names.update(value=value, general=general, Unusual=_Unusual)
+    source.visit(layout.schema.nest({key: key for key in layout.schema.fields}), "sample")
+    source.finish([source.pack(key) for key in layout.schema.fields])
+    body = "\n        ".join(source.lines)
+    refusals = f"except {source.name((_Unusual, SchemaError, struct.error, OverflowError, KeyError))}: pass"
+    exec(f"def row(sample):\n    try:\n        {body}\n    {refusals}\n    return general(sample)", source.names)
+    row: Callable[[Any], bytes] = source.names["row"]
+    return row
+
+
+class _Source:
+    def __init__(self, layout: RowLayout, longest: int) -> None:
+        self.longest = longest
+        self.schema = layout.schema
+        self.slots = {slot.key: slot for slot in layout.slots}
+        self.lines: list[str] = []
+        self.variables: dict[str, str] = {}
+        self.names: dict[str, Any] = {"join": b"".join, "ndarray": np.ndarray}
+
+    def name(self, value: Any) -> str:
+        name = f"c{len(self.names)}"
+        self.names[name] = value
+        return name
+
+    def visit(self, node: Any, variable: str) -> None:
+        """Binds every leaf below `node` to a variable."""
+        if isinstance(node, str):
+            self.variables[node] = variable
+            return
+        if node is None:
+            self.lines.append("raise Unusual")
+            return
+        kind = "dict" if isinstance(node, dict) else "tuple"
+        self.lines.append(f"if type({variable}) is not {kind} or len({variable}) != {len(node)}: raise Unusual")
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            inner = f"v{len(self.lines)}"
+            self.lines.append(f"{inner} = {variable}[{self.name(name)}]")
+            self.visit(child, inner)
+
+    def pack(self, key: str) -> _Part:
+        """Adds the lines that check one field."""
+        field, v, slot = self.schema.fields[key], self.variables[key], self.slots[key]
+        general = f"value({self.name(key)}, {v})"
+        if slot.count is None:
+            if not (usual := self._varying(field, v)):
+                self.lines.append(f"{v}h, {v}t = {general}")
+                return _Part(None, f"{v}h", f"{v}t")
+            self.lines.append(f"{v} = {usual[1]} if {usual[0]} else {general}[1]")
+            return _Part("I", f"len({v})", v)
+        if not field.shape and field.dtype.name == "float32":
+            # Its own bytes, since a trip through a double changes signalling NaNs, and subnormals under flush-to-zero.
+            own, narrow = f"type({v}) is {self.name(np.float32)}", self.name(struct.Struct("<f").pack)
+            other = f"{narrow}({v}) if {self._is_scalar(key, field, v)} else {general}[0]"
+            self.lines.append(f"{v} = join(({v},)) if {own} else {other}")
+            return _Part("4s", v)
+        if not field.shape and (code := _CODES.get(field.dtype.name)):
+            self.lines += [
+                f"if not ({self._is_scalar(key, field, v)}):",
+                f"    {v}, = {self.name(struct.Struct('<' + code).unpack)}({general}[0])",
+            ]
+            return _Part(code, v)
+        test = f"{self._is_array(field, v)} and {v}.shape == {self.name(field.shape)}" if not field.labels else "False"
+        in_place = slot.size > _COPY_LIMIT and field.dtype.kind in "biufc"
+        data = f"({v} if {v}.flags.c_contiguous else {v}.tobytes())" if in_place else f"{v}.tobytes()"
+        self.lines.append(f"{v} = {data} if {test} else {general}[0]")
+        return _Part(None if in_place else f"{slot.size}s", v)
+
+    def finish(self, parts: list[_Part]) -> None:
+        """Adds the lines that make the row. Neighbours share one `struct` call, which also checks their ranges."""
+        pieces = []
+        for packed, group in itertools.groupby(parts, lambda part: part.code is not None):
+            codes, heads, _ = zip(*group, strict=True)
+            listed = ", ".join(heads)
+            pieces.append(f"{self.name(struct.Struct('<' + ''.join(codes)).pack)}({listed})" if packed else listed)
+        pieces += [part.tail for part in parts if part.tail]
+        whole = pieces[0] if len(pieces) == 1 and parts[0].code else f"join(({', '.join(pieces)},))"
+        self.lines.append(f"return {whole}")
+
+    def _is_array(self, field: Field, v: str) -> str:
+        dtype = self.name(field.dtype)
+        return f"type({v}) is ndarray and ({v}.dtype is {dtype} or {v}.dtype == {dtype})"
+
+    def _is_scalar(self, key: str, field: Field, v: str) -> str:
+        dtype = field.dtype
+        own = f"type({v}) is {self.name(dtype.type)}"
+        if dtype.kind == "b":
+            return f"type({v}) is bool or {own}"
+        if dtype.kind in "iu":
+            return f"(type({v}) is int or {own})" + (f" and 0 <= {v} < {len(field.labels)}" if field.labels else "")
+        whole = f"type({v}) is int and -16777216 <= {v} <= 16777216"
+        if dtype.name == "float64":
+            return f"type({v}) is float or {own} or {whole}"
+        wide = "" if key in self.schema.inferred else f"type({v}) is float or type({v}) is {self.name(np.float64)} or "
+        return wide + whole
+
+    def _varying(self, field: Field, v: str) -> tuple[str, str] | None:
+        """The test for the usual value of a field of varying size, and its bytes."""
+        if field.dtype == dtypes.BYTES and not field.shape and not field.encoding:
+            return f"type({v}) is bytes and len({v}) <= {self.longest}", v
+        plain = field.dtype.kind not in "SU" and not field.labels and not packing.is_packed(field)
+        if plain and field.shape == (None,):
+            return f"{self._is_array(field, v)} and {v}.ndim == 1 and {v}.nbytes <= {self.longest}", f"{v}.tobytes()"
+        return None

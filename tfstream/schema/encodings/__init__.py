@@ -1,0 +1,1 @@
+"""Values that are stored as one string of bytes."""

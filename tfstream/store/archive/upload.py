@@ -1,0 +1,271 @@
+"""Copies one stream's sealed shards to an archive, oldest first. It has no thread and no timer.
+
+No byte in the archive is ever changed, and nothing is remembered locally: after a crash, the archive's listing says
+what is left to do. A shard's journal goes last, and marks the shard as whole.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import os
+from collections import deque
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from tfstream.errors import CorruptionError, ExpiredError, StorageError
+from tfstream.limits import MIB
+from tfstream.objects.bucket import Bytes, Objects
+from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.store.format import shard_files
+from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, Folder
+from tfstream.store.format.record_map import ShardMap
+from tfstream.store.state import StreamState
+from tfstream.store.write.sealing import index_of
+from tfstream.text import logger
+from tfstream.tfrecord.io import scan
+from tfstream.tfrecord.io.storage import LocalFile
+
+log = logger("tfstream.archive")
+
+CLAIM = "identity"
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    first: int
+    end: int
+    size: int  # with its index and journal
+
+
+class Upload:
+    """One thread may call `notice` while another calls `step`."""
+
+    def __init__(self, folder: Folder, objects: Objects) -> None:
+        self._folder, self._objects = folder, objects
+        self._waiting: deque[_Sealed] = deque()
+        self._surveyed = self._finished = False
+        self.view = ArchiveView(objects, folder.name, shared=True)
+        """The archive's side. It has seen every shard below `end`."""
+        self.noticed = 0
+        self.end = 0
+        """Every local shard below this offset is in the archive. It falls if the archive loses some."""
+
+    @property
+    def backlog(self) -> tuple[int, int]:
+        """The sealed shards that are not known to be in the archive, and their bytes."""
+        waiting = list(self._waiting)
+        return len(waiting), sum(shard.size for shard in waiting)
+
+    def notice(self, sealed_end: int) -> None:
+        """Takes note of the shards below `sealed_end`. It reads only the local disk."""
+        if not self.noticed < sealed_end:
+            return
+        try:
+            is_next = shard_files.load_summary(self._folder, self.noticed)[1].end == sealed_end
+        except (OSError, CorruptionError):
+            is_next = False
+        firsts = [self.noticed] if is_next else self._folder.scan()[JOURNAL]
+        self._waiting.extend(self._measured(firsts, self.noticed, sealed_end))
+        self.noticed = sealed_end
+
+    def survey_again(self) -> None:
+        """Has the next step look for shards that the archive has lost. Not to be called during a step."""
+        self._surveyed = False
+
+    def has_work(self, state: StreamState) -> bool:
+        return not self._surveyed or bool(self._waiting) or self._may_finish(state)
+
+    def step(self, state: StreamState) -> None:
+        """Does the next piece of work. After an error it can be called again, and then looks at the archive anew."""
+        surveyed, self._surveyed = self._surveyed, False
+        if not surveyed:
+            self._survey(state.identity)
+        elif self._waiting:
+            self.view.relist()  # fails if the archive has lost its newest shard
+            if not self._is_there(self._waiting[0]):
+                self._send(self._waiting[0])
+            self.end = self._waiting.popleft().end
+        elif self._may_finish(state):
+            self.view.relist()
+            self._refuse_overlap(state.end, 1 << 63)
+            self._create(state.end, JOURNAL)
+            self._finished = True
+        self._surveyed = True
+
+    def _may_finish(self, state: StreamState) -> bool:
+        return state.finished and not self._finished and self.noticed >= state.end and not self._waiting
+
+    def _measured(self, firsts: list[int], start: int, stop: int) -> list[_Sealed]:
+        edges = [*(first for first in firsts if start <= first < stop), stop]
+        return [
+            _Sealed(first, end, sum(self._size(first, suffix) for suffix in (SEALED, INDEX, JOURNAL)))
+            for first, end in itertools.pairwise(edges)
+        ]
+
+    def _size(self, first: int, suffix: str) -> int:
+        try:
+            return self._folder.file(first, suffix).stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def _survey(self, identity: bytes) -> None:
+        self._refuse_own_folder()
+        view = ArchiveView(self._objects, self._folder.name, shared=True)
+        state, catalog = view.refresh(), view.catalog
+        self.view = view
+        try:
+            if state is not None and state.identity != identity:
+                raise FileExistsError
+            # Of two hosts that begin at once with one name, this lets only one in.
+            self._objects.create(f"{catalog.url}/{CLAIM}", Bytes(f"{identity.hex()}\n".encode()))
+        except FileExistsError:
+            raise self._conflict("another stream of this name") from None
+        self._objects.sweep(catalog.url)
+        self._take_back(state.end if state else 0)
+        self._finished = self._finished and state is not None and state.finished
+        # A root that was copied or restored goes its own way from some offset on, so the last in common speaks for all.
+        common = list(itertools.takewhile(self._is_listed, list(self._waiting)))
+        if common and self._is_twin(common[-1]):
+            for _ in common:
+                self.end = self._waiting.popleft().end
+
+    def _refuse_own_folder(self) -> None:
+        """Every shard would seem to be archived, and retention would delete its only copy."""
+        url = self.view.catalog.url
+        with contextlib.suppress(OSError):
+            if url.startswith("file://") and self._folder.path.samefile(url.removeprefix("file://")):
+                raise StorageError(f"{url} is the stream's own folder. Set archive.url to a place outside the root")
+
+    def _take_back(self, archived: int) -> None:
+        """If the archive lacks something that was sent to it, all local shards are looked at again."""
+        catalog = self.view.catalog
+        firsts = self._folder.scan()[JOURNAL]
+        missing = (first for first in firsts if not (catalog.has(first, JOURNAL) and catalog.has(first, SEALED)))
+        lost = min(archived, next((first for first in missing if self._size(first, SEALED)), archived))
+        if lost < self.end:
+            log.warning("%s has lost offsets from %d on. Those still here go again", catalog.url, lost)
+            self._waiting.extendleft(reversed(self._measured(firsts, 0, self.end)))
+            self.end, self._finished = 0, False
+        # Retention may have deleted one of them before it heard of this.
+        while self._waiting and self._waiting[0].first < min(firsts, default=0):
+            self._waiting.popleft()
+
+    def _is_listed(self, shard: _Sealed) -> bool:
+        catalog, first = self.view.catalog, shard.first
+        if not (catalog.has(first, JOURNAL) and catalog.has(first, SEALED)):
+            return False
+        return catalog.entry(first, SEALED).size == self._size(first, SEALED)
+
+    def _is_twin(self, shard: _Sealed) -> bool:
+        """Whether a listed shard was made by the same commits as ours."""
+        summary, ours = shard_files.load_summary(self._folder, shard.first)
+        return any(
+            (found.first, found.count, found.lost, found.started, found.ended)
+            == (ours.first, ours.end - ours.first, ours.lost, summary.started, summary.ended)
+            for found in self.view.shards(shard.first, 1)
+        )
+
+    def _is_there(self, shard: _Sealed) -> bool:
+        catalog = self.view.catalog
+        if not (catalog.has(shard.first, JOURNAL) and catalog.has(shard.first, SEALED)):
+            return False
+        if not (self._is_listed(shard) and self._is_twin(shard)) and not self._has_our_records(shard):
+            raise self._conflict(f"other samples from offset {shard.first} on. Was this root restored or copied?")
+        return True
+
+    def _has_our_records(self, shard: _Sealed) -> bool:
+        """A repair leaves fewer records than the archive has, or other commit times."""
+        ours, start = shard_files.load_summary(self._folder, shard.first)[1], shard.first
+        if [(found.first, found.count) for found in self.view.shards(start, 1)] != [(start, ours.end - start)]:
+            return False
+        while start < ours.end:
+            position, sizes = ours.span(start, ours.end, MIB)
+            if not len(sizes):
+                start = next(high for _, high in ours.gaps() if high > start)
+                continue
+            try:
+                theirs = self.view.read(start, start + len(sizes))
+            except ExpiredError:
+                return False
+            with open(self._folder.file(shard.first, SEALED), "rb") as file:
+                if LocalFile(file).read_at(position, len(theirs.data)) != theirs.data.tobytes():
+                    return False
+            start += len(theirs)
+        return True
+
+    def _send(self, shard: _Sealed) -> None:
+        shard_map = self._checked(shard.first)
+        self._refuse_overlap(shard.first, shard_map.end)
+        suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
+        catalog = self.view.catalog
+        # Beside another's journal, our records would become visible as its shard.
+        for suffix in suffixes:
+            if catalog.has(shard.first, suffix):
+                self._compare(shard.first, suffix)
+        for suffix in suffixes:
+            if not catalog.has(shard.first, suffix):
+                self._create(shard.first, suffix)
+        self.view.relist(whole=catalog.following(shard.first) is not None)
+        if not all(catalog.has(shard.first, suffix) for suffix in suffixes):
+            raise StorageError(f"the store took {catalog.file(shard.first, JOURNAL)}, but does not list it")
+
+    def _checked(self, first: int) -> ShardMap:
+        """Damage must not reach the archive, where nothing is replaced."""
+        folder = self._folder
+        try:
+            shard_map = shard_files.load_summary(folder, first)[1]
+            deque(scan.checked_blocks(str(folder.file(first, JOURNAL))), maxlen=0)
+            if shard_map.size:
+                shard_files.check_records(folder, shard_map)
+                if folder.file(first, SEALED).stat().st_size != shard_map.size:
+                    raise CorruptionError(f"{folder.file(first, SEALED)} goes on past its last record")
+                with open(folder.file(first, INDEX), "rb") as index:
+                    if any(index.read(len(text)) != text for text in index_of(shard_map)) or index.read(1):
+                        raise CorruptionError(f"{index.name} does not match its journal")
+        except (CorruptionError, FileNotFoundError) as error:
+            raise CorruptionError(f"{error}. Stop the daemon, and run: tfstream repair {folder.path}") from None
+        return shard_map
+
+    def _refuse_overlap(self, first: int, end: int) -> None:
+        firsts = self.view.catalog.firsts
+        place = bisect.bisect_left(firsts, first)
+        before = self.view.shards(firsts[place - 1], 1) if place else []
+        reaches_in = before and before[0].first < first < before[0].first + before[0].count
+        if reaches_in or (self.view.catalog.following(first) or end) < end:
+            raise self._conflict(f"other samples from offset {first} on. Was this root restored or copied?")
+
+    def _compare(self, first: int, suffix: str) -> None:
+        """Refuses an object that is not our file, unless it is one that the store kept of an interrupted upload."""
+        catalog = self.view.catalog
+        entry = catalog.entry(first, suffix)
+        # The index was compared first. Beside our index and no journal, the start of our records is our own upload.
+        unfinished = suffix == SEALED and catalog.has(first, INDEX) and not catalog.has(first, JOURNAL)
+        with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
+            content = _Content(file)
+            if unfinished and entry.size < content.size and self._objects.holds_start(entry, content):
+                self._objects.replace(entry.url, content)
+            elif not self._objects.holds(entry, content):
+                raise self._conflict(f"a different {entry.name}")
+
+    def _create(self, first: int, suffix: str) -> None:
+        url = self.view.catalog.file(first, suffix)
+        with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
+            try:
+                self._objects.create(url, _Content(file))
+            except FileExistsError:
+                raise self._conflict(f"a different {url.rpartition('/')[2]}") from None
+
+    def _conflict(self, what: str) -> StorageError:
+        return StorageError(
+            f"{self.view.catalog.url} holds {what}{'' if what.endswith('?') else '.'} It is left as it is. "
+            "Give each host an archive.url of its own, or move those objects away"
+        )
+
+
+class _Content(LocalFile):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.path = str(file.name)
+        self.size = os.fstat(file.fileno()).st_size

@@ -1,0 +1,225 @@
+"""A shard's journal, as bytes in and bytes out. A sample is committed once the journal names it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tfstream.errors import CorruptionError, SchemaError, StorageError
+from tfstream.schema import json_form
+from tfstream.schema.schema import Schema
+from tfstream.store.format import journal_pb2 as pb
+from tfstream.store.format.producer_table import ProducerTable
+from tfstream.store.format.record_map import ShardMap, bytes_in, records_in
+from tfstream.store.state import STEP
+from tfstream.store.terms import Terms
+from tfstream.tfrecord.codec import framing
+
+VERSION = 1
+IDENTITY_BYTES = 16
+_LAST_OFFSET = 1 << 62
+_LARGEST_SHARD = 1 << 52
+
+_Message = TypeVar("_Message", pb.Header, pb.Entry)
+
+
+class Journal:
+    """What a journal's bytes say, as far as they have been fed. `size` counts the bytes that were understood."""
+
+    def __init__(self, name: str, data: bytes | memoryview) -> None:
+        """Reads the schema and the header, with which `data` begins. `name` is for errors."""
+        self.name = name
+        view = memoryview(data)
+        text = framing.payload_at(view, 0)
+        payload = None if text is None else framing.payload_at(view, len(text) + framing.OVERHEAD)
+        if text is None or payload is None:
+            raise self.damage("its header is damaged", 0)
+        self.header = _parse(pb.Header(), payload, name)
+        if self.header.version > VERSION:
+            raise StorageError(
+                f"{name} has format version {self.header.version}, and this tfstream reads up to {VERSION}. "
+                "Upgrade tfstream"
+            )
+        if not self.header.version or len(self.header.identity) != IDENTITY_BYTES or self.header.first > _LAST_OFFSET:
+            raise self.damage("its header is not valid", 0)
+        try:
+            self.schema = json_form.loads(bytes(text))
+        except SchemaError as error:
+            raise SchemaError(f"{name}: {error}") from None
+        self.size = len(text) + len(payload) + 2 * framing.OVERHEAD
+        self.map = ShardMap(self.header.first)
+        self.producers = ProducerTable(self.header)
+        self.terms = Terms(self.header.terms)
+        self.started = self.ended = self.header.time
+        self.complete = False
+        self.stand_in: Callable[[Journal, memoryview], bytes | None] = lambda journal, rest: None
+        """Gives the payload that belongs in a bad last record, if there is a copy of it."""
+
+    @property
+    def earliest(self) -> int:
+        """No commit in this journal is earlier."""
+        setbacks = self.header.setbacks
+        return setbacks[-1].after if setbacks and setbacks[-1].offset == self.map.first else self.header.time
+
+    @property
+    def latest(self) -> int:
+        """The next commit in this journal must not be earlier."""
+        return self.ended if self.map.end > self.map.first else self.earliest
+
+    def feed(self, data: bytes | memoryview, until: int | None = None) -> Iterator[pb.Commit]:
+        """Applies and yields the commits in `data`, which begins at `size`.
+
+        Stops at a record that is not whole, and before a commit at or past the offset `until`.
+        """
+        view, base = memoryview(data), self.size
+        while self.size - base < len(view):
+            payload: bytes | memoryview | None = framing.payload_at(view, self.size - base)
+            if payload is None and (until is None or self.map.end < until):
+                payload = self.stand_in(self, view[self.size - base :])
+            if payload is None:
+                return
+            entry = _parse(pb.Entry(), payload, self.name)
+            if until is not None and self.map.end >= until and not entry.HasField("summary"):
+                return
+            self.apply(entry, len(payload) + framing.OVERHEAD)
+            if not self.complete:
+                yield entry.commit
+
+    def apply(self, entry: pb.Entry, size: int) -> None:
+        """Takes in one entry, whose record has `size` bytes."""
+        commit, summary = entry.commit, entry.summary
+        if self.complete:
+            raise self.damage("an entry follows the summary")
+        if entry.HasField("summary"):
+            if summary != self.summary().summary:
+                raise self.damage("its summary disagrees with its commits")
+            self.complete = True
+        else:
+            if (commit.first, commit.position) != (self.map.end, self.map.size):
+                raise self.damage(f"a commit at offset {commit.first} follows one that ended at {self.map.end}")
+            if self.map.end == self.map.first:
+                self.started = commit.time
+            _extend(self.map, commit.runs, self.name)
+            if len(commit.steps) not in (0, (self.map.end - commit.first) * STEP.itemsize):
+                raise self.damage("a commit has the wrong number of steps")
+            self.producers.apply(commit, self.map.end)
+            self.terms = self.terms.extended(commit.first, commit.term)
+            self.ended = commit.time
+        self.size += size
+
+    def check_tail(self, rest: bytes | memoryview) -> None:
+        """Raises unless `rest`, the bytes that `feed` left, can be one torn entry.
+
+        An entry is synced before the next is written, so a bad one with a good one after it is damage.
+        """
+        view = memoryview(rest)
+        data = np.frombuffer(view, np.uint8)
+        if len(data) <= framing.OVERHEAD:
+            return
+        lengths = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+        for position in np.flatnonzero((lengths > 0) & (lengths < len(data))).tolist():
+            if framing.payload_at(view, position) is not None:
+                raise self.damage("an entry is damaged, and whole ones follow it")
+
+    def damage(self, what: str, position: int | None = None) -> CorruptionError:
+        return CorruptionError(f"{self.name}, byte {self.size if position is None else position}: {what}")
+
+    def summary(self) -> pb.Entry:
+        """The entry that completes this journal."""
+        entry = pb.Entry(size=1, terms=self.terms.since(self.map.first).table)
+        entry.summary.CopyFrom(
+            pb.Summary(
+                identity=self.header.identity,
+                first=self.map.first,
+                runs=runs_of(*self.map.runs()),
+                started=self.started,
+                ended=self.ended,
+                fields=len(self.schema),
+            )
+        )
+        entry.size = entry.ByteSize() + framing.OVERHEAD
+        return entry
+
+    def successor(self) -> pb.Header:
+        """The header of the journal that goes on where this one ends."""
+        header = pb.Header(
+            version=VERSION,
+            identity=self.header.identity,
+            first=self.map.end,
+            time=self.ended,
+            finished=self.header.finished,
+            terms=self.terms.table,
+            setbacks=self.header.setbacks,
+        )
+        if self.map.end == self.map.first:
+            header.boot = self.header.boot
+            header.uptime = self.header.uptime
+        self.producers.carry(header)
+        return header
+
+
+def opening(schema: Schema, header: pb.Header) -> bytes:
+    """The bytes with which a journal begins."""
+    return framing.frame(json_form.dumps(schema).encode()) + framing.frame(header.SerializeToString())
+
+
+def read_header(name: str, read: Callable[[int, int], bytes], size: int) -> pb.Header:
+    """The header alone, of a journal of `size` bytes. `read` takes a position and a length."""
+    position = (framing.length_in(read(0, framing.HEAD.size)) or size) + framing.OVERHEAD
+    length = framing.length_in(read(min(position, size), framing.HEAD.size)) or 0
+    payload = framing.payload_at(memoryview(read(min(position, size), min(length, size) + framing.OVERHEAD)), 0)
+    if payload is None:
+        raise CorruptionError(f"{name}, byte 0: its header is damaged")
+    return _parse(pb.Header(), payload, name)
+
+
+def runs_of(sizes: Sequence[int], repeats: Sequence[int]) -> pb.Runs:
+    return pb.Runs(sizes=sizes, repeats=repeats if sum(repeats) > len(sizes) else ())
+
+
+def read_summary(name: str, size: int, read: Callable[[int, int], bytes]) -> tuple[pb.Summary, ShardMap]:
+    """The summary of a complete journal of `size` bytes, from its end alone. `read` takes a position and a length."""
+    data = read(max(0, size - 4096), min(size, 4096))
+    length = int.from_bytes(data[-8:-4], "little")
+    if len(data) < length <= size:
+        data = read(size - length, length)
+    payload = framing.payload_at(memoryview(data), len(data) - length) if length <= len(data) else None
+    entry = None if payload is None else _parse(pb.Entry(), payload, name)
+    if entry is None or not entry.HasField("summary"):
+        raise CorruptionError(f"{name}, byte {size}: its summary is missing or damaged")
+    shard_map = _map_of(entry.summary, name)
+    shard_map.terms = Terms(entry.terms)
+    entry.summary.ClearField("runs")
+    return pb.Summary.FromString(entry.summary.SerializeToString()), shard_map
+
+
+def _map_of(summary: pb.Summary, name: str) -> ShardMap:
+    shard_map = ShardMap(summary.first)
+    _extend(shard_map, summary.runs, name)
+    return shard_map
+
+
+def _extend(shard_map: ShardMap, runs: pb.Runs, name: str) -> None:
+    sizes, repeats = runs.sizes[:], runs.repeats[:]
+    valid = (
+        sizes
+        and len(repeats) in (0, len(sizes))
+        and all(repeats)
+        and min(filter(None, sizes), default=framing.OVERHEAD) >= framing.OVERHEAD
+        and shard_map.end + records_in(sizes, repeats) < _LAST_OFFSET
+        and shard_map.size + bytes_in(sizes, repeats) < _LARGEST_SHARD
+    )
+    if not valid:
+        raise CorruptionError(f"{name}: an entry's record sizes are not valid")
+    shard_map.extend(sizes, repeats)
+
+
+def _parse(message: _Message, payload: bytes | memoryview, name: str) -> _Message:
+    try:
+        message.ParseFromString(bytes(payload))
+    except DecodeError:
+        raise CorruptionError(f"{name}: a record is not a journal's") from None
+    return message

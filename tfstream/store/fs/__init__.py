@@ -1,0 +1,1 @@
+"""What the store asks of the file system."""

@@ -1,0 +1,165 @@
+"""Brings a stream's folder to its last commit, after any crash or failed write.
+
+Only the newest shard is read. A last entry that the journal lacks, or has in a bad state, is put back from the shard's
+trailer. What is cut was never acknowledged. Any other fault is damage, and is reported with nothing changed.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfstream.errors import CorruptionError
+from tfstream.limits import MIB
+from tfstream.store.format import journal_pb2 as pb
+from tfstream.store.format import shard_files, trailer
+from tfstream.store.format.journal import Journal
+from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, TEMPORARY, Folder, parse_file_name
+from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.trailer import Trailer
+from tfstream.store.fs import named_readers
+from tfstream.store.fs.disk import Disk
+from tfstream.store.write import retention
+from tfstream.text import logger
+from tfstream.tfrecord.codec import framing
+
+log = logger("tfstream.store")
+
+
+@dataclass(frozen=True)
+class _Newest:
+    """The newest journal, as it was found."""
+
+    journal: Journal
+    good: memoryview  # its bytes up to the end of its last good entry
+    rest: memoryview
+    pending: Trailer | None  # the next commit, if the shard has all of it
+
+
+def recover(folder: Folder, disk: Disk) -> Journal | None:
+    """The newest journal, made durable; None if the stream was never created. The caller holds the lock."""
+    try:
+        newest = _examine(folder)
+    except (CorruptionError, FileNotFoundError) as error:
+        raise CorruptionError(f"{error}. Run: tfstream repair {shlex.quote(str(folder.path))}") from None
+    for name in os.listdir(folder.path):
+        if name.endswith(TEMPORARY) and parse_file_name(name.removesuffix(TEMPORARY)):
+            disk.unlink(folder.path / name)
+    named_readers.sweep(folder, disk)
+    if newest is not None:
+        _settle_journal(folder, newest, disk)
+        _settle_shard(folder, newest.journal, disk)
+    # A process that was killed may have renamed or created files without syncing their folder.
+    disk.sync_folder(folder.path)
+    retention.resume(folder, disk)
+    return None if newest is None else newest.journal
+
+
+def _examine(folder: Folder) -> _Newest | None:
+    if any(folder.staged.glob("*")):  # completing it would replace whatever had been written meanwhile
+        raise CorruptionError(f"a repair of {folder.path} was interrupted")
+    files = folder.scan()
+    first = max(files[JOURNAL], default=-1)
+    beyond = [other for other in files[OPEN] + files[SEALED] if other > first]
+    if beyond:
+        raise CorruptionError(f"{folder.file(min(beyond), JOURNAL)} is missing")
+    if first < 0:
+        return None
+    journal, entries = shard_files.load_journal(folder, first)
+    for _ in journal.feed(entries):
+        pass
+    data = memoryview(entries.obj)
+    rest = data[journal.size :]
+    pending = trailer.check_end(folder, journal, rest)
+    if first in files[SEALED] and not journal.complete:
+        raise journal.damage("its shard is sealed, but its summary is missing")
+    shard_files.check_records(folder, journal.map)
+    if pending is not None:
+        try:
+            shard_files.check_records(folder, _map_with(journal, pending), journal.map.end)
+        except CorruptionError:
+            if rest:  # an entry is begun only when its records are durable
+                raise
+            pending = None
+    return _Newest(journal, data[: journal.size], rest, pending)
+
+
+def _map_with(journal: Journal, pending: Trailer) -> ShardMap:
+    shard_map = ShardMap(journal.map.first)
+    if journal.map.end > journal.map.first:
+        shard_map.extend(*journal.map.runs())
+    shard_map.extend(pending.commit.runs.sizes[:], pending.commit.runs.repeats[:])
+    return shard_map
+
+
+def _settle_journal(folder: Folder, newest: _Newest, disk: Disk) -> None:
+    """Writes it again even if it seems right: an earlier recovery may have left it in the page cache alone."""
+    journal, pending = newest.journal, newest.pending
+    parts: list[bytes | memoryview] = [newest.good]
+    if pending is not None and (newest.rest or _rewrite_shard(folder, journal, disk)):
+        level = logging.WARNING if newest.rest else logging.INFO
+        log.log(level, "%s: restoring its last entry, for offset %d on, from the shard", journal.name, journal.map.end)
+        parts.append(framing.frame(pending.payload))
+        journal.apply(pb.Entry.FromString(pending.payload), len(parts[-1]))
+    elif newest.rest:
+        log.warning("%s: cutting a torn entry of %d bytes", journal.name, len(newest.rest))
+        if not journal.complete and trailer.has_uncovered_record(folder, journal):
+            _keep_aside(folder, journal, disk)
+    if newest.rest or journal.map.end > journal.map.first:
+        # After a failed sync the page cache can hold an entry that the disk lacks. Writing it again in place is not
+        # enough: on ext4 that block, with every later entry in it, can still be gone after a power cut.
+        disk.replace(folder.file(journal.map.first, JOURNAL), parts)
+
+
+def _rewrite_shard(folder: Folder, journal: Journal, disk: Disk) -> bool:
+    """Makes records durable whose sync may have failed, by a copy, as for the journal. False if there is no room."""
+    path = folder.file(journal.map.first, OPEN)
+    if disk.free(folder.path) < path.stat().st_size + journal.size + MIB:
+        return False
+    try:
+        disk.replace(path, _content(path, 0))
+    except OSError as error:
+        if error.errno != errno.EDQUOT:
+            raise
+        return False
+    return True
+
+
+def _keep_aside(folder: Folder, journal: Journal, disk: Disk) -> None:
+    """Keeps the records of an entry that is cut short and has no trailer. A crash alone leaves a trailer."""
+    kept = folder.damaged / f"{journal.map.end:020d}-cut-{os.urandom(2).hex()}{SEALED}"
+    try:
+        disk.make_folder(folder.damaged)
+        disk.replace(kept, _content(folder.file(journal.map.first, OPEN), journal.map.size))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        log.warning("%s: the disk has no room to keep that entry's records", journal.name)
+    else:
+        log.warning("%s: that entry's records are kept in %s", journal.name, kept)
+
+
+def _settle_shard(folder: Folder, journal: Journal, disk: Disk) -> None:
+    path = folder.file(journal.map.first, OPEN)
+    if not journal.map.size:
+        disk.unlink(path)
+    elif path.exists():
+        if trailer.has_uncovered_record(folder, journal):
+            log.info("%s: cutting %d bytes that were never committed", path, path.stat().st_size - journal.map.size)
+        fd = disk.open(path)
+        try:
+            disk.truncate(fd, journal.map.size)
+            disk.sync(fd)
+        finally:
+            disk.close(fd)
+
+
+def _content(path: Path, start: int) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        file.seek(start)
+        yield from iter(lambda: file.read(4 * MIB), b"")

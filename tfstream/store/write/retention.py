@@ -1,0 +1,131 @@
+"""Deletes sealed shards, oldest first. The newest journal is never deleted, so offsets are never reused."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections import deque
+
+from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
+from tfstream.store.fs import clock, named_readers
+from tfstream.store.fs.disk import Disk
+from tfstream.store.fs.reclaim import Reclaimer
+from tfstream.store.policy import Policy
+from tfstream.store.write.shard_age import Ages
+from tfstream.text import logger
+
+log = logger("tfstream.store")
+
+
+def delete(folder: Folder, first: int, disk: Disk, reclaimer: Reclaimer | None = None) -> None:
+    """The rename is the moment of deletion. It also tells recovery that these files are meant to go.
+
+    With no `reclaimer`, files that readers still have are emptied at once.
+    """
+    if reclaimer is None:
+        with contextlib.closing(Reclaimer()) as own:
+            return delete(folder, first, disk, own)
+    if folder.file(first, JOURNAL).exists():
+        disk.rename(folder.file(first, JOURNAL), folder.file(first, EXPIRED))
+    disk.sync_folder(folder.path)
+    for suffix in (SEALED, OPEN, INDEX):
+        with reclaimer.deleting(folder.file(first, suffix)):
+            disk.unlink(folder.file(first, suffix))
+    disk.sync_folder(folder.path)
+    with reclaimer.deleting(folder.file(first, EXPIRED)):
+        disk.unlink(folder.file(first, EXPIRED))
+
+
+def resume(folder: Folder, disk: Disk) -> None:
+    """Completes deletions that a crash or an error cut short."""
+    for first in folder.scan()[EXPIRED]:
+        delete(folder, first, disk)
+
+
+class Retention:
+    """The complete shards of one stream, and the rule for which of them go."""
+
+    def __init__(self, folder: Folder, disk: Disk) -> None:
+        self._folder, self._disk = folder, disk
+        self._sizes: deque[tuple[int, int, int]] = deque()  # first offset, size, and the uptime when counted
+        self._next = 0  # the first offset of the oldest shard that is not counted yet
+        self._absent: list[str] = []
+        self._ages = Ages(folder)
+        self.reclaimer = Reclaimer()
+        self.stored_bytes = 0
+        """The size of the complete shards, with their indexes and journals."""
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    @property
+    def first(self) -> int:
+        """The stream's first offset."""
+        return self._sizes[0][0] if self._sizes else self._next
+
+    @property
+    def end(self) -> int:
+        """Every shard below this offset has been counted."""
+        return self._next
+
+    def count(self, firsts: list[int]) -> None:
+        """Takes note of shards. The last of `firsts` is not sealed; it only marks where the one before ends."""
+        for first in firsts[:-1]:
+            if first >= self._next:
+                size = 0
+                for suffix in (SEALED, INDEX, JOURNAL):
+                    with contextlib.suppress(FileNotFoundError):
+                        size += os.stat(f"{self._folder.path}/{file_name(first, suffix)}").st_size
+                self._sizes.append((first, size, clock.uptime()))
+                self.stored_bytes += size
+        self._next = max(self._next, firsts[-1])
+
+    def apply(self, policy: Policy, now_ns: int, open_bytes: int, *, released: int, held: int | None) -> int:
+        """Deletes what the policy no longer keeps, and all below `released`, but nothing from `held` on.
+
+        Returns the number of shards deleted.
+        """
+        deleted = 0
+        while self._sizes:
+            first, size, seen = self._sizes[0]
+            end = self._sizes[1][0] if len(self._sizes) > 1 else self._next
+            too_large = policy.keep_bytes is not None and self.stored_bytes + open_bytes > policy.keep_bytes
+            if held is not None and end > held:
+                break
+            if not (end <= released or too_large or self._too_old(policy, now_ns, first, end, seen)):
+                break
+            delete(self._folder, first, self._disk, self.reclaimer)
+            log.log(
+                logging.DEBUG if end <= released else logging.INFO,
+                "%s: deleted offsets %d to %d",
+                self._folder.name,
+                first,
+                end,
+            )
+            self._sizes.popleft()
+            self.stored_bytes -= size
+            deleted += 1
+        return deleted
+
+    def _too_old(self, policy: Policy, now_ns: int, first: int, end: int, seen: int) -> bool:
+        if policy.keep_age is None:
+            return False
+        max_age = int(policy.keep_age * clock.SECOND)
+        try:
+            if self._ages.of(first, end, seen, now_ns, max_age) <= max_age:
+                return False
+        except FileNotFoundError:
+            if self._folder.file(first, JOURNAL).exists():
+                raise
+            return True  # its deletion was begun
+        readers = named_readers.committed(self._folder) if policy.wait_for else {}
+        absent = [name for name in policy.wait_for if name not in readers]
+        if absent and absent != self._absent:
+            log.warning(
+                "%s: retention.max_age deletes nothing, because %s of retention.wait_for never committed here",
+                self._folder.name,
+                ", ".join(absent),
+            )
+        self._absent = absent
+        return not absent and all(readers[name][0] >= end for name in policy.wait_for)

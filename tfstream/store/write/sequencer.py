@@ -1,0 +1,128 @@
+"""Puts producers' samples in order, once each, and encodes them. It does no I/O."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfstream import limits
+from tfstream.errors import RefusedError, SchemaError
+from tfstream.schema.packer import Packer
+from tfstream.schema.rows import Buffer, RowLayout, Rows
+from tfstream.schema.schema import Schema
+from tfstream.store.format.producer_table import ProducerKey
+from tfstream.store.state import STEP, step_keys
+from tfstream.store.write.shard_writer import Piece
+from tfstream.tfrecord.codec.framing import OVERHEAD
+from tfstream.tfrecord.codec.projection import Encoder
+
+_BLOCK_BYTES = 1 << 20  # encoding in blocks of this size stays inside the processor's cache
+_GROWTH_BYTES = 32 * limits.MIB  # what keys and defaults may add to the rows of one offer
+_FEATURE_BYTES = 12  # about what protobuf puts around a key and its value
+
+
+@dataclass(eq=False)
+class Seat:
+    """One producer's numbers. `expected` runs ahead of `durable` by what is waiting for the disk."""
+
+    key: ProducerKey
+    expected: int
+    durable: int
+    sequencer: Sequencer
+    mark: bytes = b""  # of the last message that was taken whole
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A piece, and the numbers that become durable with it."""
+
+    piece: Piece
+    reached: dict[Seat, int]
+
+
+class Sequencer:
+    """Everything that runs ahead of the disk. After a failed write it is thrown away, with its seats."""
+
+    def __init__(self, schema: Schema) -> None:
+        # A seat lives as long as a session or a waiting piece holds it. After that the journal knows its number.
+        self.seats: weakref.WeakValueDictionary[ProducerKey, Seat] = weakref.WeakValueDictionary()
+        self.waiting_bytes = 0
+        """About what the waiting rows will take as records."""
+        self.trimmed = 0
+        self._waiting: list[tuple[Seat, int, Rows, bytes]] = []
+        self.set_schema(schema)
+
+    def set_schema(self, schema: Schema) -> None:
+        """Call with nothing waiting. A schema that is refused changes nothing."""
+        if (smallest := RowLayout(schema).head_size) > limits.SAMPLE_BYTES:
+            raise SchemaError(f"a sample of {smallest} bytes is over the limit of {limits.SAMPLE_BYTES}. Split it")
+        self.schema, self._packer, self.encoder = schema, Packer(schema), Encoder(schema)
+        slots = self._packer.layout.slots
+        self._framing_bytes = OVERHEAD + sum(len(slot.feature.encode()) + _FEATURE_BYTES for slot in slots)
+        self._layouts = {len(schema): (self._packer.layout, 0)}  # each with the size of the defaults that it lacks
+        copied = step_keys(schema)
+        self._step_slots = [slot for slot in slots if slot.key in copied]
+
+    def offer(
+        self, seat: Seat, number: int, count: int, fields: int, data: Buffer, skipped: int = 0, mark: bytes = b""
+    ) -> bool:
+        """Takes the rows that the seat expects, and trims those that it has. False means: send again from there.
+
+        The rows have the schema's first `fields` fields. The `skipped` numbers before `number` have no sample: a
+        forwarder's source had lost them. Small rows can make huge records, and then only the first few are taken.
+        """
+        layout, lacking = self._layout(fields)
+        rows = layout.parse(data, count)
+        if len(data) > limits.SAMPLE_BYTES and (largest := rows.largest()) > limits.SAMPLE_BYTES:
+            raise RefusedError(f"a sample of {largest} bytes is over the limit of {limits.SAMPLE_BYTES}")
+        if number - skipped > seat.expected:
+            return False
+        repeated = min(max(0, seat.expected - number), count)
+        stop = min(count, repeated + max(1, _GROWTH_BYTES // (self._framing_bytes + lacking)))
+        self.trimmed += repeated
+        if repeated < stop:
+            rows = rows.slice(repeated, stop)
+            rows = rows if layout is self._packer.layout else self._packer.widen(rows, layout)
+            mark = mark if stop == count else b""
+            seat.expected, seat.mark = number + stop, mark or seat.mark
+            self._waiting.append((seat, number + repeated, rows, mark))
+            self.waiting_bytes += len(rows.data) + rows.count * self._framing_bytes
+        return stop == count
+
+    def _layout(self, fields: int) -> tuple[RowLayout, int]:
+        if fields not in self._layouts:
+            added = list(self.schema.fields.items())[fields:]
+            if not 0 < fields < len(self.schema) or any(field.default is ... for _, field in added):
+                raise SchemaError(f"the stream has {len(self.schema)} fields, and never had {fields}")
+            lacking = sum(len(part) for key, _ in added for part in self._packer.default(key))
+            self._layouts[fields] = RowLayout(self.schema.prefix(fields)), lacking
+        return self._layouts[fields]
+
+    def encode(self) -> list[Encoded]:
+        """Everything that waits, with small messages merged."""
+        waiting, self._waiting, self.waiting_bytes = self._waiting, [], 0
+        encoded, start, size = [], 0, 0
+        for index, (_, _, rows, _) in enumerate(waiting):
+            if size and size + len(rows.data) > _BLOCK_BYTES:
+                encoded.append(self._encode(waiting[start:index]))
+                start, size = index, 0
+            size += len(rows.data)
+        return [*encoded, self._encode(waiting[start:])] if waiting else []
+
+    def _encode(self, block: list[tuple[Seat, int, Rows, bytes]]) -> Encoded:
+        rows = self._packer.layout.join([rows for _, _, rows, _ in block])
+        spans = [(seat.key, number, part.count) for seat, number, part, _ in block]
+        reached = {seat: number + part.count for seat, number, part, _ in block}
+        marks = {(seat.key, number + part.count): mark for seat, number, part, mark in block if mark}
+        return Encoded(Piece(self.encoder.encode(rows), spans, self._steps(rows), marks), reached)
+
+    def _steps(self, rows: Rows) -> bytes:
+        if not self._step_slots:
+            return b""
+        heads, steps = self._packer.layout.heads(rows), np.zeros(rows.count, STEP)
+        for slot in self._step_slots:
+            dtype = np.uint8 if slot.dtype.kind == "b" else slot.dtype
+            steps[slot.key] = heads[:, slot.offset : slot.offset + slot.size].view(dtype)[:, 0]
+        return steps.tobytes()

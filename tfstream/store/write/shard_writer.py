@@ -1,0 +1,237 @@
+"""Appends to one stream, in the order that the disk must see. It has no thread and no timer.
+
+When a method returns, what it did is durable. When one raises `OSError`, the writer is spent: the state of the page
+cache is unknown, so the only way on is to close it and recover.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tfstream import limits
+from tfstream.schema.rows import Buffer
+from tfstream.schema.schema import Schema
+from tfstream.store.format import journal, trailer
+from tfstream.store.format import journal_pb2 as pb
+from tfstream.store.format.journal import Journal
+from tfstream.store.format.layout import JOURNAL, OPEN, Folder
+from tfstream.store.format.producer_table import ProducerKey
+from tfstream.store.format.record_map import as_runs
+from tfstream.store.fs import clock
+from tfstream.store.fs.disk import Disk
+from tfstream.store.state import STEP
+from tfstream.store.terms import new_term
+from tfstream.store.write import recovery
+from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.codec.framing import Records
+
+_REMEMBERED_SETBACKS = 64
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Encoded samples. `spans` says whose they are, in order: a producer, its first number, and a count."""
+
+    records: Records
+    spans: Sequence[tuple[ProducerKey, int, int]]
+    steps: bytes = b""
+    marks: Mapping[tuple[ProducerKey, int], bytes] = field(default_factory=dict)
+    """By producer and the number at which a span ends. Each is stored in the commit that has that end."""
+
+    def slice(self, start: int, stop: int) -> Piece:
+        spans, at = [], 0
+        for key, number, count in self.spans:
+            low, high = max(start, at), min(stop, at + count)
+            if low < high:
+                spans.append((key, number + low - at, high - low))
+            at += count
+        steps = self.steps[start * STEP.itemsize : stop * STEP.itemsize]
+        return Piece(self.records.slice(start, stop), spans, steps, self.marks)
+
+
+class StreamWriter:
+    """The caller holds the stream's lock. `completed` hears of each shard that is ready to be sealed."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        disk: Disk,
+        completed: Callable[[int], None],
+        clock: Callable[[], int] = time.time_ns,
+    ) -> None:
+        self._folder, self._disk, self._completed, self._clock = folder, disk, completed, clock
+        self._journal_fd: int | None = None
+        self._shard_fd: int | None = None
+        self._term = new_term()
+        self._committed_at: int | None = None  # the uptime
+        self._journal = recovery.recover(folder, disk)
+        if self._journal is not None and self._journal.complete:
+            self._begin(self._journal.schema, self._successor())
+        self._status = os.stat(self.journal.name) if self.exists else None
+        for first in folder.scan()[OPEN]:
+            if first < self.journal.map.first:
+                completed(first)
+
+    @property
+    def exists(self) -> bool:
+        return self._journal is not None
+
+    @property
+    def journal(self) -> Journal:
+        """The newest journal."""
+        assert self._journal is not None
+        return self._journal
+
+    def in_place(self) -> bool:
+        """False if the journal was deleted or moved. Writes would still succeed, but nobody could find them."""
+        try:
+            return self._status is None or os.path.samestat(self._status, os.stat(self.journal.name))
+        except FileNotFoundError:
+            return False
+
+    def check_place(self) -> None:
+        if not self.in_place():
+            raise FileNotFoundError(errno.ENOENT, "its files were removed", self.journal.name)
+
+    def set_schema(self, schema: Schema) -> None:
+        """Creates the stream, or starts a new shard: all records of a shard have the same fields."""
+        if self._journal is None:
+            identity = os.urandom(journal.IDENTITY_BYTES)
+            self._begin(schema, pb.Header(version=journal.VERSION, identity=identity, time=self._clock()))
+        else:
+            self.check_place()
+            self.rotate()
+            self._begin(schema, self.journal.successor())
+
+    def finish(self) -> None:
+        self.check_place()
+        self.rotate()
+        header = self.journal.successor()
+        header.finished = True
+        self._begin(self.journal.schema, header)
+
+    def append(self, pieces: Sequence[Piece], shard_bytes: int) -> None:
+        """Commits the pieces: as one group, or as one for each shard that they reach."""
+        if len(self.journal.producers) >= 3 * limits.REMEMBERED_PRODUCERS:
+            self.rotate()  # only a new header forgets producers
+        self._note_setback()
+        group: list[Piece] = []
+        used = self.journal.map.size
+        for piece in pieces:
+            while used + len(piece.records.data) > shard_bytes:
+                sizes = piece.records.sizes[: shard_bytes // framing.OVERHEAD + 1]
+                fit = max(int(np.cumsum(sizes).searchsorted(shard_bytes - used, "right")), 0 if used else 1)
+                self._commit([*group, piece.slice(0, fit)] if fit else group)
+                self.rotate()
+                piece, group, used = piece.slice(fit, len(piece.records)), [], 0
+            if len(piece.records):
+                group.append(piece)
+                used += len(piece.records.data)
+        self._commit(group)
+
+    def rotate(self) -> None:
+        """Completes the open shard, if it holds anything, and begins the next."""
+        old = self.journal
+        if old.map.end > old.map.first:
+            if self._shard_fd is not None:  # the last trailer goes
+                self._disk.truncate(self._shard_fd, old.map.size)
+                self._disk.sync(self._shard_fd)
+            summary = old.summary()
+            self._write_entry(summary, summary.SerializeToString())
+            self._begin(old.schema, self._successor())
+            if old.map.size:
+                self._completed(old.map.first)
+
+    def close(self) -> None:
+        descriptors = self._journal_fd, self._shard_fd
+        self._journal_fd = self._shard_fd = None
+        for fd in descriptors:
+            if fd is not None:
+                self._disk.close(fd)
+
+    def _successor(self) -> pb.Header:
+        """The header that follows a complete shard."""
+        header = self.journal.successor()
+        header.boot = clock.BOOT
+        header.uptime = self._committed_at or clock.uptime()
+        return header
+
+    def _note_setback(self) -> None:
+        """Begins a shard if the clock has gone back. For a small step, or an unset clock, times stand still."""
+        now = self._clock()
+        if not clock.EARLIEST <= now < self.journal.latest - clock.SECOND:
+            return
+        self.check_place()
+        self.rotate()
+        header = self.journal.successor()
+        earlier = [each for each in self.journal.header.setbacks if each.offset < header.first]
+        del header.setbacks[:]
+        header.setbacks.extend(earlier[1 - _REMEMBERED_SETBACKS :])
+        header.setbacks.add(offset=header.first, before=header.time, after=now)
+        self._begin(self.journal.schema, header)
+
+    def _commit(self, group: Sequence[Piece]) -> None:
+        if not group:
+            return
+        disk, current = self._disk, self.journal
+        if self._shard_fd is None:
+            self._shard_fd = disk.open(self._folder.file(current.map.first, OPEN), fresh=not current.map.size)
+            disk.sync_folder(self._folder.path)
+        entry = pb.Entry(commit=self._describe(group))
+        payload = entry.SerializeToString()
+        buffers: list[Buffer] = [piece.records.data.data for piece in group]
+        try:
+            disk.write(self._shard_fd, current.map.size, [*buffers, trailer.pack(payload)])
+            disk.sync(self._shard_fd)
+        except OSError:
+            # Nobody has seen this commit. Left there, it would have recovery copy the shard on a failing disk.
+            with contextlib.suppress(OSError):
+                disk.truncate(self._shard_fd, current.map.size)
+            raise
+        self._write_entry(entry, payload)
+        self._committed_at = clock.uptime()
+
+    def _describe(self, group: Sequence[Piece]) -> pb.Commit:
+        current = self.journal
+        commit = pb.Commit(
+            first=current.map.end,
+            position=current.map.size,
+            time=max(self._clock(), current.latest),
+            runs=journal.runs_of(*as_runs(np.concatenate([piece.records.sizes for piece in group]))),
+            steps=b"".join([piece.steps for piece in group]),
+            term=self._term,
+        )
+        numbers = {key: number + count for piece in group for key, number, count in piece.spans}
+        marks = {
+            key: mark
+            for piece in group
+            if piece.marks
+            for key, number, count in piece.spans
+            if (mark := piece.marks.get((key, number + count)))
+        }
+        current.producers.note(commit, numbers, marks)
+        return commit
+
+    def _write_entry(self, entry: pb.Entry, payload: bytes) -> None:
+        current = self.journal
+        record = framing.frame(payload)
+        if self._journal_fd is None:
+            self._journal_fd = self._disk.open(self._folder.file(current.map.first, JOURNAL))
+        self._disk.write(self._journal_fd, current.size, [record])
+        self._disk.sync(self._journal_fd)
+        self.check_place()
+        current.apply(entry, len(record))
+
+    def _begin(self, schema: Schema, header: pb.Header) -> None:
+        """Starts a journal, or replaces one that has no commit."""
+        self.close()
+        path, data = self._folder.file(header.first, JOURNAL), journal.opening(schema, header)
+        self._disk.replace(path, [data])
+        self._journal, self._status = Journal(str(path), data), os.stat(path)

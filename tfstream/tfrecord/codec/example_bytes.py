@@ -1,0 +1,194 @@
+"""The bytes of a `tf.train.Example`: what stands around the values, and how to get at them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from tfstream.errors import SchemaError
+from tfstream.schema import dtypes
+from tfstream.schema.batch import Array
+from tfstream.schema.rows import Buffer, Kind
+from tfstream.tfrecord.codec import example_pb2, varint
+from tfstream.tfrecord.codec.framing import BadRecord
+
+FIRST, SECOND = b"\x0a", b"\x12"  # the tags of fields 1 and 2, when a length follows
+TAGS: dict[Kind, bytes] = {"raw": FIRST, "strings": FIRST, "float": SECOND, "int": b"\x1a"}
+LISTS: dict[Kind, str] = {"raw": "bytes_list", "strings": "bytes_list", "float": "float_list", "int": "int64_list"}
+
+_PIECE_BYTES = 64 * 1024
+
+
+class Mismatch(SchemaError):
+    """Record number `index` of a block is sound, but does not fit the schema."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class NotExample(BadRecord):
+    """A record whose CRCs hold, but that is some other message. In a file that is no damage."""
+
+
+def opening(tag: bytes, length: int) -> bytes:
+    """What stands before a protobuf field of `length` bytes."""
+    return tag + varint.one(length)
+
+
+def list_opening(kind: Kind, length: int) -> bytes:
+    """A Feature up to its values. The values of "strings" carry their own tags."""
+    inner = b"" if kind == "strings" or (kind != "raw" and not length) else opening(FIRST, length)
+    return opening(TAGS[kind], len(inner) + length) + inner
+
+
+def key_opening(key: str, length: int) -> bytes:
+    """A map entry up to its value. TensorFlow's fast parser wants the key first."""
+    name = key.encode()
+    inner = opening(FIRST, len(name)) + name + opening(SECOND, length)
+    return opening(FIRST, len(inner) + length) + inner
+
+
+@functools.lru_cache(maxsize=8192)
+def entry_opening(key: str, kind: Kind, length: int) -> bytes:
+    """A feature's map entry up to its values, which take `length` bytes."""
+    inner = list_opening(kind, length)
+    return key_opening(key, len(inner) + length) + inner
+
+
+def string_list(items: Iterable[Buffer]) -> bytes:
+    """The values of a bytes_list."""
+    return b"".join([piece for item in items for piece in (opening(FIRST, len(item)), item)])
+
+
+def parse(payloads: Iterable[Buffer], message: Any = example_pb2.Example) -> list[Any]:
+    parsed: list[Any] = []
+    try:
+        for payload in payloads:
+            parsed.append(message.FromString(payload))
+    except (DecodeError, UnicodeDecodeError):
+        raise not_example(len(parsed), message.DESCRIPTOR.name) from None
+    return parsed
+
+
+def not_example(index: int, name: str = "Example") -> NotExample:
+    return NotExample(f"it is not a tf.train.{name}. tfstream.tfrecord.records reads any payload", index)
+
+
+def packed(body: bytes, kind: Kind, index: int) -> bytes:
+    """The numbers of a serialized list as one packed run, however they were written."""
+    size = len(body)
+    if size < 130:
+        run = body[2:] if size > 2 and body[0] == 0x0A and body[1] == size - 2 else None
+    elif size < 16387 and body[0] == 0x0A and body[1] + (body[2] << 7) - 0x80 == size - 3 and body[2] < 0x80 <= body[1]:
+        run = body[3:]
+    else:
+        run = _only_run(body)
+    if run and (run[-1] < 0x80 if kind == "int" else len(run) % 4 == 0):
+        return run
+    try:
+        numbers = (example_pb2.Int64List if kind == "int" else example_pb2.FloatList).FromString(body)
+    except DecodeError:
+        raise not_example(index) from None
+    numbers.DiscardUnknownFields()
+    return _only_run(numbers.SerializeToString()) or b""
+
+
+def _only_run(body: bytes) -> bytes | None:
+    return body[varint.length_at(body, 1)[1] :] if is_one_field(body) else None
+
+
+def integers(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> Iterator[tuple[Array, list[int]]]:
+    """The values of one packed run for each record, in pieces: an array, and the edges between its records.
+
+    Small pieces keep the temporary arrays in the cache, and spare them the page faults of fresh memory.
+    """
+    ends = np.zeros(len(runs) + 1, np.int64)
+    np.fromiter(map(len, runs), np.int64, len(runs)).cumsum(out=ends[1:])
+    first = 0
+    while first < len(runs):
+        stop = max(int(ends.searchsorted(ends[first] + _PIECE_BYTES, "right")) - 1, first + 1)
+        edges = ends[first : stop + 1] - ends[first]
+        try:
+            values, counts = varint.decode(np.frombuffer(b"".join(runs[first:stop]), np.uint8), edges)
+        except ValueError as error:
+            raise not_example(first + int(edges.searchsorted(error.args[0], "right")) - 1) from None
+        misfit = first_misfit(values, dtype)
+        if misfit is not None:
+            value, index = values.astype(np.int64)[misfit], first + int(counts.searchsorted(misfit, "right")) - 1
+            raise Mismatch(f"{key}: {value} does not fit {dtype.name}. Declare it as int64", index)
+        yield values.astype(dtype), counts.tolist()
+        first = stop
+
+
+def integer_arrays(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> list[Array]:
+    """`integers`, as one array for each record."""
+    pieces = integers(key, runs, dtype)
+    return [values[start:stop].copy() for values, edges in pieces for start, stop in itertools.pairwise(edges)]
+
+
+def first_misfit(values: Array, dtype: dtypes.DType) -> int | None:
+    """The flat place of the first of these unsigned values that, as an int64, does not fit `dtype`."""
+    if dtype.itemsize == 8 or not values.size:
+        return None
+    low, high = _bounds(dtype)
+    if int(np.maximum.reduce(values, axis=None)) <= high:
+        return None
+    signed = values.astype(np.int64).reshape(-1)
+    outside = (signed < low) | (signed > high)
+    return int(outside.argmax()) if outside.any() else None
+
+
+_bounds = functools.lru_cache(maxsize=None)(dtypes.bounds)
+
+
+def spans(record: Buffer, start: int, stop: int) -> dict[bytes, tuple[bytes, int, int]] | None:
+    """For each key the tag of its list, and where its values start and stop.
+
+    None unless the payload at `start` has the usual form: a key and then one run or one value in each entry.
+    """
+
+    def field(position: int, tag: bytes, end: int) -> tuple[int, int]:
+        length, begin = varint.length_at(record, position + 1)
+        if record[position] != tag[0] or begin + length > end:
+            raise IndexError
+        return begin, begin + length
+
+    def only(position: int, tag: bytes, end: int) -> int:
+        begin, finish = field(position, tag, end)
+        if finish != end:
+            raise IndexError
+        return begin
+
+    found = {}
+    try:
+        position = only(start, FIRST, stop)
+        while position < stop:
+            entry, position = field(position, FIRST, stop)
+            key, key_end = field(entry, FIRST, position)
+            values = only(key_end, SECOND, position)
+            tag = bytes(record[values : min(values + 1, position)])
+            if tag:
+                values = only(values, tag, position)
+                if values < position:
+                    values = only(values, FIRST, position)
+                elif tag == FIRST:
+                    tag = b""  # no value, which is not the same as one empty value
+            found[bytes(record[key:key_end])] = tag, values, position
+    except IndexError:
+        return None
+    return found
+
+
+def is_one_field(payload: Buffer) -> bool:
+    """Whether field 1 is all that a message holds."""
+    try:
+        length, start = varint.length_at(payload, 1)
+    except IndexError:
+        return False
+    return payload[0] == FIRST[0] and start + length == len(payload)

@@ -1,0 +1,1 @@
+"""Passes over files, for loaders."""

@@ -1,0 +1,190 @@
+"""The lines of stock TensorFlow that parse files of a schema. It imports no TensorFlow itself.
+
+Keys, defaults and the pattern enter the lines only as Python literals, so nothing in a file can become code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfstream.schema.batch import Array
+from tfstream.schema.encodings import packing
+from tfstream.schema.field import IMAGES, Field, default_value, is_text
+from tfstream.schema.rows import kind_of
+from tfstream.schema.schema import Schema, stores_shape
+from tfstream.tfrecord.io.compression import named
+
+LIST_TYPES = {"float": "float32", "int": "int64", "raw": "string", "strings": "string"}
+SIGNED = {"uint32": "int32", "uint64": "int64"}  # decode_raw lacks the first of each pair
+
+_HAS = """def has(record, key):
+    for message, field in ("Example", "features"), ("Features", "feature"), ("Features.FeatureEntry", "key"):
+        record = tf.io.decode_proto(record, "tensorflow." + message, [field], [tf.string]).values[0]
+    return tf.reduce_any(record == key)
+"""
+_SHAPE = """def shape_of(record, keys, shape):
+    found = tf.io.parse_single_example(record, {key: tf.io.RaggedFeature(tf.int64) for key in keys})
+    sizes = tf.concat([found[key] for key in keys], 0)
+    axes = [[axis] for axis, size in enumerate(shape) if size < 0]
+    partly = lambda: tf.tensor_scatter_nd_update(tf.constant(shape, tf.int64), axes, sizes[: len(axes)])
+    return tf.cond(tf.size(sizes) == len(shape), lambda: sizes, partly)
+"""
+
+
+def tensorflow_lines(schema: Mapping[str, Any] | Schema, pattern: str, compression: str | None = None) -> str:
+    """A program that leaves in `dataset` the samples of the files that match the glob `pattern`."""
+    schema = Schema.of(schema)
+    specs: dict[str, str] = {}
+    values = {key: _Code(_value(key, field, specs)) for key, field in schema.fields.items()}
+    kind = named(compression)
+    option = f', compression_type="{kind.upper()}"' if kind else ""
+    parts = [
+        "import tensorflow as tf\n",
+        f"features = {_tree({key: _Code(spec) for key, spec in specs.items()}, 0)}\n",
+        *([_HAS] if any(map(needs_presence, schema.fields.values())) else []),
+        *([_SHAPE] if any(field.shape_from for field in schema.fields.values()) else []),
+        "def parse(record):\n"
+        "    example = tf.io.parse_single_example(record, features)\n"
+        f"    return {_tree(schema.nest(values), 1)}\n",
+        f"files = sorted(tf.io.gfile.glob({_literal(str(pattern))}))\n"
+        f"dataset = tf.data.TFRecordDataset(files{option}).map(parse)\n",
+    ]
+    return "\n".join(parts)
+
+
+def type_name(field: Field) -> str:
+    """The TensorFlow dtype of a field. Times are their counts, and 8-bit floats their bits."""
+    if is_text(field):
+        return "string"
+    return "int64" if field.dtype.kind in "mM" else "uint8" if "float8" in field.dtype.name else field.dtype.name
+
+
+def value_key(key: str, field: Field) -> str:
+    """The feature that holds a field's values."""
+    return f"{key}/value" if stores_shape(field) else key
+
+
+def needs_presence(field: Field) -> bool:
+    """Whether an absent list differs from an empty one, which TensorFlow's parser does not tell."""
+    return kind_of(field) != "raw" and None in field.shape and field.default is not ... and field.default.size > 0
+
+
+def has_pixels(field: Field) -> bool:
+    return field.encoding in IMAGES and not is_text(field)
+
+
+def raw_default(field: Field) -> bytes:
+    """The stored string that reads as the field's default. For an image it is empty, which no image file is."""
+    if has_pixels(field):
+        return b""
+    if is_text(field) and field.encoding != "tensor":
+        item = field.default.item()
+        return item.encode() if isinstance(item, str) else bytes(item)
+    return packing.pack(field, default_value(field))
+
+
+def image_options(field: Field) -> dict[str, Any]:
+    """The arguments with which TensorFlow gives the pixels that Pillow gives."""
+    channels = 4 if field.dtype == np.float32 else 1 if len(field.shape) == 2 else field.shape[2]
+    options: dict[str, Any] = {"channels": channels if channels in (1, 3, 4) else 0}
+    if field.encoding == "jpeg":
+        options["dct_method"] = "INTEGER_ACCURATE"
+    elif field.dtype == np.uint16:
+        options["dtype"] = "uint16"
+    return options
+
+
+class _Code(str):
+    """An expression, as opposed to a text."""
+
+
+def _value(key: str, field: Field, specs: dict[str, str]) -> str:
+    """The expression of one field. The features that it reads are added to `specs`."""
+    feature, kind, name = value_key(key, field), kind_of(field), type_name(field)
+    value, listed, defaults = f"example[{_literal(feature)}]", LIST_TYPES[kind], field.default is not ...
+    shape = _literal([-1 if n is None else n for n in field.shape])
+    if stores_shape(field):
+        default = f", {list(field.default.shape)}" if defaults else ""
+        specs[f"{key}/shape"] = f"tf.io.FixedLenFeature([{len(field.shape)}], tf.int64{default})"
+        shape = f"example[{_literal(f'{key}/shape')}]"
+    elif field.shape_from:
+        shape = f"shape_of(record, {_literal(list(field.shape_from))}, {shape})"
+    if kind == "raw":
+        specs[feature] = f"tf.io.FixedLenFeature([], tf.string{f', {_string(field)}' if defaults else ''})"
+        return _decoded(value, field, shape)
+    if None in field.shape or 0 in field.shape:  # a FixedLenFeature cannot be empty
+        specs[feature] = f"tf.io.RaggedFeature(tf.{listed})"
+        if needs_presence(field):
+            default = _constant(field.default.ravel(), listed)
+            value = f"tf.cond(has(record, {_literal(feature)}), lambda: {value}, lambda: {default})"
+        value = value if field.shape == (None,) else _reshaped(value, field, shape)
+    else:
+        default = f", {_filled(field, listed)}" if defaults else ""
+        specs[feature] = f"tf.io.FixedLenFeature({shape}, tf.{listed}{default})"
+    return value if name == listed else f"tf.{'bitcast' if name == 'uint64' else 'cast'}({value}, tf.{name})"
+
+
+def _decoded(value: str, field: Field, shape: str) -> str:
+    name, static = type_name(field), _literal(list(field.shape))
+    if field.encoding == "tensor":
+        return f"tf.ensure_shape(tf.io.parse_tensor({value}, tf.{name}), {static})"
+    if is_text(field):
+        return value
+    if has_pixels(field):
+        options = "".join(f", {option}={_literal(given)}" for option, given in image_options(field).items())
+        image = f"tf.io.decode_{field.encoding}({value}{options})"
+        if field.dtype == np.float32:
+            image = f"tf.bitcast({image}, tf.float32)" + "[:, :, None]" * (len(field.shape) == 3)
+        elif len(field.shape) == 2:
+            image += "[:, :, 0]"
+        if field.default is not ...:
+            image = f'tf.cond({value} == "", lambda: {_filled(field, name)}, lambda: {image})'
+        return f"tf.ensure_shape({image}, {static})"
+    if field.encoding == "zlib":
+        value = f'tf.io.decode_compressed({value}, "ZLIB")'
+    value = f"tf.io.decode_raw({value}, tf.{SIGNED.get(name, name)})"
+    return _reshaped(f"tf.bitcast({value}, tf.{name})" if name in SIGNED else value, field, shape)
+
+
+def _reshaped(value: str, field: Field, shape: str) -> str:
+    value = f"tf.reshape({value}, {shape})"
+    return f"tf.ensure_shape({value}, {list(field.shape)})" if stores_shape(field) or field.shape_from else value
+
+
+def _string(field: Field) -> str:
+    if not field.default.ndim and field.shape and not is_text(field) and not packing.is_packed(field):
+        return f"{field.default.tobytes()!r} * {math.prod(n or 0 for n in field.shape)}"
+    return repr(raw_default(field))
+
+
+def _filled(field: Field, name: str) -> str:
+    default = _constant(field.default, name)
+    return f"tf.fill({list(field.shape)}, {default})" if field.default.ndim < len(field.shape) else default
+
+
+def _constant(array: Array, name: str) -> str:
+    items = (array if name == "string" else array.astype(name)).tolist()
+    return f"tf.constant({_literal(items)}, tf.{name}{'' if array.size else f', {list(array.shape)}'})"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    text = repr(value)  # which escapes whatever a terminal would act on
+    return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in value and "'" not in value else text
+
+
+def _tree(node: Any, depth: int) -> str:
+    if isinstance(node, _Code) or not node:
+        return str(node)
+    indent = "    " * depth
+    if isinstance(node, tuple):
+        return "(\n" + "".join(f"{indent}    {_tree(item, depth + 1)},\n" for item in node) + f"{indent})"
+    lines = (f"{indent}    {_literal(key)}: {_tree(item, depth + 1)},\n" for key, item in node.items())
+    return "{\n" + "".join(lines) + f"{indent}}}"
