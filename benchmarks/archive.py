@@ -28,7 +28,7 @@ from tests.isolated import run_isolated
 from tests.objectstore import BUCKET, ObjectStore, s3_client
 from tests.store.archive.streams import upload
 from tests.support import Daemon
-from tfstream.objects.s3_backend import S3
+from tfstream.objects.s3_backend import S3Backend
 
 TARGET = 0.7
 RECORD_BYTES = {"step": 188, "signal": 8300, "frame": 151_000}
@@ -65,12 +65,12 @@ def read(source: str, workload: str, count: int, shuffle: int | None = None) -> 
 
 
 def requests_of(work: Callable[[], object]) -> int:
-    calls, original = [], S3.read
-    S3.read = lambda *arguments: calls.append(None) or original(*arguments)  # type: ignore[method-assign]
+    calls, original = [], S3Backend.read
+    S3Backend.read = lambda *arguments: calls.append(None) or original(*arguments)  # type: ignore[method-assign]
     try:
         work()
     finally:
-        S3.read = original  # type: ignore[method-assign]
+        S3Backend.read = original  # type: ignore[method-assign]
     return len(calls)
 
 

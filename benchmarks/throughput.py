@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 
 SYSTEMS = {
     "tfstream": "ours:Tfstream",
@@ -113,7 +113,7 @@ def _turn(workers: dict[str, Worker], name: str, workload: str, seconds: float, 
                     )
         for other in [other for other in _FILE_READERS if other in workers and name == "tfstream"]:
             for shard in Path(folder).rglob("*.open"):
-                with contextlib.closing(StreamView(shard.parent.parent, shard.parent.name)) as view:
+                with contextlib.closing(RootSource(shard.parent.parent, shard.parent.name)) as view:
                     os.truncate(shard, view.shards()[-1].size)  # to its committed records
                 shard.rename(shard.with_suffix(".tfrecord"))
             with workers[other].opened(folder, workload):

@@ -17,7 +17,7 @@ from tests.support import Daemon
 from tfstream import compat
 from tfstream.tfrecord.codec import framing, schemaless_encoder
 from tfstream.tfrecord.described import Form
-from tfstream.tfrecord.shares import Files, Share
+from tfstream.tfrecord.shares import Files, FileShare
 
 
 @apart
@@ -98,7 +98,7 @@ def test_shares_cover_each_record_once(tmp_path_factory, files, workers, unindex
     if even:
         source.count()
     ranks = [
-        [len(x) for w in range(count) for x in source.samples(Form(), Share(rank, len(workers), w, count), order)]
+        [len(x) for w in range(count) for x in source.samples(Form(), FileShare(rank, len(workers), w, count), order)]
         for rank, count in enumerate(workers)
     ]
     seen = [t for rank in ranks for t in rank]

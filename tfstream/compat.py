@@ -27,7 +27,7 @@ from tfstream.tfrecord.discovery.paths import PathLike, Paths
 from tfstream.tfrecord.index import write_index
 from tfstream.tfrecord.io import compression
 from tfstream.tfrecord.loaders import mixing
-from tfstream.tfrecord.shares import Files, Share
+from tfstream.tfrecord.shares import Files, FileShare
 from tfstream.tfrecord.writer import Writer
 
 __all__ = [
@@ -196,7 +196,7 @@ def multi_tfrecord_loader(
     compression.named(compression_type)
     form, share = Described(description, sequence_description), _share(shard)
 
-    def read(files: Files, share: Share, _: int = 0) -> Iterator[Any]:
+    def read(files: Files, share: FileShare, _: int = 0) -> Iterator[Any]:
         return files.samples(form, share)
 
     sources = [
@@ -211,11 +211,11 @@ def _samples(data: Paths, index: Paths | None, form: Form, shard: Shard, compres
     return Files(paths.files_of(data), index).samples(form, _share(shard))
 
 
-def _share(shard: Shard) -> Share:
+def _share(shard: Shard) -> FileShare:
     try:
         number, count = (0, 1) if shard is None else map(operator.index, shard)
     except (TypeError, ValueError):
         number = count = 0
     if not 0 <= number < count:
         raise BadArgument(f"shard is a pair (i, n) with 0 <= i < n, got {shard!r:.80}")
-    return Share(number, count)
+    return FileShare(number, count)

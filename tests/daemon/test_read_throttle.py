@@ -1,4 +1,4 @@
-from tfstream.daemon.read_throttle import Pace
+from tfstream.daemon.read_throttle import ReadThrottle
 from tfstream.limits import MIB
 
 
@@ -9,14 +9,14 @@ def second_of_ingest(pace, start, *, busy, rate, backlog=0):
 
 
 def test_reads_are_free_beside_an_ingest_that_has_time_to_spare():
-    pace = Pace()
+    pace = ReadThrottle()
     second_of_ingest(pace, 10, busy=0.3, rate=400 * MIB)
     assert [pace.due(4 * MIB, 11) for _ in range(100)] == [11] * 100
 
 
 def test_reads_share_a_quarter_of_a_busy_ingest_and_are_free_again_after_it():
     for load in ({"busy": 0.9}, {"busy": 0.1, "backlog": 32 * MIB}):
-        pace = Pace()
+        pace = ReadThrottle()
         second_of_ingest(pace, 10, rate=400 * MIB, **load)
         dues = [pace.due(4 * MIB, 11) for _ in range(26)]
         assert dues[0] == 11 and 11.95 < dues[-1] < 12.05
@@ -24,6 +24,6 @@ def test_reads_share_a_quarter_of_a_busy_ingest_and_are_free_again_after_it():
 
 
 def test_reads_never_starve():
-    pace = Pace()
+    pace = ReadThrottle()
     second_of_ingest(pace, 10, busy=1.0, rate=100)
     assert [pace.due(64 * MIB, 11) for _ in range(2)] == [11, 12]

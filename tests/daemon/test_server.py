@@ -16,7 +16,7 @@ from tests.support import COMMAND, Daemon, tfstream_command, wait_until
 from tfstream import Producer
 from tfstream.schema import json_form
 from tfstream.schema.schema import Schema
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 
@@ -118,7 +118,7 @@ def test_metrics_count_what_happened(serve):
     reader = tfstream.Reader(daemon.reader, "s", batch_size=30, name="trainer")
     reader.commit(next(reader).position)
     wait_until(lambda: daemon.metric("tfstream_shards_sealed_total") == 3)
-    stored = sum(shard.size for shard in StreamView(daemon.root, "s").shards())
+    stored = sum(shard.size for shard in RootSource(daemon.root, "s").shards())
     expected = {"samples_total": 100, "duplicates_trimmed_total": 10, "written_bytes_total": stored, "producers": 0}
     expected.update(buffered_bytes=0, end_offset=100, stream_writable=1, commit_duration_seconds_count=2)
     assert {name: daemon.metric(f"tfstream_{name}") for name in expected} == expected

@@ -21,13 +21,13 @@ from tests.faults.simdisk import Crash, SimDisk, UnsyncedDisk, failure, restore
 from tfstream import CorruptionError, Field
 from tfstream.schema.schema import Schema
 from tfstream.store.format import trailer
-from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import named_readers
 from tfstream.store.policy import Policy
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.write import sealing
 from tfstream.store.write.retention import Retention
-from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing
 
 KINDS = ("kill", "error", "power cut")
@@ -50,7 +50,7 @@ def _piece(producer, start, stop):
 
 
 def _folder(top):
-    return Folder(top / "root", "s")
+    return StreamFolder(top / "root", "s")
 
 
 def _caller():
@@ -105,8 +105,8 @@ def check(top, promised):
     assert named_readers.committed(folder).get("reader", (0,))[0] >= promised.position, "a position was lost"
     folder.path.mkdir(parents=True, exist_ok=True)
     writer, view = (
-        StreamWriter(folder, disk, lambda first: sealing.seal(folder, first, disk)),
-        StreamView(folder.root, folder.name),
+        ShardWriter(folder, disk, lambda first: sealing.seal(folder, first, disk)),
+        RootSource(folder.root, folder.name),
     )
     try:
         if writer.exists:
@@ -205,7 +205,7 @@ class Trial:
         restore(image, self._top)
         self._disk = SimDisk(self._top, self._rng, self._before, self._skipped)
         self._folder = _folder(self._top)
-        self._tail = StreamView(self._folder.root, self._folder.name) if self._tailed else None
+        self._tail = RootSource(self._folder.root, self._folder.name) if self._tailed else None
 
     def _before(self, operation):
         if self._fault in ("kill", "power cut"):
@@ -244,7 +244,7 @@ class Trial:
     def _recover(self):
         self._complete = []
         self._disk.make_folder(self._folder.path)
-        self._writer = StreamWriter(self._folder, self._disk, self._complete.append)
+        self._writer = ShardWriter(self._folder, self._disk, self._complete.append)
         self._failing = False
         self._publish()
         if self._writer.exists and self._rng.random() < 0.5:  # as if the shard had grown old meanwhile
@@ -253,7 +253,7 @@ class Trial:
 
     def _publish(self):
         """All that the writer knows is now confirmed to producers and given to the daemon's readers."""
-        view = StreamView(self._folder.root, self._folder.name)
+        view = RootSource(self._folder.root, self._folder.name)
         with mock.patch("os.fsync", lambda fd: None):
             self._promised.note(view)
         view.close()
@@ -330,7 +330,7 @@ def cuts(scratch, long):
     top, disk = scratch / "live", UnsyncedDisk()
     folder = _folder(top)
     disk.make_folder(folder.path)
-    writer = StreamWriter(folder, disk, lambda first: None)
+    writer = ShardWriter(folder, disk, lambda first: None)
     writer.set_schema(_SCHEMAS[0])
     paths = folder.file(0, JOURNAL), folder.file(0, OPEN)
     commits = [(writer.journal.size, 0, 0)]  # after each: the sizes of the journal and the shard, and the end

@@ -22,8 +22,8 @@ from tfstream import Field
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
-from tfstream.store.read.root_source import StreamView
-from tfstream.store.write.registry import Logs
+from tfstream.store.read.root_source import RootSource
+from tfstream.store.write.registry import LogRegistry
 from tfstream.tfrecord.codec.projection import Decoder
 from tfstream.wire.ingest_client import Outbox
 from tfstream.wire.ingest_server import Intake
@@ -44,7 +44,7 @@ class Host:
         self._held = self._dead = False
         self._waiting, self.fail_in = False, None
         disk.before = self._before
-        self.logs = Logs(disk.top / "root", lambda name: _POLICY, self._news.append, disk=disk)
+        self.logs = LogRegistry(disk.top / "root", lambda name: _POLICY, self._news.append, disk=disk)
         self.intake = Intake(self.logs, send)
 
     def _before(self, operation):
@@ -177,7 +177,7 @@ class Protocol(RuleBasedStateMachine):
         log = self._host.logs.get("s")
         if log.state is None or log.failure:
             return
-        view = StreamView(self._top / "root", "s", trusted=lambda: log.state)
+        view = RootSource(self._top / "root", "s", trusted=lambda: log.state)
         state, rows = view.refresh(), []
         while len(rows) < state.end:
             columns = Decoder(_NEW).decode(view.read(len(rows), state.end))

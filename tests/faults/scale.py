@@ -17,9 +17,9 @@ from tests.support import wait_until
 from tfstream import Field, Producer, Reader
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store.format.layout import Folder
+from tfstream.store.format.layout import StreamFolder
 from tfstream.store.write import sealing
-from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec.projection import Encoder
 
 _MIB = 1 << 20
@@ -82,9 +82,9 @@ def shards(folder, long):
 
 def _write_shards(root, count):
     schema = Schema.of({"producer": Field("int64"), "number": Field("int64"), "body": Field(bytes)})
-    disk, folder, packer = UnsyncedDisk(), Folder(root, STREAM), Packer(schema)
+    disk, folder, packer = UnsyncedDisk(), StreamFolder(root, STREAM), Packer(schema)
     disk.make_folder(folder.path)
-    writer = StreamWriter(folder, disk, lambda first: sealing.seal(folder, first, disk))
+    writer = ShardWriter(folder, disk, lambda first: sealing.seal(folder, first, disk))
     writer.set_schema(schema)
     records = Encoder(schema).encode(packer.layout.collect([packer.row(sample(0, n)) for n in range(count)]))
     writer.append([Piece(records, [((bytes(16), False), 0, count)])], shard_bytes=1)

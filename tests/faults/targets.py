@@ -15,14 +15,14 @@ from tfstream.daemon.read_requests import answer
 from tfstream.schema import json_form
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store.archive.tiered_source import History
+from tfstream.store.archive.tiered_source import TieredSource
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import JOURNAL, OPEN, Folder
+from tfstream.store.format.layout import JOURNAL, OPEN, StreamFolder
 from tfstream.store.policy import Policy
-from tfstream.store.read.root_source import StreamView
-from tfstream.store.write.registry import Logs
+from tfstream.store.read.root_source import RootSource
+from tfstream.store.write.registry import LogRegistry
 from tfstream.store.write.sequencer import Sequencer
-from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing, schemaless_encoder
 from tfstream.tfrecord.codec.projection import Decoder, Encoder
 from tfstream.wire import messages
@@ -113,7 +113,7 @@ class Targets:
         def read(message):
             request, kind, body = messages.parse_request(message)
             if kind not in messages.INGEST_KINDS and kind != "list":
-                history = History(StreamView(self._top, "s", mapped=False), None, patient=False)
+                history = TieredSource(RootSource(self._top, "s", mapped=False), None, patient=False)
                 answer(history, request, kind, body, 1 << 16)[0].SerializeToString()
 
         def target(chunks):
@@ -124,7 +124,9 @@ class Targets:
                 if logs is not None:
                     logs.close()
                     shutil.rmtree(self._top / "s")
-                logs = Logs(self._top, lambda name: Policy(shard_bytes=4096, min_free=0), news.put, disk=UnsyncedDisk())
+                logs = LogRegistry(
+                    self._top, lambda name: Policy(shard_bytes=4096, min_free=0), news.put, disk=UnsyncedDisk()
+                )
                 intake = Intake(logs, lambda peer, reply: replies.append(messages.parse_reply(reply)), permit=only_s)
             ingest(_request(hello=pb.Hello(producer=number.to_bytes(16, "big"), schema=text if fresh else "")))
             if fresh:
@@ -169,9 +171,9 @@ class Targets:
 
     def journal(self):
         """Readers and recovery, on a journal whose records have sound CRCs."""
-        folder, disk, schema = Folder(self._top, "s"), UnsyncedDisk(), _SCHEMAS[0]
+        folder, disk, schema = StreamFolder(self._top, "s"), UnsyncedDisk(), _SCHEMAS[0]
         disk.make_folder(folder.path)
-        writer = StreamWriter(folder, disk, lambda first: None)
+        writer = ShardWriter(folder, disk, lambda first: None)
         writer.set_schema(schema)
         for number in (0, 2):
             writer.append([Piece(_records(schema, 2), [((bytes(16), False), number, 2)], bytes(34))], 1 << 20)
@@ -180,14 +182,14 @@ class Targets:
         whole, shard = list(tfrecord.records(folder.file(0, JOURNAL))), folder.file(0, OPEN).read_bytes()
 
         def read():
-            with contextlib.closing(StreamView(self._top, "s")) as view:
+            with contextlib.closing(RootSource(self._top, "s")) as view:
                 view.read(0, 9), view.steps(0, 9), view.take(np.array([3, 0])), view.offset_at(1), view.shards()
 
         def target(chunks):
             files = ("s", None), (f"s/{0:020d}{JOURNAL}", _framed(chunks)), (f"s/{0:020d}{OPEN}", shard)
             restore(files, self._top)
             _accepted(lambda: shard_files.load_summary(folder, 0))
-            return _accepted(read, lambda: StreamWriter(folder, disk, lambda first: None).close(), read)
+            return _accepted(read, lambda: ShardWriter(folder, disk, lambda first: None).close(), read)
 
         return [whole, whole[:-1]], target
 

@@ -19,16 +19,16 @@ from tests.support import wait_until
 from tfstream import Field, Producer, RefusedError, StorageError, limits
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import lock
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.write import retention, sequencer
 from tfstream.store.write.commit_log import Log
-from tfstream.store.write.registry import Logs
+from tfstream.store.write.registry import LogRegistry
 from tfstream.store.write.sequencer import Seat, Sequencer
-from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
@@ -43,7 +43,9 @@ class Bench:
 
     def __init__(self, root, disk=None, **policy):
         self._news, self._outboxes, self.now = queue.SimpleQueue(), {}, 0.0
-        self.logs = Logs(root, lambda name: Policy(min_free=0, **policy), self._news.put, disk=disk or UnsyncedDisk())
+        self.logs = LogRegistry(
+            root, lambda name: Policy(min_free=0, **policy), self._news.put, disk=disk or UnsyncedDisk()
+        )
         self.intake = Intake(self.logs, self._reply)
         self.replies, self.deaf = [], False
 
@@ -107,7 +109,7 @@ class Failing(UnsyncedDisk):
 def write_shards(root, count):
     with Producer(root, "s", shard_bytes=1) as producer:
         producer.send_batch({"x": np.arange(count)})
-    return Folder(root, "s")
+    return StreamFolder(root, "s")
 
 
 def values(root):
@@ -124,7 +126,7 @@ def test_a_hello_just_after_recovery_finds_the_stream(tmp_path):
             if name == "opened" and value:
                 states.append(self.state)
 
-    log = Watched(Folder(tmp_path, "s"), Policy(), UnsyncedDisk(), lambda log: None)
+    log = Watched(StreamFolder(tmp_path, "s"), Policy(), UnsyncedDisk(), lambda log: None)
     log.start()
     log.close()
     assert log.join(60) and states[0].end == 1
@@ -182,7 +184,7 @@ def test_retention_counts_sealed_shards_that_follow_an_unsealed_one(bench, tmp_p
 
 
 def test_a_reader_keeps_nothing_of_a_shard_that_was_deleted(tmp_path):
-    folder, view = write_shards(tmp_path, 3), StreamView(tmp_path, "s")
+    folder, view = write_shards(tmp_path, 3), RootSource(tmp_path, "s")
     view.refresh()
     deleted, kept = (weakref.ref(view._catalog.map_of(first)) for first in (0, 1))
     retention.delete(folder, 0, UnsyncedDisk())
@@ -192,22 +194,22 @@ def test_a_reader_keeps_nothing_of_a_shard_that_was_deleted(tmp_path):
 
 
 def test_recovery_moves_the_journal_off_blocks_whose_sync_may_have_failed(tmp_path):
-    folder, disk = Folder(tmp_path, "s"), UnsyncedDisk()
+    folder, disk = StreamFolder(tmp_path, "s"), UnsyncedDisk()
     disk.make_folder(folder.path)
-    writer = StreamWriter(folder, disk, lambda first: None)
+    writer = ShardWriter(folder, disk, lambda first: None)
     writer.set_schema(SCHEMA)
     writer.append([Piece(framing.frame_all([b""]), [((bytes(16), False), 0, 1)])], 1000)
     writer.close()
     path = folder.file(0, JOURNAL)
     with open(path, "rb") as old:
-        StreamWriter(folder, disk, lambda first: None).close()
+        ShardWriter(folder, disk, lambda first: None).close()
         assert path.read_bytes() == old.read() and path.stat().st_ino != os.fstat(old.fileno()).st_ino
 
 
 def test_a_shard_grows_old_although_the_clock_was_set_back(bench, tmp_path):
-    folder, disk = Folder(tmp_path, "s"), UnsyncedDisk()
+    folder, disk = StreamFolder(tmp_path, "s"), UnsyncedDisk()
     disk.make_folder(folder.path)
-    writer = StreamWriter(folder, disk, lambda first: None, clock=lambda: time.time_ns() + 10**17)
+    writer = ShardWriter(folder, disk, lambda first: None, clock=lambda: time.time_ns() + 10**17)
     writer.set_schema(SCHEMA)
     writer.append([Piece(framing.frame_all([b""]), [((bytes(16), False), 0, 1)])], 1000)
     writer.close()

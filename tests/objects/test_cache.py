@@ -18,8 +18,8 @@ from tests.store.archive.streams import archive_of, checked, read
 from tfstream.client.reader import batching
 from tfstream.client.reader.permutation import Windowed
 from tfstream.objects import cache, prefetch
-from tfstream.objects.bucket import Objects
-from tfstream.objects.folder_backend import Mounted
+from tfstream.objects.bucket import Bucket
+from tfstream.objects.folder_backend import FolderBackend
 
 CHUNK = 8192
 
@@ -47,13 +47,13 @@ def kept(folder):
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each read of a shard."""
-    sizes, original = [], Mounted.read
+    sizes, original = [], FolderBackend.read
 
     def counted(backend, entry, position, size):
         sizes.extend([size] * entry.url.endswith(".tfrecord"))
         return original(backend, entry, position, size)
 
-    monkeypatch.setattr(Mounted, "read", counted)
+    monkeypatch.setattr(FolderBackend, "read", counted)
     return sizes
 
 
@@ -61,7 +61,7 @@ def reads(monkeypatch):
 def test_any_ranges_come_back_right_and_the_cache_keeps_its_bound(tmp_path, chunks, size):
     folder, data = chunks(size), np.random.default_rng(0).bytes(10 * CHUNK + 17)
     (tmp_path / "object").write_bytes(data)
-    objects = Objects(f"file://{tmp_path}")
+    objects = Bucket(f"file://{tmp_path}")
     entry, gatherer = objects.head(f"file://{tmp_path}/object"), prefetch.Gatherer(objects)
 
     @given(st.lists(st.tuples(st.integers(0, len(data) - 1), st.integers(1, 3 * CHUNK)), max_size=12))
@@ -100,7 +100,7 @@ def test_a_chunk_that_goes_stale_while_it_is_open_is_fetched_again(tmp_path, chu
     """NFS says ESTALE, or gives too few bytes, once another host has deleted the file."""
     folder, data = chunks(100), np.random.default_rng(0).bytes(CHUNK)
     (tmp_path / "object").write_bytes(data)
-    objects = Objects(f"file://{tmp_path}")
+    objects = Bucket(f"file://{tmp_path}")
     entry, gatherer = objects.head(f"file://{tmp_path}/object"), prefetch.Gatherer(objects)
     runs = [(0, 10, 0), (10, 10, 10)] if call == "pread" else [(0, 20, 0)]
     gatherer.gather([(entry, runs)], memoryview(bytearray(20)), 0)

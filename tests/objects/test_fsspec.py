@@ -14,7 +14,7 @@ from tests.isolated import Namespace
 from tests.objects.mocks import SIGNATURE, Azure, Google, Hadoop
 from tests.store.archive.streams import archive_of, finish, finished_in, read, send, upload
 from tests.support import Daemon
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 
 STORES = [Azure, Google, Hadoop]
 SHARD = f"top/s/{0:020d}.tfrecord"
@@ -116,7 +116,7 @@ def changes(folder, kind):
         stream.take([20])
     assert (gone.value.start, gone.value.stop) == (20, 40)
 
-    objects = Objects(url)
+    objects = Bucket(url)
     for new in (b"0123456789 and more", b"0", *[b"9876543210"] * (kind is not Hadoop)):
         store.objects["top/a::b"] = b"0123456789"
         (entry,) = objects.list(url).entries
@@ -171,7 +171,7 @@ def leftovers(folder):
     store.meddle = lambda request: 403 if request.query["op"] in ("RENAME", "DELETE") else None
     with pytest.raises(tfstream.StorageError):
         upload(folder / "root", store.url)
-    assert len(store.objects) == 1 and not Objects(store.url).list(f"{store.url}/s").entries
+    assert len(store.objects) == 1 and not Bucket(store.url).list(f"{store.url}/s").entries
     store.meddle = lambda request: None
     upload(folder / "root", store.url)
     assert len(store.objects) == 4
@@ -188,7 +188,7 @@ def test_writing_keeps_nothing_in_memory(tmp_path):
         gc.collect()
         return sum(type(thing) is MemoryFile for thing in gc.get_objects())
 
-    objects = Objects(url := f"memory://{tmp_path.name}")
+    objects = Bucket(url := f"memory://{tmp_path.name}")
     objects.replace(f"{url}/a", b"position")
     before = files()
     for _ in range(20):

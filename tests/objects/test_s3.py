@@ -21,8 +21,8 @@ from tests.programs import need
 from tests.store.archive.streams import archive_of, checked, finish, finished_in, read, samples, send, upload
 from tests.support import Daemon, blocks_of, free_port, tfstream_command, wait_until
 from tfstream.objects.backend import Access
-from tfstream.objects.bucket import Bytes, Objects
-from tfstream.objects.s3_backend import S3
+from tfstream.objects.bucket import Bucket, Bytes
+from tfstream.objects.s3_backend import S3Backend
 
 WIDE = 4096  # floats, so that 1,000 samples make 16 MB: an upload in parts
 
@@ -149,7 +149,7 @@ def amazons_answers(folder):
         return None
 
     Relay(meddle)
-    objects = Objects(url := fresh_url(), timeout=60, patience=60)
+    objects = Bucket(url := fresh_url(), timeout=60, patience=60)
     assert objects.list(f"s3://{BUCKET}", whole=False).folders == ["next"]
     for name, content in (("small", Bytes(b"a")), ("large", Bytes(os.urandom(9 << 20)))):
         objects.create(f"{url}/{name}", content)
@@ -170,7 +170,7 @@ def renewed_credentials(folder):
     del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
     os.environ["AWS_SHARED_CREDENTIALS_FILE"] = str(folder / "keys")
     renew(ACCESS_KEY)
-    objects = Objects(url := fresh_url(), timeout=10)
+    objects = Bucket(url := fresh_url(), timeout=10)
     objects.replace(f"{url}/a", b"a")
 
     for old, new, call in ((ACCESS_KEY, READER_KEY, objects.list), (READER_KEY, ACCESS_KEY, objects.head)):
@@ -242,7 +242,7 @@ def unavailable_role(folder, kind):
     role.failures = 1000
     refusals.append(error(400, "ExpiredToken"))
     with pytest.raises(tfstream.Timeout, match="credentials"):
-        Objects(url, timeout=1).list(url)
+        Bucket(url, timeout=1).list(url)
 
 
 @pytest.mark.parametrize("kind", ["machine", "process"])
@@ -253,9 +253,9 @@ def test_a_role_that_is_unavailable_for_a_while_is_waited_for(namespace, tmp_pat
 def no_conditions(folder):
     relay = Relay(lambda request: error(501, "NotImplemented") if "If-None-Match" in request.headers else None)
     for size in (10, 9 << 20):
-        objects = Objects(url := fresh_url())
+        objects = Bucket(url := fresh_url())
         objects.create(f"{url}/a", content := Bytes(os.urandom(size)))
-        for backend in (S3(Access(), 30), objects._backend):
+        for backend in (S3Backend(Access(), 30), objects._backend):
             with pytest.raises(FileExistsError):
                 backend.write(f"{url}/a", Bytes(bytes(size)), replace=False)
         assert objects.holds(objects.head(f"{url}/a"), content)
@@ -283,7 +283,7 @@ def failed_parts(folder):
             os.kill(os.getpid(), signal.SIGINT)
 
     direct, relay = s3_client(), Relay()
-    objects, content = Objects(url := fresh_url(), timeout=60), Bytes(bytes(9 << 20))
+    objects, content = Bucket(url := fresh_url(), timeout=60), Bytes(bytes(9 << 20))
     for meddle, raised in ((refuse, tfstream.StorageError), (interrupt, KeyboardInterrupt)):
         relay.meddle = meddle
         with pytest.raises(raised):
@@ -315,7 +315,7 @@ def plain_endpoint(folder):
 
 
 def conditions(folder):
-    backend, objects = S3(Access(), 30), Objects(url := fresh_url())
+    backend, objects = S3Backend(Access(), 30), Bucket(url := fresh_url())
     for size in (10, 9 << 20):
         backend.write(f"{url}/{size}", Bytes(b"a" * size), replace=False)
         with pytest.raises(FileExistsError):
@@ -360,7 +360,7 @@ def conditions(folder):
         assert "hunter2" not in daemon.log() and "1 sealed shards are not archived" in daemon.log()
         daemon.settings["archive"]["secret_access_key"] = SECRET_KEY
         daemon.start()
-        direct = Objects(url, Access(archive["endpoint"], None, ACCESS_KEY, SECRET_KEY))
+        direct = Bucket(url, Access(archive["endpoint"], None, ACCESS_KEY, SECRET_KEY))
         wait_until(lambda: direct.head(f"{url}/two/s/{0:020d}.journal"))
         daemon.stop()
         daemon.settings["archive"]["endpoint"] = direct.endpoint.replace("127.0.0.1", "0.0.0.0")  # not loopback

@@ -18,7 +18,7 @@ from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 
 
-class Column(NamedTuple):
+class ArrowColumn(NamedTuple):
     path: Path
     values: Array
     field: Field | None = None  # where the type says more than the values can: that an axis varies
@@ -65,7 +65,7 @@ def _numbers(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
 
 
-def from_table(table: Any, above: Path = ()) -> Iterator[Column]:
+def from_table(table: Any, above: Path = ()) -> Iterator[ArrowColumn]:
     for name, chunks in zip(table.column_names, table.columns, strict=True):
         path, kind = (*above, name), chunks.type
         if pa.types.is_dictionary(kind):
@@ -77,18 +77,18 @@ def from_table(table: Any, above: Path = ()) -> Iterator[Column]:
             values = BlockAccessor.for_block(pa.table([chunks], names=[name])).to_numpy(name)
             assert isinstance(values, np.ndarray)
             varies = isinstance(kind, ArrowVariableShapedTensorType)
-            yield Column(path, values, Field(values[0].dtype, [None] * values[0].ndim) if varies else None)
+            yield ArrowColumn(path, values, Field(values[0].dtype, [None] * values[0].ndim) if varies else None)
         elif _is_list(kind):
             yield _from_lists(path, chunks.combine_chunks())
         else:
-            yield Column(path, chunks.to_numpy())
+            yield ArrowColumn(path, chunks.to_numpy())
 
 
 def _is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _from_lists(path: Path, lists: Any) -> Column:
+def _from_lists(path: Path, lists: Any) -> ArrowColumn:
     shape, leaves = [], lists
     while _is_list(leaves.type):
         shape.append(getattr(leaves.type, "list_size", None))
@@ -102,10 +102,10 @@ def _from_lists(path: Path, lists: Any) -> Column:
     try:
         field = Field(text or flat.dtype, shape)
         if None not in shape:
-            return Column(path, flat.reshape(len(lists), *shape), field)
+            return ArrowColumn(path, flat.reshape(len(lists), *shape), field)
         if len(shape) == 1:
-            return Column(path, objects(np.split(flat, np.cumsum(lists.value_lengths())[:-1])), field)
-        return Column(path, objects(np.array(value, flat.dtype) for value in lists.to_pylist()), field)
+            return ArrowColumn(path, objects(np.split(flat, np.cumsum(lists.value_lengths())[:-1])), field)
+        return ArrowColumn(path, objects(np.array(value, flat.dtype) for value in lists.to_pylist()), field)
     except (SchemaError, ValueError) as error:
         raise SchemaError(f"{key_of(path)}: cannot make arrays of {lists.type}: {error}") from None
 

@@ -8,18 +8,18 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from tfstream.client.reader.batching import Share
-from tfstream.client.reader.commits import Ledger, unnamed
+from tfstream.client.reader.batching import ReaderShare
+from tfstream.client.reader.commits import Commits, unnamed
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.reader import Reader, waits_of
-from tfstream.client.sources.source_set import Feeds
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
 from tfstream.errors import Timeout
 from tfstream.schema.batch import Batch
 from tfstream.schema.schema import Schema
 
 _POLL = 0.25
-_EXTRAS = ("common_end", "began", "token")  # kept beside a Reader's arguments: see `Route` and `Ledger`
+_EXTRAS = ("common_end", "began", "token")  # kept beside a Reader's arguments: see `Route` and `Commits`
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,11 @@ class Range:
         given = self.arguments
         if given.get("name") is None:
             raise unnamed()
-        share = Share(given.get("batch_size"), given.get("rank", 0), given.get("world_size", 1))
+        share = ReaderShare(given.get("batch_size"), given.get("rank", 0), given.get("world_size", 1))
         began = Position.load(given["began"]) if given.get("began") else None
         waits = waits_of(given.get("timeout"), given.get("follow", True))
-        feeds = Feeds(given["source"], given["stream"], None, given.get("keys"), *waits)
-        with closing(Ledger(feeds, given["name"], given.get("token", ""))) as ledger:
+        feeds = SourceSet(given["source"], given["stream"], None, given.get("keys"), *waits)
+        with closing(Commits(feeds, given["name"], given.get("token", ""))) as ledger:
             ledger.commit(Position.load(position), share, began, all_ranks)
 
     def _reader(self, epoch: int | None = None) -> Reader:

@@ -21,11 +21,11 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 
 from tfstream import limits
-from tfstream.adapters.arrow import Column, empty_table, from_table, to_table
+from tfstream.adapters.arrow import ArrowColumn, empty_table, from_table, to_table
 from tfstream.client.arguments import field_names, seconds
 from tfstream.client.producer import Producer
 from tfstream.client.sources.opening import open_source
-from tfstream.client.sources.source_set import Feed, Feeds, View
+from tfstream.client.sources.source_set import Feed, SourceSet, View
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, CorruptionError, ExpiredError, StorageError
@@ -143,7 +143,7 @@ def _span_at(address: str, access: _Access, view: View) -> _Span:
     """Also adds the source's fields to `view`."""
     with closing(Feed(_open(address, access), address, access.stream, 0, view)) as feed:
         if (state := feed.refresh()) is None:
-            raise Feeds(address, access.stream, None, access.keys).missing()
+            raise SourceSet(address, access.stream, None, access.keys).missing()
         shards = feed.source.shards(state.first)
     size = sum(shard.size for shard in shards) / max(1, sum(shard.count - shard.lost for shard in shards))
     # The stream may have grown since `state`, and an archive may lack a shard in its middle.
@@ -314,7 +314,7 @@ class _Sink(ray.data.Datasink[int]):
         self.written = sum(write_result.write_returns)
 
 
-def _digest(task: bytes, batches: list[list[Column]]) -> bytes:
+def _digest(task: bytes, batches: list[list[ArrowColumn]]) -> bytes:
     """Other rows get another id, so none is ever mistaken for one that is stored."""
     digest = hashlib.sha256(task)
     for column in (column for columns in batches for column in columns):

@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, unique, writing
 from tfstream.datasets.converting import Conversion, ToDataset, ToFile, ToStream
 from tfstream.datasets.inputs import open_input
-from tfstream.datasets.inputs.field_choice import Choice
+from tfstream.datasets.inputs.field_choice import FieldChoice
 from tfstream.datasets.inputs.pictures import Treatment
 from tfstream.wire.sockets import is_address
 
@@ -112,7 +112,7 @@ def command(inputs: tuple[str, ...], output: str, stream: str | None, as_json: b
     if options["resample"] and not options["resize"]:
         raise click.UsageError("--resample only says how to resize. Give --resize too")
     own = {name: options[name] for name in _OPTIONS[kind]}
-    choice = Choice(options["fields"], options["one_hot"] or [], options["labels"] or {})
+    choice = FieldChoice(options["fields"], options["one_hot"] or [], options["labels"] or {})
     treatment = Treatment(**{name: options[name] for name in Treatment._fields})
     with writing():
         target = (

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from tfstream.cli.subjects import Files, OneStream, Streams, identify
+from tfstream.cli.subjects import GivenFiles, OneStream, Streams, identify
 from tfstream.client.sources.opening import PATIENCE, list_streams
-from tfstream.client.sources.source_set import Feeds
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.datasets.inspect import preview
 from tfstream.datasets.inspect import summary as summaries
 from tfstream.datasets.inspect.html import page
@@ -53,10 +53,10 @@ def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_j
         subject = OneStream(subject.source, names[0])
     with contextlib.ExitStack() as stack:
         if isinstance(subject, OneStream):
-            feeds = Feeds(subject.source, subject.name, None, keys, PATIENCE)
+            feeds = SourceSet(subject.source, subject.name, None, keys, PATIENCE)
             stack.callback(feeds.close)
             summary = summaries.of_stream(feeds)
-        elif isinstance(subject, Files):
+        elif isinstance(subject, GivenFiles):
             summary = summaries.of_files(subject.paths)
         else:
             summary = summaries.of_dataset(subject)

@@ -16,7 +16,7 @@ import click
 
 from tfstream.cli.verify import subjects
 from tfstream.errors import CorruptionError
-from tfstream.store.format.layout import Folder
+from tfstream.store.format.layout import StreamFolder
 from tfstream.store.repair import repair_file, verify
 from tfstream.store.repair.repair_stream import Repair
 from tfstream.store.repair.salvage_plan import Borrowed
@@ -76,7 +76,7 @@ def command(places: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) ->
 def _stream_steps(path: str, locks: contextlib.ExitStack, progress: verify.Progress) -> Iterator[_Step]:
     folder = Path(path).resolve()
     # A sound stream needs no lock, so a daemon can go on writing it while another is repaired.
-    interrupted = any(Folder(folder.parent, folder.name).staged.glob("*"))
+    interrupted = any(StreamFolder(folder.parent, folder.name).staged.glob("*"))
     if not verify.verify_stream(path, progress).problems and not interrupted:
         return
     repair = locks.enter_context(contextlib.closing(Repair(folder)))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 from tfstream.store.archive.listing import archived_streams, holds_stream
-from tfstream.store.format.layout import Folder, is_name, stream_names
+from tfstream.store.format.layout import StreamFolder, is_name, stream_names
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.tfds import tfds_folder
 from tfstream.wire.sockets import is_address
@@ -30,11 +30,11 @@ class Streams:
 
 
 @dataclass(frozen=True)
-class Files:
+class GivenFiles:
     paths: list[str]
 
 
-Subject = OneStream | Streams | tfds_folder.Dataset | Files
+Subject = OneStream | Streams | tfds_folder.TfdsFolder | GivenFiles
 
 
 def identify(arguments: Sequence[str]) -> Subject:
@@ -56,7 +56,7 @@ def identify(arguments: Sequence[str]) -> Subject:
             return dataset
         if os.path.isdir(first) and stream_names(Path(first)):
             return Streams(first)
-    return Files(paths.files_of(arguments))
+    return GivenFiles(paths.files_of(arguments))
 
 
 def stream_in(place: str) -> OneStream | None:
@@ -66,13 +66,13 @@ def stream_in(place: str) -> OneStream | None:
 
 
 def _at_url(url: str) -> Subject:
-    objects = Objects(url)
+    objects = Bucket(url)
     source, _, name = objects.url.rpartition("/")
     if "://" in source and is_name(name) and holds_stream(objects, objects.url):
         return OneStream(source, name)
     if archived_streams(objects):
         return Streams(url)
-    return tfds_folder.find(url) or Files(paths.files_of(url))
+    return tfds_folder.find(url) or GivenFiles(paths.files_of(url))
 
 
 def _is_remote(source: str) -> bool:
@@ -80,7 +80,7 @@ def _is_remote(source: str) -> bool:
 
 
 def _is_stream(root: Path, name: str) -> bool:
-    return is_name(name) and Folder(root, name).exists()
+    return is_name(name) and StreamFolder(root, name).exists()
 
 
 def _names_stream(source: str, name: str) -> bool:

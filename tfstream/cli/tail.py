@@ -58,7 +58,7 @@ def command(
     elif follow:
         raise click.UsageError("only a stream can be followed, not a file")
     else:
-        samples = _of_files(arguments if isinstance(subject, tfds_folder.Dataset) else subject.paths, count, chosen)
+        samples = _of_files(arguments if isinstance(subject, tfds_folder.TfdsFolder) else subject.paths, count, chosen)
     with contextlib.suppress(KeyboardInterrupt) if follow else contextlib.nullcontext():
         for number, sample in samples:
             if as_json:

@@ -14,7 +14,7 @@ from tfstream.client.arguments import integer, seconds
 from tfstream.client.episodes import Episode, list_episodes
 from tfstream.client.reader.position import Position
 from tfstream.client.sources.opening import PATIENCE, list_streams
-from tfstream.client.sources.source_set import Feeds, join
+from tfstream.client.sources.source_set import SourceSet, join
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Batch, Columns
@@ -37,7 +37,7 @@ class Stream(StrictAttributes):
     ) -> None:
         if isinstance(source, list | tuple):
             raise BadArgument("a Stream has one source. Open each, or give the list to Reader or Replay")
-        self._feeds = Feeds(source, stream, None, keys, seconds(timeout))
+        self._feeds = SourceSet(source, stream, None, keys, seconds(timeout))
         self._feed = self._feeds.all[0]
         self._state()
 

@@ -15,13 +15,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tfstream.daemon.config.loading import ConfigError
-from tfstream.daemon.config.settings import Archive
+from tfstream.daemon.config.settings import ArchiveSettings
 from tfstream.errors import Error, RefusedError
 from tfstream.objects.backend import Access
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 from tfstream.objects.cache import host_cache
 from tfstream.objects.workers import Workers
-from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.archive.upload import Upload
 from tfstream.store.state import StreamState
 from tfstream.store.write.commit_log import Log
@@ -52,7 +52,7 @@ class _Job:
 class Archiver(Collector):
     """Does nothing unless `settings` have a URL."""
 
-    def __init__(self, settings: Archive) -> None:
+    def __init__(self, settings: ArchiveSettings) -> None:
         self._jobs: dict[str, _Job] = {}
         self._wake = threading.Event()
         self._objects = None if settings.url is None else _connect(settings.url, settings)
@@ -74,7 +74,7 @@ class Archiver(Collector):
         if job is not None and (changed.keeper.sealed_end > job.upload.noticed or self._is_ready(job)):
             self._wake.set()
 
-    def view(self, stream: str) -> ArchiveView | None:
+    def view(self, stream: str) -> ArchiveSource | None:
         """The stream's side in the archive, if there is an archive."""
         job = self._jobs.get(stream)
         return None if job is None else job.upload.view
@@ -159,11 +159,11 @@ class Archiver(Collector):
             log.error("%s: cannot archive, and keeps its shards until it can: %s", job.log.name, said)
 
 
-def _connect(url: str, settings: Archive) -> Objects:
+def _connect(url: str, settings: ArchiveSettings) -> Bucket:
     secrets = [value and value.get_secret_value() for value in (settings.access_key_id, settings.secret_access_key)]
     try:
         access = Access(settings.endpoint, settings.region, *(secret or None for secret in secrets))
-        objects = Objects(url, access, _RETRY_SECONDS, silence=_SILENCE_SECONDS)
+        objects = Bucket(url, access, _RETRY_SECONDS, silence=_SILENCE_SECONDS)
         host_cache()
     except RefusedError as error:
         raise ConfigError(f"archive: {error}") from None

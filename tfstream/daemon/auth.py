@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tfstream.daemon.config.settings import Auth
+from tfstream.daemon.config.settings import AuthSettings
 from tfstream.wire.messages import Refused
 
 
@@ -27,11 +27,11 @@ def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
 class Grants:
     """Safe on any thread. Whether keys are needed at all is fixed at the start."""
 
-    def __init__(self, auth: Auth) -> None:
+    def __init__(self, auth: AuthSettings) -> None:
         self._open = auth.keys is None
         self.update(auth)
 
-    def update(self, auth: Auth) -> None:
+    def update(self, auth: AuthSettings) -> None:
         self._grants = {
             client.key.hex(): _Grant(name, {"write": _any_of(client.write), "read": _any_of(client.read)})
             for name, client in auth.clients.items()

@@ -16,7 +16,7 @@ from tfstream.errors import StorageError
 from tfstream.wire.hosts import local_addresses
 
 
-class Web(socketserver.ThreadingTCPServer):
+class HttpEndpoint(socketserver.ThreadingTCPServer):
     """Each of `checks` returns what is wrong, or an empty string."""
 
     allow_reuse_address = daemon_threads = True
@@ -41,7 +41,7 @@ class Web(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Web
+    server: HttpEndpoint
     timeout = 10
 
     def do_GET(self) -> None:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 
 from tfstream import limits
-from tfstream.daemon.poller import Loop
-from tfstream.daemon.read_throttle import Pace
+from tfstream.daemon.poller import Poller
+from tfstream.daemon.read_throttle import ReadThrottle
 from tfstream.errors import StorageError
 from tfstream.store.write.commit_log import Log
-from tfstream.store.write.registry import Logs
+from tfstream.store.write.registry import LogRegistry
 from tfstream.text import logger
 from tfstream.wire.ingest_server import Intake
 from tfstream.wire.sockets import Listener
@@ -21,12 +21,12 @@ _ROUND_MESSAGES = 512
 _ROUND_BYTES = 2 * limits.MIB
 
 
-class Ingest:
-    def __init__(self, listener: Listener, logs: Logs, permit: Callable[[str, str], None], reader: str) -> None:
+class IngestLoop:
+    def __init__(self, listener: Listener, logs: LogRegistry, permit: Callable[[str, str], None], reader: str) -> None:
         self._listener = listener
         self._ticked = time.monotonic()
-        self.loop: Loop[Log] = Loop(listener)
-        self.pace = Pace()
+        self.loop: Poller[Log] = Poller(listener)
+        self.pace = ReadThrottle()
         self.intake = Intake(logs, listener.send, permit=permit, reader=reader)
 
     def turn(self, seconds: float | None) -> int:

@@ -12,11 +12,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tfstream import __version__
-from tfstream.daemon.reader_lag import Lag
-from tfstream.daemon.reader_loop import Reads
+from tfstream.daemon.reader_lag import ReaderLag
+from tfstream.daemon.reader_loop import ReaderLoop
 from tfstream.store.fs.disk import Disk
 from tfstream.store.write.commit_log import Log
-from tfstream.store.write.registry import Logs
+from tfstream.store.write.registry import LogRegistry
 from tfstream.wire.ingest_server import Intake
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -52,9 +52,9 @@ class TimedDisk(Disk):
 
 
 class Gauges(Collector):
-    def __init__(self, root: Path, logs: Logs, intake: Intake, reads: Reads) -> None:
+    def __init__(self, root: Path, logs: LogRegistry, intake: Intake, reads: ReaderLoop) -> None:
         self._root, self._logs, self._intake, self._reads = root, logs, intake, reads
-        self._lag = Lag()
+        self._lag = ReaderLag()
 
     def collect(self) -> Iterator[Metric]:
         logs = self._logs.all()

@@ -18,7 +18,7 @@ _News = TypeVar("_News")
 _REST = 1.0  # after so many seconds with no work, freed memory goes back to the kernel
 
 
-class Loop(Generic[_News]):
+class Poller(Generic[_News]):
     def __init__(self, listener: Listener) -> None:
         self._news: deque[_News] = deque()
         self._heard, self.bell = os.pipe()

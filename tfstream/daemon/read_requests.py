@@ -13,7 +13,7 @@ from tfstream import limits
 from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
-from tfstream.store.archive.tiered_source import History
+from tfstream.store.archive.tiered_source import TieredSource
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec import projection
 from tfstream.tfrecord.codec.framing import BadRecord, Records
@@ -27,7 +27,7 @@ _SHARDS = 2000  # in one reply
 _LAST_OFFSET = 1 << 62
 
 
-def answer(view: History, request: pb.Request, kind: str, body: Buffer, max_bytes: int) -> Answer:
+def answer(view: TieredSource, request: pb.Request, kind: str, body: Buffer, max_bytes: int) -> Answer:
     reply, data = pb.Reply(id=request.id), None
     state = view.refresh()
     if request.identity and (state is None or state.identity != request.identity):
@@ -61,7 +61,7 @@ def answer(view: History, request: pb.Request, kind: str, body: Buffer, max_byte
     return reply, data
 
 
-def _records(view: History, state: StreamState, request: pb.Request, body: Buffer, max_bytes: int) -> Records:
+def _records(view: TieredSource, state: StreamState, request: pb.Request, body: Buffer, max_bytes: int) -> Records:
     keys = request.read.keys or request.take.keys
     offsets: Sequence[int] | Array
     if request.HasField("read"):

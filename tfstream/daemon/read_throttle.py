@@ -16,7 +16,7 @@ _READ_SHARE = 0.25
 _LEAST_RATE = 64 * MIB
 
 
-class Pace:
+class ReadThrottle:
     def __init__(self) -> None:
         self._began = self._busy = 0.0
         self._bytes = 0

@@ -12,7 +12,7 @@ from tfstream.store.write.commit_log import Log
 _PATIENCE = 0.5
 
 
-class Lag:
+class ReaderLag:
     def __init__(self) -> None:
         self._offsets: dict[str, dict[str, int]] = {}
         self._loading: threading.Thread | None = None

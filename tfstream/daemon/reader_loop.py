@@ -15,18 +15,18 @@ from typing import Any
 
 from tfstream import limits
 from tfstream.daemon.archiver import Archiver
-from tfstream.daemon.poller import Loop
+from tfstream.daemon.poller import Poller
 from tfstream.daemon.read_requests import Answer, answer
-from tfstream.daemon.read_throttle import BEHIND_BYTES, Pace
+from tfstream.daemon.read_throttle import BEHIND_BYTES, ReadThrottle
 from tfstream.errors import Busy, Error, ExpiredError, StorageError
 from tfstream.objects.workers import Workers
 from tfstream.schema.rows import Buffer
-from tfstream.store.archive.tiered_source import History, NeedsArchive
+from tfstream.store.archive.tiered_source import NeedsArchive, TieredSource
 from tfstream.store.format.layout import check_name, stream_names
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import StreamState
 from tfstream.store.write.commit_log import Log
-from tfstream.store.write.registry import Logs
+from tfstream.store.write.registry import LogRegistry
 from tfstream.text import logger
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
@@ -61,16 +61,16 @@ _Result = Answer | Error | NeedsArchive | None
 _Done = tuple[_Asked, _Result]
 
 
-class Reads:
+class ReaderLoop:
     """`permit(user, stream)` raises unless the user may read the stream. `ingest` is named to a lost producer."""
 
     def __init__(
         self,
         listener: Listener,
-        logs: Logs,
+        logs: LogRegistry,
         permit: Callable[[str, str | None], None],
         ingest: str,
-        pace: Pace,
+        pace: ReadThrottle,
         archiver: Archiver,
     ) -> None:
         self._archiver, self._archive_workers = archiver, Workers("tfstream-read-archive", _ARCHIVE_WORKERS)
@@ -79,14 +79,14 @@ class Reads:
         self._open: dict[tuple[bytes, int], _Asked] = {}
         self._open_bytes = 0
         self._held: dict[str, list[_Asked]] = {}
-        self._views: dict[str, StreamView] = {}
+        self._views: dict[str, RootSource] = {}
         self._heard: dict[tuple[bytes, str], float] = {}
         self._work: queue.SimpleQueue[_Asked] = queue.SimpleQueue()
         self._paced: deque[tuple[float, _Asked, Answer]] = deque()  # answers, and when each is due
         self._swept = 0.0
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tfstream-reads", daemon=True)
-        self.loop: Loop[str | _Done] = Loop(listener)
+        self.loop: Poller[str | _Done] = Poller(listener)
         self.refusals: Counter[str] = Counter()
         self.sent_bytes: Counter[str] = Counter()
 
@@ -229,7 +229,7 @@ class Reads:
             if asked.deadline > time.monotonic() and self._early(asked, view.refresh(), unknown=not request.identity):
                 return None
             share = _REPLY_BYTES // (2 * max(1, len(self._heard)))
-            history = History(view, self._archiver.view(request.stream), patient=patient)
+            history = TieredSource(view, self._archiver.view(request.stream), patient=patient)
             most = _BLOCK_BYTES if asked.kind == "read" else limits.MIB
             return answer(history, request, asked.kind, asked.body, max(32 * limits.KIB, min(most, share)))
         except NeedsArchive as need:
@@ -242,10 +242,10 @@ class Reads:
             log.exception("failed to answer a reader")
             return StorageError(f"the daemon failed to answer: {error!r}")
 
-    def _view(self, stream: str) -> StreamView:
+    def _view(self, stream: str) -> RootSource:
         view = self._views.get(stream)
         if view is None:
-            view = StreamView(self._logs.root, stream, trusted=lambda: self._durable(stream), mapped=False)
+            view = RootSource(self._logs.root, stream, trusted=lambda: self._durable(stream), mapped=False)
             if view.refresh() is not None:
                 view = self._views.setdefault(stream, view)
         return view

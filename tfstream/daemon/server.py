@@ -17,17 +17,17 @@ from tfstream.daemon import malloc
 from tfstream.daemon.archiver import Archiver
 from tfstream.daemon.auth import Grants
 from tfstream.daemon.config.loading import ConfigError, Settings
-from tfstream.daemon.http import Web
-from tfstream.daemon.ingest_loop import Ingest
+from tfstream.daemon.http import HttpEndpoint
+from tfstream.daemon.ingest_loop import IngestLoop
 from tfstream.daemon.logging_setup import configure
 from tfstream.daemon.metrics import Gauges, TimedDisk, Timings
-from tfstream.daemon.reader_loop import Reads
+from tfstream.daemon.reader_loop import ReaderLoop
 from tfstream.daemon.systemd import Notifier
 from tfstream.errors import StorageError
 from tfstream.store.format.layout import root_lock, stream_names
 from tfstream.store.fs.lock import Lock
 from tfstream.store.write.commit_log import Log
-from tfstream.store.write.registry import Logs
+from tfstream.store.write.registry import LogRegistry
 from tfstream.text import logger
 from tfstream.wire import sockets
 from tfstream.wire.sockets import Listener
@@ -80,7 +80,7 @@ class _Daemon:
             settings.reader, "reader", largest=limits.SCHEMA_BYTES, queued=8, ipc_mode=mode, keys=keys
         )
         ingest, reader = self._ingest_socket.address, reader_socket.address
-        self._logs = Logs(
+        self._logs = LogRegistry(
             root,
             settings.policy,
             self._changed,
@@ -89,8 +89,10 @@ class _Daemon:
             committed=timings.commit.observe,
             opening=self._archiver.opening,
         )
-        self._ingest = Ingest(self._ingest_socket, self._logs, self._grants.write, reader)
-        self._reads = Reads(reader_socket, self._logs, self._grants.read, ingest, self._ingest.pace, self._archiver)
+        self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants.write, reader)
+        self._reads = ReaderLoop(
+            reader_socket, self._logs, self._grants.read, ingest, self._ingest.pace, self._archiver
+        )
         timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reads))
         timings.registry.register(self._archiver)
         self._ingest.intake.refusals = self._refusals
@@ -101,7 +103,9 @@ class _Daemon:
         self._where = f"root {root}, ingest {ingest}, reader {reader}"
         self._web = None
         if settings.metrics is not None:
-            self._web = Web(settings.metrics, timings.registry, {"/healthz": self._stuck, "/readyz": self._unready})
+            self._web = HttpEndpoint(
+                settings.metrics, timings.registry, {"/healthz": self._stuck, "/readyz": self._unready}
+            )
             self._where += f", metrics http://{settings.metrics[0]}:{self._web.server_address[1]}/metrics"
 
     def run(self) -> int:

@@ -13,7 +13,7 @@ from tfstream.client.producer import Producer
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.datasets.episode_keys import EPISODE, RULE, EpisodeKeys, has_episodes
 from tfstream.datasets.formats.shard_output import Output, distribute
-from tfstream.datasets.inputs.field_choice import TRAIN, Choice, Input, Recast, few
+from tfstream.datasets.inputs.field_choice import TRAIN, FieldChoice, Input, Recast, few
 from tfstream.datasets.inputs.pictures import is_image
 from tfstream.datasets.shuffle_split import Fractions, Keyed, shuffled, shuffled_with_owners
 from tfstream.datasets.supply import encoded
@@ -36,7 +36,7 @@ KeysOf = Callable[[Columns, int], Array]
 class Conversion:
     """An input, with the user's choice of fields, split and order. `parts` lists the input's splits in each of ours."""
 
-    def __init__(self, source: Input, choice: Choice, split: str | None, shuffle: int | None) -> None:
+    def __init__(self, source: Input, choice: FieldChoice, split: str | None, shuffle: int | None) -> None:
         self._source, self._shuffle = source, shuffle
         if split not in (None, "all", *source.counts):
             raise BadArgument(f"the input has no split {split!r:.80}. It has {', '.join(source.counts)}")

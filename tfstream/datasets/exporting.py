@@ -21,7 +21,7 @@ from tfstream.datasets.formats import rlds
 from tfstream.datasets.formats.shard_output import Output, Split, distribute
 from tfstream.datasets.inputs.field_choice import few
 from tfstream.datasets.shuffle_split import Fractions
-from tfstream.datasets.stream_range import Bound, Excerpt
+from tfstream.datasets.stream_range import Bound, StreamRange
 from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.schema.batch import Array
@@ -111,7 +111,7 @@ def export(
         for pair, low, high in zip(
             pairs, _each("start", start, len(pairs)), _each("stop", stop, len(pairs)), strict=True
         ):
-            job.excerpts.append(Excerpt(*pair, low, high, keys))
+            job.excerpts.append(StreamRange(*pair, low, high, keys))
             stack.callback(job.excerpts[-1].close)
         schema = job.settle(fields, once, format == "rlds")
         job.find_excluded()
@@ -143,7 +143,7 @@ class _Job:
         self._given_ids = exclude
         self._exclude: set[Any] = set()  # their keys
         self.not_found: tuple[Any, ...] = ()
-        self.excerpts: list[Excerpt] = []
+        self.excerpts: list[StreamRange] = []
         self.linked = self.incomplete = self.excluded = 0
 
     def settle(self, fields: str | Iterable[str] | None, once: list[str], by_episode: bool) -> Schema:
@@ -211,7 +211,7 @@ class _Job:
         left = f"{noun} of this range" if len(targets) > 1 else f"no {noun} left in this range"
         self.fractions.require_filled((target.count for target in targets), left)
 
-    def _owners(self, excerpt: Excerpt, start: int, stop: int) -> Array:
+    def _owners(self, excerpt: StreamRange, start: int, stop: int) -> Array:
         """The split of each sample's episode, or -1 if it is left out."""
         owners = np.full(stop - start, -1, np.int32)
         for first, ids in _ids(excerpt, start, stop):
@@ -251,11 +251,11 @@ class _Job:
                 bar.update(rows.count)
 
 
-def _keys_of(excerpt: Excerpt) -> EpisodeKeys:
+def _keys_of(excerpt: StreamRange) -> EpisodeKeys:
     return EpisodeKeys(excerpt.state.schema, EPISODE, str(excerpt.feed))
 
 
-def _ids(excerpt: Excerpt, start: int, stop: int) -> Iterator[tuple[int, Array]]:
+def _ids(excerpt: StreamRange, start: int, stop: int) -> Iterator[tuple[int, Array]]:
     """Runs of the samples' episode keys, each with its first offset."""
     if has_steps(excerpt.state.schema):  # then the journal has a copy of the ids
         return ((first, steps[EPISODE]) for first, steps in excerpt.steps(start, stop))
@@ -268,7 +268,7 @@ def _few(ids: Iterable[Any]) -> str:
 
 
 def _with_steps(
-    excerpt: Excerpt, episodes: Iterator[Episode], layout: RowLayout
+    excerpt: StreamRange, episodes: Iterator[Episode], layout: RowLayout
 ) -> Iterator[tuple[list[Episode], Rows]]:
     """Episodes in groups of a few MiB, or singly if they are larger, with their steps."""
     affordable = 1

@@ -12,12 +12,12 @@ import numpy as np
 from tfstream.client import episodes
 from tfstream.client.arguments import integer
 from tfstream.client.reader.reader import waits_of
-from tfstream.client.sources.source_set import Feeds
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import Shard
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
@@ -27,15 +27,15 @@ from tfstream.tfrecord.discovery.paths import PathLike
 Bound = int | datetime | None
 
 
-class Excerpt:
+class StreamRange:
     """The offsets from `start` up to `stop`. Those lost to damage are passed over; those deleted are an error."""
 
     def __init__(self, source: PathLike, stream: str, start: Bound, stop: Bound, keys: PathLike | None) -> None:
-        self._feeds = Feeds(source, stream, None, keys, *waits_of(None, follow=False))
+        self._feeds = SourceSet(source, stream, None, keys, *waits_of(None, follow=False))
         self.close, self.feed = self._feeds.close, self._feeds.all[0]
-        if isinstance(view := self.feed.source, StreamView):
+        if isinstance(view := self.feed.source, RootSource):
             # Each record is read once, and mapped pages would stay in the process until the export ends.
-            self.feed.source = StreamView(view.folder.root, stream, mapped=False)
+            self.feed.source = RootSource(view.folder.root, stream, mapped=False)
         state = self.feed.refresh()
         if state is None:
             raise self._feeds.missing()
@@ -146,10 +146,10 @@ class Excerpt:
 
     def _is_here(self, shard: Shard) -> bool:
         """A daemon's paths are those of its own host, where this host may have another stream or nothing."""
-        if isinstance(self.feed.source, StreamView):
+        if isinstance(self.feed.source, RootSource):
             return True
         folder = Path(shard.path).parent
-        with contextlib.suppress(Error, OSError), contextlib.closing(StreamView(folder.parent, folder.name)) as view:
+        with contextlib.suppress(Error, OSError), contextlib.closing(RootSource(folder.parent, folder.name)) as view:
             state = view.refresh() if folder.is_absolute() else None
             return state is not None and state.identity == self.state.identity
         return False

@@ -31,7 +31,7 @@ _UPDATES = 16  # for each batch
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     seconds: float
     samples: int
     shards: int  # sealed in this run
@@ -62,7 +62,7 @@ class Show(ExitStack):
             wait.check("the demo's daemon to start")
             time.sleep(0.05)
 
-    def train(self) -> Iterator[Progress]:
+    def train(self) -> Iterator[TrainingProgress]:
         """Starts the simulators, and follows them to their end. An earlier run's samples are left as they are."""
         source, start = f"tcp://{self.reader}", 0
         if STREAM in streams(source):
@@ -73,7 +73,7 @@ class Show(ExitStack):
             self._start(Child("simulator", simulator.__name__, *arguments))
         held_out = [np.stack(column) for column in zip(*simulator.swing(simulator.make(), 10, seed=0), strict=True)]
         model, transitions, random = Dynamics(), Transitions(), np.random.default_rng(0)
-        yield Progress(0.0, 0, 0, model.error(*held_out))
+        yield TrainingProgress(0.0, 0, 0, model.error(*held_out))
 
         began, samples, reports = None, 0, 0
         fields = ["observation", "action", "episode_id", "is_last"]
@@ -89,7 +89,7 @@ class Show(ExitStack):
                 reports = samples * _REPORTS // self._samples
                 with Stream(source, STREAM) as stream:
                     shards = sum(shard.first >= start for shard in stream.shards())
-                yield Progress(time.monotonic() - began, samples, shards, model.error(*held_out))
+                yield TrainingProgress(time.monotonic() - began, samples, shards, model.error(*held_out))
 
     def _start(self, child: Child) -> Child:
         self._children.append(self.enter_context(child))

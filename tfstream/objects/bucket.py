@@ -15,7 +15,7 @@ from typing import TypeVar
 from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
 from tfstream.limits import MIB
 from tfstream.objects.backend import Access, Backend, Content, Entry, Page, Unreachable
-from tfstream.objects.folder_backend import Mounted
+from tfstream.objects.folder_backend import FolderBackend
 from tfstream.text import logger
 
 log = logger()
@@ -57,7 +57,7 @@ class Bytes:
         return self.data[position : position + size]
 
 
-class Objects:
+class Bucket:
     """The store of `url`, for any thread, and after a fork. Making one does no I/O.
 
     A call raises `Timeout` once the store has failed for `timeout` seconds, or for `patience` if it has never answered.
@@ -161,14 +161,14 @@ _jitter = random.SystemRandom()  # the user's seed is neither used up nor shared
 
 def _backend(scheme: str, access: Access, silence: float) -> Backend:
     if scheme == "file":
-        return Mounted()
+        return FolderBackend()
     try:
         if scheme == "s3":
-            from tfstream.objects.s3_backend import S3
+            from tfstream.objects.s3_backend import S3Backend
 
-            return S3(access, silence)
-        from tfstream.objects.fsspec_backend import Other
+            return S3Backend(access, silence)
+        from tfstream.objects.fsspec_backend import FsspecBackend
     except ImportError as error:
         package = str(error.name).partition(".")[0]
         raise RefusedError(f"{scheme}:// needs the package {package}. In a clone: pip install '.[s3]'") from None
-    return Other(scheme)
+    return FsspecBackend(scheme)

@@ -20,7 +20,7 @@ _FSTAB = Path("/etc/fstab")
 _TRANSIENT = {errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EAGAIN}
 
 
-class Mounted:
+class FolderBackend:
     def page(self, folder: str, after: str, more: str | None) -> Page:
         with _calling("list", folder):
             try:

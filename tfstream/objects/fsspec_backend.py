@@ -30,7 +30,7 @@ _TAGS = ("generation", "etag", "ETag")
 _TIMES = ("mtime", "modificationTime", "modify", "last_modified", "LastModified", "created")
 
 
-class Other:
+class FsspecBackend:
     def __init__(self, scheme: str) -> None:
         self._atomic_options = _ATOMIC_UPLOADS.get(scheme)
         try:

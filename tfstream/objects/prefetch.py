@@ -13,7 +13,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from tfstream.limits import KIB, MIB
 from tfstream.objects.backend import Entry
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 from tfstream.objects.cache import CHUNK_BYTES, Cache, Run, copy_pieces, host_cache
 from tfstream.objects.workers import DOWNLOADS
 
@@ -35,7 +35,7 @@ class ReadAhead(Generic[T]):
 
     _all: ClassVar[weakref.WeakSet[object]] = weakref.WeakSet()
 
-    def __init__(self, objects: Objects, first_bytes: int) -> None:
+    def __init__(self, objects: Bucket, first_bytes: int) -> None:
         self._objects, self._size, self._depth = objects, first_bytes, 1
         self._pending: deque[tuple[Future[bytes], T]] = deque()
         self.pid = os.getpid()
@@ -60,7 +60,7 @@ class ReadAhead(Generic[T]):
 class Gatherer:
     """Reads scattered ranges. Any thread may use it."""
 
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: Bucket) -> None:
         self._objects, self._cache = objects, host_cache()
         self._missed: OrderedDict[str, None] = OrderedDict()
         self._ahead: deque[str] = deque(maxlen=16 * _CHUNKS_AHEAD)

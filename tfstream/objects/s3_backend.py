@@ -59,7 +59,7 @@ _clients = _Clients()
 os.register_at_fork(after_in_child=_clients.reset)
 
 
-class S3:
+class S3Backend:
     """`silence` is for how many seconds a connection may say nothing."""
 
     def __init__(self, access: Access, silence: float) -> None:

@@ -185,4 +185,6 @@ class File(StrictAttributes):
             if self._index is not None and self._file.read_at(start, HEAD.size) != framing.head(size - OVERHEAD):
                 raise self._wrong_index(f"record {number}, of {size} bytes, is not at byte {start}") from None
             error.index = 0
-            raise scan.Block(self.path, self._compression, number, start, Records.join([])).locate(error) from None
+            raise scan.RecordBlock(self.path, self._compression, number, start, Records.join([])).locate(
+                error
+            ) from None

@@ -34,7 +34,7 @@ Choice = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Share:
+class FileShare:
     rank: int = 0
     world_size: int = 1
     worker: int = 0
@@ -53,10 +53,10 @@ class Share:
         size = stop - start
         return start + size * self.worker // self.workers, start + size * (self.worker + 1) // self.workers
 
-    def turned(self, places: int) -> Share:
+    def turned(self, places: int) -> FileShare:
         """Another share, so that the odd records of many files do not all go to the same one."""
         rank, worker = (self.rank + places) % self.world_size, (self.worker + places) % self.workers
-        return Share(rank, self.world_size, worker, self.workers)
+        return FileShare(rank, self.world_size, worker, self.workers)
 
     def turns(self, count: int) -> range:
         """This share of `count` records, when the shares take them in turn."""
@@ -145,7 +145,7 @@ class Files:
     def even(self) -> bool:
         return self._counted is not None
 
-    def samples(self, form: Form, share: Share, order: Sequence[int] | None = None) -> Iterator[Any]:
+    def samples(self, form: Form, share: FileShare, order: Sequence[int] | None = None) -> Iterator[Any]:
         """One share's samples, with the files in `order`."""
         division = Division(self, not share.whole and self.countable())
         yield from division.samples(form, share, range(len(self.paths)) if order is None else order)
@@ -178,23 +178,23 @@ class Division:
     def total(self) -> int:
         return sum(self.counts)
 
-    def size(self, share: Share, order: Sequence[int]) -> int:
+    def size(self, share: FileShare, order: Sequence[int]) -> int:
         """How many samples a share has."""
         if self._runs:
             start, stop = self._bounds(share)
             return stop - start
         return sum(len(part.turns(self.counts[number])) for number, part in _dealt(share, order))
 
-    def samples(self, form: Form, share: Share, order: Sequence[int], skip: int = 0) -> Iterator[Any]:
+    def samples(self, form: Form, share: FileShare, order: Sequence[int], skip: int = 0) -> Iterator[Any]:
         """One share's samples, with the files in `order`. The first `skip` are left out, and are not decoded."""
         if skip if share.whole else self._runs:
             return self._in_runs(form, share, order, skip)
         return self._in_turns(form, share, order, skip)
 
-    def _bounds(self, share: Share) -> tuple[int, int]:
+    def _bounds(self, share: FileShare) -> tuple[int, int]:
         return share.run(self.total - self.total % share.world_size if self.files.even else self.total)
 
-    def _in_runs(self, form: Form, share: Share, order: Sequence[int], skip: int) -> Iterator[Any]:
+    def _in_runs(self, form: Form, share: FileShare, order: Sequence[int], skip: int) -> Iterator[Any]:
         indexes = self.files.indexes()
         start, stop = self._bounds(share)
         start += skip
@@ -205,7 +205,7 @@ class Division:
             start -= count
             stop -= count
 
-    def _in_turns(self, form: Form, share: Share, order: Sequence[int], skip: int) -> Iterator[Any]:
+    def _in_turns(self, form: Form, share: FileShare, order: Sequence[int], skip: int) -> Iterator[Any]:
         for number, part in _dealt(share, order):
             first = 0
             if skip:
@@ -219,14 +219,14 @@ class Division:
             yield from _scanned(self.files.paths[number], self.files.named[number], form, choice)
 
 
-def _dealt(share: Share, order: Sequence[int]) -> Iterator[tuple[int, Share]]:
+def _dealt(share: FileShare, order: Sequence[int]) -> Iterator[tuple[int, FileShare]]:
     """The number of each file that a share reads, and its turn among the records of that file."""
     whole_files = len(order) - len(order) % share.workers
     for place, number in enumerate(order):
         if place >= whole_files:
             yield number, share.turned(place)
         elif place % share.workers == share.worker:
-            yield number, Share(share.rank, share.world_size).turned(place)
+            yield number, FileShare(share.rank, share.world_size).turned(place)
 
 
 def _run(path: str, index: str | None, form: Form, start: int, stop: int, count: int) -> Iterator[Any]:

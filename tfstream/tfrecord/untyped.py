@@ -19,7 +19,7 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import example_bytes, example_pb2, framing
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.example_bytes import Mismatch
-from tfstream.tfrecord.codec.feature_table import Table
+from tfstream.tfrecord.codec.feature_table import FeatureTable
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 Sample = dict[str, Array]
@@ -193,7 +193,7 @@ class Untyped:
 def _tabled(records: Records, like: Sample) -> list[Sample] | None:
     """The samples, if every record has just the features of `like`, of the same kinds and in the usual form."""
     single = all(len(value) == 1 for value in like.values() if value.dtype == object)
-    table = Table.of(records) if single else None
+    table = FeatureTable.of(records) if single else None
     if table is None or table.entries != len(like) * len(records):
         return None
     columns = []

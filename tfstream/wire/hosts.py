@@ -12,23 +12,23 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Route:
+class HostRoute:
     """What a ZeroMQ socket connects to, and whether it looks a name up as IPv6."""
 
     endpoint: str
     ipv6: bool
 
 
-def routes_to(address: str) -> list[Route]:
+def routes_to(address: str) -> list[HostRoute]:
     """The ways to try: one, or for a host's name two. IPv4 is the first."""
     if not address.startswith("tcp://"):
-        return [Route(address, False)]
+        return [HostRoute(address, False)]
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     if "[" in host or is_numeric(host):
-        return [Route(address, "[" in host)]
+        return [HostRoute(address, "[" in host)]
     if host.lower() == "localhost":  # many a hosts file lacks its IPv6 address, and no name server should be asked
-        return [Route(address, False), Route(f"tcp://[::1]:{port}", True)]
-    return [Route(address, False), Route(address, True)]
+        return [HostRoute(address, False), HostRoute(f"tcp://[::1]:{port}", True)]
+    return [HostRoute(address, False), HostRoute(address, True)]
 
 
 def is_numeric(host: str) -> bool:

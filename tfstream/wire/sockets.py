@@ -26,7 +26,7 @@ _PROBE_AFTER = 0.25  # seconds with no first reply
 _USER_CHARACTERS = 64
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 _contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}
-_routes: dict[str, hosts.Route] = {}  # by address, where the first route to try has proved to be the wrong one
+_routes: dict[str, hosts.HostRoute] = {}  # by address, where the first route to try has proved to be the wrong one
 
 
 def is_address(place: object) -> bool:
@@ -76,7 +76,7 @@ class Connection:
 
     def _dial(
         self,
-        route: hosts.Route,
+        route: hosts.HostRoute,
         kind: int,
         keys: Keys | None,
         prepare: Callable[[zmq.Socket[bytes]], None] = lambda socket: None,
@@ -130,7 +130,7 @@ class Connection:
             if self._seeker.mechanism() is not None:
                 self._take_route(self._other_route)
 
-    def _take_route(self, route: hosts.Route) -> None:
+    def _take_route(self, route: hosts.HostRoute) -> None:
         unanswered = self._unanswered
         _routes[self._address] = route
         self.reset()

@@ -12,11 +12,11 @@ from tfstream import Producer
 from tfstream.client.producer.forwarder import Forwarder
 from tfstream.client.sources.opening import open_source
 from tfstream.client.transport.ingest_channel import link_to
-from tfstream.store.format.layout import Folder
+from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
 from tfstream.store.write.sequencer import Seat, Sequencer
-from tfstream.store.write.shard_writer import StreamWriter
+from tfstream.store.write.shard_writer import ShardWriter
 
 
 def put(root, values):
@@ -78,7 +78,7 @@ def test_two_forwarders_of_one_source_store_each_sample_once(tmp_path, connect):
 def test_a_mark_is_stored_wherever_a_shard_ends(tmp_path, shard_bytes):
     put(tmp_path, [0])
     marked, other = (b"f" * 16, True), (b"p" * 16, False)
-    with closing(StreamWriter(Folder(tmp_path, "s"), Disk(), lambda first: None)) as writer:
+    with closing(ShardWriter(StreamFolder(tmp_path, "s"), Disk(), lambda first: None)) as writer:
         sequencer = Sequencer(writer.journal.schema)
         sequencer.offer(Seat(marked, 0, 0, sequencer), 0, 3, 1, bytes(24), mark=b"mark")
         sequencer.offer(Seat(other, 0, 0, sequencer), 0, 8, 1, bytes(64))

@@ -4,10 +4,10 @@ import numpy as np
 
 import tfstream
 from tests.support import tfstream_command, wait_until
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 from tfstream.store.archive.upload import Upload
-from tfstream.store.format.layout import Folder
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.format.layout import StreamFolder
+from tfstream.store.read.root_source import RootSource
 
 EPISODE = 10
 
@@ -43,8 +43,8 @@ def read(source, **options):
 
 def upload(root, url, stream="s"):
     """Archives a stream that nobody is writing, as a daemon would."""
-    state = StreamView(root, stream).refresh()
-    copy = Upload(Folder(root, stream), Objects(url, timeout=60))
+    state = RootSource(root, stream).refresh()
+    copy = Upload(StreamFolder(root, stream), Bucket(url, timeout=60))
     copy.notice(state.end)
     while copy.has_work(state):
         copy.step(state)

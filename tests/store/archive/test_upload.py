@@ -11,8 +11,8 @@ import tfstream
 from tests.store.archive.streams import archive_of, read, samples, send, upload
 from tests.store.repair.test_repair import mend
 from tfstream.objects import folder_backend
-from tfstream.objects.bucket import Objects
-from tfstream.objects.folder_backend import Mounted
+from tfstream.objects.bucket import Bucket
+from tfstream.objects.folder_backend import FolderBackend
 from tfstream.store.repair import verify
 
 
@@ -39,7 +39,7 @@ def contents(folder):
 def test_an_upload_cut_at_any_write_shows_whole_shards_only_and_resumes(root, tmp_path, monkeypatch, applied):
     for start in (0, 20):
         send(root, start, start + 20)
-    write = Mounted.write
+    write = FolderBackend.write
     for cut in range(7):  # the claim, and three files of each shard
         url, calls = f"file://{tmp_path}/{cut}", itertools.count()
 
@@ -51,7 +51,7 @@ def test_an_upload_cut_at_any_write_shows_whole_shards_only_and_resumes(root, tm
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Mounted, "write", failing)
+            patch.setattr(FolderBackend, "write", failing)
             upload(root, url)
         whole = 20 * ((cut + applied - 1) // 3) if cut else 0
         assert tfstream.streams(url) == (["s"] if whole else [])
@@ -281,5 +281,5 @@ def test_any_store_of_fsspec_serves(root, tmp_path):
 )
 def test_a_bad_url_is_refused_without_being_repeated_if_it_holds_a_secret(url):
     with pytest.raises(tfstream.RefusedError) as refusal:
-        Objects(url)
+        Bucket(url)
     assert "ter2" not in str(refusal.value)

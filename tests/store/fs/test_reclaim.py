@@ -13,7 +13,7 @@ import tfstream
 from tests.faults.simdisk import UnsyncedDisk
 from tests.support import wait_until
 from tfstream import ExpiredError, Producer
-from tfstream.store.format.layout import JOURNAL, SEALED, Folder
+from tfstream.store.format.layout import JOURNAL, SEALED, StreamFolder
 from tfstream.store.read import mmaps
 from tfstream.store.write import retention
 
@@ -31,7 +31,7 @@ def blocks(file):
 def test_an_idle_replay_keeps_no_space_and_goes_on(serve):
     daemon = serve(shard={"max_bytes": "100KiB"}, retention={"max_bytes": "300KiB"})
     fill(daemon.ingest)
-    folder = Folder(daemon.root, "s")
+    folder = StreamFolder(daemon.root, "s")
     replay = tfstream.Replay(daemon.root, "s", batch_size=64, timeout=60)
     replay.sample()
     with open(next(folder.path.glob("*.open")), "rb") as shard, open(folder.file(0, JOURNAL), "rb") as journal:
@@ -44,7 +44,7 @@ def test_an_idle_replay_keeps_no_space_and_goes_on(serve):
 @pytest.mark.parametrize("holder", ["hard link", "another program"])
 def test_what_is_not_only_a_readers_is_left_whole(tmp_path, holder):
     fill(tmp_path)
-    folder, stream = Folder(tmp_path, "s"), tfstream.open(tmp_path, "s")
+    folder, stream = StreamFolder(tmp_path, "s"), tfstream.open(tmp_path, "s")
     content = folder.file(0, SEALED).read_bytes()
     if holder == "hard link":
         stream.take([3, 1])
@@ -61,7 +61,7 @@ def test_a_shard_that_is_emptied_at_any_moment_of_a_draw_gives_its_samples_or_a_
     outcomes = []
     for moment in itertools.count():
         shutil.rmtree(tmp_path / "root", ignore_errors=True)
-        folder = Folder(shutil.copytree(tmp_path / "original", tmp_path / "root"), "s")
+        folder = StreamFolder(shutil.copytree(tmp_path / "original", tmp_path / "root"), "s")
         events = itertools.count()
 
         def delete(frame, event, argument, folder=folder, events=events, moment=moment):

@@ -5,13 +5,13 @@ import numpy as np
 from tfstream import Producer
 from tfstream.store.format.journal import Journal
 from tfstream.store.read import episode_steps
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 
 
 def test_readers_that_share_a_view_do_not_make_it_read_the_journal_again(tmp_path, monkeypatch):
     monkeypatch.setattr(episode_steps, "_LAGGARD_STEPS", 25)
     with Producer(tmp_path, "s") as producer:
-        view, opened = StreamView(tmp_path, "s"), []
+        view, opened = RootSource(tmp_path, "s"), []
         for start in range(0, 200, 10):
             producer.send_batch({"episode_id": np.ones(10, int), "step": np.arange(start, start + 10)})
             producer.flush()

@@ -16,13 +16,13 @@ import pytest
 
 from tests.store.archive.streams import EPISODE, send, upload
 from tfstream import CorruptionError, ExpiredError
-from tfstream.objects.bucket import Objects
-from tfstream.store.archive.archive_source import ArchiveView
-from tfstream.store.archive.tiered_source import History
+from tfstream.objects.bucket import Bucket
+from tfstream.store.archive.archive_source import ArchiveSource
+from tfstream.store.archive.tiered_source import TieredSource
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import JOURNAL, Folder
+from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.fs.disk import Disk
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.write import retention
 
 FIRSTS, END = (0, 20, 40, 60), 80
@@ -38,7 +38,7 @@ class Stored:
             self.moments[first] = time.time_ns()
             send(self.root, first, first + 20)
         self.url = upload(self.root, f"file://{folder}/archive")
-        self.view = StreamView(self.root, "s")
+        self.view = RootSource(self.root, "s")
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def outcomes(stored, tmp_path, work, deleted, warm):
     """What `work` gives for a view, for each moment at which the oldest `deleted` shards can go."""
     for call in itertools.count():
         root = shutil.copytree(stored.root, tmp_path / "root")
-        view = StreamView(root, "s")
+        view = RootSource(root, "s")
         if warm:
             view.shards()
 
@@ -121,7 +121,7 @@ def file_system(request, monkeypatch, stored):
 
 
 def test_only_a_local_root_is_mapped(stored, file_system):
-    view = StreamView(stored.root, "s")
+    view = RootSource(stored.root, "s")
     view.refresh()
     assert (view.scatter(np.array([70, 25])) is None) == (file_system == "nfs")
 
@@ -154,7 +154,7 @@ def test_with_an_archive_a_deletion_changes_no_answer(stored, tmp_path, kind, de
     }[kind]
 
     def through_the_daemon(view):
-        history = History(view, ArchiveView(Objects(stored.url, timeout=60), "s", shared=True), patient=True)
+        history = TieredSource(view, ArchiveSource(Bucket(stored.url, timeout=60), "s", shared=True), patient=True)
         history.refresh()
         return work(history)
 
@@ -164,9 +164,9 @@ def test_with_an_archive_a_deletion_changes_no_answer(stored, tmp_path, kind, de
 
 
 def test_a_time_in_a_damaged_journal_is_an_error_and_not_the_end(stored, tmp_path):
-    folder = Folder(shutil.copytree(stored.root, tmp_path / "root"), "s")
+    folder = StreamFolder(shutil.copytree(stored.root, tmp_path / "root"), "s")
     data = bytearray(folder.file(20, JOURNAL).read_bytes())
     data[shard_files.load_journal(folder, 20)[0].size + 14] ^= 1
     folder.file(20, JOURNAL).write_bytes(data)
     with pytest.raises(CorruptionError, match="an entry is damaged"):
-        StreamView(folder.root, "s").offset_at(stored.moments[20])
+        RootSource(folder.root, "s").offset_at(stored.moments[20])

@@ -8,14 +8,14 @@ import pytest
 from tests.faults.simdisk import UnsyncedDisk
 from tfstream import Field
 from tfstream.schema.schema import Schema
-from tfstream.store.format.layout import JOURNAL, SEALED, Folder
+from tfstream.store.format.layout import JOURNAL, SEALED, StreamFolder
 from tfstream.store.policy import Policy
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.repair import verify
 from tfstream.store.repair.repair_stream import Repair
 from tfstream.store.write import sealing
 from tfstream.store.write.retention import Retention
-from tfstream.store.write.shard_writer import Piece, StreamWriter
+from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing
 
 MINUTE = 60 * 10**9
@@ -30,7 +30,7 @@ class Host:
     """A writer and its retention, which keeps a week. Its wall clock is `error` off the true time, `now`."""
 
     def __init__(self, root, monkeypatch):
-        self.folder, self._disk, self._patch = Folder(root, "s"), UnsyncedDisk(), monkeypatch.setattr
+        self.folder, self._disk, self._patch = StreamFolder(root, "s"), UnsyncedDisk(), monkeypatch.setattr
         self.now, self.error, self._writer = START, 0, None
         self.folder.path.mkdir()
         self._patch("tfstream.store.fs.clock.uptime", lambda: self.now - self._booted + 1)
@@ -44,7 +44,7 @@ class Host:
 
     def restart(self):
         self.close()
-        self._writer = StreamWriter(self.folder, self._disk, self._seal, time.time_ns)
+        self._writer = ShardWriter(self.folder, self._disk, self._seal, time.time_ns)
         self._retention = Retention(self.folder, self._disk)
 
     def _seal(self, first):
@@ -80,7 +80,7 @@ class Host:
         return self._retention.first
 
     def offsets_at(self, times):
-        view = StreamView(self.folder.root, "s")
+        view = RootSource(self.folder.root, "s")
         try:
             return [view.offset_at(moment) for moment in times]
         finally:
@@ -182,7 +182,7 @@ def test_shards_whose_times_stood_still_a_year_ahead_are_dated_by_their_files(ho
     """So a writer left them that never let a time fall, and stored no uptime."""
     host.reboot(boot=b"")
     with monkeypatch.context() as patch:
-        patch.setattr(StreamWriter, "_note_setback", lambda writer: None, raising=False)
+        patch.setattr(ShardWriter, "_note_setback", lambda writer: None, raising=False)
         host.commit(error=YEAR)
         host.commit(3, seal=True)
     host.now += 6 * DAY

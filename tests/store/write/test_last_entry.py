@@ -13,9 +13,9 @@ from tests.faults.simdisk import UnsyncedDisk
 from tfstream import CorruptionError, Producer, tfrecord
 from tfstream.cli import main
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import JOURNAL, OPEN, Folder
-from tfstream.store.read.root_source import StreamView
-from tfstream.store.write.shard_writer import StreamWriter
+from tfstream.store.format.layout import JOURNAL, OPEN, StreamFolder
+from tfstream.store.read.root_source import RootSource
+from tfstream.store.write.shard_writer import ShardWriter
 
 COUNT = 1001
 
@@ -27,7 +27,7 @@ def steps(start, stop):
 @pytest.fixture
 def folder(tmp_path):
     """A stream as a kill leaves it after two commits. Its last entry begins at the byte `folder.entry`."""
-    folder = Folder(tmp_path / "root", "s")
+    folder = StreamFolder(tmp_path / "root", "s")
     with Producer(tmp_path / "live", "s") as producer:
         producer.send_batch(steps(0, 1))
         producer.flush()
@@ -35,7 +35,7 @@ def folder(tmp_path):
         producer.send_batch(steps(1, COUNT))
         producer.flush()
         shutil.copytree(tmp_path / "live", folder.root)
-        folder.covered = StreamView(folder.root, "s").shards()[0].size
+        folder.covered = RootSource(folder.root, "s").shards()[0].size
     return folder
 
 
@@ -54,7 +54,7 @@ def stored(folder):
 
 
 def recover(folder, disk=None):
-    writer = StreamWriter(folder, disk or UnsyncedDisk(), lambda first: None)
+    writer = ShardWriter(folder, disk or UnsyncedDisk(), lambda first: None)
     writer.close()
     return writer.journal
 

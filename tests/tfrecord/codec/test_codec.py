@@ -17,15 +17,18 @@ from tfstream.schema.packer import Packer
 from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import untyped
-from tfstream.tfrecord.codec.feature_table import Table
-from tfstream.tfrecord.codec.fixed_layout import Pattern
+from tfstream.tfrecord.codec.feature_table import FeatureTable
+from tfstream.tfrecord.codec.fixed_layout import FixedLayout
 from tfstream.tfrecord.codec.framing import BadRecord, Records, frame_all
 from tfstream.tfrecord.codec.projection import Decoder, Encoder, project
 
 
 @contextlib.contextmanager
 def only_the_general_path():
-    with mock.patch.object(Pattern, "learn", return_value=None), mock.patch.object(Table, "of", return_value=None):
+    with (
+        mock.patch.object(FixedLayout, "learn", return_value=None),
+        mock.patch.object(FeatureTable, "of", return_value=None),
+    ):
         yield
 
 
@@ -102,7 +105,7 @@ def test_repeated_layouts_are_never_parsed_one_by_one():
     fixed = [wire.example(t=wire.ints(t), x=wire.floats(t, 1)) for t in range(100, 200)]
     varying = [wire.example(t=wire.ints(*range(t, 200)), s=wire.strings(b"x" * t)) for t in range(100, 201)]
     with mock.patch("tfstream.tfrecord.codec.example_bytes.parse", side_effect=AssertionError):
-        with mock.patch.object(Table, "of", side_effect=AssertionError):
+        with mock.patch.object(FeatureTable, "of", side_effect=AssertionError):
             assert decoded(fixed, t=Field("int64"), x=Field("float32", 2))["t"].tolist() == list(range(100, 200))
         columns = decoded(varying, t=Field("int32", [None]), s=Field(bytes))
     assert [len(t) + len(s) for t, s in zip(*columns.values(), strict=True)] == [200] * 101
@@ -113,7 +116,7 @@ def test_a_table_reads_lengths_of_up_to_four_bytes(width):
     values = [b"%c" % n * size for n, size in enumerate([0, 1, 127, 128, 16_383, 16_384] * 5 + [2**21 + 12_345])]
     features = [wire.field(1, wire.field(1, value, width), width) for value in values]
     records = frame_all([wire.example(s=feature) for feature in features])
-    runs = Table.of(records).runs("s", "raw", empty=False)
+    runs = FeatureTable.of(records).runs("s", "raw", empty=False)
     assert runs == (values if width < 5 else None)
     assert Decoder(Schema.of({"s": Field(bytes)})).decode(records)["s"].tolist() == values
 

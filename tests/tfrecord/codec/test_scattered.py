@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tfstream
 from tfstream.schema.schema import Schema
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.projection import Decoder
 from tfstream.tfrecord.codec.scattered import Picker, Scattered
@@ -30,7 +30,7 @@ def stored(root, values):
             for number in numbers:
                 producer.send_batch(batch(12, values, number, -1 if number == 300 else 0))
                 producer.flush()
-    view = StreamView(root, "s")
+    view = RootSource(root, "s")
     return view, Decoder(view.refresh().schema)
 
 
@@ -110,7 +110,7 @@ def test_two_layouts_of_one_size_and_values_that_do_not_fit_are_left_to_the_deco
     for a, b in ((1 << 20, 0), (0, 1 << 20), (0, 0)):
         with tfstream.Producer(tmp_path, "s") as producer:
             producer.send({"a": a, "b": b})
-    view = StreamView(tmp_path, "s")
+    view = RootSource(tmp_path, "s")
     assert isinstance(Picker(Decoder(view.refresh().schema)).decode(view.take(np.arange(3))), Records)
     assert tfstream.open(tmp_path, "s").take([0, 1, 2])["b"].tolist() == [0, 1 << 20, 0]
     narrow = Decoder(Schema.of({"a": tfstream.Field("int8")}))
@@ -124,7 +124,7 @@ def test_mappings_follow_a_growing_shard_and_end_with_the_view(tmp_path):
         with open("/proc/self/maps") as maps:
             return sum(str(tmp_path) in line for line in maps)
 
-    view = StreamView(tmp_path, "s")
+    view = RootSource(tmp_path, "s")
     with tfstream.Producer(tmp_path, "s", shard_bytes=100_000) as producer:
         for start in range(0, 200, 5):
             producer.send_batch(batch(5, 600, start))

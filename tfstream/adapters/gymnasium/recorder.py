@@ -8,14 +8,14 @@ import os
 import weakref
 from typing import Any, Generic, Protocol, TypeVar
 
-from tfstream.adapters.gymnasium.row_fields import Layout
+from tfstream.adapters.gymnasium.row_fields import RowFields
 from tfstream.attributes import StrictAttributes
 
 
 class Pending(Protocol):
     """The observations that wait for their rows."""
 
-    def end(self, layout: Layout) -> None:
+    def end(self, layout: RowFields) -> None:
         """Sends the final row of each episode that is under way, as truncated."""
 
     def branch(self) -> Any:
@@ -26,7 +26,7 @@ _P = TypeVar("_P", bound=Pending)
 
 
 class Recorder(StrictAttributes, Generic[_P]):
-    _layout: Layout
+    _layout: RowFields
     _pending: _P
 
     @property
@@ -41,7 +41,7 @@ class Recorder(StrictAttributes, Generic[_P]):
         vars(self).update(state)
         self._branch()
 
-    def _attach(self, layout: Layout) -> None:
+    def _attach(self, layout: RowFields) -> None:
         self._layout = layout
         _recorders[id(self)] = self
         # The producer holds no reference to the environment, and ends the episodes even if that has been dropped.
@@ -57,7 +57,7 @@ class Recorder(StrictAttributes, Generic[_P]):
         _end_episodes(self._pending, self._layout, os.getpid())
 
 
-def _end_episodes(pending: Pending, layout: Layout, pid: int) -> None:
+def _end_episodes(pending: Pending, layout: RowFields, pid: int) -> None:
     """Does nothing in a child of `fork`, where the episodes are the parent's."""
     if pid == os.getpid() and layout.sent and not layout.producer._closed:
         pending.end(layout)

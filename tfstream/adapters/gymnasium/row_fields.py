@@ -28,7 +28,7 @@ _OWN = frozenset({"observation", "action", "info", "has_info", *_EPISODE})
 _IMMUTABLE = frozenset({int, float, bool, str, np.int64, np.int32, np.float32, np.float64})
 
 
-class Layout:
+class RowFields:
     """One recorder's fields in one producer. A copy of it has declared and sent nothing."""
 
     def __init__(self, observations: Any, actions: Any, producer: Producer, info_keys: Iterable[str]) -> None:
@@ -49,7 +49,7 @@ class Layout:
         self.declared = self.sent = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (*self._spaces, self.producer, self.infos.keys)
+        return RowFields, (*self._spaces, self.producer, self.infos.keys)
 
     def add_extras(self, row: dict[str, Any], extras: Mapping[str, Any]) -> None:
         """Copies `extras` into `row`."""

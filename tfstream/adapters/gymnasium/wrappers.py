@@ -23,7 +23,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from tfstream.adapters.gymnasium.autoreset import Autoreset
 from tfstream.adapters.gymnasium.infos import Values, VectorInfo
 from tfstream.adapters.gymnasium.recorder import Recorder
-from tfstream.adapters.gymnasium.row_fields import Layout, map_leaves, same_values
+from tfstream.adapters.gymnasium.row_fields import RowFields, map_leaves, same_values
 from tfstream.client.producer import Producer
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.arrays import as_array, objects
@@ -39,7 +39,7 @@ class _Pending:
     episode: int = 0
     step: int = 0
 
-    def end(self, layout: Layout, *, terminal: bool = False) -> None:
+    def end(self, layout: RowFields, *, terminal: bool = False) -> None:
         under_way = self.observation is not None and self.step > 0 and layout.sent
         observation = self.observation
         self.observation = None
@@ -69,7 +69,7 @@ class Record(Recorder[_Pending], gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._resets_itself = any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in _layers(env))
         self._pending = _Pending()
-        self._attach(Layout(env.observation_space, env.action_space, producer, info_keys))
+        self._attach(RowFields(env.observation_space, env.action_space, producer, info_keys))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts an episode. One that is under way ends as if it had been truncated."""
@@ -166,7 +166,7 @@ class _PendingRows:
     live: Array  # False between episodes
     given: dict[str, Any]  # the last actions, rewards and extras: a final row has zeros like them
 
-    def end(self, layout: Layout, chosen: Array | np.bool_ = np.True_) -> None:
+    def end(self, layout: RowFields, chosen: Array | np.bool_ = np.True_) -> None:
         cut = chosen & self.live & (self.steps > 0) & (layout.sent and self.observations is not None)
         self.live = self.live & ~chosen
         if cut.any():
@@ -191,7 +191,7 @@ class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-
         if not isinstance(envs, VectorEnv):
             raise BadArgument("this is not a vector environment: record it with Record")
         super().__init__(envs)
-        layout = Layout(envs.single_observation_space, envs.single_action_space, producer, info_keys)
+        layout = RowFields(envs.single_observation_space, envs.single_action_space, producer, info_keys)
         count = self._count = envs.num_envs
         self._autoreset = Autoreset(envs)
         self._pending = _PendingRows(
@@ -339,7 +339,7 @@ class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-
         self._autoreset.install()
 
 
-def _send(layout: Layout, rows: dict[str, Any], infos: Array) -> None:
+def _send(layout: RowFields, rows: dict[str, Any], infos: Array) -> None:
     if len(infos):
         if layout.infos.keys:
             rows.update(layout.infos.columns([values or {} for values in infos]))

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tfstream.adapters.torch.frameworks import Callers, callers, datasets_in
-from tfstream.adapters.torch.loops import CHANNELS, Channel, Cursor, Loop, Place, Plan, Setting
+from tfstream.adapters.torch.loops import CHANNELS, Cursor, Loop, LoopPlan, Place, Setting, WorkerChannel
 from tfstream.adapters.torch.processes import Ranks, Shared, worker_of
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer
@@ -56,7 +56,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
     _batches_to_skip = 0  # by the next loader, which resumes a state that has only their number
     _lead: int | None = None  # this dataset's epoch minus Lightning's
     _loop: Loop | None = None
-    _inherited: Channel | None = None  # in a spawned worker
+    _inherited: WorkerChannel | None = None  # in a spawned worker
 
     epoch = _Epoch()
 
@@ -145,7 +145,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
 
     # The trainer's side.
 
-    def _begin_loop(self, setting: Setting, found: Callers) -> tuple[Loop, Plan]:
+    def _begin_loop(self, setting: Setting, found: Callers) -> tuple[Loop, LoopPlan]:
         """Decides what a new loop reads."""
         setting = self._with_ranks(setting, found)
         self._check_ranks(setting, found)
@@ -155,7 +155,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
             epoch = self._epoch_under_lightning(epoch, found.training_epoch)
         if getattr(found.prepared, "skip_batches", 0):
             self._skip_once(found.prepared, epoch, setting)
-        plan = Plan(setting, Place(epoch, self._start_progress(epoch, setting)))
+        plan = LoopPlan(setting, Place(epoch, self._start_progress(epoch, setting)))
         self._epoch = epoch
         self._just_chosen = False
         self._loop = Loop(plan, found, self._loaded is not None and self._loaded[1])
@@ -265,7 +265,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
 
     # The reading side, in a worker or in the trainer's process.
 
-    def _channel(self) -> Channel | None:
+    def _channel(self) -> WorkerChannel | None:
         return self._inherited or CHANNELS.get({}).get(id(self))
 
     def _place_of(self, cursor: Cursor) -> Place:
@@ -275,7 +275,7 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
 
     # These two yield one iterator, not its items, so that an error in a transform does not end them.
 
-    def _through_loader(self, channel: Channel) -> Iterator[Iterator[T]]:
+    def _through_loader(self, channel: WorkerChannel) -> Iterator[Iterator[T]]:
         last = channel.cursor
         if last.ended and not last.setting.plain:  # a wrapper is going through this dataset once more
             start = Place(last.start.epoch + 1, self._following_progress(last.start.progress))

@@ -21,13 +21,13 @@ from torch.utils.data import DataLoader
 from tfstream.adapters.torch import wrappers
 from tfstream.adapters.torch.epochs import STATE_KEY, EpochDataset
 from tfstream.adapters.torch.frameworks import Callers, DispatchCheck, callers, datasets_in, unsharded
-from tfstream.adapters.torch.loops import CHANNELS, Channel, Loop, Place, Setting
+from tfstream.adapters.torch.loops import CHANNELS, Loop, Place, Setting, WorkerChannel
 from tfstream.adapters.torch.streams import ReplayDataset, StreamDataset
 from tfstream.adapters.torch.wrappers import STARTS_KEY, epoch_datasets
 
 _FINISHED_KEY = "_iterator_finished"  # in torchdata's own state
 
-_channels: weakref.WeakKeyDictionary[Any, dict[int, Channel]] = weakref.WeakKeyDictionary()  # of each loader
+_channels: weakref.WeakKeyDictionary[Any, dict[int, WorkerChannel]] = weakref.WeakKeyDictionary()  # of each loader
 
 
 class _Marked(NamedTuple):
@@ -48,7 +48,7 @@ class _Places:
 class _Marker:
     """The loader's `collate_fn`, which also marks each batch."""
 
-    def __init__(self, collate: Callable[[Any], Any], pairs: list[tuple[EpochDataset[Any], Channel]]) -> None:
+    def __init__(self, collate: Callable[[Any], Any], pairs: list[tuple[EpochDataset[Any], WorkerChannel]]) -> None:
         self._collate = collate
         self._pairs = pairs
 
@@ -151,7 +151,7 @@ def _begin(loader: Any, found: Callers) -> list[tuple[EpochDataset[Any], Loop]]:
     for dataset in datasets:
         loop, plan = dataset._begin_loop(setting, found)
         if id(dataset) not in _channels[loader]:
-            _channels[loader][id(dataset)] = Channel(loader.persistent_workers)
+            _channels[loader][id(dataset)] = WorkerChannel(loader.persistent_workers)
         _channels[loader][id(dataset)].post(plan)
         loops.append((dataset, loop))
     return loops

@@ -1,8 +1,8 @@
 """One loop over a dataset, as the trainer sees it and as a worker does.
 
-The trainer decides a `Plan` once, and a `Channel` takes it to all workers. Each worker reads from a `Cursor`, and
-every batch brings that cursor's `Place` back. So the trainer's `Loop` knows what was handed to the training step,
-whatever the workers have fetched.
+The trainer decides a `LoopPlan` once, and a `WorkerChannel` takes it to all workers. Each worker reads from a
+`Cursor`, and every batch brings that cursor's `Place` back. So the trainer's `Loop` knows what was handed to the
+training step, whatever the workers have fetched.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tfstream.errors import BadArgument
 
 _PLAN_WORDS = 32 * 1024
 
-CHANNELS: contextvars.ContextVar[dict[int, Channel]] = contextvars.ContextVar("tfstream_channels")
+CHANNELS: contextvars.ContextVar[dict[int, WorkerChannel]] = contextvars.ContextVar("tfstream_channels")
 """By the dataset's `id`, while a loader's own code runs. A forked worker keeps it for life."""
 
 
@@ -50,7 +50,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoopPlan:
     setting: Setting
     place: Place
 
@@ -70,16 +70,16 @@ class Cursor:
     splits: bool = False
 
 
-class Channel:
+class WorkerChannel:
     """Takes the plan of each loop to the workers of one loader. Persistent workers read it from shared memory."""
 
     def __init__(self, persistent: bool) -> None:
         self._shared = Shared([0] * _PLAN_WORDS) if persistent else None  # a serial number, a length, the plan
         self._serial = 0
         self._cursor: Cursor | None = None
-        self._plan: Plan | None = None
+        self._plan: LoopPlan | None = None
 
-    def post(self, plan: Plan) -> None:
+    def post(self, plan: LoopPlan) -> None:
         self._plan = plan
         self._cursor = None
         if self._shared is not None:
@@ -93,7 +93,7 @@ class Channel:
             self._shared.values[0] = self._serial
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> LoopPlan:
         if self._shared is not None and (serial := self._shared.values[0]) != self._serial:
             self._plan = pickle.loads(memoryview(self._shared.values).cast("B")[16 : 16 + self._shared.values[1]])
             self._serial = serial
@@ -116,7 +116,7 @@ class Channel:
 class Loop:
     """The trainer's record of a loop: the place after each of the last batches that came out of the loader."""
 
-    def __init__(self, plan: Plan, found: Callers, after_finished_state: bool) -> None:
+    def __init__(self, plan: LoopPlan, found: Callers, after_finished_state: bool) -> None:
         self.setting = plan.setting
         self.start = plan.place
         self._after_finished_state = after_finished_state

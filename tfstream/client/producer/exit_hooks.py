@@ -16,7 +16,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from tfstream.client.producer import signals
-from tfstream.client.transport.ingest_channel import Channel
+from tfstream.client.transport.ingest_channel import IngestChannel
 from tfstream.client.waiting import Wait, from_signal_handler
 from tfstream.errors import Error, RefusedError, Timeout
 from tfstream.text import logger
@@ -106,7 +106,7 @@ def conclude(sender: Sender, failure: Error | None) -> None:
 def _flush_at_exit() -> None:
     halt_if_ending()
     _process.exiting = True
-    Channel.copies = True
+    IngestChannel.copies = True
     for sender in list(_process.open):
         _flush_to_the_end(sender)
 
@@ -114,7 +114,7 @@ def _flush_at_exit() -> None:
 def _close_at_exit() -> None:
     halt_if_ending()
     _process.closing = True
-    Channel.copies = True
+    IngestChannel.copies = True
     senders = list(_process.open)
     for sender in senders:
         sender.seal()

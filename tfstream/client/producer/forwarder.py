@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.transport.ingest_channel import Channel
+from tfstream.client.transport.ingest_channel import IngestChannel
 from tfstream.client.transport.local_link import LocalLink
 from tfstream.client.waiting import Wait
 from tfstream.errors import CorruptionError, ExpiredError, RefusedError, SchemaError
@@ -60,7 +60,7 @@ class Forwarder:
         self._source, self._name, self._skip_gaps, self._on_saved = source, name, skip_gaps, saved
         self._origin = state.identity
         self.outbox = outbox = Outbox(stream, state.identity, forwarder=True, vet=self._check_past)
-        self.channel = Channel(link, outbox)
+        self.channel = IngestChannel(link, outbox)
         self._proposed: Schema | None = None
         self._decoder: Decoder | None = None
         self._fields = self._skipped = 0

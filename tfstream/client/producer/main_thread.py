@@ -22,7 +22,7 @@ def is_current() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-class Errand:
+class MainThreadCall:
     """`function` runs between two bytecodes of the main thread, as a signal handler does. Keep the errand for ever."""
 
     def __init__(self, function: Callable[[], None]) -> None:

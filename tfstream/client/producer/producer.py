@@ -17,7 +17,7 @@ from typing import Any, Literal
 from tfstream import limits
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import seconds
-from tfstream.client.producer.sender import Sender, Settings
+from tfstream.client.producer.sender import Sender, SenderSettings
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument
@@ -92,7 +92,7 @@ class Producer(StrictAttributes):
         options: dict[str, Any] = {"schema": schema, "buffer_bytes": buffer_bytes, "when_full": when_full}
         options.update(spool=spool, timeout=timeout, keys=keys, spool_bytes=spool_bytes, shard_bytes=shard_bytes)
         self._again = functools.partial(Producer, target, stream, **options)
-        settings = Settings(
+        settings = SenderSettings(
             target=target,
             stream=stream,
             keys=keys,

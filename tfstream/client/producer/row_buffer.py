@@ -16,7 +16,7 @@ from tfstream.schema.rows import Rows
 from tfstream.wire.ingest_client import Outbox
 
 
-class Tray:
+class RowBuffer:
     """Its methods are called under the producer's lock."""
 
     def __init__(self, outbox: Outbox) -> None:
@@ -85,7 +85,7 @@ class Tray:
         self.unload(fields)
         self._closed = True
 
-    def copy(self, outbox: Outbox) -> Tray:
+    def copy(self, outbox: Outbox) -> RowBuffer:
         """The same rows, to be unloaded into a copy of the outbox."""
         twin = copy.copy(self)
         twin.rows = list(self.rows)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfstream import limits
-from tfstream.client.transport.ingest_channel import Channel
+from tfstream.client.transport.ingest_channel import IngestChannel
 from tfstream.client.waiting import Wait
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.infer import infer
@@ -17,14 +17,14 @@ from tfstream.schema.schema import Schema
 from tfstream.schema.tree import is_branch, key_of, leaves
 
 
-class Agreement:
+class SchemaHandshake:
     """Threads take turns at it, and the first sample that fits settles it. `hint` is as for `_agree`."""
 
     def __init__(
         self,
         declared: Schema,
         patience: float | None,
-        connect: Callable[[], Channel],
+        connect: Callable[[], IngestChannel],
         hint: Callable[[], Schema | None],
     ) -> None:
         self.declared = declared
@@ -68,7 +68,7 @@ class Agreement:
 
 
 def _agree(
-    channel: Channel, declared: Schema, first: Any, batched: bool, wait: Wait, hint: Callable[[], Schema | None]
+    channel: IngestChannel, declared: Schema, first: Any, batched: bool, wait: Wait, hint: Callable[[], Schema | None]
 ) -> Packer | None:
     """The packer for the agreed schema. The stream is created or extended only if `first` fits.
 

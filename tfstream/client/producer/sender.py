@@ -23,10 +23,10 @@ from typing import Any
 
 from tfstream import limits
 from tfstream.client.producer import exit_hooks, signals
-from tfstream.client.producer.row_buffer import Tray
-from tfstream.client.producer.schema_handshake import Agreement
+from tfstream.client.producer.row_buffer import RowBuffer
+from tfstream.client.producer.schema_handshake import SchemaHandshake
 from tfstream.client.producer.spool import Spool
-from tfstream.client.transport.ingest_channel import Channel, link_to, pause_after
+from tfstream.client.transport.ingest_channel import IngestChannel, link_to, pause_after
 from tfstream.client.waiting import Flag, Wait, from_signal_handler
 from tfstream.errors import Error, RefusedError, Timeout
 from tfstream.schema.packer import Packer, too_large
@@ -42,7 +42,7 @@ _FAST_ROWS = 200  # in one linger
 
 
 @dataclass(frozen=True)
-class Settings:
+class SenderSettings:
     """A producer's arguments, once they are checked."""
 
     target: PathLike
@@ -60,7 +60,7 @@ class Settings:
 
 
 class Sender:
-    def __init__(self, settings: Settings, declared: Schema, producer_id: bytes) -> None:
+    def __init__(self, settings: SenderSettings, declared: Schema, producer_id: bytes) -> None:
         self.settings = settings
         self.closed = False
         """Whether it refuses samples. It may still be flushing those that it has."""
@@ -76,13 +76,13 @@ class Sender:
     def _start_afresh(self, declared: Schema, producer_id: bytes) -> None:
         self.lock = threading.RLock()
         self.outbox = Outbox(self.settings.stream, producer_id)
-        self.tray = Tray(self.outbox)
+        self.tray = RowBuffer(self.outbox)
         self.packer: Packer | None = None
         self._fields = 0
         self.row: Callable[[Any], bytes] = self._first_row
-        self._agreement = Agreement(declared, self.settings.patience, self.connect, self._hint)
+        self._agreement = SchemaHandshake(declared, self.settings.patience, self.connect, self._hint)
         self._releasing = threading.RLock()
-        self._channel: Channel | None = None
+        self._channel: IngestChannel | None = None
         self._spool: Spool | None = None
         self._last_shipment = 0.0
         self._stirred = Flag()
@@ -91,7 +91,7 @@ class Sender:
 
     # The first contact
 
-    def connect(self) -> Channel:
+    def connect(self) -> IngestChannel:
         if self._channel is not None:
             return self._channel
         exit_hooks.watch(self)
@@ -102,7 +102,7 @@ class Sender:
             place = settings.spool, settings.spool_bytes
             self._spool = Spool(*place, settings.stream, settings.target, settings.keys, settings.policy)
             link = self._spool.link
-        channel = self._channel = Channel(link, self.outbox, self.lock)
+        channel = self._channel = IngestChannel(link, self.outbox, self.lock)
         if self.closed:  # meanwhile, by another thread or a signal handler
             self.release()
             self.require_open()
@@ -344,13 +344,13 @@ class Sender:
         if self._spool is not None and not local:
             self._spool.drain(wait)
 
-    def _twin(self) -> Channel:
+    def _twin(self) -> IngestChannel:
         """A new link for a copy of all that is unconfirmed. The numbers are the same, so nothing is stored twice."""
         settings = self.settings
         outbox = self.outbox.copy()
         self.tray.copy(outbox).unload(self._fields)
         link = link_to(settings.spool or settings.target, settings.stream, settings.keys, settings.policy)
-        twin = Channel(link, outbox)
+        twin = IngestChannel(link, outbox)
         twin.copies = True
         return twin
 

@@ -93,7 +93,7 @@ def _renew_on_main_thread() -> None:
             take_over(_state.flush)
 
 
-_renewal = main_thread.Errand(_renew_on_main_thread)
+_renewal = main_thread.MainThreadCall(_renew_on_main_thread)
 
 
 def _is_free(number: int) -> bool:

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tfstream import limits
 from tfstream.client.producer.forwarder import Forwarder
-from tfstream.client.transport.ingest_channel import Channel, link_to
+from tfstream.client.transport.ingest_channel import IngestChannel, link_to
 from tfstream.client.transport.local_link import LocalLink
 from tfstream.client.waiting import Wait
 from tfstream.errors import Error, RefusedError, StorageError, Timeout
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.ingest_client import Outbox
@@ -40,7 +40,7 @@ class Spool:
         shard_bytes = max(1, min(_LARGEST_SHARD, bound // 8))
         self.link = LocalLink(root, stream, replace(policy, shard_bytes=shard_bytes, shard_age=60, full_bytes=bound))
         self.link.open_existing()
-        self._view = StreamView(root, stream, trusted=self._durable)
+        self._view = RootSource(root, stream, trusted=self._durable)
         self._forwarder: Forwarder | None = None
         self._stopping = False
         self.dropped = 0
@@ -55,7 +55,7 @@ class Spool:
 
         A target that is out of reach may use up only a part of the caller's `patience`.
         """
-        channel = Channel(self._connect(), Outbox(self._stream, os.urandom(16)))
+        channel = IngestChannel(self._connect(), Outbox(self._stream, os.urandom(16)))
         try:
             return channel.greet(None, Wait(_ASK_SECONDS if patience is None else min(_ASK_SECONDS, patience / 4)))
         except Timeout:

@@ -16,11 +16,11 @@ import numpy as np
 from tfstream import limits
 from tfstream.client.reader.permutation import Permutation, Windowed
 from tfstream.client.reader.position import Position
-from tfstream.client.sources.source_set import OFFSET_BITS, Feed, Feeds, Widened
+from tfstream.client.sources.source_set import OFFSET_BITS, Feed, SourceSet, Widened
 from tfstream.client.waiting import log
 from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array, Columns
-from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 NO_END = 1 << 62
@@ -32,7 +32,7 @@ BLOCK_BYTES = 512 * limits.KIB
 
 
 @dataclass
-class Share:
+class ReaderShare:
     """Which batches are this reader's."""
 
     batch_size: int | None
@@ -58,7 +58,7 @@ class Share:
         return [*owner, self.worker] if self.workers > 1 else owner
 
     @classmethod
-    def of_owner(cls, owner: list[int]) -> Share:
+    def of_owner(cls, owner: list[int]) -> ReaderShare:
         rank, world_size, batch_size, workers = owner[:4]
         return cls(batch_size, rank, world_size, owner[4] if len(owner) > 4 else 0, workers)
 
@@ -80,7 +80,7 @@ class Block:
 class Pass(ABC):
     """Goes from place `next` up to `stop`. `turn` counts the rounds, for the workers."""
 
-    def __init__(self, feeds: Feeds, share: Share, start: int, stop: int) -> None:
+    def __init__(self, feeds: SourceSet, share: ReaderShare, start: int, stop: int) -> None:
         self.next, self.stop = start, stop
         self.turn = 0
         self.done = False
@@ -174,7 +174,14 @@ class InOrder(Pass):
     """
 
     def __init__(
-        self, feeds: Feeds, feed: Feed, share: Share, start: int, stop: int, floating: bool, by_offset: str | None
+        self,
+        feeds: SourceSet,
+        feed: Feed,
+        share: ReaderShare,
+        start: int,
+        stop: int,
+        floating: bool,
+        by_offset: str | None,
     ) -> None:
         super().__init__(feeds, share, start, stop)
         if by_offset == "workers" and share.workers > 1:
@@ -311,7 +318,7 @@ def window_for(ranges: list[tuple[Feed, int, int]]) -> list[int] | None:
     """The window of a new shuffled pass, if its archives are too large for a cache. It depends only on the ranges."""
     samples = size = 0
     for feed, start, stop in ranges:
-        if start < stop and isinstance(feed.source, ArchiveView):
+        if start < stop and isinstance(feed.source, ArchiveSource):
             for shard in feed.source.shards(start, 1):
                 samples, size = samples + stop - start, size + (stop - start) * shard.size // shard.count
     return [max(1, RUN_BYTES * samples // size), WINDOW_RUNS] if size > WINDOWED_FROM else None
@@ -320,7 +327,9 @@ def window_for(ranges: list[tuple[Feed, int, int]]) -> list[int] | None:
 class Shuffled(Pass):
     """One permutation of all of `ranges`: a source, a first offset and an end each."""
 
-    def __init__(self, feeds: Feeds, share: Share, ranges: list[tuple[Feed, int, int]], position: Position) -> None:
+    def __init__(
+        self, feeds: SourceSet, share: ReaderShare, ranges: list[tuple[Feed, int, int]], position: Position
+    ) -> None:
         sizes = np.array([stop - start for _, start, stop in ranges], np.int64)
         super().__init__(feeds, share, position.done, int(sizes.sum()))
         self._ends = np.cumsum(sizes)

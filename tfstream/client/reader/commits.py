@@ -8,10 +8,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tfstream.client.reader.batching import Share
+from tfstream.client.reader.batching import ReaderShare
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.resume_checks import check_history
-from tfstream.client.sources.source_set import Feed, Feeds
+from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
 from tfstream.store.fs import rank_entries
@@ -20,15 +20,15 @@ from tfstream.store.fs.rank_entries import Entries, Entry
 _COMMIT_ON_ALL = "Commit on every rank. Of ranks in lockstep, one may instead commit with all_ranks=True"
 
 
-class Ledger:
+class Commits:
     """Stores positions under `name`. `token` tells this process's commits from those of its predecessors."""
 
-    def __init__(self, feeds: Feeds, name: str, token: str) -> None:
+    def __init__(self, feeds: SourceSet, name: str, token: str) -> None:
         self._feeds = feeds
         self._name = name
         self._token = token
 
-    def commit(self, position: Position, share: Share, began: Position | None, all_ranks: bool) -> None:
+    def commit(self, position: Position, share: ReaderShare, began: Position | None, all_ranks: bool) -> None:
         """`began` is where the reader was told to start. It leaves out the sources that it read from "committed"."""
         if position.owner and all_ranks:
             raise BadArgument(
@@ -36,7 +36,7 @@ class Ledger:
                 "so none can commit for all. Commit on every rank, without all_ranks"
             )
         if position.owner:
-            share = Share.of_owner(position.owner)
+            share = ReaderShare.of_owner(position.owner)
         stored = False
         self._feeds.contact()
         for feed in self._feeds:
@@ -56,7 +56,7 @@ class Ledger:
     def close(self) -> None:
         self._feeds.close()
 
-    def _commit_at(self, feed: Feed, position: Position, share: Share | None, began: Position | None) -> bool:
+    def _commit_at(self, feed: Feed, position: Position, share: ReaderShare | None, began: Position | None) -> bool:
         state = feed.refresh()
         if state is None or (identity := state.identity.hex()) not in position.offsets:
             return False
@@ -76,7 +76,7 @@ class Ledger:
         return True
 
     def _join(
-        self, feed: Feed, identity: str, position: Position, share: Share, began: Position | None
+        self, feed: Feed, identity: str, position: Position, share: ReaderShare, began: Position | None
     ) -> tuple[Entries, int]:
         """The stored entries, and the number of the run that this commit belongs to. Begins a run if it must.
 
@@ -112,7 +112,7 @@ class Ledger:
         feed.source.commit(self._name, offset, {**value, "run": run})
         return entries, number
 
-    def _starts_over(self, entries: Entries, share: Share, start: Entry | None) -> bool:
+    def _starts_over(self, entries: Entries, share: ReaderShare, start: Entry | None) -> bool:
         """Whether this is the first commit of a reader that began elsewhere than at the name's position."""
         own = entries.get(rank_entries.rank_name(self._name, share.rank, share.worker))
         if start is None or rank_entries.run_of(own).get("token") == self._token:
@@ -138,7 +138,7 @@ def announce(feed: Feed, name: str, rank: int) -> None:
         log.debug("tfstream: %s", error)  # it may only read; a resume of this rank skips nothing without the note
 
 
-def resume_point(feed: Feed, name: str, share: Share) -> Position | None:
+def resume_point(feed: Feed, name: str, share: ReaderShare) -> Position | None:
     """Where a reader goes on from "committed". None if nothing was committed.
 
     Ranks go on together, from the slowest, because those in lockstep need equally many batches. A rank that has never

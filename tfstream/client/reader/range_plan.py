@@ -13,12 +13,12 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from tfstream.client.reader.batching import NO_END, Block, InOrder, Share, Shuffled, window_for
+from tfstream.client.reader.batching import NO_END, Block, InOrder, ReaderShare, Shuffled, window_for
 from tfstream.client.reader.commits import announce, resume_point
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.resume_checks import check_seed, claim, not_the_owner, unplaced
-from tfstream.client.reader.source_range import Leg, legs_of
-from tfstream.client.sources.source_set import Feed, Feeds
+from tfstream.client.reader.source_range import SourceRange, legs_of
+from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
 from tfstream.store.state import StreamState
@@ -26,9 +26,16 @@ from tfstream.store.state import StreamState
 _AGREE = "Give every rank the same offset or position, or use the torch adapter, which agrees it for them"
 
 
-class Route:
+class RangePlan:
     def __init__(
-        self, feeds: Feeds, share: Share, start: Any, stop: Any, follow: bool, seed: int | None, name: str | None
+        self,
+        feeds: SourceSet,
+        share: ReaderShare,
+        start: Any,
+        stop: Any,
+        follow: bool,
+        seed: int | None,
+        name: str | None,
     ) -> None:
         self._feeds, self._share = feeds, share
         self._follow, self._seed, self._name = follow, seed, name
@@ -126,7 +133,7 @@ class Route:
             if owner and (owner[:known] != self._share.owner[:known] or self._seed is not None):
                 with suppress(Timeout):
                     self._fix_all(0.0)  # the error lists the position's offsets
-                raise not_the_owner(self._legs, Share.of_owner(owner))
+                raise not_the_owner(self._legs, ReaderShare.of_owner(owner))
 
     def _bounded(self) -> bool:
         ends = (leg.stop < NO_END or (leg.feed.state and leg.feed.state.finished) for leg in self._legs)
@@ -139,12 +146,12 @@ class Route:
     def _in_this_pass(self, position: Position) -> Position:
         return replace(position if self._holds(position) else position.restarted(), epoch=self.pass_number())
 
-    def _first(self, leg: Leg) -> int:
+    def _first(self, leg: SourceRange) -> int:
         """The offset at which this pass goes on."""
         start: int = leg.start
         return start if leg.resumed is None or self._holds(leg.resumed) else leg.origin
 
-    def _by_offset(self, leg: Leg) -> str | None:
+    def _by_offset(self, leg: SourceRange) -> str | None:
         """Who may have found another oldest offset than this reader, as `InOrder` takes it."""
         if leg.resumed is not None:
             return leg.resumed.by_offset.get(leg.identity)
@@ -152,7 +159,7 @@ class Route:
             return "workers"
         return "ranks" if leg.floating and self._share.world_size > 1 and leg.start % self._share.span else None
 
-    def _place(self, leg: Leg, offset: int) -> Position:
+    def _place(self, leg: SourceRange, offset: int) -> Position:
         """The position in order that is at `offset` of this leg, and names no other."""
         position = Position(self._feeds.stream, self.pass_number(), {leg.identity: leg.origin})
         position.reach(leg.state, offset)
@@ -166,7 +173,7 @@ class Route:
         resumed = (leg.position.epoch for leg in self._legs if leg.position)
         return max(resumed, default=0) if self.epoch is None else self.epoch
 
-    def _enter(self, leg: Leg) -> InOrder:
+    def _enter(self, leg: SourceRange) -> InOrder:
         start = self._first(leg)
         by_offset = self._by_offset(leg)
         if by_offset and self._strict:
@@ -178,7 +185,7 @@ class Route:
         self._position.update(self._place(leg, start))
         return leg.walk
 
-    def _advance_leg(self, leg: Leg, wait: float) -> Block | None:
+    def _advance_leg(self, leg: SourceRange, wait: float) -> Block | None:
         if not leg.identity:
             return None
         if leg.walk is None:
@@ -196,7 +203,7 @@ class Route:
             self._position.reach(leg.state, max(walk.next, leg.origin))
         return block
 
-    def _announce(self, leg: Leg) -> None:
+    def _announce(self, leg: SourceRange) -> None:
         if self._name is not None and self._share.world_size > 1 and self._share.worker == 0 and not leg.announced:
             announce(leg.feed, self._name, self._share.rank)
         leg.announced = True
@@ -280,7 +287,7 @@ class Route:
             start = starts if self._feeds.many else starts[0]
         return {"start": start, "stop": stops if self._feeds.many else stops[0], "follow": self._follow}
 
-    def _pinned_start(self, leg: Leg) -> Any:
+    def _pinned_start(self, leg: SourceRange) -> Any:
         if leg.identity and leg.start <= leg.state.end:
             return self._place(leg, self._first(leg)).dump()
         if leg.start == "earliest" and leg.reported_absent:
@@ -307,7 +314,7 @@ class Route:
                 self._feeds.lose(leg.feed, error)
         return all(leg.fixed for leg in self._legs)
 
-    def _fix(self, leg: Leg, wait: float) -> bool:
+    def _fix(self, leg: SourceRange, wait: float) -> bool:
         """Turns the leg's bounds into offsets, if the stream is far enough for that."""
         seen = leg.feed.state
         state = leg.feed.refresh(seen.end + 1 if seen else 0, wait)
@@ -343,7 +350,7 @@ class Route:
         self._check_found()
         return True
 
-    def _since(self, leg: Leg, when: datetime) -> Any:
+    def _since(self, leg: SourceRange, when: datetime) -> Any:
         """The start that a time stands for: an offset, or "earliest"."""
         try:
             return leg.feed.start_at(when)
@@ -353,7 +360,7 @@ class Route:
             log.warning("tfstream: skipping samples that are gone: %s", error)
             return "earliest"
 
-    def _fix_absent(self, leg: Leg) -> None:
+    def _fix_absent(self, leg: SourceRange) -> None:
         if isinstance(leg.start, Position) and not self._feeds.many:
             raise StorageError(f"this position is in a stream that is gone: {self._feeds.missing()}")
         if leg.start == "latest":
@@ -381,7 +388,7 @@ class Route:
                 self._legs[-1].start = self._given
                 raise error
 
-    def _stop(self, leg: Leg, state: StreamState) -> int:
+    def _stop(self, leg: SourceRange, state: StreamState) -> int:
         if state.finished or leg.stop <= state.end:
             return min(leg.stop, state.end)
         if self._follow:

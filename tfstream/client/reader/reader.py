@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds
-from tfstream.client.reader.batching import Block, Share
-from tfstream.client.reader.commits import Ledger, unnamed
+from tfstream.client.reader.batching import Block, ReaderShare
+from tfstream.client.reader.commits import Commits, unnamed
 from tfstream.client.reader.position import Position, seed_of
-from tfstream.client.reader.range_plan import Route
+from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.sources.opening import PATIENCE
-from tfstream.client.sources.source_set import Feeds
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Batch
@@ -81,23 +81,23 @@ class Reader(StrictAttributes):
         if on_gap not in ("raise", "skip"):
             raise BadArgument(f"on_gap must be 'raise' or 'skip', got {on_gap!r:.80}")
         size = None if batch_size is None else integer("batch_size", batch_size, 1, 2**40)
-        self._share = Share(size, *rank_of(rank, world_size), skips_gaps=on_gap == "skip")
+        self._share = ReaderShare(size, *rank_of(rank, world_size), skips_gaps=on_gap == "skip")
         if size is None and world_size > 1:
             raise BadArgument("ranks must agree on their batches: with world_size > 1, give a batch_size")
         self._name = None if name is None else check_name(name, "reader")
         self._timeout, patience = waits_of(timeout, follow)
-        self._feeds = Feeds(source, stream, fields, keys, self._timeout, patience)
+        self._feeds = SourceSet(source, stream, fields, keys, self._timeout, patience)
         # Commits have connections of their own, so that another thread can commit while this one waits.
         self._ledger = None
         if name is not None:
-            own_feeds = Feeds(source, stream, None, keys, self._timeout, patience)
-            self._ledger = Ledger(own_feeds, name, secrets.token_hex(8))
+            own_feeds = SourceSet(source, stream, None, keys, self._timeout, patience)
+            self._ledger = Commits(own_feeds, name, secrets.token_hex(8))
         seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
         self._block = Block({}, None, [], [])  # type: ignore[arg-type]
         self._index = 0
         self._schema = Schema(())
         try:
-            self._route = Route(self._feeds, self._share, start, stop, bool(follow), seed, self._name)
+            self._route = RangePlan(self._feeds, self._share, start, stop, bool(follow), seed, self._name)
         except BaseException:
             self.close()
             raise

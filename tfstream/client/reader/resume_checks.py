@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from tfstream.client.reader.batching import Share
+from tfstream.client.reader.batching import ReaderShare
 from tfstream.client.reader.position import Position
-from tfstream.client.reader.source_range import Leg
-from tfstream.client.sources.source_set import Feed, Feeds
+from tfstream.client.reader.source_range import SourceRange
+from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, StorageError
 from tfstream.store.state import StreamState
 
 
-def claim(feeds: Feeds, leg: Leg, position: Position, state: StreamState) -> Position | None:
+def claim(feeds: SourceSet, leg: SourceRange, position: Position, state: StreamState) -> Position | None:
     """`position`, if it has a place in this source's stream."""
     offset = position.offsets.get(state.identity.hex())
     if offset is None:
@@ -50,7 +50,7 @@ def check_seed(position: Position, seed: int | None) -> None:
         )
 
 
-def unplaced(feeds: Feeds, legs: list[Leg], position: Position) -> StorageError | None:
+def unplaced(feeds: SourceSet, legs: list[SourceRange], position: Position) -> StorageError | None:
     """The error for a position that has a place in a stream that no source holds."""
     if not any(leg.resumed for leg in legs):
         return StorageError(f"this position belongs to none of the sources of {feeds}")
@@ -64,7 +64,7 @@ def unplaced(feeds: Feeds, legs: list[Leg], position: Position) -> StorageError 
     )
 
 
-def not_the_owner(legs: list[Leg], owner: Share) -> BadArgument:
+def not_the_owner(legs: list[SourceRange], owner: ReaderShare) -> BadArgument:
     offsets = [leg.start if leg.fixed else "earliest" for leg in legs]
     worker = f", in one of {owner.workers} loader workers" if owner.workers > 1 else ""
     return BadArgument(

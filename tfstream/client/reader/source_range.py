@@ -9,12 +9,12 @@ from typing import Any
 from tfstream.client.arguments import integer
 from tfstream.client.reader.batching import NO_END, InOrder
 from tfstream.client.reader.position import Position
-from tfstream.client.sources.source_set import Feed, Feeds
+from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
 
 
-class Leg:
+class SourceRange:
     """One source's part. Its `start` and `stop` are as the caller gave them until it is `fixed`."""
 
     def __init__(self, feed: Feed, start: Any, stop: Any) -> None:
@@ -43,12 +43,12 @@ class Leg:
         return self.start if isinstance(self.start, Position) else self.resumed
 
 
-def legs_of(feeds: Feeds, start: Any, stop: Any) -> list[Leg]:
+def legs_of(feeds: SourceSet, start: Any, stop: Any) -> list[SourceRange]:
     starts, stops = _each(feeds, "start", start), _each(feeds, "stop", stop)
-    return [Leg(*parts) for parts in zip(feeds, starts, stops, strict=True)]
+    return [SourceRange(*parts) for parts in zip(feeds, starts, stops, strict=True)]
 
 
-def _each(feeds: Feeds, name: str, value: Any) -> list[Any]:
+def _each(feeds: SourceSet, name: str, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value] * len(feeds)
     if len(value) != len(feeds):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from tfstream.client.replay.sampling import MassPool, Pool, Rules
+from tfstream.client.replay.sampling import Pool, PriorityPool, Rules
 from tfstream.client.replay.saved_state import SourceState
-from tfstream.client.sources.source_set import OFFSET_BITS, Feed, Feeds
+from tfstream.client.sources.source_set import OFFSET_BITS, Feed, SourceSet
 from tfstream.errors import BadArgument, StorageError, Timeout
 from tfstream.schema.batch import Array
 from tfstream.store.state import StreamState
 
 
-class Pools:
+class PoolSet:
     """Not thread-safe: the replay's lock guards it."""
 
-    def __init__(self, feeds: Feeds, rules: Rules, saved: dict[str, SourceState]) -> None:
+    def __init__(self, feeds: SourceSet, rules: Rules, saved: dict[str, SourceState]) -> None:
         self.by_source: dict[int, Pool] = {}
         self._feeds = feeds
         self._rules = rules
@@ -50,7 +50,7 @@ class Pools:
 
     def _build(self, feed: Feed, state: StreamState, previous: Pool | None) -> Pool:
         """A pool only moves forward, so a capacity that reaches further back takes a new one."""
-        pool = (MassPool if self._rules.prioritized or self._rules.episodic else Pool)(feed, state, self._rules)
+        pool = (PriorityPool if self._rules.prioritized or self._rules.episodic else Pool)(feed, state, self._rules)
         saved = self._saved_for(feed, state) if previous is None else previous.save()
         if saved is not None:
             pool.follow(state)
@@ -101,7 +101,7 @@ class Pools:
                 raise BadArgument(self._feeds.describe(missing))
         for index, own in parts:
             pool = self.by_source[index]
-            assert isinstance(pool, MassPool)
+            assert isinstance(pool, PriorityPool)
             theirs = masses[owners == index]
             pool.update(own, theirs)
             self._rules.highest = float(theirs[own >= pool.remembered].max(initial=self._rules.highest))

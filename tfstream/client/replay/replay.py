@@ -20,11 +20,11 @@ import numpy.typing as npt
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, number, rank_of, seconds
 from tfstream.client.episodes import episode_ids
-from tfstream.client.replay.pool_set import Pools
-from tfstream.client.replay.sampling import MassPool, Pool, Rules
+from tfstream.client.replay.pool_set import PoolSet
+from tfstream.client.replay.sampling import Pool, PriorityPool, Rules
 from tfstream.client.replay.saved_state import MAX_MASS, Capacity, ReplayState
 from tfstream.client.replay.sumtree import FLOOR
-from tfstream.client.sources.source_set import Feeds
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, RefusedError, SchemaError, Timeout
 from tfstream.objects.backend import is_url
@@ -108,7 +108,7 @@ class Replay(StrictAttributes):
         self._seeded = seed is not None
         self._seed = secrets.randbits(63) if seed is None else integer("seed", seed, 0, 2**128)
         self._timeout = seconds(timeout)
-        self._feeds = Feeds(source, stream, fields, keys, self._timeout)
+        self._feeds = SourceSet(source, stream, fields, keys, self._timeout)
         self._shares = None if weights is None else [number("a source's weight", weight) for weight in weights]
         if self._shares is not None and (len(self._shares) != len(self._feeds) or not any(self._shares)):
             raise BadArgument(f"weights needs a number for each of the {len(self._feeds)} sources, not all of them 0")
@@ -138,7 +138,7 @@ class Replay(StrictAttributes):
             "timeout": self._timeout,
             "keys": keys and _absolute(os.fspath(keys)),
         }
-        self._pools = Pools(self._feeds, self._rules, {})
+        self._pools = PoolSet(self._feeds, self._rules, {})
         self._batches = self._draws = 0
         self._absent: set[int] = set()  # the sources that were reported to have no such stream
         self._lock = threading.Lock()
@@ -310,7 +310,7 @@ class Replay(StrictAttributes):
     def _draw_from(self, pool: Pool, count: int, least: float) -> tuple[Array, Array]:
         offsets, weights = pool.draw(self._random, count), np.empty(count, np.float32)
         weights.fill(1)
-        if isinstance(pool, MassPool):
+        if isinstance(pool, PriorityPool):
             if self._alpha:
                 odds = pool.tree.get(offsets).astype(np.float64) * self._scale(pool)
                 weights[:] = np.minimum(least / odds, 1.0) ** self._beta
@@ -372,7 +372,7 @@ class Replay(StrictAttributes):
                 f"this state holds priorities for alpha={saved.alpha}, not {self._alpha}. Use the same alpha"
             )
         with self._lock:
-            Pools(self._feeds, self._rules, saved.sources).check_saved()
+            PoolSet(self._feeds, self._rules, saved.sources).check_saved()
             self._adopt(saved)
 
     def _adopt(self, saved: ReplayState) -> None:
@@ -385,7 +385,7 @@ class Replay(StrictAttributes):
         self._draws = -(-saved.draws // self._world_size)
         self._beta = saved.beta
         self._rules.highest = saved.highest
-        self._pools = Pools(self._feeds, self._rules, saved.sources)
+        self._pools = PoolSet(self._feeds, self._rules, saved.sources)
         self._reseed()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What a Replay can draw from one source: offsets from `start` up to `stop`, less those that are gone.
 
-`Pool` stores only bounds and gaps. `MassPool` stores a float32 mass for each sample, and 8 more bytes for windows.
+`Pool` stores only bounds and gaps. `PriorityPool` stores a float32 mass for each sample, and 8 more bytes for windows.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numpy as np
 
 from tfstream.client.episodes import report_repeats, require_steps, scan
 from tfstream.client.replay.saved_state import Capacity, SourceState
-from tfstream.client.replay.step_links import Links, find
+from tfstream.client.replay.step_links import StepLinks, find
 from tfstream.client.replay.sumtree import Sliding, SumTree
 from tfstream.client.sources.source_set import Feed
 from tfstream.schema.batch import Array
@@ -104,7 +104,7 @@ class Pool:
         return offsets
 
 
-class MassPool(Pool):
+class PriorityPool(Pool):
     """Gives each sample a mass of its own: for priorities, windows and excluded episodes.
 
     After the capacity has shrunk, the masses from `remembered` up to `start` are kept aside for when it grows again.
@@ -115,7 +115,7 @@ class MassPool(Pool):
         if rules.episodic:
             require_steps(feed, state)
         self.tree = SumTree()
-        self.links = Links()
+        self.links = StepLinks()
         self._before = 0 if rules.pad or rules.window is None else rules.window - 1  # steps that a start waits for
         self._repeats = 0
         self.remembered = _oldest(state, rules.capacity.largest)

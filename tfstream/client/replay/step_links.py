@@ -18,7 +18,7 @@ _TAIL = np.dtype([("step", "<i8"), ("offset", "<i8"), ("state", "u1")])
 _FARTHEST = 2**32 - 1
 
 
-class Tails:
+class NewestSteps:
     """The newest step of every episode, by id. New ids gather in a small table, so that adding one is cheap."""
 
     def __init__(self) -> None:
@@ -54,12 +54,12 @@ class Tails:
         self._tails[table] = np.insert(self._tails[table], places, tails)
 
 
-class Links:
+class StepLinks:
     """Distances in offsets; 0 where there is no such step."""
 
     def __init__(self) -> None:
         self._ahead, self._behind = Sliding(np.uint32), Sliding(np.uint32)
-        self._tails = Tails()
+        self._tails = NewestSteps()
         self._oldest = 0
 
     def cover(self, start: int, stop: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.transport.requests import Caller
+from tfstream.client.transport.requests import Requester
 from tfstream.errors import CorruptionError, RefusedError, StorageError
 from tfstream.objects.backend import is_url
 from tfstream.schema import json_form
@@ -29,8 +29,8 @@ _LONGEST_HOLD = 1.0
 _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
 
 
-class RemoteSource:
-    def __init__(self, caller: Caller, stream: str) -> None:
+class DaemonSource:
+    def __init__(self, caller: Requester, stream: str) -> None:
         self._caller, self._stream = caller, check_name(stream)
         self.state: StreamState | None = None
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tfstream.client.sources.daemon_source import RemoteSource
-from tfstream.client.transport.requests import GRACE, Caller
+from tfstream.client.sources.daemon_source import DaemonSource
+from tfstream.client.transport.requests import GRACE, Requester
 from tfstream.errors import BadArgument
 from tfstream.objects.backend import is_url
-from tfstream.objects.bucket import Objects
-from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.objects.bucket import Bucket
+from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.archive.listing import archived_streams
 from tfstream.store.format.layout import stream_names
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.source import Source
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire import messages_pb2 as pb
@@ -36,11 +36,11 @@ def open_source(
     A daemon that listens has at least `grace` seconds, and a store at least one attempt.
     """
     if is_address(source):
-        caller = Caller(lambda: Connection(str(source), keys), timeout, patience, str(source), grace)
-        return RemoteSource(caller, stream)
+        caller = Requester(lambda: Connection(str(source), keys), timeout, patience, str(source), grace)
+        return DaemonSource(caller, stream)
     if is_url(source):
-        return ArchiveView(Objects(str(source), None, timeout, patience), stream)
-    return StreamView(_root(source), stream)
+        return ArchiveSource(Bucket(str(source), None, timeout, patience), stream)
+    return RootSource(_root(source), stream)
 
 
 def list_streams(source: PathLike, *, keys: PathLike | None = None, timeout: float | None = PATIENCE) -> list[str]:
@@ -48,9 +48,9 @@ def list_streams(source: PathLike, *, keys: PathLike | None = None, timeout: flo
         raise BadArgument(f"a source is a reader address, a root or a URL, got {source!r:.200}")
     if not is_address(source):
         if is_url(source):
-            return archived_streams(Objects(str(source), None, timeout, timeout))
+            return archived_streams(Bucket(str(source), None, timeout, timeout))
         return stream_names(_root(source))
-    caller = Caller(lambda: Connection(str(source), keys), timeout, timeout, str(source))
+    caller = Requester(lambda: Connection(str(source), keys), timeout, timeout, str(source))
     try:
         return list(caller.call(pb.Request(list=pb.Empty()))[0].streams)
     finally:

@@ -24,9 +24,9 @@ from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError, S
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
-from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.format.layout import check_name
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import Allowance, Decoder
@@ -45,7 +45,7 @@ class Widened(Exception):
     """A field joined while samples were fetched, so that fewer of them may be affordable."""
 
 
-class Feeds:
+class SourceSet:
     """The sources of one reader. `schema` holds the chosen fields, once any source has shown the stream."""
 
     def __init__(
@@ -101,7 +101,7 @@ class Feeds:
             raise BadArgument(f"{self} was closed here. Open it again")
         if not self._contacted:
             self._contacted = True
-            probes = {feed: feed.probe() for feed in self if not isinstance(feed.source, StreamView)}
+            probes = {feed: feed.probe() for feed in self if not isinstance(feed.source, RootSource)}
             deadline = time.monotonic() + max(self._timeout or 0, self._grace)
             for feed, tried in probes.items():
                 tried.wait(max(0.0, deadline - time.monotonic()))
@@ -265,9 +265,9 @@ class Feed:
         """A root or an archive gives the `needed` records of a large batch in one piece, which saves joining them."""
         size = needed * self._record_bytes
         while True:
-            if size > FETCH_BYTES // 2 and isinstance(self.source, StreamView):
+            if size > FETCH_BYTES // 2 and isinstance(self.source, RootSource):
                 records = self.source.read(start, min(stop, start + needed), self._keys, wait, 2 * size)
-            elif size > FETCH_BYTES // 2 and isinstance(self.source, ArchiveView):
+            elif size > FETCH_BYTES // 2 and isinstance(self.source, ArchiveSource):
                 records = self.source.read(start, stop, self._keys, wait, size)  # it reads ahead up to `stop`
             else:
                 records = self.source.read(start, stop, self._keys, wait)
@@ -278,7 +278,7 @@ class Feed:
     def take(self, offsets: Array, in_order: bool) -> Records | Scattered:
         """Offsets `in_order` are worth reading ahead of. Others are best left where they are, if that is a root."""
         while True:
-            found = None if in_order or not isinstance(self.source, StreamView) else self.source.scatter(offsets)
+            found = None if in_order or not isinstance(self.source, RootSource) else self.source.scatter(offsets)
             records = found or self.source.take(offsets, self._keys)
             if not self._adopt():
                 self._view.measure(records.sizes)

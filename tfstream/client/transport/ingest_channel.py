@@ -43,7 +43,7 @@ def link_to(target: PathLike, stream: str, keys: PathLike | None, policy: Policy
     return LocalLink(Path(target).expanduser(), stream, policy)
 
 
-class Channel:
+class IngestChannel:
     """Calls are made under `lock`, except for `until` and `greet`, which take it themselves."""
 
     copies = False

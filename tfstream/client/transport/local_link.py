@@ -21,7 +21,7 @@ from tfstream.errors import StorageError
 from tfstream.schema.rows import Buffer
 from tfstream.store.policy import Policy
 from tfstream.store.write.commit_log import Log
-from tfstream.store.write.registry import Logs
+from tfstream.store.write.registry import LogRegistry
 from tfstream.text import logger
 from tfstream.wire.ingest_server import Intake
 
@@ -40,7 +40,7 @@ class _Host:
 
     def __init__(self, root: Path, policy: Policy, previous: _Host | None) -> None:
         self.links: dict[bytes, LocalLink] = {}
-        self.logs = Logs(root, lambda stream: policy, self._changed)
+        self.logs = LogRegistry(root, lambda stream: policy, self._changed)
         self.closing = False
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag | None] | None] = queue.SimpleQueue()
         self._intake = Intake(self.logs, self._send)  # only the host's thread uses it

@@ -26,7 +26,7 @@ _RECONNECT = 8.0
 _LONGEST_REPEAT = 60.0
 
 
-class Caller:
+class Requester:
     """A call raises `Timeout` after `timeout` seconds with no answer, or after `patience` if none has ever come.
 
     A shorter limit is stretched to `grace`, unless nothing listens at `address`.

@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tfstream.daemon.config.settings import FileText, Misfit, Section, Settings
+from tfstream.daemon.config.settings import BadSetting, FileText, Section, Settings
 from tfstream.daemon.config.units import parse_duration, parse_size
 from tfstream.errors import Error
 from tfstream.limits import MIB
@@ -215,7 +215,7 @@ def _explain(error: ValidationError, origins: dict[_Place, str]) -> str:
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     place = tuple(key for key in first["loc"] if isinstance(key, str) and key != "[key]")
     cause = first.get("ctx", {}).get("error")
-    if isinstance(cause, Misfit):
+    if isinstance(cause, BadSetting):
         place = (cause.name,)
     if first["type"] == "extra_forbidden":
         problem = f"unknown key. {_suggest(place)}"

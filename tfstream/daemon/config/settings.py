@@ -223,26 +223,26 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
 
 
-class Shard(Section):
+class ShardSettings(Section):
     max_bytes: Annotated[int, _positive(parse_size, optional=False), _shown(format_size)] = _DEFAULT.shard_bytes
     max_age: _AgeBound = _DEFAULT.shard_age
 
 
-class Retention(Section):
+class RetentionSettings(Section):
     max_bytes: _SizeBound = None
     max_age: _AgeBound = None
     wait_for: Annotated[tuple[_ReaderName, ...], BeforeValidator(_list)] = ()
 
 
-class Stream(Section):
+class StreamSettings(Section):
     """Only the keys that were given count; the others are the daemon's."""
 
     min_free: _Size = _DEFAULT.min_free
-    shard: Annotated[Shard, _Section] = Field(default_factory=Shard)
-    retention: Annotated[Retention, _Section] = Field(default_factory=Retention)
+    shard: Annotated[ShardSettings, _Section] = Field(default_factory=ShardSettings)
+    retention: Annotated[RetentionSettings, _Section] = Field(default_factory=RetentionSettings)
 
 
-class Archive(Section):
+class ArchiveSettings(Section):
     url: Annotated[str | None, BeforeValidator(_store_url)] = None
     endpoint: _Url = None
     region: Annotated[str | None, _Optional] = None
@@ -251,7 +251,7 @@ class Archive(Section):
     allow_http: bool = False
 
     @model_validator(mode="after")
-    def _whole(self) -> Archive:
+    def _whole(self) -> ArchiveSettings:
         if self.url is None and (self.endpoint or self.access_key_id or self.secret_access_key):
             raise ValueError("has no url, so nothing would be archived. Add url: s3://bucket/prefix")
         if (self.access_key_id is None) != (self.secret_access_key is None):
@@ -259,24 +259,24 @@ class Archive(Section):
         return self
 
 
-class Log(Section):
+class LogSettings(Section):
     level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_word)] = "info"
     format: Annotated[Literal["text", "json"], BeforeValidator(_word)] = "text"
 
 
-class Client(Section):
+class ClientSettings(Section):
     key: Annotated[bytes, BeforeValidator(_public_key), _shown(bytes.hex)]
     write: _Patterns = ()
     read: _Patterns = ()
 
 
-class Auth(Section):
+class AuthSettings(Section):
     keys: Annotated[Any, PlainValidator(_daemon_keys), _shown(lambda keys: str(keys.path))] = None
-    clients: Annotated[dict[_ClientName, Annotated[Client, _Section]], _Section] = Field(default_factory=dict)
+    clients: Annotated[dict[_ClientName, Annotated[ClientSettings, _Section]], _Section] = Field(default_factory=dict)
     allow_unauthenticated_network: bool = False
 
     @model_validator(mode="after")
-    def _whole(self) -> Auth:
+    def _whole(self) -> AuthSettings:
         if self.clients and self.keys is None:
             raise ValueError(
                 "has clients, but the daemon has no keys. Run tfstream keygen daemon, add keys: daemon.key"
@@ -290,7 +290,7 @@ class Auth(Section):
         return self
 
 
-class Misfit(ValueError):
+class BadSetting(ValueError):
     """The setting `name` is wrong only together with others."""
 
     def __init__(self, name: str, message: str) -> None:
@@ -305,22 +305,22 @@ class Settings(Section):
     metrics: Annotated[tuple[str, int] | None, BeforeValidator(_metrics), _shown(_joined)] = ("127.0.0.1", 7452)
     ipc_mode: Annotated[int, BeforeValidator(_mode), _shown("{:o}".format)] = 0o660
     min_free: _Size = _DEFAULT.min_free
-    shard: Annotated[Shard, _Section] = Field(default_factory=Shard)
-    retention: Annotated[Retention, _Section] = Field(default_factory=Retention)
-    streams: Annotated[dict[_StreamName, Annotated[Stream, _Section]], _Section] = Field(default_factory=dict)
-    archive: Annotated[Archive, _Section] = Field(default_factory=Archive)
-    auth: Annotated[Auth, _Section] = Field(default_factory=Auth)
-    log: Annotated[Log, _Section] = Field(default_factory=Log)
+    shard: Annotated[ShardSettings, _Section] = Field(default_factory=ShardSettings)
+    retention: Annotated[RetentionSettings, _Section] = Field(default_factory=RetentionSettings)
+    streams: Annotated[dict[_StreamName, Annotated[StreamSettings, _Section]], _Section] = Field(default_factory=dict)
+    archive: Annotated[ArchiveSettings, _Section] = Field(default_factory=ArchiveSettings)
+    auth: Annotated[AuthSettings, _Section] = Field(default_factory=AuthSettings)
+    log: Annotated[LogSettings, _Section] = Field(default_factory=LogSettings)
 
     @model_validator(mode="after")
     def _whole(self) -> Settings:
         if self.ingest == self.reader:
-            raise Misfit("reader", f"{self.reader} is the ingest address too. Give each an address of its own")
+            raise BadSetting("reader", f"{self.reader} is the ingest address too. Give each an address of its own")
         for name, address in (("ingest", self.ingest), ("reader", self.reader)):
             if self.metrics and address == f"tcp://{_joined(self.metrics)}":
-                raise Misfit(name, f"{address} is the metrics address too. Give each an address of its own")
+                raise BadSetting(name, f"{address} is the metrics address too. Give each an address of its own")
             if not (_is_local(address) or self.auth.keys or self.auth.allow_unauthenticated_network):
-                raise Misfit(
+                raise BadSetting(
                     name,
                     f"{address} would be open to anyone on the network. Set auth.keys (see tfstream keygen --help), "
                     "or set auth.allow_unauthenticated_network to true",
@@ -352,9 +352,9 @@ class Settings(Section):
             del document["auth"]["keys"]
         return document
 
-    def _stream(self, name: str) -> Stream:
-        own = self.streams.get(name) or Stream()
-        return Stream.model_construct(
+    def _stream(self, name: str) -> StreamSettings:
+        own = self.streams.get(name) or StreamSettings()
+        return StreamSettings.model_construct(
             min_free=own.min_free if "min_free" in own.model_fields_set else self.min_free,
             shard=self.shard.model_copy(update=own.shard.model_dump(exclude_unset=True)),
             retention=self.retention.model_copy(update=own.retention.model_dump(exclude_unset=True)),

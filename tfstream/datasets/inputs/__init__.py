@@ -7,14 +7,14 @@ import re
 from collections.abc import Sequence
 
 from tfstream.datasets.inputs import arrays, pictures, records
-from tfstream.datasets.inputs.field_choice import Choice, Input
+from tfstream.datasets.inputs.field_choice import FieldChoice, Input
 from tfstream.errors import BadArgument
 from tfstream.tfrecord.discovery import paths, sidecars, stream_folder
 from tfstream.tfrecord.discovery.natural_order import in_natural_order, without_numbers
 from tfstream.tfrecord.tfds import tfds_folder
 
 
-def open_input(arguments: Sequence[str], choice: Choice, treatment: pictures.Treatment) -> Input:
+def open_input(arguments: Sequence[str], choice: FieldChoice, treatment: pictures.Treatment) -> Input:
     """Reads as much as it takes to know the schema and the counts."""
     given = [paths.as_text(argument) for argument in arguments]
     dataset = tfds_folder.find(given[0]) if len(given) == 1 else None
@@ -36,7 +36,7 @@ def open_input(arguments: Sequence[str], choice: Choice, treatment: pictures.Tre
     return source
 
 
-def _of_files(files: list[str], choice: Choice) -> Input:
+def _of_files(files: list[str], choice: FieldChoice) -> Input:
     others = [file for file in files if arrays.format_of(file) is None]
     if not others:
         return arrays.Arrays(files, choice)

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from tfstream import limits
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.inputs import hdf5, npy
-from tfstream.datasets.inputs.columns import Column
-from tfstream.datasets.inputs.field_choice import SPLIT_NAMES, TRAIN, Choice, Input, few
+from tfstream.datasets.inputs.columns import DiskArray
+from tfstream.datasets.inputs.field_choice import SPLIT_NAMES, TRAIN, FieldChoice, Input, few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.batch import Columns
 from tfstream.schema.packer import batch_length
@@ -57,7 +57,7 @@ def files_in(folder: str) -> list[str]:
 class Arrays(Input):
     """Files with the same keys follow one another, and files with different keys stand side by side."""
 
-    def __init__(self, files: list[str], choice: Choice) -> None:
+    def __init__(self, files: list[str], choice: FieldChoice) -> None:
         super().__init__()
         tables = []
         skipped: dict[str, list[str]] = {}
@@ -68,7 +68,7 @@ class Arrays(Input):
                 self.unread_ids.append(f"the attribute {name}")
 
         for path in files:
-            table: dict[str, Column] = {}
+            table: dict[str, DiskArray] = {}
             with _reading(path):
                 found = list(_READERS[str(format_of(path))](path, skip))
             for key, column in found:
@@ -85,7 +85,7 @@ class Arrays(Input):
         merged = {key: column for table in tables for key, column in table.items()}
         if len(merged) == sum(map(len, tables)):
             tables = [merged]
-        self._tables: dict[str, list[dict[str, Column]]] = {}
+        self._tables: dict[str, list[dict[str, DiskArray]]] = {}
         for path, table in zip(files, tables, strict=False):
             for split, own in _splits(table, choice).items():
                 try:
@@ -97,10 +97,10 @@ class Arrays(Input):
                 except SchemaError as error:
                     raise SchemaError(f"{path}: {error}" if len(tables) > 1 else str(error)) from None
 
-    def _note_unread_ids(self, unread: dict[str, Column]) -> None:
+    def _note_unread_ids(self, unread: dict[str, DiskArray]) -> None:
         self.unread_ids += [column.where for key, column in unread.items() if key.partition("/")[0] == EPISODE]
 
-    def _add(self, split: str, table: dict[str, Column]) -> None:
+    def _add(self, split: str, table: dict[str, DiskArray]) -> None:
         try:
             count = batch_length(table)
         except SchemaError as error:
@@ -133,7 +133,7 @@ class Arrays(Input):
                     start, step = stop, min(_BLOCK_BYTES * step // (size + 1) + 1, 8 * step, _BLOCK_SAMPLES)
 
 
-def _chosen(table: dict[str, Column], choice: Choice) -> dict[str, Column]:
+def _chosen(table: dict[str, DiskArray], choice: FieldChoice) -> dict[str, DiskArray]:
     """The columns to read. The episode's id decides a sample's split even if it is not stored."""
     chosen = {key: table[key] for key in choice.sources(table).values()}
     ids = table.get(EPISODE)
@@ -146,9 +146,9 @@ def _hint(skipped: dict[str, list[str]]) -> str:
     return "".join(f". Skipped {what}: {few(names)}" for what, names in skipped.items() if what.startswith("links"))
 
 
-def _splits(table: dict[str, Column], choice: Choice) -> dict[str, dict[str, Column]]:
+def _splits(table: dict[str, DiskArray], choice: FieldChoice) -> dict[str, dict[str, DiskArray]]:
     """Keys such as x_train and x_test, or train/x and test/x, are one field in two splits."""
-    found: dict[str, dict[str, Column]] = {}
+    found: dict[str, dict[str, DiskArray]] = {}
     for key, column in table.items():
         match = re.fullmatch(rf"(?P<split>{_SPLIT})[/_](?P<key>.+)", key)
         match = match or re.fullmatch(rf"(?P<key>.+)_(?P<split>{_SPLIT})", key)

@@ -20,7 +20,7 @@ Skip = Callable[[str, str], None]
 
 
 @dataclass(frozen=True)
-class Column:
+class DiskArray:
     """`opened()` gives a function that reads its rows, range after range."""
 
     where: str
@@ -54,14 +54,14 @@ class Column:
             raise SchemaError(f"{self.where}: {error}. Leave it out with --fields") from None
 
 
-def members(key: str, column: Column) -> Iterator[tuple[str, Column]]:
+def members(key: str, column: DiskArray) -> Iterator[tuple[str, DiskArray]]:
     """The column, or one for each member of a structured dtype."""
     if column.dtype.names is None:
         yield key, column
     for name in column.dtype.names or ():
         dtype = column.dtype[name]
         opened = functools.partial(_open_member, column, name)
-        member = Column(f"{name} of {column.where}", dtype.base, (*column.shape, *dtype.shape), opened)
+        member = DiskArray(f"{name} of {column.where}", dtype.base, (*column.shape, *dtype.shape), opened)
         yield from members(f"{key}/{name}", member)
 
 
@@ -70,7 +70,7 @@ def _marks(dtype: np.dtype[Any]) -> dict[str, Any]:
     return dict(dtype.metadata or {})
 
 
-def _open_member(column: Column, name: str, stack: contextlib.ExitStack) -> Read:
+def _open_member(column: DiskArray, name: str, stack: contextlib.ExitStack) -> Read:
     read = column.opened(stack)
     if _marks(column.dtype[name].base).get("vlen") is str:  # h5py decodes only whole datasets of strings
         decode = np.frompyfunc(bytes.decode, 1, 1)

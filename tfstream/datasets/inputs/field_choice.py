@@ -53,7 +53,7 @@ def few(names: list[str], most: int = 5) -> str:
 
 
 @dataclass(frozen=True)
-class Choice:
+class FieldChoice:
     """`fields` gives the key in the input for each new key. `one_hot` and `labels` go by the new keys."""
 
     fields: dict[str, str] | None
@@ -79,7 +79,7 @@ class Choice:
 class Recast:
     """Applies a choice to the columns of one schema. `schema` is that of the result."""
 
-    def __init__(self, schema: Schema, choice: Choice) -> None:
+    def __init__(self, schema: Schema, choice: FieldChoice) -> None:
         self._choice, self._sources = choice, choice.sources(schema.fields)
         for key in (*choice.one_hot, *choice.labels):
             if key not in self._sources:

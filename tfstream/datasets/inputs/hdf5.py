@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfstream import limits
-from tfstream.datasets.inputs.columns import Column, Read, Skip, members
+from tfstream.datasets.inputs.columns import DiskArray, Read, Skip, members
 from tfstream.datasets.supply import by_chunks
 from tfstream.errors import RefusedError
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
@@ -17,7 +17,7 @@ from tfstream.tfrecord.discovery.natural_order import in_natural_order
 _MOST_NAMES = 256 * limits.FIELDS  # links among a few groups can spell out any number of names
 
 
-def columns_in(path: str, skip: Skip) -> Iterator[tuple[str, Column]]:
+def columns_in(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
     try:
         import h5py
     except ImportError:
@@ -32,7 +32,7 @@ def columns_in(path: str, skip: Skip) -> Iterator[tuple[str, Column]]:
             if not isinstance(item, h5py.Dataset):
                 continue
             shape = () if item.shape is None else (*item.shape, *item.dtype.shape)
-            whole = Column(f"{name} in {path}", item.dtype.base, shape, functools.partial(_opened, path, name))
+            whole = DiskArray(f"{name} in {path}", item.dtype.base, shape, functools.partial(_opened, path, name))
             for key, column in members(name, whole):
                 if h5py.check_enum_dtype(column.dtype):
                     skip("the names of enum values, whose numbers are kept", column.where)

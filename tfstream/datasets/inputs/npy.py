@@ -12,18 +12,18 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.columns import Column, Read, Skip, members
+from tfstream.datasets.inputs.columns import DiskArray, Read, Skip, members
 from tfstream.errors import CorruptionError, RefusedError
 from tfstream.schema.batch import Array
 
 MAGIC = b"\x93NUMPY"
 
 
-def npy_columns(path: str, skip: Skip) -> Iterator[tuple[str, Column]]:
+def npy_columns(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
     return members(os.path.splitext(os.path.basename(path))[0], _column(path, None, os.path.getsize(path), skip))
 
 
-def npz_columns(path: str, skip: Skip) -> Iterator[tuple[str, Column]]:
+def npz_columns(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
     with zipfile.ZipFile(path) as archive:
         entries = [(entry, archive.getinfo(entry.filename)) for entry in archive.infolist() if not entry.is_dir()]
     for entry, latest in entries:
@@ -36,7 +36,7 @@ def npz_columns(path: str, skip: Skip) -> Iterator[tuple[str, Column]]:
             yield from members(name.removesuffix(".npy"), _column(path, name, entry.file_size, skip))
 
 
-def _column(path: str, member: str | None, size: int, skip: Skip) -> Column:
+def _column(path: str, member: str | None, size: int, skip: Skip) -> DiskArray:
     def open_file(stack: contextlib.ExitStack) -> IO[bytes]:
         if member is None:
             return stack.enter_context(open(path, "rb"))
@@ -69,7 +69,7 @@ def _column(path: str, member: str | None, size: int, skip: Skip) -> Column:
             return lambda start, stop: whole[start:stop]
         return lambda start, stop: np.ndarray((stop - start, *shape[1:]), dtype, file.read((stop - start) * row))
 
-    return Column(where, dtype, shape, opened)
+    return DiskArray(where, dtype, shape, opened)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

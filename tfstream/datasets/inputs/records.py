@@ -19,14 +19,14 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord import guess_schema, reading, untyped
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import stream_folder
-from tfstream.tfrecord.discovery.paths import Selection
+from tfstream.tfrecord.discovery.paths import FoundFiles
 from tfstream.tfrecord.io import scan
 from tfstream.tfrecord.tfds import tfds_features, tfds_folder
 
 _PROBED = 64  # records of a file that tell what kind of message it holds
 
 
-def of_dataset(dataset: tfds_folder.Dataset) -> Input:
+def of_dataset(dataset: tfds_folder.TfdsFolder) -> Input:
     source = _Files({split: dataset.files(split) for split in dataset.splits}, dataset.schema)
     for split, shards in dataset.splits.items():
         if source.counts[split] != sum(shards.values()):
@@ -41,7 +41,7 @@ def of_dataset(dataset: tfds_folder.Dataset) -> Input:
 
 
 def of_files(files: list[str]) -> Input:
-    source = _Files({TRAIN: files}, Selection(files, None).common_schema())
+    source = _Files({TRAIN: files}, FoundFiles(files, None).common_schema())
     source.first_offset = stream_folder.first_offset(files[0]) or 0
     return source
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfstream.datasets.inspect import charts
 from tfstream.datasets.inspect.charts import number, text
-from tfstream.datasets.inspect.preview import Survey
+from tfstream.datasets.inspect.preview import Preview
 from tfstream.datasets.inspect.summary import Summary, size_text
 from tfstream.schema.batch import Array
 from tfstream.schema.field import IMAGES, Field, is_text
@@ -50,11 +50,11 @@ th { font-weight: 400 } td + td { white-space: nowrap } .row table { font-size: 
 """
 
 
-def page(summary: Summary, survey: Survey) -> str:
+def page(summary: Summary, survey: Preview) -> str:
     return _HEAD + "\n".join(_parts(summary, survey)) + "\n</html>\n"
 
 
-def _parts(summary: Summary, survey: Survey) -> Iterator[str]:
+def _parts(summary: Summary, survey: Preview) -> Iterator[str]:
     facts = summary.facts
     where = facts.get("source") or facts.get("folder")
     yield f"<title>{text(summary.title)}</title><h1>{text(summary.title)}</h1>"
@@ -87,7 +87,7 @@ def _parts(summary: Summary, survey: Survey) -> Iterator[str]:
         yield f"<h2>In TensorFlow</h2><pre>{text(facts['tensorflow'], 1 << 20)}</pre>"
 
 
-def _arrivals(survey: Survey) -> str:
+def _arrivals(survey: Preview) -> str:
     seconds = (survey.times[1] - survey.times[0]) / 1e9
     moments = [datetime.fromtimestamp(time / 1e9, timezone.utc) for time in survey.times]
     names = [m.isoformat(" ", "seconds" if seconds >= 1 else "milliseconds")[:-6] + " UTC" for m in moments]
@@ -96,7 +96,7 @@ def _arrivals(survey: Survey) -> str:
     return f"<h2>Samples over time</h2>{chart}"
 
 
-def _episodes(survey: Survey) -> Iterator[str]:
+def _episodes(survey: Preview) -> Iterator[str]:
     lengths, returns = np.array(survey.lengths), np.array(survey.returns)
     yield f"<h2>Episodes</h2><section class=row><div><h3>length</h3><p>{len(lengths):,} complete episodes</p>"
     yield f"{_statistics(lengths)}</div>{charts.histogram('steps', lengths)}</section>"

@@ -35,7 +35,7 @@ _MOMENTS = 60
 
 
 @dataclass
-class Survey:
+class Preview:
     """`values` holds each field's value in the samples at `places`, which are offsets or the numbers of records."""
 
     places: list[int] = field(default_factory=list)
@@ -67,8 +67,8 @@ class Survey:
             step = max(min(limits.MIB * step // size, 2 * step, 64), 1)
 
 
-def of_stream(feed: Feed) -> Survey:
-    survey, shards, state = Survey(), feed.source.shards(), feed.refresh()
+def of_stream(feed: Feed) -> Preview:
+    survey, shards, state = Preview(), feed.source.shards(), feed.refresh()
     if not shards or state is None:
         return survey
     first, end = shards[0].first, shards[-1].first + shards[-1].count
@@ -90,7 +90,7 @@ def of_stream(feed: Feed) -> Survey:
     return survey
 
 
-def _add_returns(survey: Survey, feed: Feed, decoder: Decoder, episodes: list[Array], step: int) -> None:
+def _add_returns(survey: Preview, feed: Feed, decoder: Decoder, episodes: list[Array], step: int) -> None:
     if not episodes:
         return
     offsets, step = np.concatenate(episodes), min(step, 4096)
@@ -103,9 +103,9 @@ def _add_returns(survey: Survey, feed: Feed, decoder: Decoder, episodes: list[Ar
     survey.returns = list(map(_total, np.split(rewards, np.cumsum(list(map(len, episodes)))[:-1])))
 
 
-def of_files(counts: dict[str, int], schema: Schema | None) -> Survey:
+def of_files(counts: dict[str, int], schema: Schema | None) -> Preview:
     """`counts` gives the number of records in each file."""
-    survey = Survey()
+    survey = Preview()
     firsts = dict(zip(counts, itertools.accumulate([0, *counts.values()]), strict=False))
     files = [path for path, count in counts.items() if count and storage_of(path).size(path)]
     if schema is None or not files:
@@ -138,7 +138,7 @@ def of_files(counts: dict[str, int], schema: Schema | None) -> Survey:
     return survey
 
 
-def _picked(path: str, count: int, share: float, files: int, survey: Survey) -> Iterator[tuple[int, Records]]:
+def _picked(path: str, count: int, share: float, files: int, survey: Preview) -> Iterator[tuple[int, Records]]:
     wanted, first = max(round(count * share), 1), next(scan.blocks(path))
     reach = _READ_BYTES // files * len(first.records) // len(first.records.data) + 1
     if reach < count and index_beside(path) and not first.compression:
@@ -158,7 +158,7 @@ def _picked(path: str, count: int, share: float, files: int, survey: Survey) -> 
                 return
 
 
-def _add_first_episodes(survey: Survey, files: list[str], schema: Schema, record_bytes: int) -> None:
+def _add_first_episodes(survey: Preview, files: list[str], schema: Schema, record_bytes: int) -> None:
     rewarded = _has_reward(schema, "reward")
     decoder = Decoder(schema.select([*(STEP.names or ()), *["reward"] * rewarded]))
     runs, rewards, count = [], [], 0

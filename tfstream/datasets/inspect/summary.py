@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from tfstream.client.sources.source_set import Feeds
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
@@ -19,7 +19,7 @@ from tfstream.store.fs.rank_entries import named_readers
 from tfstream.tfrecord import untyped
 from tfstream.tfrecord.codec import example_bytes
 from tfstream.tfrecord.codec.example_pb2 import SequenceExample
-from tfstream.tfrecord.discovery.paths import Selection, index_beside
+from tfstream.tfrecord.discovery.paths import FoundFiles, index_beside
 from tfstream.tfrecord.guess_schema import suggest_schema
 from tfstream.tfrecord.index import read_index
 from tfstream.tfrecord.io import scan
@@ -45,7 +45,7 @@ class Summary:
         return {**self.facts, "schema": fields, "problems": self.problems}
 
 
-def of_stream(feeds: Feeds) -> Summary:
+def of_stream(feeds: SourceSet) -> Summary:
     feed = feeds.all[0]
     if feed.refresh() is None:
         raise feeds.missing()
@@ -83,7 +83,7 @@ def of_stream(feeds: Feeds) -> Summary:
     return Summary(feeds.stream, facts, state.schema)
 
 
-def of_dataset(dataset: tfds_folder.Dataset) -> Summary:
+def of_dataset(dataset: tfds_folder.TfdsFolder) -> Summary:
     summary = Summary(str(dataset.info.get("name", dataset.folder)), {}, None)
     try:
         summary.schema = dataset.schema
@@ -126,7 +126,7 @@ def of_files(files: list[str]) -> Summary:
         "tensorflow": None,
     }
     try:
-        summary.schema = Selection(files, None).common_schema()
+        summary.schema = FoundFiles(files, None).common_schema()
         if filled:
             payloads = list(itertools.islice(next(scan.checked_blocks(filled[0])).payloads(), _PROBED))
             kinds = set(map(untyped.message_of, payloads))
@@ -184,7 +184,7 @@ def _sequence_keys(payloads: list[memoryview]) -> dict[str, dict[str, str]]:
     return {part: dict(sorted(keys.items())) for part, keys in found.items()}
 
 
-def _dataset_lines(dataset: tfds_folder.Dataset, schema: Schema | None) -> str | None:
+def _dataset_lines(dataset: tfds_folder.TfdsFolder, schema: Schema | None) -> str | None:
     split = next((name for name, shards in dataset.splits.items() if shards), None)
     if split is not None and dataset.has(tfds_folder.FEATURES):
         return (

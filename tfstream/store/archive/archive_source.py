@@ -15,34 +15,34 @@ import numpy as np
 from tfstream import limits
 from tfstream.errors import CorruptionError, Error, ExpiredError, RefusedError, StorageError
 from tfstream.objects.backend import Entry
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 from tfstream.objects.prefetch import Gatherer, ReadAhead
 from tfstream.objects.workers import DOWNLOADS
 from tfstream.schema.batch import Array
-from tfstream.store.archive.listing import ArchiveCatalog
+from tfstream.store.archive.listing import ArchiveListing
 from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, check_name, is_name, parse_file_name
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import named_readers
-from tfstream.store.read.base_source import Part, ShardedView, runs_of
+from tfstream.store.read.base_source import BaseSource, Part, runs_of
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
 
 _POLL_SECONDS = 1.0  # every listing is paid for
 
 
-class ArchiveView(ShardedView):
+class ArchiveSource(BaseSource):
     """A reader in order is served from memory, ahead of its calls. Other reads go through the host's cache.
 
     With `shared`, all reads go through the cache, so that many readers at different offsets cost no memory.
     """
 
-    _catalog: ArchiveCatalog
+    _catalog: ArchiveListing
 
-    def __init__(self, objects: Objects, name: str, *, shared: bool = False) -> None:
+    def __init__(self, objects: Bucket, name: str, *, shared: bool = False) -> None:
         super().__init__(name)
         self._objects, self._shared = objects, shared
-        self._catalog = ArchiveCatalog(objects, name)
+        self._catalog = ArchiveListing(objects, name)
         self._gatherer = Gatherer(objects)
         self._polled = -math.inf
         self._ahead: ReadAhead[int] | None = None
@@ -50,7 +50,7 @@ class ArchiveView(ShardedView):
         self._next = self._until = self._planned = 0
 
     @property
-    def catalog(self) -> ArchiveCatalog:
+    def catalog(self) -> ArchiveListing:
         return self._catalog
 
     def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
@@ -110,7 +110,7 @@ class ArchiveView(ShardedView):
                     self._map_with(max(offset, parsed[0]))
             raise StorageError(f"{url} was deleted or replaced while it was being read") from None
 
-    def _map_with(self, offset: int) -> ShardMap:
+    def _map_with(self, offset: int) -> RecordMap:
         # A listing of several pages can miss a shard that arrives meanwhile, so a gap has to be seen twice.
         if (shard_map := self._known_map(offset)) is None:
             self._catalog.refresh(whole=True)
@@ -122,7 +122,7 @@ class ArchiveView(ShardedView):
         stop = self._catalog.following(offset) or state.end
         raise ExpiredError(f"{self._catalog.url}: offsets {offset} to {stop} are not in the archive", offset, stop)
 
-    def _known_map(self, offset: int) -> ShardMap | None:
+    def _known_map(self, offset: int) -> RecordMap | None:
         catalog = self._catalog
         if not (place := bisect.bisect_right(catalog.firsts, offset)):
             return None
@@ -134,7 +134,7 @@ class ArchiveView(ShardedView):
             raise CorruptionError(f"{entry.url} has {entry.size} bytes, and its journal covers {shard_map.size}")
         return shard_map if offset < shard_map.end else None
 
-    def _read(self, shard_map: ShardMap, position: int, sizes: Array, wanted: range) -> Records:
+    def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         size = int(sizes.sum())
         if self._shared:
             entry, data = self._catalog.entry(shard_map.first, SEALED), np.empty(size, np.uint8)

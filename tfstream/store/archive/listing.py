@@ -10,12 +10,12 @@ from functools import partial
 from tfstream.errors import CorruptionError, StorageError
 from tfstream.limits import KIB, MIB
 from tfstream.objects.backend import Entry
-from tfstream.objects.bucket import Objects
+from tfstream.objects.bucket import Bucket
 from tfstream.objects.workers import DOWNLOADS
 from tfstream.store.format import journal
 from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import JOURNAL, SEALED, check_name, file_name, is_name, parse_file_name
-from tfstream.store.read.summary_cache import Summaries, Summary
+from tfstream.store.read.summary_cache import Summary, SummaryCache
 from tfstream.store.state import StreamState
 from tfstream.store.terms import UNKNOWN
 from tfstream.tfrecord.codec import framing
@@ -26,20 +26,20 @@ _SUMMARIES_AHEAD = 16
 _SUMMARY_BYTES_AHEAD = 4 * MIB
 
 
-def holds_stream(objects: Objects, folder: str) -> bool:
+def holds_stream(objects: Bucket, folder: str) -> bool:
     """Whether `folder` is that of a stream that has a shard in the archive, or is finished there."""
     page = objects.list(folder, whole=False)
     return any(entry.name.endswith(JOURNAL) and parse_file_name(entry.name) for entry in page.entries)
 
 
-def archived_streams(objects: Objects) -> list[str]:
+def archived_streams(objects: Bucket) -> list[str]:
     names = [name for name in objects.list(objects.url).folders if is_name(name)]
     found = DOWNLOADS.map(lambda name: holds_stream(objects, f"{objects.url}/{name}"), names)
     return list(itertools.compress(names, found))
 
 
-class ArchiveCatalog:
-    def __init__(self, objects: Objects, name: str) -> None:
+class ArchiveListing:
+    def __init__(self, objects: Bucket, name: str) -> None:
         self._objects = objects
         self.url = f"{objects.url}/{check_name(name)}"
         self.state: StreamState | None = None
@@ -49,7 +49,7 @@ class ArchiveCatalog:
         """When the whole folder was last listed, by the monotonic clock."""
         self._files: dict[tuple[int, str], Entry] = {}
         self._newest: Entry | None = None
-        self._summaries = Summaries()
+        self._summaries = SummaryCache()
 
     def file(self, first: int, suffix: str) -> str:
         return f"{self.url}/{file_name(first, suffix)}"
@@ -135,7 +135,7 @@ class ArchiveCatalog:
         if known is not None and not state.continues(known):
             raise StorageError(f"{self.url} is no longer the stream that was being read. Was the archive replaced?")
         if any(files.get(key, entry) != entry for key, entry in self._files.items()):
-            self._summaries = Summaries()
+            self._summaries = SummaryCache()
         if last is not None and known is None:
             self._summaries.add(last)
         self._files, self._newest, self.firsts = files, newest, firsts[firsts.index(oldest) :]

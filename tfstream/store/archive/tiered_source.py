@@ -11,9 +11,9 @@ import numpy as np
 
 from tfstream.errors import Busy, ExpiredError, Timeout
 from tfstream.schema.batch import Array
-from tfstream.store.archive.archive_source import ArchiveView
-from tfstream.store.read.base_source import ShardedView
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.archive.archive_source import ArchiveSource
+from tfstream.store.read.base_source import BaseSource
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
 
@@ -24,10 +24,10 @@ class NeedsArchive(Exception):
     """The request has to be answered by a thread that may wait for the network."""
 
 
-class History:
+class TieredSource:
     """Serves one request, after `refresh` has found the stream. Only with `patient` does it call the archive."""
 
-    def __init__(self, local: StreamView, archive: ArchiveView | None, *, patient: bool) -> None:
+    def __init__(self, local: RootSource, archive: ArchiveSource | None, *, patient: bool) -> None:
         self.local, self._archive, self._patient = local, archive, patient
 
     @property
@@ -87,7 +87,7 @@ class History:
         with self._archived(None) as archive:
             return [*(shard for shard in archive.shards(start, most) if shard.first < first), *newer][:most]
 
-    def _at(self, offset: int, fetch: Callable[[ShardedView], T]) -> T:
+    def _at(self, offset: int, fetch: Callable[[BaseSource], T]) -> T:
         try:
             return fetch(self.local)
         except ExpiredError:
@@ -107,7 +107,7 @@ class History:
         return self.state is not None and self.state.first < self._local_first()
 
     @contextmanager
-    def _archived(self, offset: int | None) -> Iterator[ArchiveView]:
+    def _archived(self, offset: int | None) -> Iterator[ArchiveSource]:
         """The archive, if it is this stream's and has reached `offset`."""
         with self._waiting() as archive:
             state, local = archive.state, self.local.state
@@ -123,7 +123,7 @@ class History:
             yield archive
 
     @contextmanager
-    def _waiting(self) -> Iterator[ArchiveView]:
+    def _waiting(self) -> Iterator[ArchiveSource]:
         assert self._archive is not None
         if not self._patient:
             raise NeedsArchive

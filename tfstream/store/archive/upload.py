@@ -16,11 +16,11 @@ from typing import BinaryIO
 
 from tfstream.errors import CorruptionError, ExpiredError, StorageError
 from tfstream.limits import MIB
-from tfstream.objects.bucket import Bytes, Objects
-from tfstream.store.archive.archive_source import ArchiveView
+from tfstream.objects.bucket import Bucket, Bytes
+from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, Folder
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, StreamFolder
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.state import StreamState
 from tfstream.store.write.sealing import index_of
 from tfstream.text import logger
@@ -42,11 +42,11 @@ class _Sealed:
 class Upload:
     """One thread may call `notice` while another calls `step`."""
 
-    def __init__(self, folder: Folder, objects: Objects) -> None:
+    def __init__(self, folder: StreamFolder, objects: Bucket) -> None:
         self._folder, self._objects = folder, objects
         self._waiting: deque[_Sealed] = deque()
         self._surveyed = self._finished = False
-        self.view = ArchiveView(objects, folder.name, shared=True)
+        self.view = ArchiveSource(objects, folder.name, shared=True)
         """The archive's side. It has seen every shard below `end`."""
         self.noticed = 0
         self.end = 0
@@ -112,7 +112,7 @@ class Upload:
 
     def _survey(self, identity: bytes) -> None:
         self._refuse_own_folder()
-        view = ArchiveView(self._objects, self._folder.name, shared=True)
+        view = ArchiveSource(self._objects, self._folder.name, shared=True)
         state, catalog = view.refresh(), view.catalog
         self.view = view
         try:
@@ -211,7 +211,7 @@ class Upload:
         if not all(catalog.has(shard.first, suffix) for suffix in suffixes):
             raise StorageError(f"the store took {catalog.file(shard.first, JOURNAL)}, but does not list it")
 
-    def _checked(self, first: int) -> ShardMap:
+    def _checked(self, first: int) -> RecordMap:
         """Damage must not reach the archive, where nothing is replaced."""
         folder = self._folder
         try:

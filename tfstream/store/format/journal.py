@@ -13,7 +13,7 @@ from tfstream.schema import json_form
 from tfstream.schema.schema import Schema
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.producer_table import ProducerTable
-from tfstream.store.format.record_map import ShardMap, bytes_in, records_in
+from tfstream.store.format.record_map import RecordMap, bytes_in, records_in
 from tfstream.store.state import STEP
 from tfstream.store.terms import Terms
 from tfstream.tfrecord.codec import framing
@@ -50,7 +50,7 @@ class Journal:
         except SchemaError as error:
             raise SchemaError(f"{name}: {error}") from None
         self.size = len(text) + len(payload) + 2 * framing.OVERHEAD
-        self.map = ShardMap(self.header.first)
+        self.map = RecordMap(self.header.first)
         self.producers = ProducerTable(self.header)
         self.terms = Terms(self.header.terms)
         self.started = self.ended = self.header.time
@@ -180,7 +180,7 @@ def runs_of(sizes: Sequence[int], repeats: Sequence[int]) -> pb.Runs:
     return pb.Runs(sizes=sizes, repeats=repeats if sum(repeats) > len(sizes) else ())
 
 
-def read_summary(name: str, size: int, read: Callable[[int, int], bytes]) -> tuple[pb.Summary, ShardMap]:
+def read_summary(name: str, size: int, read: Callable[[int, int], bytes]) -> tuple[pb.Summary, RecordMap]:
     """The summary of a complete journal of `size` bytes, from its end alone. `read` takes a position and a length."""
     data = read(max(0, size - 4096), min(size, 4096))
     length = int.from_bytes(data[-8:-4], "little")
@@ -196,13 +196,13 @@ def read_summary(name: str, size: int, read: Callable[[int, int], bytes]) -> tup
     return pb.Summary.FromString(entry.summary.SerializeToString()), shard_map
 
 
-def _map_of(summary: pb.Summary, name: str) -> ShardMap:
-    shard_map = ShardMap(summary.first)
+def _map_of(summary: pb.Summary, name: str) -> RecordMap:
+    shard_map = RecordMap(summary.first)
     _extend(shard_map, summary.runs, name)
     return shard_map
 
 
-def _extend(shard_map: ShardMap, runs: pb.Runs, name: str) -> None:
+def _extend(shard_map: RecordMap, runs: pb.Runs, name: str) -> None:
     sizes, repeats = runs.sizes[:], runs.repeats[:]
     valid = (
         sizes

@@ -49,10 +49,10 @@ def stream_names(root: Path) -> list[str]:
         names = sorted(entry.name for entry in os.scandir(root) if is_name(entry.name) and entry.is_dir())
     except OSError as error:
         raise StorageError(f"cannot list the root {root}: {error.strerror}") from None
-    return [name for name in names if Folder(root, name).exists()]
+    return [name for name in names if StreamFolder(root, name).exists()]
 
 
-class Folder:
+class StreamFolder:
     """The folder of one stream."""
 
     def __init__(self, root: Path, name: str) -> None:
@@ -60,7 +60,7 @@ class Folder:
         self._place(check_name(name), root / name)
 
     @classmethod
-    def at(cls, path: Path) -> Folder:
+    def at(cls, path: Path) -> StreamFolder:
         """The stream in this folder, which may be a copy under a name that no stream can have."""
         folder = cls(path.parent, "unnamed")
         folder._place(path.name, path)

@@ -29,7 +29,7 @@ def bytes_in(sizes: Sequence[int], repeats: Sequence[int]) -> int:
     return sum(map(int.__mul__, sizes, repeats)) if repeats else sum(sizes)
 
 
-class ShardMap:
+class RecordMap:
     """The offsets from `first` up to `end`, which take `size` bytes. A record of size 0 was lost."""
 
     def __init__(self, first: int) -> None:

@@ -14,14 +14,14 @@ from tfstream.schema.batch import Array
 from tfstream.store.format import journal
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, Folder
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
+from tfstream.store.format.record_map import RecordMap
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 
 @contextmanager
-def opened(folder: Folder, first: int) -> Iterator[int]:
+def opened(folder: StreamFolder, first: int) -> Iterator[int]:
     """A descriptor of the shard. It may be sealed between two tries, so the sealed name is tried twice."""
     for suffix in (SEALED, OPEN, SEALED):
         try:
@@ -46,7 +46,7 @@ def read_into(buffer: Array, fd: int, position: int, name: object) -> None:
         view, position = view[got:], position + got
 
 
-def check_records(folder: Folder, shard_map: ShardMap, start: int = 0) -> None:
+def check_records(folder: StreamFolder, shard_map: RecordMap, start: int = 0) -> None:
     """Raises if any record that the map covers, from the offset `start` on, is missing or damaged."""
     if not shard_map.size:
         return
@@ -64,7 +64,7 @@ def check_records(folder: Folder, shard_map: ShardMap, start: int = 0) -> None:
                 raise CorruptionError(f"{name}, byte {byte}: offset {offset + error.index} is damaged") from None
 
 
-def load_journal(folder: Folder, first: int) -> tuple[Journal, memoryview]:
+def load_journal(folder: StreamFolder, first: int) -> tuple[Journal, memoryview]:
     """A journal with only its header read, and the bytes that follow the header."""
     path = folder.file(first, JOURNAL)
     data = memoryview(path.read_bytes())
@@ -74,14 +74,14 @@ def load_journal(folder: Folder, first: int) -> tuple[Journal, memoryview]:
     return loaded, data[loaded.size :]
 
 
-def load_header(folder: Folder, first: int) -> pb.Header:
+def load_header(folder: StreamFolder, first: int) -> pb.Header:
     path = folder.file(first, JOURNAL)
     with open(path, "rb", buffering=0) as file:
         fd = file.fileno()
         return journal.read_header(str(path), lambda at, n: os.pread(fd, n, at), os.fstat(fd).st_size)
 
 
-def load_summary(folder: Folder, first: int) -> tuple[pb.Summary, ShardMap]:
+def load_summary(folder: StreamFolder, first: int) -> tuple[pb.Summary, RecordMap]:
     """What the journal of a complete shard says about the whole of it."""
     path = folder.file(first, JOURNAL)
     with open(path, "rb", buffering=0) as file:

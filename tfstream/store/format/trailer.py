@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from tfstream.limits import MIB
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import OPEN, Folder
+from tfstream.store.format.layout import OPEN, StreamFolder
 from tfstream.store.format.record_map import bytes_in
 from tfstream.tfrecord.codec import framing
 
@@ -38,7 +38,7 @@ def pack(payload: bytes) -> bytes:
     return _HEAD.pack(_MAGIC, len(payload), framing.masked_crc(payload)) + payload
 
 
-def find(folder: Folder, first: int, start: int = 0) -> Trailer | None:
+def find(folder: StreamFolder, first: int, start: int = 0) -> Trailer | None:
     """The last whole trailer in the open shard, from byte `start` on. Remains of a longer one may follow it."""
     try:
         fd = os.open(folder.file(first, OPEN), os.O_RDONLY)
@@ -57,7 +57,7 @@ def find(folder: Folder, first: int, start: int = 0) -> Trailer | None:
     return None
 
 
-def stand_in(folder: Folder, journal: Journal, rest: memoryview) -> bytes | None:
+def stand_in(folder: StreamFolder, journal: Journal, rest: memoryview) -> bytes | None:
     """The payload that belongs in `rest`, the bytes after the journal's last good entry, if they are one bad entry."""
     if _is_cut_short(rest):
         return None
@@ -67,7 +67,7 @@ def stand_in(folder: Folder, journal: Journal, rest: memoryview) -> bytes | None
     return found.payload
 
 
-def check_end(folder: Folder, journal: Journal, rest: bytes | memoryview) -> Trailer | None:
+def check_end(folder: StreamFolder, journal: Journal, rest: bytes | memoryview) -> Trailer | None:
     """The trailer of the commit that follows the journal's last good entry, if the shard has one.
 
     Raises if the journal has lost entries that may have been confirmed, and that no trailer can replace.
@@ -86,7 +86,7 @@ def check_end(folder: Folder, journal: Journal, rest: bytes | memoryview) -> Tra
     return None
 
 
-def has_uncovered_record(folder: Folder, journal: Journal) -> bool:
+def has_uncovered_record(folder: StreamFolder, journal: Journal) -> bool:
     """Whether a whole record follows the last that the journal covers."""
     try:
         with open(folder.file(journal.map.first, OPEN), "rb") as file:

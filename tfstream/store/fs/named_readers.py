@@ -12,7 +12,7 @@ from typing import Any
 
 from tfstream import limits
 from tfstream.errors import RefusedError
-from tfstream.store.format.layout import Folder, check_name, is_name
+from tfstream.store.format.layout import StreamFolder, check_name, is_name
 from tfstream.store.fs import rank_entries
 from tfstream.store.fs.disk import Disk
 
@@ -20,7 +20,7 @@ _TEMPORARY = re.compile(r"\.[0-9a-f]{16}")
 _ABANDONED_SECONDS = 3600
 
 
-def commit(folder: Folder, name: str, offset: int, position: Any, disk: Disk) -> None:
+def commit(folder: StreamFolder, name: str, offset: int, position: Any, disk: Disk) -> None:
     path = folder.readers / check_name(name, "reader")
     data = encode(offset, position)
     if not path.exists():
@@ -36,7 +36,7 @@ def commit(folder: Folder, name: str, offset: int, position: Any, disk: Disk) ->
     disk.replace(path, [data], folder.readers / f".{secrets.token_hex(8)}")
 
 
-def sweep(folder: Folder, disk: Disk) -> None:
+def sweep(folder: StreamFolder, disk: Disk) -> None:
     """Removes the temporary files of killed commits. Commits take no lock, so only age tells those from live ones."""
     with contextlib.suppress(OSError):  # the next sweep takes what this one could not
         for name in filter(_TEMPORARY.fullmatch, os.listdir(folder.readers)):
@@ -45,7 +45,7 @@ def sweep(folder: Folder, disk: Disk) -> None:
                     disk.unlink(folder.readers / name)
 
 
-def committed(folder: Folder) -> dict[str, tuple[int, Any]]:
+def committed(folder: StreamFolder) -> dict[str, tuple[int, Any]]:
     """The offset and position under each name. For a name with ranks, those of the slowest: see ranked.py."""
     found: dict[str, tuple[int, Any]] = {}
     for name in _names(folder):
@@ -76,7 +76,7 @@ def decode(data: bytes, file: object) -> tuple[int, Any]:
         return 0, f"{file} is damaged"
 
 
-def _names(folder: Folder) -> list[str]:
+def _names(folder: StreamFolder) -> list[str]:
     try:
         return sorted(name for name in os.listdir(folder.readers) if is_name(name))
     except FileNotFoundError:

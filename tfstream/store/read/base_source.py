@@ -15,7 +15,7 @@ import numpy as np
 from tfstream.errors import ExpiredError, RefusedError, SchemaError
 from tfstream.limits import MIB
 from tfstream.schema.batch import Array
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.read.episode_steps import OpenJournal, StepCursor
 from tfstream.store.read.summary_cache import Summary
 from tfstream.store.read.time_search import TimeSearch
@@ -25,7 +25,7 @@ from tfstream.tfrecord.codec.framing import Records
 BLOCK_BYTES = 4 * MIB  # repays the decoder's fixed cost, and stays in the processor's last cache
 _STEPS = 1 << 18
 
-Part = tuple[ShardMap, Array, Array, Array]
+Part = tuple[RecordMap, Array, Array, Array]
 """Records of one shard: where each ends in the result, where it lies in the shard, and its size."""
 
 
@@ -38,7 +38,7 @@ class Contents(Protocol):
     def summary_of(self, first: int) -> Summary: ...
 
 
-class ShardedView(ABC):
+class BaseSource(ABC):
     """Threads may share a view: they take turns at its catalog, but not at reading records."""
 
     _catalog: Contents
@@ -136,11 +136,11 @@ class ShardedView(ABC):
         """Names what an `OSError` means while `offset` is being read."""
 
     @abstractmethod
-    def _map_with(self, offset: int) -> ShardMap:
+    def _map_with(self, offset: int) -> RecordMap:
         """The map that has this offset, which lies before the stream's end."""
 
     @abstractmethod
-    def _read(self, shard_map: ShardMap, position: int, sizes: Array, wanted: range) -> Records:
+    def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         """Records of these sizes from `position`, or at least the first. The caller means to go on through `wanted`."""
 
     @abstractmethod
@@ -169,10 +169,10 @@ class ShardedView(ABC):
             raise RefusedError(f"{self.name} has no offset {low if low < 0 else high}: it ends at {end}")
         return low, high
 
-    def _locate(self, offsets: Array, low: int, high: int) -> tuple[list[tuple[ShardMap, Any]], Array, Array]:
+    def _locate(self, offsets: Array, low: int, high: int) -> tuple[list[tuple[RecordMap, Any]], Array, Array]:
         """For each shard, which of the offsets it has. For each offset, its position and size."""
         shard_map = self._map_with(low)
-        groups: list[tuple[ShardMap, Any]] = []
+        groups: list[tuple[RecordMap, Any]] = []
         if high < shard_map.end:
             groups.append((shard_map, slice(None)))
             places, sizes = shard_map.locate(offsets)
@@ -194,7 +194,7 @@ class ShardedView(ABC):
     def _expired(self, offset: int, first: int) -> ExpiredError:
         return ExpiredError(f"{self.name}: retention has deleted offsets {offset} to {first}", offset, first)
 
-    def _lost(self, shard_map: ShardMap, offset: int) -> ExpiredError:
+    def _lost(self, shard_map: RecordMap, offset: int) -> ExpiredError:
         stop = next(high for _, high in shard_map.gaps() if high > offset)
         return ExpiredError(f"{self.name}: offsets {offset} to {stop} were lost to damage", offset, stop)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tfstream.errors import StorageError
 from tfstream.store.format.layout import is_name
-from tfstream.store.read.root_source import StreamView
+from tfstream.store.read.root_source import RootSource
 
 
 def committed_extents(folder: Path, start: int) -> dict[int, tuple[int, int]]:
@@ -17,5 +17,5 @@ def committed_extents(folder: Path, start: int) -> dict[int, tuple[int, int]]:
             f"{folder} holds a stream with an open shard, and that is no name for a stream. "
             "Rename the folder, with only ASCII letters, digits, '_', '-' and '.'"
         )
-    with contextlib.closing(StreamView(folder.parent, folder.name, mapped=False)) as view:
+    with contextlib.closing(RootSource(folder.parent, folder.name, mapped=False)) as view:
         return {shard.first: (shard.size, shard.count - shard.lost) for shard in view.shards(start)}

@@ -14,17 +14,17 @@ from tfstream.errors import CorruptionError, StorageError
 from tfstream.objects.folder_backend import sync_folder
 from tfstream.store.format import shard_files, trailer
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import JOURNAL, Folder
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.layout import JOURNAL, StreamFolder
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import reclaim
-from tfstream.store.read.summary_cache import Summaries, Summary
+from tfstream.store.read.summary_cache import Summary, SummaryCache
 from tfstream.store.state import StreamState
 
 
 class JournalFile:
     """A journal that is followed as it grows. The open descriptor keeps its inode from being reused."""
 
-    def __init__(self, folder: Folder, first: int) -> None:
+    def __init__(self, folder: StreamFolder, first: int) -> None:
         self.path = folder.file(first, JOURNAL)
         self._name = str(self.path)
         self._fd = os.open(self.path, os.O_RDONLY)
@@ -69,18 +69,18 @@ class JournalFile:
             os.fsync(self._fd)
 
 
-class Catalog:
+class JournalFollower:
     """`trusted` gives the state that the writer in this process knows to be durable, if there is such a writer.
 
     Without one, the catalog reads the journal, then syncs it, and only then believes what it read.
     """
 
-    def __init__(self, folder: Folder, trusted: Callable[[], StreamState | None]) -> None:
+    def __init__(self, folder: StreamFolder, trusted: Callable[[], StreamState | None]) -> None:
         self.folder, self._trusted = folder, trusted
         self.state: StreamState | None = None
         self.firsts: list[int] = []
         self._tail: JournalFile | None = None
-        self._complete = Summaries()
+        self._complete = SummaryCache()
         self._oldest = ""  # the journal of `state.first`
 
     @property
@@ -131,7 +131,7 @@ class Catalog:
     def shard_of(self, offset: int) -> int:
         return self.firsts[bisect.bisect_right(self.firsts, offset) - 1]
 
-    def map_of(self, first: int) -> ShardMap:
+    def map_of(self, first: int) -> RecordMap:
         return self.newest.map if first == self.firsts[-1] else self.summary_of(first)[1]
 
     def summary_of(self, first: int) -> Summary:
@@ -205,7 +205,7 @@ class Catalog:
             except FileNotFoundError:
                 continue
             self.firsts = firsts
-            self._complete = Summaries()
+            self._complete = SummaryCache()
             return True
         return False
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tfstream.schema.batch import Array
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import reclaim
 from tfstream.tfrecord.codec.framing import HEAD, Records
 from tfstream.tfrecord.codec.scattered import Scattered
@@ -45,7 +45,7 @@ class _Memory:
 class Mapping:
     """`room` bytes of a shard, of which the first `size` are known to be in the file."""
 
-    def __init__(self, fd: int, shard_map: ShardMap, room: int, journal: str) -> None:
+    def __init__(self, fd: int, shard_map: RecordMap, room: int, journal: str) -> None:
         self.journal = journal
         head = os.pread(fd, HEAD.size, 0)
         self.witness = len(head) - len(head.lstrip(b"\0"))
@@ -62,7 +62,7 @@ class Mapping:
         self.inode = shard_map.inode
         self.cover(shard_map)
 
-    def cover(self, shard_map: ShardMap) -> None:
+    def cover(self, shard_map: RecordMap) -> None:
         self.size = shard_map.size
         self.table = shard_map.table(_MOST_RUNS)
         if self.table is not None:
@@ -94,7 +94,7 @@ class Mapped(Scattered):
             self.emptied(self.offsets)
 
 
-class Atlas:
+class MappedShards:
     """Its tables never change, so threads may share it. `mappings` come oldest first."""
 
     def __init__(self, mappings: Iterable[Mapping] = ()) -> None:

@@ -16,13 +16,13 @@ import numpy as np
 from tfstream.errors import CorruptionError, RefusedError, StorageError
 from tfstream.schema.batch import Array
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import named_readers, reclaim
 from tfstream.store.fs.disk import Disk
-from tfstream.store.read.base_source import Part, ShardedView, runs_of
-from tfstream.store.read.journal_follower import Catalog, JournalFile
-from tfstream.store.read.mmaps import Atlas, Mapping
+from tfstream.store.read.base_source import BaseSource, Part, runs_of
+from tfstream.store.read.journal_follower import JournalFile, JournalFollower
+from tfstream.store.read.mmaps import MappedShards, Mapping
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import HEAD, Records
 from tfstream.tfrecord.codec.scattered import Scattered
@@ -40,11 +40,11 @@ class _Replaced(StorageError):
     """A stream's files are no longer those that were opened, or that a map was made from."""
 
 
-def _afresh(method: Callable[Concatenate[StreamView, _P], _T]) -> Callable[Concatenate[StreamView, _P], _T]:
+def _afresh(method: Callable[Concatenate[RootSource, _P], _T]) -> Callable[Concatenate[RootSource, _P], _T]:
     """Starts the call again, knowing nothing, when a repair or a recovery has replaced a file under it."""
 
     @functools.wraps(method)
-    def call(view: StreamView, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+    def call(view: RootSource, /, *arguments: _P.args, **options: _P.kwargs) -> _T:
         for _ in range(_TRIES):
             try:
                 return method(view, *arguments, **options)
@@ -58,13 +58,13 @@ def _afresh(method: Callable[Concatenate[StreamView, _P], _T]) -> Callable[Conca
     return call
 
 
-class StreamView(ShardedView):
+class RootSource(BaseSource):
     """Random reads go through memory maps unless `mapped` is off, or the root is on a network's file system.
 
     The daemon turns it off, because a read error in a mapped page kills the process. So would another host's deletion.
     """
 
-    _catalog: Catalog
+    _catalog: JournalFollower
 
     def __init__(
         self,
@@ -75,11 +75,11 @@ class StreamView(ShardedView):
         mapped: bool = True,
     ) -> None:
         super().__init__(name)
-        self.folder = Folder(root, name)
-        self._catalog = Catalog(self.folder, trusted)
+        self.folder = StreamFolder(root, name)
+        self._catalog = JournalFollower(self.folder, trusted)
         self._mapped = mapped
         self._mappings: dict[int, Mapping] = {}
-        self._atlas: Atlas | None = None
+        self._atlas: MappedShards | None = None
 
     def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
         began = time.monotonic()
@@ -196,13 +196,13 @@ class StreamView(ShardedView):
         if state is not None and offset < state.first:
             raise self._expired(offset, state.first) from None
 
-    def _check_journal(self, shard_map: ShardMap) -> None:
+    def _check_journal(self, shard_map: RecordMap) -> None:
         """Raises unless the shard is still the one that was mapped out. Only a deleted one can have become zeros."""
         if os.stat(f"{self.folder.path}/{file_name(shard_map.first, JOURNAL)}").st_ino != shard_map.inode:
             raise _Replaced
 
     @contextmanager
-    def _opened(self, shard_map: ShardMap) -> Iterator[int]:
+    def _opened(self, shard_map: RecordMap) -> Iterator[int]:
         """The very file that the map describes. A repair replaces the journal before it moves a new shard in."""
         with ExitStack() as stack:
             try:
@@ -212,7 +212,7 @@ class StreamView(ShardedView):
                 self._check_journal(shard_map)
             yield fd
 
-    def _map_with(self, offset: int) -> ShardMap:
+    def _map_with(self, offset: int) -> RecordMap:
         catalog = self._catalog
         state = catalog.state if catalog.is_open else catalog.refresh()
         assert state is not None
@@ -223,7 +223,7 @@ class StreamView(ShardedView):
             raise FileNotFoundError(2, "No such file", str(self.folder.file(shard_map.end, JOURNAL)))
         return shard_map
 
-    def _read(self, shard_map: ShardMap, position: int, sizes: Array, wanted: range) -> Records:
+    def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         data = np.empty(int(sizes.sum()), np.uint8)
         with self._opened(shard_map) as fd:
             shard_files.read_into(data, fd, position, self._name(shard_map))
@@ -238,7 +238,7 @@ class StreamView(ShardedView):
     def _journal(self, first: int) -> JournalFile:
         return JournalFile(self.folder, first)
 
-    def _mapping(self, shard_map: ShardMap) -> Mapping | None:
+    def _mapping(self, shard_map: RecordMap) -> Mapping | None:
         with self._lock:
             mapping = self._mappings.get(shard_map.first)
             if mapping is not None and mapping.inode != shard_map.inode:
@@ -265,12 +265,12 @@ class StreamView(ShardedView):
             self._mappings[shard_map.first], self._atlas = mapping, None
             return mapping
 
-    def _chart(self) -> Atlas:
+    def _chart(self) -> MappedShards:
         with self._lock:
-            atlas = self._atlas = Atlas(self._mappings[first] for first in sorted(self._mappings))
+            atlas = self._atlas = MappedShards(self._mappings[first] for first in sorted(self._mappings))
             return atlas
 
-    def _copy(self, data: Array, shard_map: ShardMap, ends: Array, places: Array, sizes: Array) -> None:
+    def _copy(self, data: Array, shard_map: RecordMap, ends: Array, places: Array, sizes: Array) -> None:
         runs, count = runs_of(ends, places, sizes)
         # Long runs are read plainly, so that the kernel reads ahead.
         mapping = self._mapping(shard_map) if sizes.sum() < _LONG_RUN * count else None
@@ -300,5 +300,5 @@ class StreamView(ShardedView):
             path, index, first, shard_map.end - first, shard_map.size, sealed, fields, shard_map.lost, started, ended
         )
 
-    def _name(self, shard_map: ShardMap) -> str:
+    def _name(self, shard_map: RecordMap) -> str:
         return f"shard {shard_map.first} of {self.folder.name}"

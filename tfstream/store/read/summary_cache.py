@@ -6,15 +6,15 @@ from collections import OrderedDict
 
 from tfstream.limits import MIB
 from tfstream.store.format import journal_pb2 as pb
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.record_map import RecordMap
 
-Summary = tuple[pb.Summary, ShardMap]
+Summary = tuple[pb.Summary, RecordMap]
 
 _MAP_BYTES = 128 * MIB
 _OVERHEAD = 1024
 
 
-class Summaries:
+class SummaryCache:
     def __init__(self) -> None:
         self._kept: OrderedDict[int, Summary] = OrderedDict()
         self._bytes = 0

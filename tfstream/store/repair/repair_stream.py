@@ -25,8 +25,8 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format import journal, shard_files, trailer
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, Folder, file_name, parse_file_name
-from tfstream.store.format.record_map import ShardMap, as_runs, records_in
+from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
+from tfstream.store.format.record_map import RecordMap, as_runs, records_in
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.lock import Lock
 from tfstream.store.repair import salvage_plan, verify
@@ -41,7 +41,7 @@ from tfstream.tfrecord.io import salvage
 
 
 @dataclass(frozen=True)
-class Plan:
+class RepairPlan:
     """What will be done about one shard. With `rewrite` off, only its index is built again."""
 
     first: int
@@ -57,7 +57,7 @@ class Repair:
     """Holds the stream's lock from the plan to its execution."""
 
     def __init__(self, path: Path, disk: Disk | None = None) -> None:
-        self._folder, self._disk = Folder(path.parent, path.name), disk or Disk()
+        self._folder, self._disk = StreamFolder(path.parent, path.name), disk or Disk()
         self.originals = self._folder.damaged
         self._lock = Lock(self._folder.lock, f"stream {path}", "Stop it while the stream is repaired")
         self._firsts: list[int] = []
@@ -65,7 +65,7 @@ class Repair:
     def close(self) -> None:
         self._lock.release()
 
-    def plan(self, progress: verify.Progress = lambda size: None) -> list[Plan]:
+    def plan(self, progress: verify.Progress = lambda size: None) -> list[RepairPlan]:
         self._move_in()  # what an interrupted repair had staged was agreed to then
         reports = [(int(Path(r.path).stem), r) for r in verify.verify_shards(str(self._folder.path), progress)]
         self._firsts = [first for first, _ in reports]
@@ -75,12 +75,12 @@ class Repair:
                 old, found = self._remains(first)
                 borrowed = None if old.schema else self._borrow(first, found)
                 kept, lost = int(np.count_nonzero(found.sizes)), _map_of(first, found).gaps()
-                plans.append(Plan(first, report.problems, True, kept, lost, len(found.unplaced), borrowed))
+                plans.append(RepairPlan(first, report.problems, True, kept, lost, len(found.unplaced), borrowed))
             elif report.problems:
-                plans.append(Plan(first, report.problems, False, report.records, [], 0))
+                plans.append(RepairPlan(first, report.problems, False, report.records, [], 0))
         return plans
 
-    def carry_out(self, plan: Plan) -> None:
+    def carry_out(self, plan: RepairPlan) -> None:
         folder, disk = self._folder, self._disk
         keep = (
             self.originals / f"{plan.first:020d}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(2).hex()}"
@@ -224,8 +224,8 @@ def keep_original(path: Path, kept: Path, disk: Disk) -> None:
             disk.replace(kept, iter(lambda: file.read(MIB), b""))
 
 
-def _map_of(first: int, found: ShardRemains) -> ShardMap:
-    shard_map = ShardMap(first)
+def _map_of(first: int, found: ShardRemains) -> RecordMap:
+    shard_map = RecordMap(first)
     if len(found.sizes):
         shard_map.extend(*as_runs(found.sizes))
     return shard_map

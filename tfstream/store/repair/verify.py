@@ -22,12 +22,12 @@ from tfstream.store.format.layout import (
     JOURNAL,
     OPEN,
     SEALED,
-    Folder,
+    StreamFolder,
     file_name,
     is_name,
     parse_file_name,
 )
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.write.sealing import index_of
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
@@ -119,7 +119,7 @@ def verify_stream(folder: str, progress: Progress = lambda size: None) -> Report
         report.problems += checked.problems
         report.gaps += checked.gaps
     if not is_url(folder):
-        report.cut = sorted(map(str, Folder.at(Path(folder)).damaged.glob(f"*-cut-*{SEALED}")))
+        report.cut = sorted(map(str, StreamFolder.at(Path(folder)).damaged.glob(f"*-cut-*{SEALED}")))
     return report
 
 
@@ -184,7 +184,7 @@ def _check_end(path: str, journal: Journal, rest: memoryview) -> None:
     if is_url(path):
         journal.check_tail(rest)
         return
-    folder = Folder.at(Path(path).parent)
+    folder = StreamFolder.at(Path(path).parent)
     trailer.check_end(folder, journal, rest)
     if trailer.stand_in(folder, journal, rest) is not None:
         raise journal.damage("its last entry is damaged. A repair, or the next writer, restores it from the shard")
@@ -214,7 +214,7 @@ def _shard_problems(folder: str, journal: Journal, progress: Progress) -> Iterat
     yield Problem(path, "it is missing", None, shard_map.first, shard_map.end)
 
 
-def _record_problems(path: str, file: BinaryIO, shard_map: ShardMap, progress: Progress) -> Iterator[Problem]:
+def _record_problems(path: str, file: BinaryIO, shard_map: RecordMap, progress: Progress) -> Iterator[Problem]:
     for offset, position, sizes in shard_map.blocks(2 * MIB):
         try:
             data = np.frombuffer(file.read(int(sizes.sum())), np.uint8)

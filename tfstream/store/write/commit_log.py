@@ -20,15 +20,15 @@ from tfstream.errors import Busy, Error, RefusedError, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
-from tfstream.store.format.layout import Folder
+from tfstream.store.format.layout import StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.lock import Lock
 from tfstream.store.policy import Policy
 from tfstream.store.state import StreamState
-from tfstream.store.write.housekeeping import Keeper
+from tfstream.store.write.housekeeping import Housekeeper
 from tfstream.store.write.sequencer import Encoded, Seat, Sequencer
-from tfstream.store.write.shard_writer import StreamWriter
+from tfstream.store.write.shard_writer import ShardWriter
 from tfstream.text import logger
 
 log = logger("tfstream.store")
@@ -48,7 +48,7 @@ class Log:
 
     def __init__(
         self,
-        folder: Folder,
+        folder: StreamFolder,
         policy: Policy,
         disk: Disk,
         changed: Callable[[Log], None],
@@ -61,7 +61,7 @@ class Log:
         self._changed: Callable[[], None] = lambda: changed(self)
         self._mutex = threading.Condition()
         self._jobs: deque[_Job] = deque()
-        self._writer: StreamWriter | None = None
+        self._writer: ShardWriter | None = None
         self._sequencer: Sequencer | None = None
         self._state: StreamState | None = None
         self._advanced: set[Seat] = set()
@@ -70,7 +70,7 @@ class Log:
         self._delay = 0.0  # before the next recovery; it grows until a commit succeeds
         self._aging = (-1, 0.0)  # the open shard, and when it was first seen to hold samples
         self._free = (0.0, 0)  # when the disk was last asked, and its answer
-        self.keeper = Keeper(folder, disk, lambda: self.policy, lambda: self._open_bytes, self._changed)
+        self.keeper = Housekeeper(folder, disk, lambda: self.policy, lambda: self._open_bytes, self._changed)
         self.opened = False
         """Whether the first recovery has ended, in whatever way."""
         self.failure = ""
@@ -305,7 +305,7 @@ class Log:
         """Recovers the stream, and then commits until the log is closed."""
         self.busy_since = time.monotonic()
         try:
-            writer = StreamWriter(self.folder, self._disk, self._completed)
+            writer = ShardWriter(self.folder, self._disk, self._completed)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self.keeper.start()  # retention may free the room that recovery needs
@@ -330,7 +330,7 @@ class Log:
         finally:
             writer.close()
 
-    def _next_jobs(self, writer: StreamWriter) -> list[_Job]:
+    def _next_jobs(self, writer: ShardWriter) -> list[_Job]:
         """Waits for work. Returns none once the log is closed and drained."""
         with self._mutex:
             self.busy_since = None
@@ -345,7 +345,7 @@ class Log:
                     return jobs
                 self._mutex.wait(0.01 if self._jobs else due and min(due, 3600))
 
-    def _rotation_due(self, writer: StreamWriter) -> float | None:
+    def _rotation_due(self, writer: ShardWriter) -> float | None:
         """In how many seconds the open shard is too old. Its own time lies ahead if the clock was set back."""
         if self.policy.shard_age is None or not writer.exists or not writer.journal.map.size:
             return None
@@ -354,7 +354,7 @@ class Log:
             self._aging = current.map.first, now
         return max(0.0, self.policy.shard_age - max(time.time() - current.started / 1e9, now - self._aging[1]))
 
-    def _do(self, writer: StreamWriter, jobs: list[_Job]) -> None:
+    def _do(self, writer: ShardWriter, jobs: list[_Job]) -> None:
         for _, run in groupby(jobs, lambda job: isinstance(job, Encoded)):
             group = []
             for job in run:
@@ -377,7 +377,7 @@ class Log:
                 self._delay = 0.0
             self._publish(writer, group)
 
-    def _publish(self, writer: StreamWriter, group: list[Encoded]) -> None:
+    def _publish(self, writer: ShardWriter, group: list[Encoded]) -> None:
         size = sum(len(job.piece.records.data) for job in group)
         with self._mutex:
             # Numbers first: the end that a producer is told must not cover samples that it thinks unconfirmed.
@@ -391,7 +391,7 @@ class Log:
             self.bytes += size
         self._changed()
 
-    def _note(self, writer: StreamWriter) -> None:
+    def _note(self, writer: ShardWriter) -> None:
         if not writer.exists:
             self._state = None
             return

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tfstream.errors import Error
-from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, Folder
+from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import reclaim
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
@@ -21,12 +21,12 @@ log = logger("tfstream.store")
 _PERIOD = 1.0
 
 
-class Keeper:
+class Housekeeper:
     """`policy` gives the present settings, and `open_bytes` the open shard's size. `changed` hears of each chore."""
 
     def __init__(
         self,
-        folder: Folder,
+        folder: StreamFolder,
         disk: Disk,
         policy: Callable[[], Policy],
         open_bytes: Callable[[], int],

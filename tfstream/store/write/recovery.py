@@ -19,8 +19,8 @@ from tfstream.limits import MIB
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format import shard_files, trailer
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, TEMPORARY, Folder, parse_file_name
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, TEMPORARY, StreamFolder, parse_file_name
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.format.trailer import Trailer
 from tfstream.store.fs import named_readers
 from tfstream.store.fs.disk import Disk
@@ -41,7 +41,7 @@ class _Newest:
     pending: Trailer | None  # the next commit, if the shard has all of it
 
 
-def recover(folder: Folder, disk: Disk) -> Journal | None:
+def recover(folder: StreamFolder, disk: Disk) -> Journal | None:
     """The newest journal, made durable; None if the stream was never created. The caller holds the lock."""
     try:
         newest = _examine(folder)
@@ -60,7 +60,7 @@ def recover(folder: Folder, disk: Disk) -> Journal | None:
     return None if newest is None else newest.journal
 
 
-def _examine(folder: Folder) -> _Newest | None:
+def _examine(folder: StreamFolder) -> _Newest | None:
     if any(folder.staged.glob("*")):  # completing it would replace whatever had been written meanwhile
         raise CorruptionError(f"a repair of {folder.path} was interrupted")
     files = folder.scan()
@@ -89,15 +89,15 @@ def _examine(folder: Folder) -> _Newest | None:
     return _Newest(journal, data[: journal.size], rest, pending)
 
 
-def _map_with(journal: Journal, pending: Trailer) -> ShardMap:
-    shard_map = ShardMap(journal.map.first)
+def _map_with(journal: Journal, pending: Trailer) -> RecordMap:
+    shard_map = RecordMap(journal.map.first)
     if journal.map.end > journal.map.first:
         shard_map.extend(*journal.map.runs())
     shard_map.extend(pending.commit.runs.sizes[:], pending.commit.runs.repeats[:])
     return shard_map
 
 
-def _settle_journal(folder: Folder, newest: _Newest, disk: Disk) -> None:
+def _settle_journal(folder: StreamFolder, newest: _Newest, disk: Disk) -> None:
     """Writes it again even if it seems right: an earlier recovery may have left it in the page cache alone."""
     journal, pending = newest.journal, newest.pending
     parts: list[bytes | memoryview] = [newest.good]
@@ -116,7 +116,7 @@ def _settle_journal(folder: Folder, newest: _Newest, disk: Disk) -> None:
         disk.replace(folder.file(journal.map.first, JOURNAL), parts)
 
 
-def _rewrite_shard(folder: Folder, journal: Journal, disk: Disk) -> bool:
+def _rewrite_shard(folder: StreamFolder, journal: Journal, disk: Disk) -> bool:
     """Makes records durable whose sync may have failed, by a copy, as for the journal. False if there is no room."""
     path = folder.file(journal.map.first, OPEN)
     if disk.free(folder.path) < path.stat().st_size + journal.size + MIB:
@@ -130,7 +130,7 @@ def _rewrite_shard(folder: Folder, journal: Journal, disk: Disk) -> bool:
     return True
 
 
-def _keep_aside(folder: Folder, journal: Journal, disk: Disk) -> None:
+def _keep_aside(folder: StreamFolder, journal: Journal, disk: Disk) -> None:
     """Keeps the records of an entry that is cut short and has no trailer. A crash alone leaves a trailer."""
     kept = folder.damaged / f"{journal.map.end:020d}-cut-{os.urandom(2).hex()}{SEALED}"
     try:
@@ -144,7 +144,7 @@ def _keep_aside(folder: Folder, journal: Journal, disk: Disk) -> None:
         log.warning("%s: that entry's records are kept in %s", journal.name, kept)
 
 
-def _settle_shard(folder: Folder, journal: Journal, disk: Disk) -> None:
+def _settle_shard(folder: StreamFolder, journal: Journal, disk: Disk) -> None:
     path = folder.file(journal.map.first, OPEN)
     if not journal.map.size:
         disk.unlink(path)

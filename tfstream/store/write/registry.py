@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tfstream import limits
 from tfstream.errors import RefusedError
-from tfstream.store.format.layout import Folder
+from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
 from tfstream.store.write.commit_log import Log
 
 
-class Logs:
+class LogRegistry:
     """`opening` sees each log before its threads start. The other callbacks are those of `Log`."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Logs:
         known = self._logs.get(name)
         if known is not None and known.error is None:
             return known
-        folder = Folder(self.root, name)
+        folder = StreamFolder(self.root, name)
         if known is not None:
             known.join()
         elif not create and not folder.exists():

@@ -7,18 +7,18 @@ import logging
 import os
 from collections import deque
 
-from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, Folder, file_name
+from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
 from tfstream.store.fs import clock, named_readers
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.reclaim import Reclaimer
 from tfstream.store.policy import Policy
-from tfstream.store.write.shard_age import Ages
+from tfstream.store.write.shard_age import ShardAges
 from tfstream.text import logger
 
 log = logger("tfstream.store")
 
 
-def delete(folder: Folder, first: int, disk: Disk, reclaimer: Reclaimer | None = None) -> None:
+def delete(folder: StreamFolder, first: int, disk: Disk, reclaimer: Reclaimer | None = None) -> None:
     """The rename is the moment of deletion. It also tells recovery that these files are meant to go.
 
     With no `reclaimer`, files that readers still have are emptied at once.
@@ -37,7 +37,7 @@ def delete(folder: Folder, first: int, disk: Disk, reclaimer: Reclaimer | None =
         disk.unlink(folder.file(first, EXPIRED))
 
 
-def resume(folder: Folder, disk: Disk) -> None:
+def resume(folder: StreamFolder, disk: Disk) -> None:
     """Completes deletions that a crash or an error cut short."""
     for first in folder.scan()[EXPIRED]:
         delete(folder, first, disk)
@@ -46,12 +46,12 @@ def resume(folder: Folder, disk: Disk) -> None:
 class Retention:
     """The complete shards of one stream, and the rule for which of them go."""
 
-    def __init__(self, folder: Folder, disk: Disk) -> None:
+    def __init__(self, folder: StreamFolder, disk: Disk) -> None:
         self._folder, self._disk = folder, disk
         self._sizes: deque[tuple[int, int, int]] = deque()  # first offset, size, and the uptime when counted
         self._next = 0  # the first offset of the oldest shard that is not counted yet
         self._absent: list[str] = []
-        self._ages = Ages(folder)
+        self._ages = ShardAges(folder)
         self.reclaimer = Reclaimer()
         self.stored_bytes = 0
         """The size of the complete shards, with their indexes and journals."""

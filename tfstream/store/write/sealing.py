@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import INDEX, OPEN, SEALED, Folder
-from tfstream.store.format.record_map import ShardMap
+from tfstream.store.format.layout import INDEX, OPEN, SEALED, StreamFolder
+from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs.disk import Disk
 from tfstream.tfrecord.index import index_text
 
 _LINES = 1 << 16
 
 
-def seal(folder: Folder, first: int, disk: Disk) -> int:
+def seal(folder: StreamFolder, first: int, disk: Disk) -> int:
     """Returns the shard's end. The index is durable before the rename, so a sealed shard always has one."""
     shard_map = shard_files.load_summary(folder, first)[1]
     if folder.file(first, OPEN).exists():
@@ -25,7 +25,7 @@ def seal(folder: Folder, first: int, disk: Disk) -> int:
     return shard_map.end
 
 
-def index_of(shard_map: ShardMap) -> Iterator[bytes]:
+def index_of(shard_map: RecordMap) -> Iterator[bytes]:
     for start in range(shard_map.first, shard_map.end, _LINES):
         positions, sizes = shard_map.locate(np.arange(start, min(start + _LINES, shard_map.end)))
         if sizes.any():

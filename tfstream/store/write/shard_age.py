@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tfstream.errors import CorruptionError
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import JOURNAL, Folder
+from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.fs import clock
 from tfstream.store.fs.clock import SECOND
 
@@ -30,10 +30,10 @@ class _Moment:
     uptime: int = 0
 
 
-class Ages:
+class ShardAges:
     """For one stream, on one thread. Shards are asked for oldest first. All times are in nanoseconds."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: StreamFolder) -> None:
         self._folder = folder
         self._steady_since = clock.uptime()
         self._offset: int | None = None  # of the wall clock from the uptime

@@ -21,7 +21,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format import journal, trailer
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import JOURNAL, OPEN, Folder
+from tfstream.store.format.layout import JOURNAL, OPEN, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey
 from tfstream.store.format.record_map import as_runs
 from tfstream.store.fs import clock
@@ -56,12 +56,12 @@ class Piece:
         return Piece(self.records.slice(start, stop), spans, steps, self.marks)
 
 
-class StreamWriter:
+class ShardWriter:
     """The caller holds the stream's lock. `completed` hears of each shard that is ready to be sealed."""
 
     def __init__(
         self,
-        folder: Folder,
+        folder: StreamFolder,
         disk: Disk,
         completed: Callable[[int], None],
         clock: Callable[[], int] = time.time_ns,

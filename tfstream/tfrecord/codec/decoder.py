@@ -1,6 +1,6 @@
 """Framed records to columns or rows, with every CRC checked.
 
-Records of a layout that repeats are read through a `Pattern`. All others are parsed one by one, and that
+Records of a layout that repeats are read through a `FixedLayout`. All others are parsed one by one, and that
 general path alone decides what is refused.
 """
 
@@ -23,7 +23,7 @@ from tfstream.schema.rows import LENGTH, RowLayout, Rows, Slot
 from tfstream.schema.schema import DECODED_BYTES, Schema, stores_shape
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.example_bytes import Mismatch
-from tfstream.tfrecord.codec.fixed_layout import Pattern
+from tfstream.tfrecord.codec.fixed_layout import FixedLayout
 from tfstream.tfrecord.codec.framing import CACHE_BYTES, BadRecord, Records
 from tfstream.tfrecord.codec.slot_values import Parsed, parts_of, whole_column
 
@@ -53,7 +53,7 @@ class Decoder:
             self._slots.setdefault(slot.key, []).append(slot)
         # About how much of a large record a pattern passes over more than once: its keys and its varints.
         self._reread = 1024 + sum(slot.size for slot in self.layout.slots if slot.kind == "int")
-        self._patterns: list[Pattern] = []
+        self._patterns: list[FixedLayout] = []
         self._credit = _PATTERNS * _PRICE
         self._packer: Packer | None = None
 
@@ -155,11 +155,11 @@ class Decoder:
         rest: list[int] = numbers.tolist()
         return rest
 
-    def _learn(self, record: Array) -> Pattern | None:
+    def _learn(self, record: Array) -> FixedLayout | None:
         if self._credit < _PRICE:
             return None
         self._credit -= _PRICE
-        return Pattern.learn(record, self.layout, exact=self._exact)
+        return FixedLayout.learn(record, self.layout, exact=self._exact)
 
     def _parts(self, key: str, parsed: Parsed) -> tuple[list[Any], list[Shape]]:
         """Each record's part for a field, with None for its default, and each value's shape."""

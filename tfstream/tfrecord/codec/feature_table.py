@@ -24,7 +24,7 @@ _OWN = np.array([-1, 0xFF, 0xFFFF, 0xFFFFFF, 0xFFFFFFFF], np.int64)
 _OPENING_SIZES = np.array([1 << 40, 2, 3, 4, 5], np.int64)
 
 
-class Table:
+class FeatureTable:
     """Every map entry of a block of checked records."""
 
     def __init__(self, records: Records, owners: Array, starts: Array, stops: Array) -> None:
@@ -43,7 +43,7 @@ class Table:
         self._starts = np.minimum(values, stops)
 
     @classmethod
-    def of(cls, records: Records) -> Table | None:
+    def of(cls, records: Records) -> FeatureTable | None:
         if len(records) <= _FEW:
             return None
         ends = records.sizes.cumsum() - FOOT.size

@@ -19,7 +19,7 @@ _FEW = 16
 _SPARSE = 8  # where fewer than one byte in so many is compared, those bytes are gathered first
 
 
-class Pattern:
+class FixedLayout:
     """The layout of one record, for a schema whose fields all have a fixed size."""
 
     def __init__(self, record: Array) -> None:
@@ -31,7 +31,7 @@ class Pattern:
         self._tiled = self._mask, b""
 
     @classmethod
-    def learn(cls, record: Array, layout: RowLayout, *, exact: bool) -> Pattern | None:
+    def learn(cls, record: Array, layout: RowLayout, *, exact: bool) -> FixedLayout | None:
         """None if the record is of an unusual form, or does not hold just what the schema says."""
         spans = example_bytes.spans(record.data, HEAD.size, len(record) - FOOT.size)
         if spans is None or (exact and len(spans) != len(layout.slots)):

@@ -17,7 +17,7 @@ from tfstream.schema.batch import Array, Columns
 from tfstream.schema.dtypes import opaque
 from tfstream.tfrecord.codec import example_bytes, framing, varint
 from tfstream.tfrecord.codec.decoder import Decoder
-from tfstream.tfrecord.codec.fixed_layout import Pattern
+from tfstream.tfrecord.codec.fixed_layout import FixedLayout
 from tfstream.tfrecord.codec.framing import CACHE_BYTES, FOOT, HEAD, Records
 
 _MASKED_ZERO, _LEFT, _RIGHT = (np.array(word, np.uint32) for word in (framing.masked_crc(b""), 15, 17))
@@ -99,7 +99,7 @@ def _unmasked_crc(block: Array) -> int:
     return crc
 
 
-class _Layout(Pattern):
+class _Layout(FixedLayout):
     def __init__(self, record: Array) -> None:
         super().__init__(record)
         self._record = record

@@ -18,7 +18,7 @@ from tfstream.schema.field import Field, is_text
 from tfstream.schema.rows import Slot
 from tfstream.tfrecord.codec import example_bytes
 from tfstream.tfrecord.codec.example_bytes import LISTS, Mismatch
-from tfstream.tfrecord.codec.feature_table import Table
+from tfstream.tfrecord.codec.feature_table import FeatureTable
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 
@@ -27,7 +27,7 @@ class Parsed:
 
     def __init__(self, records: Records) -> None:
         self.records = records
-        self.table = Table.of(records)
+        self.table = FeatureTable.of(records)
         self._maps: list[Any] | None = None
 
     def maps(self) -> list[Any]:

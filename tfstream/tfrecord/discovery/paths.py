@@ -29,7 +29,7 @@ INDEXES = sidecars.INDEXES
 
 
 @dataclass(frozen=True)
-class Selection:
+class FoundFiles:
     """Files in the order of reading, and the schema that was declared or that their dataset states."""
 
     files: list[str]
@@ -66,17 +66,17 @@ class Selection:
         return result
 
 
-def select(paths: Paths, schema: Declared = None, split: str | None = None) -> Selection:
+def select(paths: Paths, schema: Declared = None, split: str | None = None) -> FoundFiles:
     """Resolves paths, globs and folders. This is also where a dataset's folder becomes its files and schema."""
     declared = None if schema is None else Schema.of(schema)
     if declared is not None and not len(declared):
         raise SchemaError("the schema has no fields. Leave it out to read every feature")
     dataset = tfds_folder.find(as_text(paths)) if isinstance(paths, (str, bytes, os.PathLike)) else None
     if dataset is not None:
-        return Selection(dataset.files(split), dataset.schema if declared is None else declared)
+        return FoundFiles(dataset.files(split), dataset.schema if declared is None else declared)
     if split is not None:
         raise BadArgument(f"split={split!r} needs the folder of a dataset, with its dataset_info.json")
-    return Selection(files_of(paths), declared)
+    return FoundFiles(files_of(paths), declared)
 
 
 def files_of(paths: Paths) -> list[str]:

@@ -15,7 +15,7 @@ from tfstream.tfrecord import untyped
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.discovery.natural_order import without_numbers
 from tfstream.tfrecord.io import scan
-from tfstream.tfrecord.io.compression import Content, detect
+from tfstream.tfrecord.io.compression import Decompressed, detect
 from tfstream.tfrecord.io.storage import storage_of
 
 INDEXES = (".tfindex", ".index", ".idx")
@@ -65,7 +65,7 @@ def holds_records(path: str) -> bool:
 def starts_with_record(path: str) -> bool:
     with storage_of(path).stream(path) as file:
         try:
-            content, start = Content(file), b""
+            content, start = Decompressed(file), b""
             while len(start) < framing.HEAD.size and (more := content.read(framing.HEAD.size - len(start))):
                 start += more
         except CorruptionError:

@@ -36,7 +36,7 @@ def detect(start: bytes) -> str | None:
     return "zlib" if zlib else None
 
 
-class Content:
+class Decompressed:
     """The bytes of a file, inflated as they are read if they need to be."""
 
     def __init__(self, file: BinaryIO) -> None:

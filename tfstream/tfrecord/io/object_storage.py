@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from tfstream.errors import StorageError
 from tfstream.limits import KIB
 from tfstream.objects.backend import Entry
-from tfstream.objects.bucket import Objects, checked_url
+from tfstream.objects.bucket import Bucket, checked_url
 from tfstream.objects.prefetch import Gatherer, ReadAhead
 from tfstream.tfrecord.io.storage import NotFound, Opened
 
@@ -21,9 +21,9 @@ _WILDCARD = re.compile(r"[*?\[]")
 _OUTAGE_SECONDS = 300.0
 
 
-class Remote:
+class ObjectStorage:
     def __init__(self, url: str) -> None:
-        self._objects = Objects(url, timeout=_OUTAGE_SECONDS)
+        self._objects = Bucket(url, timeout=_OUTAGE_SECONDS)
 
     def size(self, path: str) -> int | None:
         entry = self._objects.head(checked_url(path))
@@ -77,7 +77,7 @@ class Remote:
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, objects: Objects, entry: Entry) -> None:
+    def __init__(self, objects: Bucket, entry: Entry) -> None:
         self._objects, self._entry = objects, entry
         self._ahead: ReadAhead[None] | None = None
         self._data = memoryview(b"")
@@ -127,7 +127,7 @@ class _Download(io.RawIOBase):
 
 
 class _RemoteFile:
-    def __init__(self, objects: Objects, entry: Entry) -> None:
+    def __init__(self, objects: Bucket, entry: Entry) -> None:
         self._gatherer, self._entry = Gatherer(objects), entry
         self._end = -1  # of the last read
 

@@ -19,7 +19,7 @@ from tfstream.schema.batch import Array
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.example_bytes import Mismatch, NotExample
 from tfstream.tfrecord.codec.framing import HEAD, OVERHEAD, BadRecord, Records
-from tfstream.tfrecord.io.compression import Content
+from tfstream.tfrecord.io.compression import Decompressed
 from tfstream.tfrecord.io.storage import storage_of
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class DamagedFile(CorruptionError):
 
 
 @dataclass(frozen=True)
-class Block:
+class RecordBlock:
     """Records of a file, from number `first` at byte `position`. Their CRCs are not checked yet."""
 
     path: str
@@ -48,9 +48,9 @@ class Block:
     position: int
     records: Records
 
-    def slice(self, start: int, stop: int) -> Block:
+    def slice(self, start: int, stop: int) -> RecordBlock:
         position = self.position + int(self.records.sizes[:start].sum())
-        return Block(self.path, self.compression, self.first + start, position, self.records.slice(start, stop))
+        return RecordBlock(self.path, self.compression, self.first + start, position, self.records.slice(start, stop))
 
     def apply(self, decode: Callable[[Records], T]) -> Iterator[T]:
         """Yields `decode(records)`. If a record is bad, yields that of those before it, and raises with its place."""
@@ -78,8 +78,8 @@ class Block:
         )
 
 
-def blocks(path: str, block_bytes: int = BLOCK_BYTES, *, borrowed: bool = False) -> Iterator[Block]:
-    """The blocks of one file. Pass each through `Block.apply`, with a function that checks CRCs.
+def blocks(path: str, block_bytes: int = BLOCK_BYTES, *, borrowed: bool = False) -> Iterator[RecordBlock]:
+    """The blocks of one file. Pass each through `RecordBlock.apply`, with a function that checks CRCs.
 
     With `borrowed`, each block overwrites the one before, which spares the page faults of fresh memory.
     """
@@ -87,14 +87,14 @@ def blocks(path: str, block_bytes: int = BLOCK_BYTES, *, borrowed: bool = False)
     first = position = 0
     with storage.stream(path) as file:
         try:
-            content = Content(file)
+            content = Decompressed(file)
             total = None if content.compression else storage.size(path)
             for records in _split(content, total, block_bytes, borrowed):
-                yield Block(path, content.compression, first, position, records)
+                yield RecordBlock(path, content.compression, first, position, records)
                 first, position = first + len(records), position + len(records.data)
         except CorruptionError as error:
             cure = f". `tfstream repair` would keep the {first} records before it ({position} bytes)" if first else ""
-            block = Block(path, content.compression, first, position, Records.join([]))
+            block = RecordBlock(path, content.compression, first, position, Records.join([]))
             if not first:
                 raise block.locate(BadRecord(f"{error}, or this is not a TFRecord file")) from None
             raise block.locate(BadRecord(f"{error}{cure}")) from None
@@ -113,7 +113,7 @@ def checked(records: Records) -> Records:
     return records
 
 
-def _split(content: Content, total: int | None, block_bytes: int, borrowed: bool) -> Iterator[Records]:
+def _split(content: Decompressed, total: int | None, block_bytes: int, borrowed: bool) -> Iterator[Records]:
     room = np.empty(0, np.uint8)
     rest, position, step = np.empty(0, np.uint8), 0, block_bytes
     while True:

@@ -68,9 +68,9 @@ class Storage(Protocol):
 
 def storage_of(path: str) -> Storage:
     if is_url(path):
-        from tfstream.tfrecord.io.object_storage import Remote
+        from tfstream.tfrecord.io.object_storage import ObjectStorage
 
-        return Remote(path)
+        return ObjectStorage(path)
     return _LOCAL
 
 

@@ -16,13 +16,13 @@ import numpy as np
 
 from tfstream.tfrecord.described import Form
 from tfstream.tfrecord.loaders import mixing
-from tfstream.tfrecord.shares import Division, Files, Share
+from tfstream.tfrecord.shares import Division, Files, FileShare
 
 Balance = Literal["none", "batches", "samples", "full"]
 """What must be equal on all ranks: nothing, the number of batches, or of samples. With "full", there is one rank,
 and only its very last batch may be short."""
 
-Read = Callable[[int, Share, int], Iterable[Any]]
+Read = Callable[[int, FileShare, int], Iterable[Any]]
 """The items of a split, for a share, in a cycle."""
 
 
@@ -58,7 +58,7 @@ class FileEpoch:
         done = self._progress.done[worker]
         unread = self._given_in_order(rank, worker, done) if done else [0] * len(self._divisions)
 
-        def read(split: int, share: Share, cycle: int) -> Iterable[Any]:
+        def read(split: int, share: FileShare, cycle: int) -> Iterable[Any]:
             division = self._divisions[split]
             order = self._order(split, cycle)
             skip = min(unread[split], division.size(share, order)) if unread[split] else 0
@@ -112,12 +112,12 @@ class FileEpoch:
     def _padding(self, form: Form) -> Iterator[Any]:
         while any(division.total for division in self._divisions):
             for split, division in enumerate(self._divisions):
-                yield from division.samples(form, Share(), self._order(split, 0))
+                yield from division.samples(form, FileShare(), self._order(split, 0))
 
-    def _share(self, split: int, rank: int, worker: int) -> Share:
+    def _share(self, split: int, rank: int, worker: int) -> FileShare:
         if self._progress.balance == "full":
-            return Share(0, 1, worker, self._workers, self._full_runs[worker][split])
-        return Share(rank, self._progress.world_size, worker, self._workers).turned(split)
+            return FileShare(0, 1, worker, self._workers, self._full_runs[worker][split])
+        return FileShare(rank, self._progress.world_size, worker, self._workers).turned(split)
 
     @functools.cached_property
     def _full_runs(self) -> list[list[tuple[int, int]]]:
@@ -170,7 +170,7 @@ class FileEpoch:
         if len(self._divisions) == 1 and not self._progress.queue_size:
             return [done]
 
-        def read(split: int, share: Share, cycle: int) -> Iterable[int]:
+        def read(split: int, share: FileShare, cycle: int) -> Iterable[int]:
             return itertools.repeat(split, self._divisions[split].size(share, self._order(split, cycle)))
 
         numbered: list[Iterator[Any]] = [enumerate(source) for source in self._sources(read, rank, worker)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfstream.errors import BadArgument
 from tfstream.tfrecord.discovery import paths
-from tfstream.tfrecord.shares import Files, Share
+from tfstream.tfrecord.shares import Files, FileShare
 
 _DRAWS = 1024  # made at a time
 _END = object()
@@ -40,7 +40,7 @@ def _filled(pattern: Any, name: Any) -> str:
         ) from None
 
 
-def cycled(read: Callable[[Share, int], Iterable[Any]], share: Share) -> Iterator[Any]:
+def cycled(read: Callable[[FileShare, int], Iterable[Any]], share: FileShare) -> Iterator[Any]:
     """`read(share, 0)`, `read(share, 1)` and so on. A share that is empty reads all, so that the weights hold."""
     for number in itertools.count():
         samples = iter(read(share, number))
@@ -51,7 +51,7 @@ def cycled(read: Callable[[Share, int], Iterable[Any]], share: Share) -> Iterato
         elif share.whole:
             return
         else:
-            share = Share()
+            share = FileShare()
 
 
 def mixed(sources: list[tuple[Iterator[Any], float]], random: np.random.Generator) -> Iterator[Any]:

@@ -26,7 +26,7 @@ _TEXT_BYTES = 64 * limits.MIB  # of one file of metadata
 
 
 @dataclass(frozen=True)
-class Dataset:
+class TfdsFolder:
     """`info` is its dataset_info.json. `splits` gives the path of each shard, with its number of records."""
 
     folder: str
@@ -75,7 +75,7 @@ class Dataset:
         return [line.strip() for line in lines if line.strip()]
 
 
-def find(path: str) -> Dataset | None:
+def find(path: str) -> TfdsFolder | None:
     """The dataset in a folder, or in the newest of the version folders inside it."""
     storage = storage_of(path)
     if storage.size(path) is not None or (re.search(r"[*?\[]", path) and not storage.exists(path)):
@@ -92,7 +92,7 @@ def find(path: str) -> Dataset | None:
     if info.get("fileFormat", "tfrecord") != "tfrecord":
         raise RefusedError(f"{path}: its shards are {info['fileFormat']!r:.40} files, not TFRecord files")
     try:
-        return Dataset(path, info, {str(split["name"]): _shards(path, info, split) for split in info["splits"]})
+        return TfdsFolder(path, info, {str(split["name"]): _shards(path, info, split) for split in info["splits"]})
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CorruptionError(f"{os.path.join(path, INFO)}: its splits are not valid: {error!r:.200}") from None
 
