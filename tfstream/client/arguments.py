@@ -8,11 +8,14 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from tfstream.errors import BadArgument
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+    """`value` as an int within the bounds. A float passes if it is whole and small enough to be exact."""
+    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) <= 2**53:
         value = int(value)  # as in capacity=1e6
     try:
         result = None if isinstance(value, bool) else operator.index(value)
@@ -40,6 +43,15 @@ def seconds(value: Any) -> float | None:
 def rank_of(rank: Any, world_size: Any) -> tuple[int, int]:
     world_size = integer("world_size", world_size, 1)
     return integer("rank", rank, 0, world_size - 1), world_size
+
+
+def seed_of(shuffle: Any) -> int:
+    return integer("shuffle is a seed: it", shuffle, 0, 2**128)
+
+
+def listed(value: Any) -> list[Any]:
+    """An argument that may be one value or a list of values, as a list."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def field_names(fields: Any) -> list[str] | None:

@@ -138,9 +138,19 @@ def _look_for_repeats(feed: Feed, runs: list[tuple[int, Array]]) -> None:
         report_repeats(feed, len(repeats), ids[row], numbers[row], offsets[row])
 
 
-def episode_ids(exclude: Any) -> Array:
-    """The ids in an `exclude` argument, sorted, and signed as the journal has them."""
+def exclude_list(exclude: Any) -> list[Any]:
+    """The items of an `exclude` argument, not yet checked."""
     if isinstance(exclude, str | bytes) or not isinstance(exclude, Iterable):
         raise BadArgument(f"exclude is a list of episode ids, got {exclude!r:.80}. To choose fields, use fields=")
-    ids = [integer("an episode id in exclude", getattr(one, "id", one), -(2**63), 2**64 - 1) % 2**64 for one in exclude]
+    return list(exclude)
+
+
+def episode_id(item: Any) -> int:
+    """One item of an `exclude` argument as an integer of 64 bits, signed or not. An `Episode` stands for its id."""
+    return integer("an episode id in exclude", getattr(item, "id", item), -(2**63), 2**64 - 1)
+
+
+def episode_ids(exclude: Any) -> Array:
+    """The ids in an `exclude` argument, sorted, and signed as the journal has them."""
+    ids = [episode_id(item) % 2**64 for item in exclude_list(exclude)]
     return np.unique(np.array(ids, np.uint64).view(np.int64))

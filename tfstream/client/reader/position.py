@@ -11,9 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tfstream.client.arguments import integer
+from tfstream.client.arguments import integer, seed_of
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
+
+__all__ = ["Position", "seed_of"]
 
 VERSION = 1
 
@@ -112,7 +114,3 @@ class Position:
             return False
         sizes = [stop - self.starts[identity] for identity, stop in self.offsets.items()]
         return len(sizes) == len(self.starts) and min(sizes, default=0) >= 0 and self.done <= sum(sizes)
-
-
-def seed_of(shuffle: Any) -> int:
-    return integer("shuffle is a seed: it", shuffle, 0, 2**128)

@@ -435,6 +435,14 @@ class Replay(StrictAttributes):
         return self._feeds.view.schema
 
 
+class WorkerReplay(Replay):
+    """The replay of one loader worker: it has draws of its own, and its part of `max_ratio`. For the adapters."""
+
+    def __init__(self, *, worker: int, workers: int, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._as_worker(worker, workers)
+
+
 def _absolute(source: str) -> str:
     """The same source, whatever the working directory is when a pickle is loaded."""
     return source if is_address(source) or is_url(source) else str(Path(source).expanduser().absolute())
