@@ -23,6 +23,14 @@ _POWERS = 10 ** np.arange(1, 19, dtype=np.int64)
 _QUADS = (np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10 + ord("0")).astype(np.uint8).view(np.uint32)[:, 0]
 
 
+class DamagedIndex(CorruptionError):
+    """An index file cannot be used. `reason` says why, without the file's name."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 def index_text(sizes: Array, position: int = 0) -> bytes:
     """The lines of records of these sizes, the first of which lies at `position`."""
     pieces = []
@@ -67,17 +75,22 @@ def read_index(index: str) -> Array:
         try:
             table = np.loadtxt(io.TextIOWrapper(file, "utf-8-sig"), np.int64, ndmin=2)
         except (ValueError, OverflowError) as error:
-            raise CorruptionError(f"{index} is not an index: {error!s:.200}") from None
+            raise _damaged(index, f"is not an index: {error!s:.200}") from None
     if not table.size:
         return np.zeros(1, np.int64)
     if table.shape[1] != 2:
-        raise CorruptionError(f"{index} is not an index: its lines have {table.shape[1]} numbers, not 2")
+        raise _damaged(index, f"is not an index: its lines have {table.shape[1]} numbers, not 2")
     edges, sizes = np.concatenate([[0], np.cumsum(table[:, 1])]), table[:, 1]
     wrong = (table[:, 0] != edges[:-1]) | (sizes < OVERHEAD) | (sizes > limits.RECORD_BYTES + OVERHEAD)
     if wrong.any():
         line = int(wrong.argmax()) + 1
-        raise CorruptionError(f"the index {index} is damaged at line {line}. Run `tfstream index` on its file")
+        reason = f"is damaged at line {line}. Run `tfstream index` on its file"
+        raise DamagedIndex(f"the index {index} {reason}", f"it {reason}")
     return edges
+
+
+def _damaged(index: str, reason: str) -> DamagedIndex:
+    return DamagedIndex(f"{index} {reason}", f"it {reason}")
 
 
 def _holds_other_data(path: str) -> bool:

@@ -30,10 +30,14 @@ _RECORDS = 192  # that a block should hold
 
 
 class DamagedFile(CorruptionError):
-    """The file is sound up to record number `record`, at byte `position` (of the inflated data, if compressed)."""
+    """The file is intact up to record number `record`, at byte `position` (of the inflated data, if compressed).
 
-    def __init__(self, message: str, record: int = 0, position: int = 0) -> None:
+    `reason` says what is wrong there, without the file and the place.
+    """
+
+    def __init__(self, message: str, record: int = 0, position: int = 0, reason: str = "") -> None:
         super().__init__(message)
+        self.reason = reason
         self.record = record
         self.position = position
 
@@ -71,11 +75,9 @@ class RecordBlock:
         record, position = self.first + error.index, self.position + int(self.records.sizes[: error.index].sum())
         inflated = " of the inflated data" if self.compression else ""
         message = f"{self.path}: record {record} at byte {position}{inflated}: {error}"
-        return (
-            SchemaError(message)
-            if isinstance(error, (Mismatch, NotExample))
-            else DamagedFile(message, record, position)
-        )
+        if isinstance(error, (Mismatch, NotExample)):
+            return SchemaError(message)
+        return DamagedFile(message, record, position, str(error))
 
 
 def blocks(path: str, block_bytes: int = BLOCK_BYTES, *, borrowed: bool = False) -> Iterator[RecordBlock]:
