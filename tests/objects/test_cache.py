@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,15 +123,15 @@ def test_a_chunk_that_goes_stale_while_it_is_open_is_fetched_again(tmp_path, chu
 def test_a_full_quota_is_given_back_and_the_cache_is_tried_again_later(tmp_path, chunks, monkeypatch):
     folder = chunks(100)
     url = archive_of(tmp_path / "root", f"file://{tmp_path}/archive", 2000)
-    write = Path.write_bytes
+    write = os.pwritev
 
-    def within_quota(path, data):
+    def within_quota(*arguments):
         if len(kept(folder)) >= 10:
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
-        write(path, data)
+        return write(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", within_quota)
+        patch.setattr(os, "pwritev", within_quota)
         stream = tfstream.open(url, "s")
         assert checked(stream.take([offset]) for offset in range(0, 2000, 20)) == list(range(0, 2000, 20))
     assert len(kept(folder)) == 5

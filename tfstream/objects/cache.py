@@ -23,6 +23,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from tfstream.atomic import PendingFile
 from tfstream.errors import RefusedError
 from tfstream.limits import GIB, KIB, MIB
 from tfstream.text import logger
@@ -112,15 +113,16 @@ class Cache:
                 self._pause(f"its disk has less than {_SPARE_BYTES // GIB} GiB free")
                 return
             _record_usage(fd, used + cost)  # first, so that a kill cannot leave the count too low
-            pending = self.folder / "pending"
+            temporary = self.folder / "pending"
             try:
-                pending.write_bytes(data)
+                temporary.unlink(missing_ok=True)  # left by a killed process
+                with PendingFile(self.folder / name, temporary=temporary) as file:
+                    file.write(data)
+                    file.publish()
             except OSError as error:
-                pending.unlink(missing_ok=True)
                 if error.errno in (errno.EDQUOT, errno.ENOSPC):  # a full quota would stop the user's other programs
                     _record_usage(fd, self._evict(used // 2))
                 raise
-            pending.rename(self.folder / name)
 
     def _evict(self, target: int) -> int:
         """Deletes the chunks that were used longest ago, down to `target` bytes. Returns what is left."""

@@ -10,6 +10,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from tfstream.atomic import sync_folder as sync_folder
+from tfstream.atomic import write_file
 from tfstream.errors import StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import Content, Entry, Page, Unreachable, is_unfinished, unfinished_name
@@ -46,20 +48,11 @@ class FolderBackend:
 
     def write(self, url: str, content: Content, *, replace: bool) -> None:
         path = _path(url)
-        hidden = path.with_name(unfinished_name())
         with _calling("write", url):
             _require_mounted(path)
             _make(path.parent)
-            try:
-                with open(hidden, "xb") as file:
-                    for position in range(0, content.size, _STEP):
-                        file.write(content.read_at(position, _STEP))
-                    file.flush()
-                    os.fsync(file.fileno())
-                (os.rename if replace else os.link)(hidden, path)
-            finally:
-                hidden.unlink(missing_ok=True)
-            sync_folder(path.parent)
+            parts = (content.read_at(position, _STEP) for position in range(0, content.size, _STEP))
+            write_file(path, parts, replace=replace, temporary=path.with_name(unfinished_name()))
 
     def sweep(self, folder: str) -> None:
         with contextlib.suppress(OSError):
@@ -112,12 +105,3 @@ def _make(folder: Path) -> None:
         except FileExistsError:
             raise StorageError(f"cannot make the folder {folder}: a file has that name") from None
         sync_folder(folder.parent)
-
-
-def sync_folder(folder: str | Path) -> None:
-    """Makes the names in a folder durable. Roots and plain files use it too."""
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

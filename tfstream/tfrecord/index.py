@@ -15,7 +15,7 @@ from tfstream.schema.batch import Array
 from tfstream.tfrecord.codec.framing import OVERHEAD
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.io import scan
-from tfstream.tfrecord.io.atomic_write import PendingFile
+from tfstream.tfrecord.io.replacing import replacement_for
 from tfstream.tfrecord.io.storage import storage_of
 
 _LINES = 1 << 14  # built at a time
@@ -53,16 +53,12 @@ def write_index(path: str, index: str | None = None) -> int:
         raise RefusedError(f"{index} is not an index, and would be overwritten. Give the index a name of its own")
     count = position = 0
     try:
-        file = PendingFile(index)
-        try:
+        with replacement_for(index) as file:
             for records in scan.checked_blocks(path):
                 file.write(index_text(records.sizes, position))
                 count, position = count + len(records), position + len(records.data)
             file.finish()
             file.publish()
-        except BaseException:
-            file.discard()
-            raise
     except OSError as error:
         raise StorageError(f"cannot write {index}: {error.strerror or error}") from error
     return count

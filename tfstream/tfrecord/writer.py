@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from tfstream import limits
+from tfstream.atomic import PendingFile
 from tfstream.attributes import StrictAttributes
 from tfstream.errors import RefusedError, SchemaError, StorageError
 from tfstream.schema import json_form, tree
@@ -26,7 +27,7 @@ from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.discovery.paths import Declared, PathLike
 from tfstream.tfrecord.index import index_text
 from tfstream.tfrecord.io import compression as compressions
-from tfstream.tfrecord.io.atomic_write import PendingFile, Renames
+from tfstream.tfrecord.io.replacing import Renames, replacement_for
 
 _HELD_BYTES = 64 * limits.MIB  # a larger batch is checked in one pass, and written in a second
 
@@ -106,10 +107,10 @@ class Writer(StrictAttributes):
         self._finalizer = weakref.finalize(self, _forgotten, self.path, self._files, os.getpid())
         with self._guard():
             for name in (self.path, paths.index_path(self.path)):
-                self._files.append(PendingFile(name))
-            other = paths.index_path(self._files[0].path)  # another file, if the path is a link
-            if os.path.isfile(other) and os.path.realpath(other) != self._files[1].path:
-                self._files.append(PendingFile(other))
+                self._files.append(replacement_for(name))
+            other = paths.index_path(str(self._files[0].path))  # another file, if the path is a link
+            if os.path.isfile(other) and os.path.realpath(other) != str(self._files[1].path):
+                self._files.append(replacement_for(other))
 
     @property
     def path(self) -> str:
@@ -193,7 +194,7 @@ class Writer(StrictAttributes):
         """
         records, *indexes = self._files
         places = [self._schema_path]
-        if os.path.exists(target := paths.schema_path(records.path)):  # another file, if the path is a link
+        if os.path.exists(target := paths.schema_path(str(records.path))):  # another file, if the path is a link
             places = [target] if os.path.realpath(self._schema_path) == os.path.realpath(target) else [target, *places]
         changed = [place for place in places if not _holds(place, schema)]
         replaces = os.path.exists(records.path)
