@@ -1,4 +1,17 @@
-"""The `tfstream` command. Exit status: 0 fine, 1 the data or the daemon has a problem, 2 wrong usage."""
+"""The `tfstream` command. Exit status: 0 fine, 1 the data or the daemon has a problem, 2 wrong usage.
+
+The commands parse arguments and print. Their work is done by the packages below this one.
+
+    admin/      commands that run a daemon and look after streams and files
+    data/       commands that show samples or move them between formats
+    options     shared options, and parsers of option values
+    locations   tells whether arguments name a stream, a source, a dataset or files
+    printing    escaped lines, tables and JSON
+
+To add a command, write a module with a click command named `command`, and list it in `_COMMANDS`. A command lets
+`tfstream.Error` and `OSError` propagate: they are printed as one line. `tfstream --help` imports every command's
+module, so import an optional or slow package inside the function that needs it.
+"""
 
 from __future__ import annotations
 
@@ -13,32 +26,32 @@ from tfstream.text import printable
 
 __all__ = ["main"]
 
-# Each is the attribute `command` of the module of that name, loaded only when it runs.
-_COMMANDS = (
-    "serve",
-    "demo",
-    "ls",
-    "inspect",
-    "tail",
-    "verify",
-    "repair",
-    "finish",
-    "forward",
-    "index",
-    "convert",
-    "export",
-    "keygen",
-)
+# The module of each command, in the order of `--help`. A module is imported only when its command is needed.
+_COMMANDS = {
+    "serve": "serve",
+    "demo": "data.demo",
+    "ls": "data.ls",
+    "inspect": "data.inspect",
+    "tail": "data.tail",
+    "verify": "verify",
+    "repair": "repair",
+    "finish": "admin.finish",
+    "forward": "forward",
+    "index": "index",
+    "convert": "data.convert",
+    "export": "data.export",
+    "keygen": "admin.keygen",
+}
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"tfstream.cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"tfstream.cli.{_COMMANDS[cmd_name]}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -49,12 +62,12 @@ class _Commands(click.Group):
         except (Error, OSError) as error:
             raise click.ClickException(printable(error)) from None
         except click.ClickException as error:
-            # It may quote an argument that a shell's glob has filled in.
+            # The message may quote an untrusted file name, which a shell's glob has filled in.
             error.message = printable(error.message)  # type: ignore[misc]
             raise
 
 
-@click.group("tfstream", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("tfstream", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="tfstream")
 def main() -> None:
     """A durable log for numpy samples, stored as TFRecord shards."""

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import click
 
-from tfstream.cli.finish import refuse_stream_folder
+from tfstream.cli.locations import refuse_stream_folder
 from tfstream.client.producer.forwarder import forward
 from tfstream.client.sources.opening import open_source
 from tfstream.client.transport.ingest_channel import link_to
@@ -44,14 +44,12 @@ def command(
     """
     refuse_stream_folder(source)
     refuse_stream_folder(target)
-    # Stopping is safe at any moment, since the target knows what it has.
+    # Stopping is safe at any moment, because the target records which samples it has.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     patience = None if follow else 10.0
     with (
-        closing(open_source(source, stream, keys=source_keys, timeout=timeout, patience=patience)) as reading,
+        closing(open_source(source, stream, keys=source_keys, timeout=timeout, patience=patience)) as opened,
         closing(link_to(target, to or stream, target_keys, Policy())) as link,
     ):
-        end = forward(
-            reading, link, to or stream, follow=follow, name=name, skip_gaps=on_gap == "skip", timeout=timeout
-        )
+        end = forward(opened, link, to or stream, follow=follow, name=name, skip_gaps=on_gap == "skip", timeout=timeout)
     click.echo(f"{stream} is forwarded up to offset {end}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 import yaml
 
+from tfstream.cli.options import json_option
 from tfstream.daemon import logging_setup
 from tfstream.daemon.config.loading import ConfigError, Settings, load
 
@@ -28,7 +29,7 @@ class _BadSetting(click.ClickException):
 @click.option("--log-level", metavar="LEVEL", help="debug, info, warning or error.  [default: info]")
 @click.option("--log-format", metavar="FORMAT", help="text or json.  [default: text]")
 @click.option("--check", is_flag=True, help="Print the settings in force, and start nothing.")
-@click.option("--json", "as_json", is_flag=True, help="With --check, print JSON.")
+@json_option("With --check, print JSON.")
 def command(config: Path | None, check: bool, as_json: bool, **flags: str | None) -> None:
     """Run the daemon.
 
@@ -44,7 +45,7 @@ def command(config: Path | None, check: bool, as_json: bool, **flags: str | None
     try:
         settings = read()
         if check:
-            _check(settings, as_json)
+            _print_settings(settings, as_json)
             return
         logging_setup.configure(settings.log.level, settings.log.format)
 
@@ -55,10 +56,10 @@ def command(config: Path | None, check: bool, as_json: bool, **flags: str | None
         raise _BadSetting(str(error)) from None
 
 
-def _check(settings: Settings, as_json: bool) -> None:
+def _print_settings(settings: Settings, as_json: bool) -> None:
     if settings.archive.url is not None:
         from tfstream.daemon.archiver import Archiver
 
-        Archiver(settings.archive)  # refuses what a start would; with no stream, it never calls the store
+        Archiver(settings.archive)  # checks the archive's settings, and does not contact the object store
     document = settings.document()
     click.echo(json.dumps(document, indent=2) if as_json else yaml.safe_dump(document, sort_keys=False).rstrip())

@@ -10,14 +10,14 @@ import numpy as np
 from tfstream.schema.batch import Array
 
 _HIDDEN = 32
-_SPEED = np.array([1, 1, 8], np.float32)  # the pendulum's cosine, sine and angular speed are about this large
+_SCALE = np.array([1, 1, 8], np.float32)  # the pendulum's cosine, sine and angular speed are about this large
 
 
 class Transitions:
     """Pairs each step with the next of its episode. Episodes interleave, and run on from batch to batch."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Array] = {}
+        self._waiting: dict[str, Array] = {}  # the latest step of each episode that has not ended
 
     def of(self, batch: Mapping[str, Array]) -> tuple[Array, Array, Array]:
         """Observations, actions and next observations."""
@@ -31,6 +31,8 @@ class Transitions:
 
 
 class Dynamics:
+    """A multilayer perceptron that predicts the change of the observation."""
+
     def __init__(self) -> None:
         random = np.random.default_rng(0)
         sizes = (4, _HIDDEN, _HIDDEN, 3)
@@ -57,7 +59,7 @@ class Dynamics:
             layer -= rate * mean / (np.sqrt(square) + 1e-8)
 
     def _forward(self, observations: Array, actions: Array) -> list[Array]:
-        values = [np.hstack([observations / _SPEED, actions / 2])]
+        values = [np.hstack([observations / _SCALE, actions / 2])]
         for layer in self._layers:
             out = values[-1] @ layer[:-1] + layer[-1]
             values.append(out if layer is self._layers[-1] else np.tanh(out))

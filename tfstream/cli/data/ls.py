@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import sys
 import time
 from typing import Any
@@ -11,26 +10,28 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from tfstream.cli.subjects import stream_in
+from tfstream.cli.locations import stream_in_folder
+from tfstream.cli.options import json_option, keys_option
+from tfstream.cli.printing import echo, echo_json, table
 from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.daemon.config.units import parse_duration
 from tfstream.errors import CorruptionError, SchemaError, StorageError
 from tfstream.store.fs.rank_entries import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
-from tfstream.text import printable
 
 DEFAULT_READER = "tcp://127.0.0.1:7451"
 _TIMEOUT = 3.0
 
 
-class _Watched:
-    """One stream. Its sealed shards are listed only once, so that watching a long stream stays cheap."""
+class _WatchedStream:
+    """Makes one stream's row. It remembers the sealed shards, so that watching a long stream stays cheap."""
 
     def __init__(self, name: str, source: Source) -> None:
-        self.name, self.source = name, source
+        self.name = name
+        self.source = source
         self._sealed: list[Shard] = []
-        self._last: tuple[float, int] | None = None
+        self._last: tuple[float, int] | None = None  # the time and the stream's end at the last look
 
     def row(self) -> dict[str, Any]:
         start = self._sealed[-1].first + self._sealed[-1].count if self._sealed else 0
@@ -41,7 +42,8 @@ class _Watched:
             raise StorageError("it has just been removed")
         shards = [shard for shard in shards if shard.first >= state.first]
         self._sealed = [shard for shard in shards if shard.sealed]
-        last, self._last = self._last, (time.monotonic(), state.end)
+        last = self._last
+        self._last = time.monotonic(), state.end
         return {
             "stream": self.name,
             "samples": state.end - state.first - sum(shard.lost for shard in shards),
@@ -66,17 +68,18 @@ def _interval(text: str) -> float:
 @click.argument("source", default=DEFAULT_READER)
 @click.option("--watch", "-w", is_flag=True, help="Look again and again, and show each stream's rate.")
 @click.option("--interval", type=_interval, default="1s", metavar="TIME", help="Between two looks.  [default: 1s]")
-@click.option("--keys", metavar="FILE", help="The client's key file, if the daemon asks for one.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line for each look.")
+@keys_option()
+@json_option("Print JSON; with --watch, one line for each look.")
 def command(source: str, watch: bool, interval: float, keys: str | None, as_json: bool) -> None:
     """List the streams of SOURCE, with their sizes and the lag of their named readers.
 
     SOURCE is a reader address, a root, a stream's folder or an archive's URL. By default it is the daemon on this host.
     """
     only = None
-    if (stream := stream_in(source)) is not None:
-        source, only = stream.source, [stream.name]
-    watched: dict[str, _Watched] = {}
+    if (stream := stream_in_folder(source)) is not None:
+        source = stream.source
+        only = [stream.name]
+    watched: dict[str, _WatchedStream] = {}
     rows: list[dict[str, Any]] = []
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
         while True:
@@ -84,7 +87,7 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
             for name in only or list_streams(source, keys=keys, timeout=None if watched else _TIMEOUT):
                 if name not in watched:
                     opened = open_source(source, name, keys=keys, timeout=None if watch else PATIENCE)
-                    watched[name] = _Watched(name, opened)
+                    watched[name] = _WatchedStream(name, opened)
                 try:
                     rows.append(watched[name].row())
                 except (CorruptionError, SchemaError, StorageError) as error:
@@ -93,7 +96,10 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
                     watched.pop(name).source.close()
             if watch and not as_json and sys.stdout.isatty():
                 click.clear()
-            click.echo(json.dumps(rows, indent=None if watch else 2) if as_json else _table(rows, source, watch))
+            if as_json:
+                echo_json(rows, None if watch else 2)
+            else:
+                echo(*_lines(rows, source, watch))
             if not watch:
                 break
             time.sleep(interval)
@@ -101,9 +107,9 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
         raise SystemExit(1)
 
 
-def _table(rows: list[dict[str, Any]], source: str, watch: bool) -> str:
+def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
     if not rows:
-        return f"{printable(source)} has no streams yet"
+        return [f"{source} has no streams yet"]
     lines = [["STREAM", "SAMPLES", "FIRST", "END", "SHARDS", "SIZE", "SAMPLES/S", "LAST WRITE", "READERS"]]
     for row in rows:
         if "error" not in row:
@@ -113,12 +119,10 @@ def _table(rows: list[dict[str, Any]], source: str, watch: bool) -> str:
             readers = ", ".join(f"{name} (lag {reader['lag']:,})" for name, reader in row["readers"].items())
             last = "finished" if row["finished"] else _ago(row["last_write"])
             lines.append([row["stream"], *counts, size, rate, last, readers or "-"])
-    lines = lines if watch else [line[:6] + line[7:] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    table = [
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:-1], widths[1:-1]), line[-1]]) for line in lines
-    ]
-    return "\n".join(map(printable, table + [f"{row['stream']}: {row['error']}" for row in rows if "error" in row]))
+    if not watch:  # a rate takes two looks
+        lines = [line[:6] + line[7:] for line in lines]
+    errors = [f"{row['stream']}: {row['error']}" for row in rows if "error" in row]
+    return [*table(lines, right=range(1, len(lines[0]) - 1)), *errors]
 
 
 def _ago(moment: float | None) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,17 +10,18 @@ from typing import Any
 
 import click
 
-from tfstream.cli.subjects import GivenFiles, OneStream, Streams, identify
-from tfstream.client.sources.opening import PATIENCE, list_streams
+from tfstream.cli.locations import FileList, StreamLocation, locate_data
+from tfstream.cli.options import json_option, keys_option
+from tfstream.cli.printing import counted, echo, echo_json, table
+from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.datasets.inspect import preview
 from tfstream.datasets.inspect import summary as summaries
 from tfstream.datasets.inspect.html import page
 from tfstream.datasets.inspect.summary import Summary, size_text
 from tfstream.schema.field import Field
-from tfstream.text import printable
 
-_LISTED = 12  # shards or files; --json has all of them
+_MOST_ROWS = 12  # of shards or files; --json lists all of them
 _MESSAGES = {
     "example": "tf.train.Example",
     "sequence": "tf.train.SequenceExample; read them with tfstream.tfrecord.read_sequences",
@@ -32,8 +32,8 @@ _MESSAGES = {
 @click.command("inspect")
 @click.argument("arguments", metavar="SOURCE STREAM | FOLDER | FILE...", nargs=-1, required=True)
 @click.option("--html", metavar="FILE", help="Also write a page with charts and thumbnails, from a bounded sample.")
-@click.option("--keys", metavar="FILE", help="The client's key file, if the daemon asks for one.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@keys_option()
+@json_option()
 def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_json: bool) -> None:
     """Show the schema, counts and shards of a stream, a dataset or TFRecord files.
 
@@ -44,36 +44,29 @@ def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_j
         raise click.UsageError(f"--html would overwrite {html}. Give it a name such as page.html")
     if html is not None and not Path(html).expanduser().parent.is_dir():
         raise click.UsageError(f"--html: the folder of {html} does not exist")
-    subject = identify(arguments)
-    if isinstance(subject, Streams):
-        names = list_streams(subject.source, keys=keys)
-        if len(names) != 1:
-            known = f"Name one of its streams: {', '.join(names):.1000}" if names else "It has no streams yet"
-            raise click.UsageError(f"{subject.source} is a source. {known}")
-        subject = OneStream(subject.source, names[0])
+    location = locate_data(arguments, keys)
     with contextlib.ExitStack() as stack:
-        if isinstance(subject, OneStream):
-            feeds = SourceSet(subject.source, subject.name, None, keys, PATIENCE)
-            stack.callback(feeds.close)
-            summary = summaries.of_stream(feeds)
-        elif isinstance(subject, GivenFiles):
-            summary = summaries.of_files(subject.paths)
+        if isinstance(location, StreamLocation):
+            sources = SourceSet(location.source, location.name, None, keys, PATIENCE)
+            stack.callback(sources.close)
+            summary = summaries.of_stream(sources)
+        elif isinstance(location, FileList):
+            summary = summaries.of_files(location.paths)
         else:
-            summary = summaries.of_dataset(subject)
+            summary = summaries.of_dataset(location)
         if html is not None:
-            if isinstance(subject, OneStream):
-                found = preview.of_stream(feeds.all[0])
+            if isinstance(location, StreamLocation):
+                sample = preview.of_stream(sources.all[0])
             else:
-                found = preview.of_files(summary.counts, summary.schema)
-            summary.problems += [problem for problem in found.problems if problem not in summary.problems]
-            Path(html).expanduser().write_text(page(summary, found), "utf-8")
+                sample = preview.of_files(summary.counts, summary.schema)
+            summary.problems += [problem for problem in sample.problems if problem not in summary.problems]
+            Path(html).expanduser().write_text(page(summary, sample), "utf-8")
     if as_json:
-        click.echo(json.dumps(summary.json(), indent=2))
+        echo_json(summary.json())
     else:
-        click.echo("\n".join(map(printable, _lines(summary))))
-    for problem in summary.problems:
-        click.echo(f"Error: {printable(problem)}", err=True)
+        echo(*_lines(summary))
     if summary.problems:
+        echo(*(f"Error: {problem}" for problem in summary.problems), err=True)
         raise SystemExit(1)
 
 
@@ -124,19 +117,16 @@ def _files(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _totals(facts: dict[str, Any], noun: str = "sample") -> str:
-    return f"{facts['samples']} {noun}{'' if facts['samples'] == 1 else 's'} in {size_text(facts['bytes'])}"
+    return f"{counted(facts['samples'], noun)} in {size_text(facts['bytes'])}"
 
 
-def _table(head: list[str], rows: list[list[Any]], most: int | None = _LISTED) -> Iterator[str]:
+def _table(head: list[str], rows: list[list[Any]], most: int | None = _MOST_ROWS) -> Iterator[str]:
     if not rows:
         return
     if most is not None and len(rows) > most:
         rows = [*rows[: most // 2], [f"... {len(rows) - most} more"] + [""] * (len(head) - 1), *rows[-most // 2 :]]
-    cells = [[printable(cell) for cell in row] for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     yield ""
-    for row in cells:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    yield from table([head, *rows])
 
 
 def _declaration(node: Any, lead: str, indent: str) -> Iterator[str]:

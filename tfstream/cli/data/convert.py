@@ -8,15 +8,16 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, unique, writing
+from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
+from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
 from tfstream.datasets.converting import Conversion, ToDataset, ToFile, ToStream
 from tfstream.datasets.inputs import open_input
 from tfstream.datasets.inputs.field_choice import FieldChoice
 from tfstream.datasets.inputs.pictures import Treatment
 from tfstream.wire.sockets import is_address
 
-_FILE = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
-_OPTIONS = {
+_FILE_SUFFIX = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
+_OPTIONS_BY_OUTPUT = {
     "stream": ("keys",),
     "file": ("compression", "overwrite"),
     "dataset": ("format", "splits", "seed", "name", "info", "shard_bytes", "shard_samples", "compression", "overwrite"),
@@ -24,10 +25,10 @@ _OPTIONS = {
 
 
 def _renames(text: str) -> dict[str, str]:
-    pairs = [[side.strip() for side in item.split("=", 1)] for item in items(text)]
+    pairs = [[side.strip() for side in item.split("=", 1)] for item in comma_list(text)]
     if not all(map(all, pairs)):
         raise ValueError(f"{text!r:.200} is not like signal=X,label=Y,snr")
-    return unique((pair[0].strip("/"), pair[-1]) for pair in pairs)
+    return unique_dict((pair[0].strip("/"), pair[-1]) for pair in pairs)
 
 
 def _labels(given: tuple[str, ...]) -> dict[str, list[str]]:
@@ -35,16 +36,13 @@ def _labels(given: tuple[str, ...]) -> dict[str, list[str]]:
     for key, _, names in (text.partition("=") for text in given):
         if not names:
             raise ValueError(f"{key!r:.200} is not like label=cat,dog or label=@names.txt")
-        if names.startswith("@"):
-            pairs.append((key, _names_in(names[1:])))
-        else:
-            pairs.append((key, items(names)))
-    return unique(pairs)
+        pairs.append((key, _names_in(names[1:]) if names.startswith("@") else comma_list(names)))
+    return unique_dict(pairs)
 
 
 def _names_in(path: str) -> list[str]:
-    """A class has the number of its line, so an empty line before the last name is an error."""
-    names = [line.strip() for line in re.split(r"\r*\n|\r", text_in(path).rstrip())]
+    """Class names, one a line. The line number is the label, so an empty line before the last name is an error."""
+    names = [line.strip() for line in re.split(r"\r*\n|\r", read_text(path).rstrip())]
     if "" in names:
         raise ValueError(f"line {names.index('') + 1} of {path} is empty. Give its class a name, or delete the line")
     return names
@@ -69,7 +67,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.argument("output")
 @click.option("--stream", metavar="NAME", help="Append to this stream. OUTPUT is then an ingest address or a root.")
 @click.option("--fields", metavar="[NEW=]KEY,...", callback=parsed_by(_renames), help="Choose fields, and rename them.")
-@click.option("--one-hot", metavar="KEY,...", callback=parsed_by(items), help="Turn these fields into labels.")
+@click.option("--one-hot", metavar="KEY,...", callback=parsed_by(comma_list), help="Turn these fields into labels.")
 @click.option(
     "--labels", metavar="KEY=A,B|KEY=@FILE", multiple=True, callback=parsed_by(_labels), help="Name a field's classes."
 )
@@ -102,23 +100,25 @@ def command(inputs: tuple[str, ...], output: str, stream: str | None, as_json: b
         raise click.UsageError("the output is a daemon's address, so name the stream with --stream")
     if stream is None and output.lower().endswith((".npy", ".npz", ".h5", ".hdf5")):
         raise click.UsageError(f"the last argument is the output, which cannot be {output}. Add one")
-    kind = "stream" if stream is not None else "file" if _FILE.search(output) else "dataset"
+    kind = "stream" if stream is not None else "file" if _FILE_SUFFIX.search(output) else "dataset"
     context = click.get_current_context()
-    for name in sorted({name for names in _OPTIONS.values() for name in names} - set(_OPTIONS[kind])):
+    for name in sorted(
+        {name for names in _OPTIONS_BY_OUTPUT.values() for name in names} - set(_OPTIONS_BY_OUTPUT[kind])
+    ):
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"the output is a {kind}, which takes no --{name.replace('_', '-')}")
     if context.get_parameter_source("seed") is not ParameterSource.DEFAULT and options["splits"] is None:
         raise click.UsageError("--seed only deals out --splits. For a random order, give --shuffle SEED")
     if options["resample"] and not options["resize"]:
         raise click.UsageError("--resample only says how to resize. Give --resize too")
-    own = {name: options[name] for name in _OPTIONS[kind]}
+    target_options = {name: options[name] for name in _OPTIONS_BY_OUTPUT[kind]}
     choice = FieldChoice(options["fields"], options["one_hot"] or [], options["labels"] or {})
     treatment = Treatment(**{name: options[name] for name in Treatment._fields})
-    with writing():
+    with writing_output():
         target = (
-            ToStream(output, stream, **own)
+            ToStream(output, stream, **target_options)
             if stream is not None
-            else (ToFile if kind == "file" else ToDataset)(output, **own)
+            else (ToFile if kind == "file" else ToDataset)(output, **target_options)
         )
         source = open_input(inputs, choice, treatment)
         splits = target.take(Conversion(source, choice, options["split"], options["shuffle"]))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import itertools
-import json
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -15,20 +14,20 @@ import click
 import numpy as np
 
 from tfstream import tfrecord
-from tfstream.cli import subjects
+from tfstream.cli.locations import FileList, StreamLocation, locate_data
+from tfstream.cli.options import json_option, keys_option
+from tfstream.cli.printing import echo, echo_json
 from tfstream.client.reader.reader import Reader
 from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.errors import Error, RefusedError, SchemaError
 from tfstream.schema import tree
-from tfstream.text import printable
 from tfstream.tfrecord import untyped
-from tfstream.tfrecord.tfds import tfds_folder
 
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 60
 _TIMEOUT = 3.0
 
-Numbered = Iterator[tuple[int, Any]]
+NumberedSamples = Iterator[tuple[int, Any]]
 
 
 @click.command("tail")
@@ -36,8 +35,8 @@ Numbered = Iterator[tuple[int, Any]]
 @click.option("-n", "--count", type=click.IntRange(0), default=10, help="How many of the last samples to show.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with new samples, until the stream is finished.")
 @click.option("--fields", metavar="KEY,...", help="Show only these fields.")
-@click.option("--keys", metavar="FILE", help="The client's key file, if the daemon asks for one.")
-@click.option("--json", "as_json", is_flag=True, help="One JSON object for each sample, with every value in full.")
+@keys_option()
+@json_option("One JSON object for each sample, with every value in full.")
 def command(
     arguments: tuple[str, ...], count: int, follow: bool, fields: str | None, keys: str | None, as_json: bool
 ) -> None:
@@ -46,31 +45,26 @@ def command(
     SOURCE is a reader address, a root or an archive's URL. In JSON, bytes are {"base64": ...}, and NaN and the
     infinities are strings.
     """
-    subject = subjects.identify(arguments)
+    location = locate_data(arguments, keys, _TIMEOUT)
     chosen = [key.strip() for key in fields.split(",")] if fields else None
-    if isinstance(subject, subjects.Streams):
-        names = list_streams(subject.source, keys=keys, timeout=_TIMEOUT)
-        if len(names) != 1:
-            raise click.UsageError(f"name a stream after the source. It has: {', '.join(names) or 'none yet'}")
-        subject = subjects.OneStream(subject.source, names[0])
-    if isinstance(subject, subjects.OneStream):
-        samples = _of_stream(subject, count, follow, chosen, keys)
+    if isinstance(location, StreamLocation):
+        samples = _of_stream(location, count, follow, chosen, keys)
     elif follow:
         raise click.UsageError("only a stream can be followed, not a file")
     else:
-        samples = _of_files(arguments if isinstance(subject, tfds_folder.TfdsFolder) else subject.paths, count, chosen)
+        samples = _of_files(location.paths if isinstance(location, FileList) else arguments, count, chosen)
     with contextlib.suppress(KeyboardInterrupt) if follow else contextlib.nullcontext():
         for number, sample in samples:
             if as_json:
-                click.echo(json.dumps({"offset": number, "sample": _plain(sample)}))
+                echo_json({"offset": number, "sample": _jsonable(sample)}, None)
             else:
                 shown = (f"{tree.key_of(path)}={_brief(value)}" for path, value in _leaves(sample))
-                click.echo(printable("  ".join([f"{number}:", *shown])))
+                echo("  ".join([f"{number}:", *shown]))
 
 
 def _of_stream(
-    stream: subjects.OneStream, count: int, follow: bool, fields: list[str] | None, keys: str | None
-) -> Numbered:
+    stream: StreamLocation, count: int, follow: bool, fields: list[str] | None, keys: str | None
+) -> NumberedSamples:
     with contextlib.closing(open_source(stream.source, stream.name, keys=keys, patience=_TIMEOUT)) as source:
         state = source.refresh()
     if state is None and not follow:
@@ -86,14 +80,14 @@ def _of_stream(
                 yield offset, tree.build((path, c if tree.is_branch(c) else c[row]) for path, c in columns)
 
 
-def _of_files(paths: Any, count: int, fields: list[str] | None) -> Numbered:
-    """Compressed files have no end to start from, so every file is read through."""
+def _of_files(paths: Any, count: int, fields: list[str] | None) -> NumberedSamples:
+    """Reads every file from its start, because a compressed file cannot be read from its end."""
     last: deque[tuple[int, Any]] = deque(maxlen=count)
     failure = None
     try:
-        last.extend(enumerate(_everything(paths)))
+        last.extend(enumerate(_all_samples(paths)))
     except Error as error:
-        failure = error  # what lies before the damage is worth seeing
+        failure = error  # raised after the samples before the damage have been shown
     if fields is not None and last:
         known = {key for _, sample in last for path, _ in _leaves(sample) for key in _groups(path)}
         if unknown := [key for key in fields if key not in known]:
@@ -105,7 +99,7 @@ def _of_files(paths: Any, count: int, fields: list[str] | None) -> Numbered:
         raise failure
 
 
-def _everything(paths: Any) -> Iterator[Any]:
+def _all_samples(paths: Any) -> Iterator[Any]:
     first = list(itertools.islice(tfrecord.records(paths), 1))
     kind = untyped.message_of(memoryview(first[0])) if first else "example"
     if kind == "opaque":
@@ -121,6 +115,7 @@ def _leaves(sample: dict[str, Any]) -> Iterator[tuple[tree.Path, Any]]:
 
 
 def _groups(path: tree.Path) -> set[str]:
+    """The keys that select this field: its own, and that of each group above it."""
     return {tree.key_of(path[: depth + 1]) for depth in range(len(path))}
 
 
@@ -138,17 +133,19 @@ def _brief(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, (float, np.floating)) else str(value)
 
 
-def _plain(value: Any) -> Any:
-    """`value` as JSON can hold it."""
+def _jsonable(value: Any) -> Any:
+    """`value` in the types that JSON has."""
     if isinstance(value, (np.ndarray, np.generic)):
         kind = value.dtype.kind
-        return _plain((value.astype(str) if kind in "mM" else value.astype(float) if kind == "V" else value).tolist())
+        return _jsonable(
+            (value.astype(str) if kind in "mM" else value.astype(float) if kind == "V" else value).tolist()
+        )
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     if isinstance(value, bytes):
         return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, complex):
-        return {"real": _plain(value.real), "imag": _plain(value.imag)}
+        return {"real": _jsonable(value.real), "imag": _jsonable(value.imag)}
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

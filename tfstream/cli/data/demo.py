@@ -27,34 +27,35 @@ def command(root: Path, episodes: int) -> None:
     """Watch simulators feed a trainer through a daemon."""
     if importlib.util.find_spec("gymnasium") is None:
         raise click.ClickException("the demo needs Gymnasium. In a clone of tfstream: pip install '.[gymnasium]'")
-    from tfstream.demo.show import SIMULATORS, Show
+    from tfstream.demo.run import SIMULATORS, DemoRun
     from tfstream.demo.simulator import ENVIRONMENT, STREAM
 
     root = root.expanduser()
-    with Show(root.absolute(), episodes) as show:
-        show.serve()
-        click.echo(f"daemon      ingest tcp://{show.ingest}, reader tcp://{show.reader}")
-        click.echo(f"metrics     http://{show.metrics}/metrics")
+    with DemoRun(root.absolute(), episodes) as run:
+        run.serve()
+        click.echo(f"daemon      ingest tcp://{run.ingest}, reader tcp://{run.reader}")
+        click.echo(f"metrics     http://{run.metrics}/metrics")
         click.echo(f"simulators  {SIMULATORS} processes, each recording {episodes} episodes of {ENVIRONMENT}")
         click.echo("trainer     tails the reader socket, and learns to predict the next observation\n")
         click.echo(f"{'seconds':>8}{'samples':>10}{'samples/s':>11}{'shards':>8}{'held-out error':>16}")
         errors = []
-        for now in show.train():
-            rate = f"{now.samples / now.seconds:,.0f}" if now.seconds > 0.1 else "-"
-            click.echo(f"{now.seconds:8.1f}{now.samples:10,}{rate:>11}{now.shards:8}{now.error:16.6f}")
-            errors.append(now.error)
+        for step in run.train():
+            rate = f"{step.samples / step.seconds:,.0f}" if step.seconds > 0.1 else "-"
+            click.echo(f"{step.seconds:8.1f}{step.samples:10,}{rate:>11}{step.shards:8}{step.error:16.6f}")
+            errors.append(step.error)
     with Stream(root, STREAM) as stream:
         shards = stream.shards()
         held = f"{len(stream):,} samples in {len(shards)} TFRecord shards ({sum(s.size for s in shards) / 1e6:.1f} MB)"
     click.echo(f"\nThe held-out error fell {errors[0] / errors[-1]:,.0f} times.")
     click.echo(f"{root.absolute() / STREAM} holds {held}.\n\nTry next:")
-    program, place = _program(), shlex.quote(str(root))
+    program = _program()
+    place = shlex.quote(str(root))
     for arguments in (f"ls {place}", f"inspect {place} {STREAM}", f"tail {place} {STREAM}", "serve"):
         click.echo(f"  {program} {arguments}")
 
 
 def _program() -> str:
-    """How to run this very installation, whose virtual environment may not be active."""
+    """The shell command that runs this installation, whose virtual environment may not be active."""
     script = Path(sys.executable).with_name("tfstream")
     if not script.exists():
         return f"{shlex.quote(sys.executable)} -m tfstream"

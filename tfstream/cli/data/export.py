@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from tfstream.cli.dataset_options import dataset_options, items, parsed_by, report, text_in, writing
+from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
+from tfstream.cli.options import comma_list, parsed_by, read_text
 from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import FORMATS, export
 from tfstream.datasets.inputs.field_choice import few
@@ -22,16 +23,19 @@ _NOTES = {
 
 def _bounds(text: str) -> Any:
     try:
-        found = [int(i) if i.isdecimal() else datetime.fromisoformat(i.replace("Z", "+00:00")) for i in items(text)]
+        bounds = [
+            int(item) if item.isdecimal() else datetime.fromisoformat(item.replace("Z", "+00:00"))
+            for item in comma_list(text)
+        ]
     except ValueError:
         raise ValueError(f"{text!r:.200} is neither an offset nor a time such as 2030-01-31T12:00Z") from None
-    return found if len(found) > 1 else found[0]
+    return bounds if len(bounds) > 1 else bounds[0]
 
 
 def _ids(text: str) -> list[str]:
-    """Commas and lines part ids. Spaces part only numbers, since a string may have them."""
+    """Commas and line breaks separate ids. Spaces separate only numbers, because a string id may contain spaces."""
     if text.startswith("@"):
-        text = text_in(text[1:])
+        text = read_text(text[1:])
     ids = []
     for item in filter(None, map(str.strip, text.replace(",", "\n").splitlines())):
         words = item.split()
@@ -41,14 +45,16 @@ def _ids(text: str) -> list[str]:
 
 @click.command("export")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.argument("streams", metavar="STREAM[,STREAM...]", callback=parsed_by(items))
+@click.argument("streams", metavar="STREAM[,STREAM...]", callback=parsed_by(comma_list))
 @click.argument("folder")
 @click.option("--format", type=click.Choice(FORMATS), default="tfds", help="rlds stores an episode in each record.")
 @click.option("--start", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the oldest sample.")
 @click.option("--stop", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the stream's end now.")
-@click.option("--fields", metavar="KEY,...", callback=parsed_by(items), help="Export only these fields.")
+@click.option("--fields", metavar="KEY,...", callback=parsed_by(comma_list), help="Export only these fields.")
 @click.option("--exclude", metavar="ID,...|@FILE", callback=parsed_by(_ids), help="Episodes to leave out.")
-@click.option("--episode-metadata", metavar="KEY,...", callback=parsed_by(items), help="Store these once an episode.")
+@click.option(
+    "--episode-metadata", metavar="KEY,...", callback=parsed_by(comma_list), help="Store these once an episode."
+)
 @dataset_options
 def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: bool, **options: Any) -> None:
     """Freeze a range of streams as a TFDS, RLDS or plain TFRecord dataset.
@@ -57,7 +63,7 @@ def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: 
     all; for tfds.load(NAME, data_dir=DIR), make it DIR/NAME/1.0.0. With several streams, --start and --stop may
     list one bound for each.
     """
-    with writing():
+    with writing_output():
         done = export(sources, streams, folder, **{name: value for name, value in options.items() if value is not None})
     counts = {name: getattr(done, name) for name in _NOTES}
     notes = [f"{_NOTES[name]}: {count}" for name, count in counts.items() if count]

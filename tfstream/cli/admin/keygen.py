@@ -9,6 +9,8 @@ from pathlib import Path
 
 import click
 
+from tfstream.cli.options import json_option
+from tfstream.cli.printing import echo_json
 from tfstream.text import printable
 from tfstream.wire.keys import VARIABLE, Keys, read_public, write_keys
 
@@ -16,7 +18,7 @@ from tfstream.wire.keys import VARIABLE, Keys, read_public, write_keys
 @click.command("keygen")
 @click.argument("name")
 @click.option("--daemon", metavar="KEY", help="Make a client's keys, for the daemon with this public key or .pub file.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option("Print JSON.")
 def command(name: str, daemon: str | None, as_json: bool) -> None:
     """Make keys for a daemon or a client.
 
@@ -29,12 +31,13 @@ def command(name: str, daemon: str | None, as_json: bool) -> None:
     stem = os.path.expanduser(name).removesuffix(".key")
     if not os.path.basename(stem) or os.path.isdir(stem):
         raise click.UsageError(f"NAME must name the files to write, not a folder. Try {os.path.join(name, 'daemon')}")
-    secret_path, public_path = Path(f"{stem}.key").absolute(), Path(f"{stem}.pub").absolute()
+    secret_path = Path(f"{stem}.key").absolute()
+    public_path = Path(f"{stem}.pub").absolute()
     keys = Keys(secrets.token_bytes(32), {} if daemon is None else {"": read_public(daemon, Path())})
     write_keys(keys, secret_path, public_path)
     public = keys.public.hex()
     if as_json:
-        click.echo(json.dumps({"secret_file": str(secret_path), "public_file": str(public_path), "public_key": public}))
+        echo_json({"secret_file": str(secret_path), "public_file": str(public_path), "public_key": public}, None)
         return
     click.echo(f"Wrote {printable(secret_path)} (secret) and {printable(public_path)}.\n")
     if daemon is None:

@@ -16,9 +16,9 @@ from tfstream.client.reader.reader import Reader
 from tfstream.client.stream import Stream, streams
 from tfstream.client.waiting import Wait
 from tfstream.demo import simulator
+from tfstream.demo.child_process import ChildProcess
 from tfstream.demo.model import Dynamics, Transitions
 from tfstream.demo.simulator import STREAM
-from tfstream.demo.tethered import Child
 from tfstream.errors import Timeout
 from tfstream.schema.batch import Batch
 
@@ -38,22 +38,24 @@ class TrainingProgress:
     error: float  # on episodes that the model never trains on
 
 
-class Show(ExitStack):
-    """One run. Leaving its `with` block stops every process."""
+class DemoRun(ExitStack):
+    """One run of the demo. Leaving its `with` block stops every process."""
 
     def __init__(self, root: Path, episodes: int) -> None:
         super().__init__()
-        self._root, self._episodes = root, episodes
+        self._root = root
+        self._episodes = episodes
         self._samples = SIMULATORS * episodes * (simulator.STEPS + 1)
-        self._children: list[Child] = []
+        self._children: list[ChildProcess] = []
         self.ingest, self.reader, self.metrics = _free_addresses(3)
 
     def serve(self) -> None:
         """Starts the daemon, and waits for it."""
         flags = [f"--root={self._root}", f"--ingest={self.ingest}", f"--reader={self.reader}"]
         flags += [f"--metrics={self.metrics}", f"--shard-bytes={max(self._samples * _SAMPLE_BYTES // _SHARDS, 65536)}"]
-        daemon = self._start(Child("daemon", "tfstream", "serve", *flags, TFSTREAM_MIN_FREE="16MiB"))
-        wait, (host, port) = Wait(120), self.reader.split(":")
+        daemon = self._start(ChildProcess("daemon", "tfstream", "serve", *flags, TFSTREAM_MIN_FREE="16MiB"))
+        wait = Wait(120)
+        host, port = self.reader.split(":")
         while True:
             daemon.check()
             with socket.socket() as probe:
@@ -64,22 +66,26 @@ class Show(ExitStack):
 
     def train(self) -> Iterator[TrainingProgress]:
         """Starts the simulators, and follows them to their end. An earlier run's samples are left as they are."""
-        source, start = f"tcp://{self.reader}", 0
+        source = f"tcp://{self.reader}"
+        start = 0
         if STREAM in streams(source):
             with Stream(source, STREAM) as stream:
                 start = stream.end
         for _ in range(SIMULATORS):
             arguments = f"tcp://{self.ingest}", self._episodes, 1 + secrets.randbits(32)
-            self._start(Child("simulator", simulator.__name__, *arguments))
+            self._start(ChildProcess("simulator", simulator.__name__, *arguments))
         held_out = [np.stack(column) for column in zip(*simulator.swing(simulator.make(), 10, seed=0), strict=True)]
-        model, transitions, random = Dynamics(), Transitions(), np.random.default_rng(0)
+        model = Dynamics()
+        transitions = Transitions()
+        random = np.random.default_rng(0)
         yield TrainingProgress(0.0, 0, 0, model.error(*held_out))
 
-        began, samples, reports = None, 0, 0
+        began = None
+        samples = reports = 0
         fields = ["observation", "action", "episode_id", "is_last"]
         stop = start + self._samples
         reader = Reader(source, STREAM, batch_size=_BATCH, start=start, stop=stop, fields=fields, timeout=1)
-        for batch in self._watching(self.enter_context(reader)):
+        for batch in self._batches(self.enter_context(reader)):
             began = began or time.monotonic()
             steps = transitions.of(batch)
             for rows in np.array_split(random.permutation(len(steps[0])), min(_UPDATES, len(steps[0]))):
@@ -91,12 +97,12 @@ class Show(ExitStack):
                     shards = sum(shard.first >= start for shard in stream.shards())
                 yield TrainingProgress(time.monotonic() - began, samples, shards, model.error(*held_out))
 
-    def _start(self, child: Child) -> Child:
+    def _start(self, child: ChildProcess) -> ChildProcess:
         self._children.append(self.enter_context(child))
         return child
 
-    def _watching(self, reader: Reader) -> Iterator[Batch]:
-        """The reader's batches. A process that has failed is an error, not an endless wait."""
+    def _batches(self, reader: Reader) -> Iterator[Batch]:
+        """The reader's batches. Raises if a child process has failed, where the reader would wait for ever."""
         wait = Wait(None)
         while True:
             try:

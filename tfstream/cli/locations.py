@@ -1,0 +1,116 @@
+"""Tells what a command's arguments name: a stream, a source of streams, a dataset or files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from tfstream.client.sources.opening import PATIENCE, list_streams
+from tfstream.objects.bucket import Bucket
+from tfstream.store.archive.listing import archived_streams, holds_stream
+from tfstream.store.format.layout import StreamFolder, is_name, stream_names
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.tfds import tfds_folder
+from tfstream.wire.sockets import is_address
+
+
+@dataclass(frozen=True)
+class StreamLocation:
+    source: str
+    name: str
+
+
+@dataclass(frozen=True)
+class SourceLocation:
+    """A reader address, a root or an archive, with no stream chosen."""
+
+    source: str
+
+
+@dataclass(frozen=True)
+class FileList:
+    paths: list[str]
+
+
+Location = StreamLocation | SourceLocation | tfds_folder.TfdsFolder | FileList
+
+
+def locate(arguments: Sequence[str]) -> Location:
+    """Takes SOURCE STREAM, a stream's folder, a SOURCE alone, a dataset's folder, or any files, globs and folders.
+
+    No daemon is asked, so a stream may turn out not to exist. Files that do not exist are an error.
+    """
+    first = paths.as_text(arguments[0])
+    if len(arguments) == 2 and _names_stream(first, arguments[1]):
+        return StreamLocation(first, arguments[1])
+    if len(arguments) == 1:
+        if is_address(first):
+            return SourceLocation(first)
+        if _is_remote(first):
+            return _locate_url(first)
+        if (stream := stream_in_folder(first)) is not None:
+            return stream
+        if (dataset := tfds_folder.find(first)) is not None:
+            return dataset
+        if os.path.isdir(first) and stream_names(Path(first)):
+            return SourceLocation(first)
+    return FileList(paths.files_of(arguments))
+
+
+def locate_data(
+    arguments: Sequence[str], keys: str | None, timeout: float = PATIENCE
+) -> StreamLocation | tfds_folder.TfdsFolder | FileList:
+    """As `locate`, but a SOURCE alone stands for its only stream."""
+    location = locate(arguments)
+    if not isinstance(location, SourceLocation):
+        return location
+    names = list_streams(location.source, keys=keys, timeout=timeout)
+    if len(names) != 1:
+        hint = f"Name one of its streams: {', '.join(names):.1000}" if names else "It has no streams yet"
+        raise click.UsageError(f"{location.source} is a source. {hint}")
+    return StreamLocation(location.source, names[0])
+
+
+def refuse_stream_folder(place: str) -> None:
+    """For arguments that take a root. Used as a root, a stream's folder would look empty, or get a stream inside it."""
+    if (stream := stream_in_folder(place)) is not None:
+        raise click.UsageError(f"{place} is the folder of a stream. Give its root, {stream.source}")
+
+
+def stream_in_folder(place: str) -> StreamLocation | None:
+    """The stream whose folder `place` is, if it is one."""
+    folder = Path(os.path.realpath(paths.as_text(place)))
+    return StreamLocation(str(folder.parent), folder.name) if _is_stream(folder.parent, folder.name) else None
+
+
+def _locate_url(url: str) -> Location:
+    bucket = Bucket(url)
+    source, _, name = bucket.url.rpartition("/")
+    if "://" in source and is_name(name) and holds_stream(bucket, bucket.url):
+        return StreamLocation(source, name)
+    if archived_streams(bucket):
+        return SourceLocation(url)
+    return tfds_folder.find(url) or FileList(paths.files_of(url))
+
+
+def _is_remote(source: str) -> bool:
+    """Whether this is a daemon's address, or a URL that is neither a glob nor a TFRecord file."""
+    return is_address(source) or ("://" in source and not re.search(r"[*?\[]|\.tfrec[^/]*$", source))
+
+
+def _is_stream(root: Path, name: str) -> bool:
+    return is_name(name) and StreamFolder(root, name).exists()
+
+
+def _names_stream(source: str, name: str) -> bool:
+    """Whether two arguments are SOURCE STREAM, as opposed to two files."""
+    if _is_remote(source):
+        return "://" not in name
+    if _is_stream(Path(source), name):
+        return True
+    return os.path.isdir(source) and is_name(name) and not os.path.exists(name)
