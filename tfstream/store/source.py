@@ -1,16 +1,18 @@
-"""The one interface through which a stream is read."""
+"""The one interface through which a stream is read. Callers use it without knowing the kind of source."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from tfstream.schema.batch import Array
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.scattered import Scattered
 
 
-class Source(Protocol):
+class Source(ABC):
     """One stream of a root, a daemon or an archive. It gives stored records, and leaves their CRCs to the decoder.
 
     Calls come from one thread at a time. A source may be used after `fork`, but cannot be pickled.
@@ -19,38 +21,68 @@ class Source(Protocol):
     `keys` names the only fields that are needed; the records may hold more.
     """
 
+    is_local = False
+    """Whether it reads this host's files. Then no call raises `Timeout`, and the paths of `shards` can be opened."""
+    downloads_to_cache = False
+    """Whether `take` fetches large chunks into a bounded cache, so that a shuffle should keep to a few at a time."""
+
     @property
+    @abstractmethod
     def state(self) -> StreamState | None:
         """The stream as the last call saw it; None before it was seen to exist."""
 
+    @abstractmethod
     def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
         """Looks again. Waits up to `wait` seconds for the stream to exist and to reach the end `until` or finish."""
 
-    def read(self, start: int, stop: int, keys: Sequence[str] | None = None, wait: float = 0.0) -> Records:
-        """Records from `start`: a few MiB at most, and none at or past `stop`, a gap, or the stream's end.
+    @abstractmethod
+    def read(
+        self,
+        start: int,
+        stop: int,
+        keys: Sequence[str] | None = None,
+        wait: float = 0.0,
+        *,
+        max_bytes: int | None = None,
+        max_count: int | None = None,
+    ) -> Records:
+        """Records from `start`, and none at or past `stop`, a gap, or the stream's end. It may prefetch up to `stop`.
 
         If `start` is not there yet, waits up to `wait` seconds for it, and then may give no record.
+        `max_bytes` and `max_count` ask for another block size than the usual few MiB. A source may ignore them.
         """
 
+    @abstractmethod
     def take(self, offsets: Array, keys: Sequence[str] | None = None) -> Records:
         """The records at `offsets` (int64, all below `state.end`), in that order, repeats included."""
 
+    def scatter(self, offsets: Array) -> Scattered | None:
+        """As `take`, but without copying the records. None unless the source has them mapped into memory."""
+        return None
+
+    @abstractmethod
     def steps(self, start: int, stop: int) -> Array:
         """As `read`, but only the samples' episode fields (dtype `STEP`), and without touching the shards."""
 
+    @abstractmethod
     def offset_at(self, time_ns: int) -> int:
         """The first offset that was committed at or after this time, or the end.
 
         If that sample is gone, its exact offset is gone with it. Then this is the start of the gap that it lies in.
         """
 
-    def shards(self, start: int = 0) -> list[Shard]:
-        """The shards that hold offsets from `start` on, the open one too if it has any."""
+    @abstractmethod
+    def shards(self, start: int = 0, most: int | None = None) -> list[Shard]:
+        """The shards that hold offsets from `start` on, the open one too if it has any. With `most`, the first few."""
 
+    @abstractmethod
     def commit(self, name: str, offset: int, position: Any) -> None:
         """Stores a named reader's position durably. `offset` is the lowest that the reader still needs."""
 
+    @abstractmethod
     def committed(self) -> dict[str, tuple[int, Any]]:
         """The offset and position of each named reader."""
 
-    def close(self) -> None: ...
+    @abstractmethod
+    def close(self) -> None:
+        """Releases sockets, mappings and downloads. A later call opens them again."""

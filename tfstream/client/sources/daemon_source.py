@@ -19,6 +19,7 @@ from tfstream.schema import json_form
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.store.format.layout import check_name
+from tfstream.store.source import Source
 from tfstream.store.state import STEP, Shard, StreamState
 from tfstream.store.terms import Terms
 from tfstream.tfrecord.codec.framing import Records
@@ -29,10 +30,14 @@ _LONGEST_HOLD = 1.0
 _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
 
 
-class DaemonSource:
+class DaemonSource(Source):
     def __init__(self, caller: Requester, stream: str) -> None:
         self._caller, self._stream = caller, check_name(stream)
-        self.state: StreamState | None = None
+        self._state: StreamState | None = None
+
+    @property
+    def state(self) -> StreamState | None:
+        return self._state
 
     def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
         deadline = time.monotonic() + wait
@@ -43,7 +48,16 @@ class DaemonSource:
             if held < _LONGEST_HOLD or (state is not None and (state.end >= until or state.finished)):
                 return state
 
-    def read(self, start: int, stop: int, keys: Sequence[str] | None = None, wait: float = 0.0) -> Records:
+    def read(
+        self,
+        start: int,
+        stop: int,
+        keys: Sequence[str] | None = None,
+        wait: float = 0.0,
+        *,
+        max_bytes: int | None = None,
+        max_count: int | None = None,
+    ) -> Records:
         there = self.state is not None and start < self.state.end
         if not there and wait > _LONGEST_HOLD:
             self.refresh(start + 1, wait)
@@ -78,7 +92,7 @@ class DaemonSource:
     def offset_at(self, time_ns: int) -> int:
         return int(self._call(self._request(locate=max(0, min(time_ns, (1 << 63) - 1))))[0].offset)
 
-    def shards(self, start: int = 0) -> list[Shard]:
+    def shards(self, start: int = 0, most: int | None = None) -> list[Shard]:
         found: list[Shard] = []
         while True:
             listed = self._call(self._request(shards=start))[0].shards
@@ -88,10 +102,10 @@ class DaemonSource:
                     Shard(path, index, s.first, s.count, s.size, s.sealed, s.fields, s.lost, s.started, s.ended)
                 )
             if not listed or not found[-1].sealed or self.state is None:
-                return found
+                return found[:most]
             start = found[-1].first + found[-1].count
-            if start >= self.state.end:
-                return found
+            if start >= self.state.end or (most is not None and len(found) >= most):
+                return found[:most]
 
     def commit(self, name: str, offset: int, position: Any) -> None:
         commit = pb.Position(name=check_name(name, "reader"), offset=offset, json=json.dumps(position))
@@ -131,5 +145,5 @@ class DaemonSource:
                 raise StorageError(
                     f"{self._stream} has other samples below offset {known.end} than it had. Was its root restored?"
                 )
-            self.state = state
+            self._state = state
         return reply, data

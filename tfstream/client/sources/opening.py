@@ -30,17 +30,19 @@ def open_source(
     timeout: float | None = None,
     patience: float | None = PATIENCE,
     grace: float = GRACE,
+    mapped: bool = True,
 ) -> Source:
     """Does no I/O. A daemon or a store may take `timeout` seconds for any answer, and `patience` for its first.
 
     A daemon that listens has at least `grace` seconds, and a store at least one attempt.
+    Without `mapped`, a root is never mapped into memory.
     """
     if is_address(source):
         caller = Requester(lambda: Connection(str(source), keys), timeout, patience, str(source), grace)
         return DaemonSource(caller, stream)
     if is_url(source):
         return ArchiveSource(Bucket(str(source), None, timeout, patience), stream)
-    return RootSource(_root(source), stream)
+    return RootSource(_root(source), stream, mapped=mapped)
 
 
 def list_streams(source: PathLike, *, keys: PathLike | None = None, timeout: float | None = PATIENCE) -> list[str]:

@@ -24,9 +24,7 @@ from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError, S
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
-from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.format.layout import check_name
-from tfstream.store.read.root_source import RootSource
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import Allowance, Decoder
@@ -56,6 +54,8 @@ class SourceSet:
         keys: PathLike | None = None,
         timeout: float | None = None,
         patience: float | None = None,
+        *,
+        mapped: bool = True,
     ) -> None:
         """A source has `timeout` seconds for any answer, and `patience` for its first: 10 if neither is given."""
         addresses = list(source) if isinstance(source, list | tuple) else [source]
@@ -67,6 +67,7 @@ class SourceSet:
         self.many = len(addresses) > 1
         self.view = View(fields)
         self._keys = keys
+        self._mapped = mapped
         self._timeout = timeout
         self._patience = PATIENCE if timeout is None and patience is None else patience
         self._grace = LEAST_TIMEOUT
@@ -92,7 +93,13 @@ class SourceSet:
 
     def open(self, address: Any) -> Source:
         return open_source(
-            address, self.stream, keys=self._keys, timeout=self._timeout, patience=self._patience, grace=self._grace
+            address,
+            self.stream,
+            keys=self._keys,
+            timeout=self._timeout,
+            patience=self._patience,
+            grace=self._grace,
+            mapped=self._mapped,
         )
 
     def contact(self) -> None:
@@ -101,7 +108,7 @@ class SourceSet:
             raise BadArgument(f"{self} was closed here. Open it again")
         if not self._contacted:
             self._contacted = True
-            probes = {feed: feed.probe() for feed in self if not isinstance(feed.source, RootSource)}
+            probes = {feed: feed.probe() for feed in self if not feed.source.is_local}
             deadline = time.monotonic() + max(self._timeout or 0, self._grace)
             for feed, tried in probes.items():
                 tried.wait(max(0.0, deadline - time.monotonic()))
@@ -265,10 +272,8 @@ class Feed:
         """A root or an archive gives the `needed` records of a large batch in one piece, which saves joining them."""
         size = needed * self._record_bytes
         while True:
-            if size > FETCH_BYTES // 2 and isinstance(self.source, RootSource):
-                records = self.source.read(start, min(stop, start + needed), self._keys, wait, 2 * size)
-            elif size > FETCH_BYTES // 2 and isinstance(self.source, ArchiveSource):
-                records = self.source.read(start, stop, self._keys, wait, size)  # it reads ahead up to `stop`
+            if size > FETCH_BYTES // 2:
+                records = self.source.read(start, stop, self._keys, wait, max_bytes=2 * size, max_count=needed)
             else:
                 records = self.source.read(start, stop, self._keys, wait)
             if not self._adopt():
@@ -278,7 +283,7 @@ class Feed:
     def take(self, offsets: Array, in_order: bool) -> Records | Scattered:
         """Offsets `in_order` are worth reading ahead of. Others are best left where they are, if that is a root."""
         while True:
-            found = None if in_order or not isinstance(self.source, RootSource) else self.source.scatter(offsets)
+            found = None if in_order else self.source.scatter(offsets)
             records = found or self.source.take(offsets, self._keys)
             if not self._adopt():
                 self._view.measure(records.sizes)

@@ -37,6 +37,7 @@ class ArchiveSource(BaseSource):
     With `shared`, all reads go through the cache, so that many readers at different offsets cost no memory.
     """
 
+    downloads_to_cache = True
     _catalog: ArchiveListing
 
     def __init__(self, objects: Bucket, name: str, *, shared: bool = False) -> None:

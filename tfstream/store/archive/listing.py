@@ -152,7 +152,8 @@ class ArchiveListing:
         return Journal(entry.url, data)
 
     def _load(self, entry: Entry, identity: bytes) -> Summary:
-        summary = journal.read_summary(entry.url, entry.size, lambda at, size: self._objects.read(entry, at, size))
+        found = journal.read_summary(entry.url, int(entry.name[:20]), partial(self._objects.read, entry), entry.size)
+        summary = found, found
         if summary[0].identity != identity or entry.name != file_name(summary[0].first, JOURNAL):
             raise CorruptionError(f"{entry.url} does not belong to this stream")
         return summary

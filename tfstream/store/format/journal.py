@@ -1,4 +1,8 @@
-"""A shard's journal, as bytes in and bytes out. A sample is committed once the journal names it."""
+"""A shard's journal, as bytes in and bytes out. A sample is committed once the journal names it.
+
+Every journal is opened by `open_journal`, wherever its bytes lie. `replay` also applies all entries, and `read_summary`
+reads only the last entry of a complete journal. All damage is raised as `DamagedJournal`.
+"""
 
 from __future__ import annotations
 
@@ -22,15 +26,53 @@ VERSION = 1
 IDENTITY_BYTES = 16
 _LAST_OFFSET = 1 << 62
 _LARGEST_SHARD = 1 << 52
+_PEEK_BYTES = 4096  # holds most openings and most summaries
 
 _Message = TypeVar("_Message", pb.Header, pb.Entry)
+
+ReadAt = Callable[[int, int], "bytes | memoryview"]
+"""Takes a position and a length, and gives those bytes of a file. It gives fewer at the file's end."""
+
+
+class DamagedJournal(CorruptionError):
+    """`what` is the message without the file's name. `position` is the byte at fault, if it is known."""
+
+    what = ""
+    position: int | None = None
+
+
+class UnreadableSchema(SchemaError):
+    """A journal's schema passes its checksum, but cannot be loaded. `what` is the message without the file's name."""
+
+    what = ""
+
+
+def damaged(name: str, what: str, position: int | None = None) -> DamagedJournal:
+    error = DamagedJournal(f"{name}: {what}" if position is None else f"{name}, byte {position}: {what}")
+    error.what = what
+    error.position = position
+    return error
+
+
+class ShardSummary(RecordMap):
+    """The record map of a complete shard, with the other facts in its journal's last entry."""
+
+    def __init__(self, name: str, entry: pb.Entry) -> None:
+        summary = entry.summary
+        super().__init__(summary.first)
+        _extend(self, summary.runs, name)
+        self.identity = summary.identity
+        self.fields = summary.fields
+        self.started = summary.started
+        self.ended = summary.ended
+        self.terms = Terms(entry.terms)
 
 
 class Journal:
     """What a journal's bytes say, as far as they have been fed. `size` counts the bytes that were understood."""
 
     def __init__(self, name: str, data: bytes | memoryview) -> None:
-        """Reads the schema and the header, with which `data` begins. `name` is for errors."""
+        """Parses the schema and the header, with which `data` begins. `name` is for errors."""
         self.name = name
         view = memoryview(data)
         text = framing.payload_at(view, 0)
@@ -48,11 +90,16 @@ class Journal:
         try:
             self.schema = json_form.loads(bytes(text))
         except SchemaError as error:
-            raise SchemaError(f"{name}: {error}") from None
+            unreadable = UnreadableSchema(f"{name}: {error}")
+            unreadable.what = str(error)
+            raise unreadable from None
         self.size = len(text) + len(payload) + 2 * framing.OVERHEAD
         self.map = RecordMap(self.header.first)
         self.producers = ProducerTable(self.header)
-        self.terms = Terms(self.header.terms)
+        try:
+            self.terms = Terms(self.header.terms)
+        except CorruptionError as error:
+            raise self.damage(str(error), 0) from None
         self.started = self.ended = self.header.time
         self.complete = False
         self.stand_in: Callable[[Journal, memoryview], bytes | None] = lambda journal, rest: None
@@ -105,7 +152,10 @@ class Journal:
             _extend(self.map, commit.runs, self.name)
             if len(commit.steps) not in (0, (self.map.end - commit.first) * STEP.itemsize):
                 raise self.damage("a commit has the wrong number of steps")
-            self.producers.apply(commit, self.map.end)
+            try:
+                self.producers.apply(commit, self.map.end)
+            except CorruptionError as error:
+                raise self.damage(str(error)) from None
             self.terms = self.terms.extended(commit.first, commit.term)
             self.ended = commit.time
         self.size += size
@@ -124,8 +174,8 @@ class Journal:
             if framing.payload_at(view, position) is not None:
                 raise self.damage("an entry is damaged, and whole ones follow it")
 
-    def damage(self, what: str, position: int | None = None) -> CorruptionError:
-        return CorruptionError(f"{self.name}, byte {self.size if position is None else position}: {what}")
+    def damage(self, what: str, position: int | None = None) -> DamagedJournal:
+        return damaged(self.name, what, self.size if position is None else position)
 
     def summary(self) -> pb.Entry:
         """The entry that completes this journal."""
@@ -166,40 +216,46 @@ def opening(schema: Schema, header: pb.Header) -> bytes:
     return framing.frame(json_form.dumps(schema).encode()) + framing.frame(header.SerializeToString())
 
 
-def read_header(name: str, read: Callable[[int, int], bytes], size: int) -> pb.Header:
-    """The header alone, of a journal of `size` bytes. `read` takes a position and a length."""
-    position = (framing.length_in(read(0, framing.HEAD.size)) or size) + framing.OVERHEAD
-    length = framing.length_in(read(min(position, size), framing.HEAD.size)) or 0
-    payload = framing.payload_at(memoryview(read(min(position, size), min(length, size) + framing.OVERHEAD)), 0)
-    if payload is None:
-        raise CorruptionError(f"{name}, byte 0: its header is damaged")
-    return _parse(pb.Header(), payload, name)
+def open_journal(name: str, first: int, read: ReadAt) -> Journal:
+    """The journal of the shard that begins at offset `first`, with only its schema and header read."""
+    data = read(0, _PEEK_BYTES)
+    end = 0
+    for _ in ("schema", "header"):
+        end += (framing.length_in(data[end : end + framing.HEAD.size]) or 0) + framing.OVERHEAD
+        if len(data) < end + framing.HEAD.size and len(data) >= _PEEK_BYTES:
+            data = read(0, end + _PEEK_BYTES)
+    journal = Journal(name, data)
+    if journal.header.first != first:
+        raise journal.damage(f"it is the journal of offset {journal.header.first}", 0)
+    return journal
 
 
-def runs_of(sizes: Sequence[int], repeats: Sequence[int]) -> pb.Runs:
-    return pb.Runs(sizes=sizes, repeats=repeats if sum(repeats) > len(sizes) else ())
+def replay(name: str, first: int, data: bytes | memoryview) -> Journal:
+    """The journal in `data`, with every whole entry applied. `data[journal.size :]` is what was not understood."""
+    view = memoryview(data)
+    journal = open_journal(name, first, lambda position, size: view[position : position + size])
+    for _ in journal.feed(view[journal.size :]):
+        pass
+    return journal
 
 
-def read_summary(name: str, size: int, read: Callable[[int, int], bytes]) -> tuple[pb.Summary, RecordMap]:
-    """The summary of a complete journal of `size` bytes, from its end alone. `read` takes a position and a length."""
-    data = read(max(0, size - 4096), min(size, 4096))
+def read_summary(name: str, first: int, read: ReadAt, size: int) -> ShardSummary:
+    """The summary of a complete journal of `size` bytes, from its end alone."""
+    data = read(max(0, size - _PEEK_BYTES), min(size, _PEEK_BYTES))
     length = int.from_bytes(data[-8:-4], "little")
     if len(data) < length <= size:
         data = read(size - length, length)
     payload = framing.payload_at(memoryview(data), len(data) - length) if length <= len(data) else None
     entry = None if payload is None else _parse(pb.Entry(), payload, name)
     if entry is None or not entry.HasField("summary"):
-        raise CorruptionError(f"{name}, byte {size}: its summary is missing or damaged")
-    shard_map = _map_of(entry.summary, name)
-    shard_map.terms = Terms(entry.terms)
-    entry.summary.ClearField("runs")
-    return pb.Summary.FromString(entry.summary.SerializeToString()), shard_map
+        raise damaged(name, "its summary is missing or damaged", size)
+    if entry.summary.first != first:
+        raise damaged(name, f"it is the journal of offset {entry.summary.first}")
+    return ShardSummary(name, entry)
 
 
-def _map_of(summary: pb.Summary, name: str) -> RecordMap:
-    shard_map = RecordMap(summary.first)
-    _extend(shard_map, summary.runs, name)
-    return shard_map
+def runs_of(sizes: Sequence[int], repeats: Sequence[int]) -> pb.Runs:
+    return pb.Runs(sizes=sizes, repeats=repeats if sum(repeats) > len(sizes) else ())
 
 
 def _extend(shard_map: RecordMap, runs: pb.Runs, name: str) -> None:
@@ -213,7 +269,7 @@ def _extend(shard_map: RecordMap, runs: pb.Runs, name: str) -> None:
         and shard_map.size + bytes_in(sizes, repeats) < _LARGEST_SHARD
     )
     if not valid:
-        raise CorruptionError(f"{name}: an entry's record sizes are not valid")
+        raise damaged(name, "an entry's record sizes are not valid")
     shard_map.extend(sizes, repeats)
 
 
@@ -221,5 +277,5 @@ def _parse(message: _Message, payload: bytes | memoryview, name: str) -> _Messag
     try:
         message.ParseFromString(bytes(payload))
     except DecodeError:
-        raise CorruptionError(f"{name}: a record is not a journal's") from None
+        raise damaged(name, "a record is not a journal's") from None
     return message

@@ -13,8 +13,8 @@ from tfstream.limits import MIB
 from tfstream.schema.batch import Array
 from tfstream.store.format import journal
 from tfstream.store.format import journal_pb2 as pb
-from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
+from tfstream.store.format.journal import Journal, ShardSummary
+from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder, file_name
 from tfstream.store.format.record_map import RecordMap
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
@@ -64,31 +64,65 @@ def check_records(folder: StreamFolder, shard_map: RecordMap, start: int = 0) ->
                 raise CorruptionError(f"{name}, byte {byte}: offset {offset + error.index} is damaged") from None
 
 
-def load_journal(folder: StreamFolder, first: int) -> tuple[Journal, memoryview]:
-    """A journal with only its header read, and the bytes that follow the header."""
+class JournalFile:
+    """A shard's journal, open for reading inside a `with` block. `status` is that of the moment it was opened."""
+
+    def __init__(self, folder: StreamFolder, first: int) -> None:
+        self.first = first
+        self.name = f"{folder.path}/{file_name(first, JOURNAL)}"
+
+    def __enter__(self) -> JournalFile:
+        self.fd = os.open(self.name, os.O_RDONLY)
+        try:
+            self.status = os.fstat(self.fd)
+        except OSError:
+            os.close(self.fd)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def read(self, position: int, size: int) -> bytes:
+        size = min(size, self.status.st_size - position)
+        return os.pread(self.fd, size, position) if size > 0 else b""
+
+    def journal(self) -> Journal:
+        opened = journal.open_journal(self.name, self.first, self.read)
+        opened.map.inode = self.status.st_ino
+        return opened
+
+
+def open_journal(folder: StreamFolder, first: int) -> Journal:
+    """A shard's journal, with only its schema and header read."""
+    with JournalFile(folder, first) as file:
+        return file.journal()
+
+
+def replay_journal(folder: StreamFolder, first: int) -> tuple[Journal, memoryview]:
+    """A shard's journal with every whole entry applied, and all bytes of its file."""
     path = folder.file(first, JOURNAL)
     data = memoryview(path.read_bytes())
-    loaded = Journal(str(path), data)
-    if loaded.header.first != first:
-        raise loaded.damage(f"it is the journal of offset {loaded.header.first}", 0)
-    return loaded, data[loaded.size :]
+    return journal.replay(str(path), first, data), data
+
+
+def read_summary(folder: StreamFolder, first: int) -> ShardSummary:
+    """What the journal of a complete shard says about the whole of it."""
+    with JournalFile(folder, first) as file:
+        summary = journal.read_summary(file.name, first, file.read, file.status.st_size)
+    summary.inode = file.status.st_ino
+    return summary
+
+
+def load_journal(folder: StreamFolder, first: int) -> tuple[Journal, memoryview]:
+    loaded = open_journal(folder, first)
+    return loaded, memoryview(folder.file(first, JOURNAL).read_bytes())[loaded.size :]
 
 
 def load_header(folder: StreamFolder, first: int) -> pb.Header:
-    path = folder.file(first, JOURNAL)
-    with open(path, "rb", buffering=0) as file:
-        fd = file.fileno()
-        return journal.read_header(str(path), lambda at, n: os.pread(fd, n, at), os.fstat(fd).st_size)
+    return open_journal(folder, first).header
 
 
-def load_summary(folder: StreamFolder, first: int) -> tuple[pb.Summary, RecordMap]:
-    """What the journal of a complete shard says about the whole of it."""
-    path = folder.file(first, JOURNAL)
-    with open(path, "rb", buffering=0) as file:
-        fd = file.fileno()
-        status = os.fstat(fd)
-        summary, shard_map = journal.read_summary(str(path), status.st_size, lambda at, n: os.pread(fd, n, at))
-    shard_map.inode = status.st_ino
-    if summary.first != first:
-        raise CorruptionError(f"{path} is the journal of offset {summary.first}")
-    return summary, shard_map
+def load_summary(folder: StreamFolder, first: int) -> tuple[ShardSummary, ShardSummary]:
+    summary = read_summary(folder, first)
+    return summary, summary

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import os
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from tfstream.store.format.record_map import RecordMap
 from tfstream.store.read.episode_steps import OpenJournal, StepCursor
 from tfstream.store.read.summary_cache import Summary
 from tfstream.store.read.time_search import TimeSearch
+from tfstream.store.source import Source
 from tfstream.store.state import STEP, Shard, StreamState, has_steps
 from tfstream.tfrecord.codec.framing import Records
 
@@ -38,7 +39,7 @@ class Contents(Protocol):
     def summary_of(self, first: int) -> Summary: ...
 
 
-class BaseSource(ABC):
+class BaseSource(Source):
     """Threads may share a view: they take turns at its catalog, but not at reading records."""
 
     _catalog: Contents
@@ -52,11 +53,15 @@ class BaseSource(ABC):
     def state(self) -> StreamState | None:
         return self._catalog.state
 
-    @abstractmethod
-    def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None: ...
-
     def read(
-        self, start: int, stop: int, keys: Sequence[str] | None = None, wait: float = 0.0, max_bytes: int | None = None
+        self,
+        start: int,
+        stop: int,
+        keys: Sequence[str] | None = None,
+        wait: float = 0.0,
+        *,
+        max_bytes: int | None = None,
+        max_count: int | None = None,
     ) -> Records:
         state = self.state
         if state is None or start >= state.end:
@@ -66,7 +71,9 @@ class BaseSource(ABC):
         with self._errors(start):
             with self._lock:
                 shard_map = self._map_with(start)
-                position, sizes = shard_map.span(start, stop, max_bytes or BLOCK_BYTES)
+                position, sizes = shard_map.span(
+                    start, min(stop, start + (max_count or stop)), max_bytes or BLOCK_BYTES
+                )
                 if not len(sizes):
                     raise self._lost(shard_map, start)
             return self._read(shard_map, position, sizes, range(start, stop))

@@ -10,8 +10,8 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 
+from tfstream.atomic import sync_folder
 from tfstream.errors import CorruptionError, StorageError
-from tfstream.objects.folder_backend import sync_folder
 from tfstream.store.format import shard_files, trailer
 from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import JOURNAL, StreamFolder

@@ -64,6 +64,7 @@ class RootSource(BaseSource):
     The daemon turns it off, because a read error in a mapped page kills the process. So would another host's deletion.
     """
 
+    is_local = True
     _catalog: JournalFollower
 
     def __init__(
@@ -103,9 +104,16 @@ class RootSource(BaseSource):
 
     @_afresh
     def read(
-        self, start: int, stop: int, keys: Sequence[str] | None = None, wait: float = 0.0, max_bytes: int | None = None
+        self,
+        start: int,
+        stop: int,
+        keys: Sequence[str] | None = None,
+        wait: float = 0.0,
+        *,
+        max_bytes: int | None = None,
+        max_count: int | None = None,
     ) -> Records:
-        return super().read(start, stop, keys, wait, max_bytes)
+        return super().read(start, stop, keys, wait, max_bytes=max_bytes, max_count=max_count)
 
     @_afresh
     def take(self, offsets: Array, keys: Sequence[str] | None = None, max_bytes: int | None = None) -> Records:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from tfstream.limits import MIB
-from tfstream.store.format import journal_pb2 as pb
-from tfstream.store.format.record_map import RecordMap
+from tfstream.store.format.journal import ShardSummary
 
-Summary = tuple[pb.Summary, RecordMap]
+Summary = tuple[ShardSummary, ShardSummary]
 
 _MAP_BYTES = 128 * MIB
 _OVERHEAD = 1024
