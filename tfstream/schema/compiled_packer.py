@@ -17,7 +17,7 @@ import numpy as np
 
 from tfstream.errors import SchemaError
 from tfstream.schema import dtypes
-from tfstream.schema.encodings import packing
+from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.field import Field
 from tfstream.schema.rows import RowLayout
 
@@ -147,7 +147,7 @@ class _Source:
         """The test for the usual value of a field of varying size, and its bytes."""
         if field.dtype == dtypes.BYTES and not field.shape and not field.encoding:
             return f"type({v}) is bytes and len({v}) <= {self.longest}", v
-        plain = field.dtype.kind not in "SU" and not field.labels and not packing.is_packed(field)
+        plain = field.dtype.kind not in "SU" and not field.labels and not is_packed(field)
         if plain and field.shape == (None,):
             return f"{self._is_array(field, v)} and {v}.ndim == 1 and {v}.nbytes <= {self.longest}", f"{v}.tobytes()"
         return None

@@ -17,15 +17,14 @@ from tfstream.schema import dtypes
 from tfstream.schema.arrays import BYTES_LIKE, as_array, objects
 from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import BYTES, STR
+from tfstream.schema.encoding_table import ENCODINGS, encoding_of
+from tfstream.schema.encoding_table import IMAGES as IMAGES
 
 Shape = tuple[int | None, ...]
 
-ENCODINGS = ("raw", "zlib", "tensor", "png", "jpeg")
-IMAGES = ("png", "jpeg")
-
 
 class Misfit(SchemaError):
-    """A value that another declaration of its field would accept."""
+    """A value that does not fit its field. `cure` is a declaration, as source code, that would accept the value."""
 
     def __init__(self, message: str, cure: str = "") -> None:
         super().__init__(message)
@@ -76,14 +75,15 @@ class Field(StrictAttributes):
         self._classes = {name: index for index, name in enumerate(self.labels or ())}
         if not isinstance(doc, str):
             raise SchemaError(f"doc must be a str, got {type(doc).__name__}")
-        if encoding is not None and encoding not in ENCODINGS:
-            raise SchemaError(f"unknown encoding {encoding!r:.80}. Choose from {', '.join(ENCODINGS)}")
-        _check_encoding(self)
+        if encoding is not None:
+            if encoding not in ENCODINGS:
+                raise SchemaError(f"unknown encoding {encoding!r:.80}. Choose from {', '.join(ENCODINGS)}")
+            encoding_of(self).check(self)
         put("shape_from", () if shape_from is None else _shape_from(self, shape_from))
         put("default", ... if default is ... else _default(self, default))
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
-        """Pickle and `copy` would assign the attributes. The first dict holds those of a subclass."""
+        """Bypasses the refusal of assignments, for pickle and `copy`. `state[0]` holds a subclass's attributes."""
         for name, value in {**(state[0] or {}), **state[1]}.items():
             object.__setattr__(self, name, value)
 
@@ -131,10 +131,13 @@ def default_value(field: Field) -> Array:
     return default if None in field.shape else np.broadcast_to(default, [n or 0 for n in field.shape])
 
 
-def fit(field: Field, value: Any, *, rounds: bool = True, count: int | None = None) -> Array:
-    """`value` as an array of the field's dtype and shape; with `count`, as that many values."""
+def fit(field: Field, value: Any, *, rounds: bool = True, batched: bool = False) -> Array:
+    """`value` as an array of the field's dtype and shape. A `batched` value has one more leading axis.
+
+    With `rounds`, floats may lose precision. Any other change of a value raises `Misfit`.
+    """
     array = as_array(value)
-    shape = array.shape if count is None else array.shape[1:]
+    shape = array.shape[1:] if batched else array.shape
     if len(shape) != len(field.shape) or any(n not in (None, m) for n, m in zip(field.shape, shape, strict=True)):
         varying = tuple(n if n == m else None for n, m in zip(field.shape, shape, strict=False))
         cure = f"Field({field.dtype.name!r}, {varying})" if len(shape) == len(field.shape) else ""
@@ -143,13 +146,19 @@ def fit(field: Field, value: Any, *, rounds: bool = True, count: int | None = No
 
 
 def check_shape(field: Field, shape: tuple[Any, ...]) -> None:
-    """Refuses a shape that was stored with a value, unless it is one of the field's."""
+    """Refuses a shape that was stored with a value, unless it fits the field's shape."""
     if len(shape) != len(field.shape) or any(
         m < 0 or n not in (None, m) for n, m in zip(field.shape, shape, strict=True)
     ):
         raise SchemaError(f"shape {shape!r:.200} does not fit the field's shape {field.shape}")
     if math.prod(n or 1 for n in shape) >= 1 << 58:  # numpy refuses these even for an array of no values
         raise SchemaError(f"shape {shape} is larger than an array can be")
+
+
+def check_value_size(size: int) -> None:
+    """Refuses to encode a value that readers would refuse to decode."""
+    if size > limits.INFLATED_BYTES:
+        raise SchemaError(f"{size} bytes are over the limit of {limits.INFLATED_BYTES} for one value")
 
 
 def _convert(field: Field, array: Array, rounds: bool) -> Array:
@@ -202,35 +211,16 @@ def _shape(shape: Any) -> Shape:
         raise SchemaError(f"shape {result} has a negative axis. Write None for an axis that varies")
     if len(result) > limits.AXES:
         raise SchemaError(f"a shape of {len(result)} axes is over the limit of {limits.AXES}")
-    size = 1
-    for n in result:
-        size *= n or 1
-    if size > limits.RECORD_BYTES:
+    if math.prod(n or 1 for n in result) > limits.RECORD_BYTES:
         raise SchemaError(f"shape {result} is larger than a record can be ({limits.RECORD_BYTES} bytes)")
     return result
-
-
-def _check_encoding(field: Field) -> None:
-    encoding, name, shape = field.encoding, field.dtype.name, field.shape
-    if encoding in ("raw", "zlib") and is_text(field):
-        raise SchemaError(f"a {name} field takes no encoding {encoding!r}. Send a uint8 array to use it")
-    if encoding == "tensor" and (field.dtype.kind in "mM" or name.startswith("float8")):
-        raise SchemaError(f"encoding 'tensor' cannot hold {name}. Use encoding='raw'")
-    if encoding in IMAGES and (name, shape) != ("bytes", ()):
-        names = ("uint8", "uint16", "float32") if encoding == "png" else ("uint8",)
-        channels = (1, 3) if encoding == "jpeg" else (1,) if name == "float32" else (1, 2, 3, 4)
-        if name not in names or len(shape) not in (2, 3) or (*shape, None)[2] not in (None, *channels) or 0 in shape:
-            raise SchemaError(
-                f"{name} of shape {shape} cannot be a {encoding} image. Use {' or '.join(names)} with a shape of "
-                f"(height, width) or (height, width, channels), channels in {channels}; or 'bytes' for the file itself"
-            )
 
 
 def _shape_from(field: Field, names: Any) -> tuple[str, ...]:
     result = tuple(names) if isinstance(names, (list, tuple)) else (names,)
     if not all(isinstance(name, str) for name in result):
         raise SchemaError(f"shape_from names a feature or a list of them, got {names!r:.200}")
-    if result and (None not in field.shape or field.encoding not in (None, "raw", "zlib")):
+    if result and (None not in field.shape or encoding_of(field).holds_shape):
         raise SchemaError("shape_from needs a shape with an axis that varies, and an encoding that holds no shape")
     return result
 

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import BYTES_LIKE, as_array, element_count, text_bytes
 from tfstream.schema.batch import Array
 from tfstream.schema.compiled_packer import shortcut
 from tfstream.schema.dtypes import opaque
-from tfstream.schema.encodings import images, packing
-from tfstream.schema.field import IMAGES, Field, default_value, fit, is_text
+from tfstream.schema.encoding_table import encoding_of, is_packed
+from tfstream.schema.field import Field, check_value_size, default_value, fit, is_text
 from tfstream.schema.rows import LENGTH, RowLayout, Rows
 from tfstream.schema.schema import Schema, stores_shape
 
@@ -68,7 +67,7 @@ class Packer:
             place = heads[:, start : slot.offset + slot.size]
             start = slot.offset + slot.size
             if key in flat and slot.count is not None:
-                copy_column(place, self._fit_column(key, flat[key], count))
+                copy_column(place, self._fit_column(key, flat[key]))
                 continue
             if key not in flat:
                 parts = [self.default(key)]
@@ -113,13 +112,16 @@ class Packer:
     def _least_bytes(self, key: str, value: Any) -> int:
         """What a value of varying size adds to a row at least. A compressed one may add next to nothing."""
         field = self.schema.fields[key]
-        if isinstance(value, BYTES_LIKE) or (is_text(field) and field.encoding not in IMAGES):
+        encoding = encoding_of(field)
+        if isinstance(value, BYTES_LIKE) or (is_text(field) and not encoding.takes_files):
             return text_bytes(value)
         size = element_count(value) * field.dtype.itemsize
-        if field.encoding not in ("zlib", *IMAGES):
+        if not encoding.compresses:
             return size
-        if size > limits.INFLATED_BYTES:
-            raise SchemaError(f"{key}: {size} bytes are over the limit of {limits.INFLATED_BYTES} for one value")
+        try:
+            check_value_size(size)
+        except SchemaError as error:
+            raise self.schema.blame(key, error) from None
         return 0
 
     def _small_value(self, key: str, value: Any) -> Parts:
@@ -129,7 +131,7 @@ class Packer:
             raise SchemaError(f"{key}: may make the sample too large")
         return self._value(key, value)
 
-    def _fit_column(self, key: str, value: Any, count: int) -> Array:
+    def _fit_column(self, key: str, value: Any) -> Array:
         field = self.schema.fields[key]
         if (
             type(value) is np.ndarray
@@ -139,7 +141,7 @@ class Packer:
         ):
             return value
         try:
-            return fit(field, value, rounds=key not in self.schema.inferred, count=count)
+            return fit(field, value, rounds=key not in self.schema.inferred, batched=True)
         except SchemaError as error:
             raise self.schema.blame(key, error) from None
 
@@ -151,13 +153,14 @@ class Packer:
 
     def _value(self, key: str, value: Any) -> Parts:
         field = self.schema.fields[key]
+        encoding = encoding_of(field)
         shape = b""
         try:
-            if field.encoding in IMAGES:
-                data = images.pack(field, value)
+            if encoding.takes_files:
+                data = encoding.pack(field, value)
             else:
                 array = fit(field, value, rounds=key not in self.schema.inferred)
-                data = _strings(array) if is_text(field) and not field.encoding else packing.pack(field, array)
+                data = _strings(array) if is_text(field) and not field.encoding else encoding.pack(field, array)
                 shape = np.array(array.shape, np.int64).tobytes() if stores_shape(field) else b""
         except SchemaError as error:
             raise self.schema.blame(key, error) from None
@@ -181,7 +184,7 @@ def _is_usual(field: Field, column: Any, most: int) -> bool:
     """Whether every value in a column of varying size is stored as it is, in at most `most` bytes."""
     if field.encoding is None and field.dtype.kind == "S" and not field.shape:
         return all(type(item) is bytes and len(item) <= most for item in column)
-    if field.shape == (None,) and not (is_text(field) or field.labels or packing.is_packed(field)):
+    if field.shape == (None,) and not (is_text(field) or field.labels or is_packed(field)):
         dtype = field.dtype
         return all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == 1 and v.nbytes <= most for v in column)
     return False

@@ -20,7 +20,7 @@ import numpy as np
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import STR, DType
-from tfstream.schema.encodings.packing import is_packed
+from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.field import Field, check_shape, is_text
 from tfstream.schema.schema import Schema, stores_shape
 

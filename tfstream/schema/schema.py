@@ -15,7 +15,8 @@ from typing import Any
 from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema import tree
-from tfstream.schema.field import IMAGES, Field, Misfit, is_text, stored_form
+from tfstream.schema.encoding_table import encoding_of
+from tfstream.schema.field import Field, Misfit, is_text, stored_form
 from tfstream.schema.tree import Path, key_of
 
 DECODED_BYTES = 8 * limits.MIB  # of the samples that are decoded at once, unless a batch needs more
@@ -187,7 +188,7 @@ class Schema:
 
 def stores_shape(field: Field) -> bool:
     """Whether a value's shape does not follow from its length, so that it is stored beside it."""
-    if field.shape_from or field.encoding in ("tensor", *IMAGES):
+    if field.shape_from or encoding_of(field).holds_shape:
         return False
     varying = field.shape.count(None)
     return varying > 1 or (varying == 1 and 0 in field.shape)

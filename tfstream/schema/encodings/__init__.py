@@ -1,1 +1,11 @@
-"""Values that are stored as one string of bytes."""
+"""The encodings: ways to store one value as one string of bytes.
+
+`raw`, `zlib`, `tensor`, `png` and `jpeg` are one module each, named as in `Field(encoding=...)`. `images` holds what
+`png` and `jpeg` share, and `deflate` chooses the compression library. They keep no state, so they are thread-safe.
+
+To add the encoding NAME:
+
+1. Write `NAME.py` here, with a subclass of `encoding_table.Encoding` and an instance of it called `ENCODING`.
+   `zlib.py` is a short example.
+2. Add "NAME" to `ENCODINGS` in `schema/encoding_table.py`, or to `IMAGES` there if it is an image file format.
+"""

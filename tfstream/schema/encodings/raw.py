@@ -1,0 +1,38 @@
+"""The encoding `raw`: an array's little-endian values, in C order."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tfstream.errors import SchemaError
+from tfstream.schema.batch import Array
+from tfstream.schema.encoding_table import Encoding
+from tfstream.schema.field import Field, Shape, is_text
+
+
+class Raw(Encoding):
+    def check(self, field: Field) -> None:
+        if is_text(field):
+            raise SchemaError(
+                f"a {field.dtype.name} field takes no encoding {field.encoding!r}. Send a uint8 array to use it"
+            )
+
+    def pack(self, field: Field, value: Array) -> bytes:
+        return value.tobytes()
+
+    def unpack(self, field: Field, data: bytes | memoryview, shape: Shape) -> Array:
+        known = fixed_bytes(field, shape)
+        fits = known and len(data) % known == 0 if None in shape else len(data) == known
+        if not fits:
+            raise SchemaError(f"{len(data)} bytes do not make {field.dtype.name} of shape {shape}")
+        return np.frombuffer(data, field.dtype).reshape([-1 if n is None else n for n in shape]).copy()
+
+
+def fixed_bytes(field: Field, shape: Shape) -> int:
+    """The size of a value of this shape, with each varying axis counted as 1."""
+    return math.prod(n for n in shape if n is not None) * field.dtype.itemsize
+
+
+ENCODING = Raw()
