@@ -23,7 +23,7 @@ from ray.data.block import BlockAccessor, BlockMetadata
 from tfstream import limits
 from tfstream.adapters.arrow import ArrowColumn, empty_table, from_table, to_table
 from tfstream.client.arguments import field_names, seconds
-from tfstream.client.producer import Producer
+from tfstream.client.producer.producer import NamedProducer, declare_fields
 from tfstream.client.sources.opening import open_source
 from tfstream.client.sources.source_set import Feed, SourceSet, View
 from tfstream.client.transport.ingest_channel import check_target
@@ -295,11 +295,11 @@ class _Sink(ray.data.Datasink[int]):
         name = _digest(self._job + ctx.task_idx.to_bytes(8, "little"), batches)
         access, count = self._access, 0
         options: dict[str, Any] = {"schema": self._declared, "timeout": access.timeout, "keys": access.keys}
-        producer = _NamedProducer(name, self._target, access.stream, **options)
+        producer = NamedProducer(name, self._target, access.stream, **options)
         with producer:
             typed = [(column.path, column.field) for column in batches[0] if column.field is not None]
-            known = producer._declare(
-                lambda has: Schema(item for item in typed if tree.key_of(item[0]) not in has.fields)
+            known = declare_fields(
+                producer, lambda has: Schema(item for item in typed if tree.key_of(item[0]) not in has.fields)
             )
             stored = producer.resume()
             for columns in batches:
@@ -327,18 +327,3 @@ def _digest(task: bytes, batches: list[list[ArrowColumn]]) -> bytes:
                 data = data if isinstance(data, bytes) else repr(data).encode()
                 digest.update(b"%d:%b" % (len(data), data))
     return digest.digest()[:16]
-
-
-class _NamedProducer(Producer):
-    def __init__(self, name: bytes, target: str, stream: str, **options: Any) -> None:
-        self._name = name
-        super().__init__(target, stream, **options)
-
-    def _new_id(self) -> bytes:
-        return self._name
-
-    def resume(self) -> int:
-        """Goes on after the samples that the stream has from this name, and returns their number."""
-        with self._lock:
-            self._outbox.number = self._outbox.confirmed
-            return self._outbox.number

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +23,6 @@ from tfstream.errors import BadArgument
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
-from tfstream.wire.ingest_client import Outbox
 from tfstream.wire.sockets import is_address
 
 _PATIENCE = 30.0
@@ -61,6 +59,8 @@ class Producer(StrictAttributes):
         spool_bytes: the bound of the spool.
         shard_bytes: the bound of a shard, when the target is a root.
     """
+
+    _id = b""  # random, unless a subclass sets it
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Producer(StrictAttributes):
             timeout=None if timeout is ... else timeout,
             patience=_PATIENCE if timeout is ... else timeout,
         )
-        self._sender = Sender(settings, Schema.of(schema), self._new_id())
+        self._sender = Sender(settings, Schema.of(schema), self._id or os.urandom(16))
         self._before_close: dict[object, Callable[[], None]] = {}  # for adapters that hold samples back
         self._when_dropped = weakref.finalize(self, self._sender.orphan)
         self._when_dropped.atexit = False
@@ -164,11 +164,6 @@ class Producer(StrictAttributes):
         """A copy in another process is a new producer with the same arguments."""
         return self._again, ()
 
-    # For the adapters
-
-    def _new_id(self) -> bytes:
-        return os.urandom(16)
-
     def _declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
         """Declares what the user's and the stream's fields are `lacking`, unless a sample was sent.
 
@@ -180,10 +175,40 @@ class Producer(StrictAttributes):
     def _closed(self) -> bool:
         return self._sender.closed
 
-    @property
-    def _lock(self) -> threading.RLock:
-        return self._sender.lock
 
-    @property
-    def _outbox(self) -> Outbox:
-        return self._sender.outbox
+# What adapters need of a producer, beyond its public interface.
+
+
+def declare_fields(producer: Producer, lacking: Callable[[Schema], Schema]) -> Schema:
+    """Calls `lacking` with the user's and the stream's fields, and declares those that it returns.
+
+    Declares nothing once a sample has been sent. Returns all the fields that are known.
+    """
+    return producer._sender.declare(lacking)
+
+
+def is_closed(producer: Producer) -> bool:
+    return producer._sender.closed
+
+
+def close_hooks(producer: Producer) -> dict[object, Callable[[], None]]:
+    """The functions that `close` calls first, so that an adapter can send the samples that it has held back."""
+    return producer._before_close
+
+
+class NamedProducer(Producer):
+    """A producer with a given id of 16 bytes, so that a retried task can skip the samples that it has stored."""
+
+    def __init__(self, producer_id: bytes, target: PathLike, stream: str, **options: Any) -> None:
+        self._id = producer_id
+        super().__init__(target, stream, **options)
+
+    def resume(self) -> int:
+        """Returns how many samples the stream has under this id, and numbers on from there.
+
+        Call it after `declare_fields`, which makes the first contact, and before the first `send`.
+        """
+        with self._sender.lock:
+            outbox = self._sender.outbox
+            outbox.number = outbox.confirmed
+            return outbox.number
