@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfstream.schema.encodings.packing import is_packed
+from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.schema import Schema
 from tfstream.store.terms import Terms
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tfstream.client.sources.daemon_source import DaemonSource
 from tfstream.client.transport.requests import GRACE, Requester
@@ -20,6 +22,15 @@ from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.sockets import Connection, is_address
 
 PATIENCE = 10.0  # the default wait for an answer, wherever nobody has asked to follow a stream
+MOST_SOURCES = 1 << 15
+
+
+def addresses_of(source: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    """Checks a user's argument that names one source or a list of them."""
+    addresses: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    if not 0 < len(addresses) <= MOST_SOURCES or not all(isinstance(a, str | os.PathLike) for a in addresses):
+        raise BadArgument(f"a source is a reader address, a root, a URL or a list of those, got {source!r:.200}")
+    return addresses
 
 
 def open_source(

@@ -1,0 +1,131 @@
+"""One source of a reader. Every state that the source shows is merged into the reader's schema before decoding."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields
+from tfstream.client.sources.probe import Probe
+from tfstream.errors import CorruptionError, ExpiredError, Timeout
+from tfstream.schema.batch import Array, Columns
+from tfstream.schema.schema import Schema
+from tfstream.store.source import Source
+from tfstream.store.state import StreamState
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.codec.scattered import Picker, Scattered
+
+OFFSET_BITS = 48  # in a batch's offsets; the bits above them hold the source's index in its list
+
+
+class Feed:
+    """`state` is the last state that the source showed. It may be read while the source is down; `source` may not."""
+
+    def __init__(self, source: Source, address: str, stream: str, index: int, chosen: ChosenFields) -> None:
+        self.source = source
+        self.address = address
+        self.index = index
+        self.base = index << OFFSET_BITS
+        self.state: StreamState | None = None
+        self._stream = stream
+        self._chosen = chosen
+        self._keys: list[str] | None = None  # the fields to ask for; None for all
+        self._record_bytes = 0
+        self._decoder: tuple[Schema, Decoder, Picker] | None = None
+        self.probe = Probe(source, str(self))
+        self.up = self.probe.up
+        self.close = self.probe.close
+
+    def __str__(self) -> str:
+        return f"stream {self._stream} at {self.address}"
+
+    def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
+        self.source.refresh(until, wait)
+        self._adopt()
+        return self.state
+
+    def peek(self) -> StreamState | None:
+        """The state of one of many sources, if it answers. Neither `state` nor the schema changes."""
+        if not self.up():
+            return None
+        try:
+            return self.source.refresh()
+        except Timeout:
+            self.mark_down()
+            return None
+
+    def mark_down(self) -> None:
+        self.probe.report()
+        self.probe.start()
+
+    def read(self, start: int, stop: int, wait: float = 0.0, needed: int = 1) -> Records:
+        """Asks for the `needed` records of a large batch in one piece, which saves joining them."""
+        size = needed * self._record_bytes
+        while True:
+            if size > FETCH_BYTES // 2:
+                records = self.source.read(start, stop, self._keys, wait, max_bytes=2 * size, max_count=needed)
+            else:
+                records = self.source.read(start, stop, self._keys, wait)
+            if not self._adopt():
+                self._record_bytes = len(records.data) // (len(records) or 1)
+                return records
+
+    def take(self, offsets: Array, in_order: bool) -> Records | Scattered:
+        """Offsets `in_order` are copied, so that the source prefetches. Others stay in mapped shards, if any."""
+        while True:
+            found = None if in_order else self.source.scatter(offsets)
+            records = found or self.source.take(offsets, self._keys)
+            if not self._adopt():
+                self._chosen.measure(records.sizes)
+                return records
+
+    def decode(self, records: Records | Scattered, offsets: Array) -> Columns:
+        schema = self._chosen.schema
+        if self._decoder is None or self._decoder[0] is not schema:
+            decoder = Decoder(schema)
+            self._decoder = schema, decoder, Picker(decoder)
+        try:
+            picked = self._decoder[2].decode(records)
+            columns = self._decoder[1].decode(picked) if isinstance(picked, Records) else picked
+        except BadRecord as error:
+            raise CorruptionError(
+                f"{self}: the sample at offset {offsets[error.index]} is damaged: {error}. "
+                "`tfstream verify` shows the extent, and `tfstream repair` saves the rest"
+            ) from error
+        self._chosen.allowance.measure(columns)
+        return columns
+
+    def offset_at(self, when: datetime) -> int:
+        return self.source.offset_at(max(0, min(round(when.timestamp() * 1e6) * 1000, 2**63 - 1)))
+
+    def start_at(self, when: datetime) -> int:
+        """As `offset_at`, but raises `ExpiredError` if retention has deleted a sample that was stored since `when`."""
+        offset = self.offset_at(when)
+        first = self.source.state.first if self.source.state else 0
+        if offset < first:
+            raise ExpiredError(
+                f"{self}: retention has deleted the offsets below {first}, and some of them were stored since {when}. "
+                "Start at that offset, or at a later time",
+                offset,
+                first,
+            )
+        return offset
+
+    def gap(self, error: ExpiredError) -> tuple[int, int]:
+        """The offsets that `error` shows to be gone. They start at 0 if it was retention that took them."""
+        state = self.refresh()
+        first = state.first if state else 0
+        return (0, max(first, error.stop)) if error.start < first else (error.start, error.stop)
+
+    def _adopt(self) -> bool:
+        """Copies the source's state. True if it brought a chosen field that the last request did not ask for."""
+        state = self.source.state
+        if state is self.state:
+            return False
+        keys = self._keys
+        if state is not None and (self.state is None or len(state.schema) != len(self.state.schema)):
+            self._chosen.include(self, state)
+            if self._chosen.fields is not None:
+                self._keys = [key for key in self._chosen.schema.fields if key in state.schema.fields] or None
+        self.state = state
+        return keys is not None and keys != self._keys
