@@ -1,14 +1,16 @@
 """The ingest protocol against a plain model: a list of samples for each producer.
 
 The real `Outbox`, `Intake` and store run over a network that loses, repeats, delays and reorders messages, and over
-the simulated disk. After each step the commit thread has come to rest, so a seed always gives the same run.
+the simulated disk. After each step the commit task has come to rest, so a seed always gives the same run.
 """
 
 import logging
 import random
+import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -23,6 +25,7 @@ from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
+from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
 from tfstream.tfrecord.codec.projection import Decoder
 from tfstream.wire.ingest_client import Outbox
@@ -48,7 +51,7 @@ class Host:
         self.intake = Intake(self.logs, send)
 
     def _before(self, operation):
-        committing = threading.current_thread().name.startswith("tfstream-commit")
+        committing = any(frame.f_code is Log._run.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
         with self._change:
             while committing and self._held and operation == "sync" and not self._dead:
                 self._waiting = True
@@ -80,7 +83,7 @@ class Host:
         with log._mutex:
             assert log.error is None, log.error
             idle = log.opened and not log.failure and log.busy_since is None and not log._jobs
-            return (idle or self._waiting) and not (log.keeper.backlog and log.keeper._thread.ident)
+            return (idle or self._waiting) and not (log.housekeeper.backlog and log.housekeeper._active)
 
     def kill(self):
         with self._change:

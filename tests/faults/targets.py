@@ -100,7 +100,7 @@ class Targets:
 
         def only_s(user, stream):
             if stream != "s":
-                raise tfstream.RefusedError("each stream would cost two threads")
+                raise tfstream.RefusedError("each stream would cost a folder")
 
         def ingest(message):
             intake.handle(b"peer", message)

@@ -26,6 +26,7 @@ from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.write import retention, sequencer
 from tfstream.store.write.commit_log import Log
+from tfstream.store.write.context import WriteContext
 from tfstream.store.write.registry import LogRegistry
 from tfstream.store.write.sequencer import Seat, Sequencer
 from tfstream.store.write.shard_writer import Piece, ShardWriter
@@ -123,10 +124,10 @@ def test_a_hello_just_after_recovery_finds_the_stream(tmp_path):
     class Watched(Log):
         def __setattr__(self, name, value):
             super().__setattr__(name, value)
-            if name == "opened" and value:
+            if name == "_phase" and self.opened:
                 states.append(self.state)
 
-    log = Watched(StreamFolder(tmp_path, "s"), Policy(), UnsyncedDisk(), lambda log: None)
+    log = Watched(StreamFolder(tmp_path, "s"), Policy(), WriteContext(tmp_path, UnsyncedDisk()), lambda log: None)
     log.start()
     log.close()
     assert log.join(60) and states[0].end == 1
@@ -158,7 +159,7 @@ def test_retention_runs_although_the_disk_is_too_full_to_recover(bench, tmp_path
     disk = Failing(JOURNAL, errno.ENOSPC)
     running = bench(disk=disk, keep_age=0.001)
     log = running.logs.open("s", create=False)
-    wait_until(lambda: log.keeper.first == 2)
+    wait_until(lambda: log.housekeeper.first == 2)
     assert "No space left" in wait_until(lambda: log.failure)
     disk.part = ""
     wait_until(lambda: log.state and log.state.end == 3)
@@ -179,7 +180,7 @@ def test_retention_counts_sealed_shards_that_follow_an_unsealed_one(bench, tmp_p
     folder = write_shards(tmp_path, 4)
     folder.file(1, SEALED).rename(folder.file(1, OPEN))
     log = bench(keep_age=0.001).logs.open("s", create=False)
-    wait_until(lambda: log.keeper.first == log.keeper.sealed_end == 4)
+    wait_until(lambda: log.housekeeper.first == log.housekeeper.sealed_end == 4)
     assert [path.name for path in folder.path.glob("0*")] == [folder.file(4, JOURNAL).name]
 
 

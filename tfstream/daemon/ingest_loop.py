@@ -1,4 +1,4 @@
-"""The loop behind the ingest socket. It receives and encodes; the disk is left to each stream's commit thread."""
+"""The loop behind the ingest socket. It receives and encodes; the disk is left to the commit tasks."""
 
 from __future__ import annotations
 
@@ -26,16 +26,18 @@ class IngestLoop:
         self._listener = listener
         self._ticked = time.monotonic()
         self.loop: Poller[Log] = Poller(listener)
-        self.pace = ReadThrottle()
+        self.throttle = ReadThrottle()
         self.intake = Intake(logs, listener.send, permit=permit, reader=reader)
 
     def turn(self, seconds: float | None) -> int:
         """Sleeps for at most `seconds`, and handles one round. Returns the number of messages."""
         self.loop.sleep(seconds if self.intake.idle else min(1.0, seconds or 1.0))
-        began, count, size = time.monotonic(), 0, 0
+        began = time.monotonic()
+        count = size = 0
         self.answer()
         for peer, message, user in self._listener.messages(_ROUND_MESSAGES, _ROUND_BYTES):
-            count, size = count + 1, size + len(message)
+            count += 1
+            size += len(message)
             try:
                 self.intake.handle(peer, message, user)
             except Exception as error:  # one producer's message must not take the other streams down
@@ -43,7 +45,7 @@ class IngestLoop:
                 self.intake.refuse(peer, 0, StorageError(f"the daemon failed to handle a message: {error!r}"))
         self.intake.submit()
         now = time.monotonic()
-        self.pace.worked(began, now, size, self.intake.buffered_bytes)
+        self.throttle.worked(began, now, size, self.intake.buffered_bytes)
         if now - self._ticked >= 1:
             self._ticked = now
             self.intake.tick()

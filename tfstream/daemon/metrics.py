@@ -28,7 +28,7 @@ _REASONS = (
 
 
 class Timings:
-    """The registry, and the histograms that the commit threads fill."""
+    """The registry, and the histograms that the commit tasks fill."""
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -53,7 +53,10 @@ class TimedDisk(Disk):
 
 class Gauges(Collector):
     def __init__(self, root: Path, logs: LogRegistry, intake: Intake, reads: ReaderLoop) -> None:
-        self._root, self._logs, self._intake, self._reads = root, logs, intake, reads
+        self._root = root
+        self._logs = logs
+        self._intake = intake
+        self._reads = reads
         self._lag = ReaderLag()
 
     def collect(self) -> Iterator[Metric]:
@@ -77,20 +80,22 @@ class Gauges(Collector):
         yield build
 
     def _streams(self, logs: list[Log]) -> Iterator[Metric]:
-        intake, reads, readers = self._intake, self._reads, self._reads.readers()
+        intake = self._intake
+        reads = self._reads
+        readers = reads.readers()
         table: list[tuple[str, str, Callable[[Log], float]]] = [
             ("samples_total", "Samples made durable.", lambda s: s.samples),
             ("written_bytes_total", "Bytes of records made durable.", lambda s: s.bytes),
             ("read_bytes_total", "Bytes sent to readers.", lambda s: reads.sent_bytes[s.name]),
-            ("shards_sealed_total", "Shards sealed.", lambda s: s.keeper.sealed),
-            ("shards_deleted_total", "Shards that retention deleted.", lambda s: s.keeper.deleted),
+            ("shards_sealed_total", "Shards sealed.", lambda s: s.housekeeper.sealed),
+            ("shards_deleted_total", "Shards that retention deleted.", lambda s: s.housekeeper.deleted),
             ("duplicates_trimmed_total", "Samples that were sent again, and not stored again.", lambda s: s.trimmed),
             ("dropped_samples_total", "Samples that producers dropped when full.", lambda s: intake.dropped[s.name]),
-            ("storage_errors_total", "Failed writes, syncs and recoveries.", lambda s: s.errors + s.keeper.errors),
+            ("storage_errors_total", "Failed writes, syncs and recoveries.", _errors),
             ("buffered_bytes", "Bytes received and not yet durable.", lambda s: s.buffered_bytes),
-            ("stored_bytes", "Bytes of shards, indexes and journals.", lambda s: s.keeper.stored_bytes),
+            ("stored_bytes", "Bytes of shards, indexes and journals.", lambda s: s.housekeeper.stored_bytes),
             ("min_free_bytes", "The free space below which producers wait.", lambda s: s.policy.min_free),
-            ("first_offset", "The oldest offset that is kept.", lambda s: s.keeper.first),
+            ("first_offset", "The oldest offset that is kept.", lambda s: s.housekeeper.first),
             ("end_offset", "One past the newest durable offset.", lambda s: getattr(s.state, "end", 0)),
             ("producers", "Connected producers.", lambda s: intake.producers[s.name]),
             ("readers", "Readers that asked for something in the last 15 s.", lambda s: readers[s.name]),
@@ -104,5 +109,9 @@ class Gauges(Collector):
             yield family
 
 
+def _errors(log: Log) -> int:
+    return log.errors + log.housekeeper.errors
+
+
 def _writable(log: Log) -> bool:
-    return log.opened and not (log.error or log.failure or log.pause())
+    return log.writable and not log.pause()

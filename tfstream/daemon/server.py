@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import resource
 import signal
@@ -39,6 +40,10 @@ _STOP_SECONDS = 4.0
 _STUCK_SECONDS = 30.0
 _STUCK_COMMIT_SECONDS = 600.0
 _REPORT_SECONDS = 5.0
+# A commit needs the GIL between each two system calls, so while the daemon serves, threads switch often. That would
+# only waste CPU at the start and the stop, when all workers are busy and nobody waits for a single commit.
+_SERVING_SWITCH_SECONDS = 0.0005
+_BULK_SWITCH_SECONDS = 0.005
 
 
 def serve(settings: Settings, reload: Callable[[], Settings]) -> int:
@@ -46,7 +51,6 @@ def serve(settings: Settings, reload: Callable[[], Settings]) -> int:
     malloc.keep_freed()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
-    sys.setswitchinterval(0.0005)  # a commit needs the interpreter between each two system calls
     return _Daemon(settings, reload).run()
 
 
@@ -56,12 +60,15 @@ def _count(number: int, noun: str) -> str:
 
 class _Daemon:
     def __init__(self, settings: Settings, reload: Callable[[], Settings]) -> None:
-        self._settings, self._reload = settings, reload
+        self._settings = settings
+        self._reload = reload
         self._stopping = self._ready = self._hung_up = False
-        self._systemd, self._grants = Notifier(os.environ), Grants(settings.auth)
-        self._reported = time.monotonic(), 0  # when, and the samples until then
+        self._systemd = Notifier(os.environ)
+        self._grants = Grants(settings.auth)
+        self._reported = (time.monotonic(), 0)  # when the status was last sent, and the samples until then
         self._archiver = Archiver(settings.archive)
-        root, timings = settings.root, Timings()
+        root = settings.root
+        timings = Timings()
         disk = TimedDisk(timings.sync.observe)
         try:
             disk.make_folder(root, in_stream=False)
@@ -69,7 +76,8 @@ class _Daemon:
             self._lock = Lock(root_lock(root), f"the root {root}", "Stop it, or choose another --root", settings.ingest)
         except OSError as error:
             raise StorageError(f"cannot use {root} as the root: {error.strerror}. Choose another --root") from None
-        mode, keys = settings.ipc_mode, settings.auth.keys
+        mode = settings.ipc_mode
+        keys = settings.auth.keys
         self._refusals: Counter[str] = Counter()
         if keys is not None:
             sockets.guard(self._admit)
@@ -79,7 +87,8 @@ class _Daemon:
         reader_socket = Listener(
             settings.reader, "reader", largest=limits.SCHEMA_BYTES, queued=8, ipc_mode=mode, keys=keys
         )
-        ingest, reader = self._ingest_socket.address, reader_socket.address
+        ingest = self._ingest_socket.address
+        reader = reader_socket.address
         self._logs = LogRegistry(
             root,
             settings.policy,
@@ -91,7 +100,7 @@ class _Daemon:
         )
         self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants.write, reader)
         self._reads = ReaderLoop(
-            reader_socket, self._logs, self._grants.read, ingest, self._ingest.pace, self._archiver
+            reader_socket, self._logs, self._grants.read, ingest, self._ingest.throttle, self._archiver
         )
         timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reads))
         timings.registry.register(self._archiver)
@@ -115,14 +124,10 @@ class _Daemon:
         self._reads.start()
         if self._web is not None:
             self._web.start()
-        for name in stream_names(self._settings.root)[: limits.STREAMS]:
-            self._logs.open(name, create=False)
-        while not self._stopping and not all(each.opened for each in self._logs.all()):
-            left = sum(not each.opened for each in self._logs.all())
-            self._systemd.send(status=f"Recovering {_count(left, 'stream')}", extend_timeout_usec=30_000_000)
-            self._ingest.turn(1.0)
+        self._recover()
         if self._stopping:
             return self._stop()
+        sys.setswitchinterval(_SERVING_SWITCH_SECONDS)
         self._ready = True
         log.info("tfstream %s is ready: %s", __version__, self._where)
         self._systemd.send(ready=1, status=self._status())
@@ -135,10 +140,23 @@ class _Daemon:
                 self._systemd.reloaded(taken)
             self._ingest.turn(period)
             if period is not None and time.monotonic() - self._reported[0] >= period:
-                # This thread is the ingest loop, so its own silence speaks for that one.
+                # This thread runs the ingest loop, so if that loop hangs, the watchdog hears nothing.
                 stuck = self._stuck()
                 self._systemd.send(status=self._status(stuck), **{} if stuck else {"watchdog": 1})
         return self._stop()
+
+    def _recover(self) -> None:
+        """Opens every stream, and serves producers meanwhile."""
+        for name in stream_names(self._settings.root)[: limits.STREAMS]:
+            self._logs.open(name, create=False)
+        reported = -math.inf
+        for stream in self._logs.all():
+            while not self._stopping and not stream.opened:
+                if time.monotonic() - reported >= 1:
+                    reported = time.monotonic()
+                    left = _count(sum(not each.opened for each in self._logs.all()), "stream")
+                    self._systemd.send(status=f"Recovering {left}", extend_timeout_usec=30_000_000)
+                self._ingest.turn(1.0)
 
     def _signalled(self, number: int, _: object) -> None:
         if number == signal.SIGHUP:
@@ -175,8 +193,10 @@ class _Daemon:
 
     def _status(self, stuck: str = "") -> str:
         logs = self._logs.all()
-        (then, before), (now, samples) = self._reported, (time.monotonic(), sum(each.samples for each in logs))
-        self._reported = now, samples
+        then, before = self._reported
+        now = time.monotonic()
+        samples = sum(each.samples for each in logs)
+        self._reported = (now, samples)
         parts = [
             _count(len(logs), "stream"),
             _count(self._ingest.intake.producers.total(), "producer"),
@@ -214,6 +234,7 @@ class _Daemon:
         log.info("stopping: committing what has arrived, and sealing")
         while self._ingest.turn(0.02) and time.monotonic() - began < _DRAIN_SECONDS:
             pass
+        sys.setswitchinterval(_BULK_SWITCH_SECONDS)
         reads_stopped = self._reads.stop()
         sealed = self._logs.close(_STOP_SECONDS - (time.monotonic() - began))
         self._ingest.answer()

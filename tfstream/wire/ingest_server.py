@@ -1,8 +1,8 @@
-"""The writer's side of the ingest protocol, with no I/O: messages go in, and replies come out.
+"""The writer's side of the ingest protocol, with no sockets: messages go in, and replies come out.
 
 The daemon runs it behind a socket, and a producer that writes to a root runs it in its own process. A session lasts
-from a Welcome to the first refusal. So nothing is taken after a message that was not, until the producer has been told
-where to go on.
+from a Welcome to the first refusal. So no message is taken after a refused one, until the producer has been told where
+to go on. The work for a message or a commit does not depend on the number of streams.
 """
 
 from __future__ import annotations
@@ -11,30 +11,62 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
 
 from tfstream import limits
 from tfstream.errors import Busy, Error
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
+from tfstream.store.state import StreamState
+from tfstream.store.write.commit_log import Log, NoSeat
+from tfstream.store.write.registry import LogRegistry
+from tfstream.store.write.sequencer import Seat
 from tfstream.text import logger
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import FIRST_WINDOW
 from tfstream.wire.messages import Refused
-from tfstream.wire.served import Log, Logs, Seat, state_message
-from tfstream.wire.turns import Turns
+from tfstream.wire.turns import TURN_SECONDS, Turns
 
 log = logger("tfstream.ingest")
 
 CREDIT_BYTES = 48 * limits.MIB  # shared among the producers that are sending
 _LARGEST_WINDOW = 32 * limits.MIB
 _SMALLEST_WINDOW = 16 * limits.KIB
-_BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windows
+_BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windows, and disks that hang
 _SESSION_SECONDS = 60.0
 _LAST_NUMBER = 1 << 62
 _MARK_BYTES = 16
+
+
+class PeerPhase(Enum):
+    """Where one connection stands. Append and Ping need a session."""
+
+    UNKNOWN = auto()  # nothing is kept of it
+    ASKING = auto()  # its Hello or Finish waits for the disk
+    IN_SESSION = auto()
+    ASKING_IN_SESSION = auto()  # as when a producer proposes a new field while its samples are in flight
+
+
+class PeerEvent(Enum):
+    ASK = auto()  # a Hello or a Finish came, which replaces any earlier one
+    WELCOME = auto()  # the Hello was answered with a new session
+    FINISHED = auto()  # the Finish was answered
+    END = auto()  # a Bye, a refusal, a long silence, or a Hello for a stream that does not exist
+
+
+TRANSITIONS = {
+    (PeerPhase.UNKNOWN, PeerEvent.ASK): PeerPhase.ASKING,
+    (PeerPhase.ASKING, PeerEvent.ASK): PeerPhase.ASKING,
+    (PeerPhase.ASKING, PeerEvent.WELCOME): PeerPhase.IN_SESSION,
+    (PeerPhase.ASKING, PeerEvent.FINISHED): PeerPhase.UNKNOWN,
+    (PeerPhase.IN_SESSION, PeerEvent.ASK): PeerPhase.ASKING_IN_SESSION,
+    (PeerPhase.ASKING_IN_SESSION, PeerEvent.ASK): PeerPhase.ASKING_IN_SESSION,
+    (PeerPhase.ASKING_IN_SESSION, PeerEvent.WELCOME): PeerPhase.IN_SESSION,
+    (PeerPhase.ASKING_IN_SESSION, PeerEvent.FINISHED): PeerPhase.IN_SESSION,
+    **{(phase, PeerEvent.END): PeerPhase.UNKNOWN for phase in PeerPhase},
+}
 
 
 @dataclass(eq=False)
@@ -43,13 +75,13 @@ class _Session:
     user: str
     log: Log
     seat: Seat
-    dropped: int
+    dropped: int  # how many samples the producer has said it dropped
     heard: float
 
 
 @dataclass(frozen=True)
 class _Question:
-    """A Hello or a Finish whose answer waits for the disk."""
+    """A Hello or a Finish."""
 
     request: pb.Request
     proposal: Schema | None
@@ -58,31 +90,51 @@ class _Question:
 
 
 class Intake:
-    """`permit(user, stream)` raises unless the user may write to the stream. `reader` is named to a lost reader."""
+    """All fields belong to the ingest thread, so there is no lock. Metrics read the counters from another thread.
+
+    `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
+    which is named to a reader that has connected here by mistake.
+    """
 
     def __init__(
         self,
-        logs: Logs,
+        logs: LogRegistry,
         send: Callable[[bytes, bytes], None],
         *,
         permit: Callable[[str, str], None] = lambda user, stream: None,
         reader: str = "",
     ) -> None:
-        self._logs, self._send, self._permit, self._reader = logs, send, permit, reader
+        self._logs = logs
+        self._send = send
+        self._permit = permit
+        self._reader = reader
+
+        # Peers. Only `_move` removes from these.
+        self._phases: dict[bytes, PeerPhase] = {}
         self._sessions: dict[bytes, _Session] = {}
-        self._seated: dict[Seat, list[_Session]] = {}
+        self._sessions_by_seat: dict[Seat, list[_Session]] = {}
         self._questions: dict[bytes, _Question] = {}
-        self._buffering: set[Log] = set()
-        self.buffered_bytes = 0
-        self._sending: tuple[set[_Session], set[_Session]] = set(), set()  # in this second, and in the last
+        self._questions_by_log: dict[Log, dict[bytes, _Question]] = {}
+
+        # Flow control.
+        self._unsubmitted: set[Log] = set()
+        self._buffered: dict[Log, int] = {}  # the logs that have bytes which are not durable yet
+        self._sending: tuple[set[_Session], set[_Session]] = (set(), set())  # in this second, and in the last
         self._turns: Turns[tuple[_Session, int]] = Turns(self._turn_is_over)
+        self.buffered_bytes = 0
+
+        # Counters: by stream, by stream, and by reason.
         self.producers: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
 
     @property
     def idle(self) -> bool:
+        """Whether `tick` has nothing to do."""
         return not self._sessions
+
+    def phase(self, peer: bytes) -> PeerPhase:
+        return self._phases.get(peer, PeerPhase.UNKNOWN)
 
     def handle(self, peer: bytes, message: Buffer, user: str = "") -> None:
         request_id = 0
@@ -91,34 +143,39 @@ class Intake:
             request_id = request.id
             if kind in ("hello", "finish"):
                 self._ask(peer, request, user)
-            elif kind in messages.INGEST_KINDS:
-                self._in_session(peer, request, kind, body)
-            else:
+            elif kind not in messages.INGEST_KINDS:
                 raise Refused(f"this is the daemon's ingest socket. Read from {self._reader}", "wrong_socket")
+            elif (session := self._sessions.get(peer)) is not None:
+                self._in_session(session, request, kind, body)
+            elif kind == "bye":
+                self._move(peer, PeerEvent.END)
+            else:
+                raise Busy("a new Hello", "no_session")
         except Error as error:
             self.refuse(peer, request_id, error)
 
     def submit(self) -> None:
-        """Call after a round of messages: what they brought is encoded together."""
-        for each in self._buffering:
-            each.submit()
-        self._buffering = {each for each in self._buffering if each.buffered_bytes}
-        self.buffered_bytes = sum(each.buffered_bytes for each in self._buffering)
+        """Call after a round of messages: their rows are encoded together."""
+        while self._unsubmitted:
+            stream = self._unsubmitted.pop()
+            stream.submit()
+            self._count_buffered(stream)
         for session, number in self._turns.give(time.monotonic()):
             if (state := session.log.state) is not None:
                 self._acknowledge(session, self._ack(session.log, state.end), number + 1)
 
-    def changed(self, changed: Log) -> None:
+    def changed(self, stream: Log) -> None:
         """Call when a log has news."""
+        self._count_buffered(stream)
         # The end is read before the numbers. So it never covers a sample that the same Ack leaves unconfirmed.
-        state = changed.state
-        seats = changed.advanced()
+        state = stream.state
+        seats = stream.advanced()
         if seats and state is not None:
-            ack = self._ack(changed, state.end)
+            ack = self._ack(stream, state.end)
             for seat in seats:
-                for session in self._seated.get(seat, ()):
+                for session in self._sessions_by_seat.get(seat, ()):
                     self._acknowledge(session, ack)
-        for peer, question in [item for item in self._questions.items() if item[1].log is changed]:
+        for peer, question in list(self._questions_by_log.get(stream, {}).items()):
             try:
                 self._answer(peer, question)
             except Error as error:
@@ -126,10 +183,34 @@ class Intake:
 
     def tick(self) -> None:
         """Call about once a second."""
-        self._sending = set(), self._sending[0]
+        self._sending = (set(), self._sending[0])
         silent_since = time.monotonic() - _SESSION_SECONDS
-        for session in [session for session in self._sessions.values() if session.heard < silent_since]:
-            self._end(session.peer)
+        for peer in [peer for peer, session in self._sessions.items() if session.heard < silent_since]:
+            self._move(peer, PeerEvent.END)
+
+    def refuse(self, peer: bytes, request_id: int, error: Error) -> None:
+        self._move(peer, PeerEvent.END)
+        self.refusals[messages.reason_of(error)] += 1
+        if self._reader and not isinstance(error, Busy):
+            log.warning("refused a producer: %s", error)
+        self._send(peer, messages.refusal(error, request_id))
+
+    def _move(self, peer: bytes, event: PeerEvent) -> None:
+        """Every event ends the peer's question, and WELCOME and END also end its session."""
+        self._phases[peer] = TRANSITIONS[self.phase(peer), event]
+        if self._phases[peer] is PeerPhase.UNKNOWN:
+            del self._phases[peer]
+        if (question := self._questions.pop(peer, None)) is not None:
+            del self._questions_by_log[question.log][peer]
+            if not self._questions_by_log[question.log]:
+                del self._questions_by_log[question.log]
+        if event in (PeerEvent.WELCOME, PeerEvent.END) and (session := self._sessions.pop(peer, None)) is not None:
+            self.producers[session.log.name] -= 1
+            for sending in self._sending:
+                sending.discard(session)
+            self._sessions_by_seat[session.seat].remove(session)
+            if not self._sessions_by_seat[session.seat]:
+                del self._sessions_by_seat[session.seat]
 
     def _ask(self, peer: bytes, request: pb.Request, user: str) -> None:
         self._permit(user, request.stream)
@@ -137,64 +218,67 @@ class Intake:
         if request.HasField("hello"):
             if len(hello.producer) != 16:
                 raise Refused("a producer's id must have 16 bytes")
-            known = peer in self._sessions or peer in self._questions
-            if not known and len(self._sessions) + len(self._questions) >= limits.PRODUCERS:
+            if peer not in self._phases and len(self._phases) >= limits.PRODUCERS:
                 raise Refused(f"the daemon has {limits.PRODUCERS} producers, the limit. Use another daemon", "limit")
         proposal = json_form.loads(hello.schema) if hello.schema else None
         if proposal is not None and not proposal.fields:
             raise Refused("a schema needs at least one field", "schema")
-        opened = self._logs.open(request.stream, create=proposal is not None and not request.identity)
-        if opened is not None:
-            self._answer(peer, _Question(request, proposal, user, opened))
+        stream = self._logs.open(request.stream, create=proposal is not None and not request.identity)
+        if stream is not None:
+            self._move(peer, PeerEvent.ASK)
+            question = self._questions[peer] = _Question(request, proposal, user, stream)
+            self._questions_by_log.setdefault(stream, {})[peer] = question
+            self._answer(peer, question)
         elif request.HasField("finish"):
             raise Refused(f"there is no stream {request.stream}", "refused")
         else:
-            self._absent(peer, request)
+            self._answer_absent(peer, request)
 
     def _answer(self, peer: bytes, question: _Question) -> None:
-        request, hello = question.request, question.request.hello
-        self._questions[peer] = question
+        """Leaves the question open if the answer still waits for the disk."""
+        request = question.request
         if request.HasField("finish"):
             if (state := question.log.finish()) is not None:
-                del self._questions[peer]
+                self._move(peer, PeerEvent.FINISHED)
                 self._send(peer, pb.Reply(id=request.id, state=state_message(state, 0)).SerializeToString())
             return
-        claim: dict[str, Any] = {"confirmed": hello.confirmed, "sent": hello.sent, "seen": hello.seen}
-        key = hello.producer, hello.forwarder
-        greeted = question.log.greet(key, question.proposal, identity=request.identity, **claim)
-        if greeted == "later":
-            return
-        previous = self._end(peer)
-        if isinstance(greeted, str):
-            self._absent(peer, request)
-            return
-        state, seat = greeted
-        dropped = max(hello.dropped, previous.dropped if previous and previous.seat is seat else 0)
-        session = self._sessions[peer] = _Session(peer, question.user, question.log, seat, dropped, time.monotonic())
-        self._seated.setdefault(seat, []).append(session)
-        self.producers[question.log.name] += 1
-        ack = self._ack(question.log, state.end)
-        ack.window, ack.durable, ack.dropped = min(ack.window, FIRST_WINDOW), seat.durable, dropped
-        reply = pb.Reply(
-            id=request.id,
-            state=state_message(state, request.fields),
-            ack=ack,
-            welcome=_welcome(seat.expected, seat.mark),
+        hello = request.hello
+        greeted = question.log.greet(
+            (hello.producer, hello.forwarder),
+            question.proposal,
+            identity=request.identity,
+            confirmed=hello.confirmed,
+            sent=hello.sent,
+            seen=hello.seen,
         )
-        self._send(peer, reply.SerializeToString())
+        if greeted is NoSeat.ABSENT:
+            self._answer_absent(peer, request)
+        elif greeted is not NoSeat.LATER:
+            self._begin_session(peer, question, *greeted)
 
-    def _absent(self, peer: bytes, request: pb.Request) -> None:
+    def _answer_absent(self, peer: bytes, request: pb.Request) -> None:
         if request.identity:
             raise messages.vanished(request.stream)
+        self._move(peer, PeerEvent.END)
         self._send(peer, pb.Reply(id=request.id, welcome=_welcome(0)).SerializeToString())
 
-    def _in_session(self, peer: bytes, request: pb.Request, kind: str, body: memoryview) -> None:
-        session = self._sessions.get(peer)
-        if session is None:
-            if kind == "bye":
-                self._end(peer)
-                return
-            raise Busy("a new Hello", "no_session")
+    def _begin_session(self, peer: bytes, question: _Question, state: StreamState, seat: Seat) -> None:
+        request = question.request
+        previous = self._sessions.get(peer)
+        dropped = max(request.hello.dropped, previous.dropped if previous and previous.seat is seat else 0)
+        self._move(peer, PeerEvent.WELCOME)
+        session = self._sessions[peer] = _Session(peer, question.user, question.log, seat, dropped, time.monotonic())
+        self._sessions_by_seat.setdefault(seat, []).append(session)
+        self.producers[question.log.name] += 1
+        ack = self._ack(question.log, state.end)
+        ack.window = min(ack.window, FIRST_WINDOW)
+        ack.durable = seat.durable
+        ack.dropped = dropped
+        welcome = _welcome(seat.expected, seat.mark)
+        reply = pb.Reply(id=request.id, state=state_message(state, request.fields), ack=ack, welcome=welcome)
+        self._send(peer, reply.SerializeToString())
+
+    def _in_session(self, session: _Session, request: pb.Request, kind: str, body: memoryview) -> None:
         self._permit(session.user, session.log.name)
         session.heard = time.monotonic()
         dropped = getattr(request, kind).dropped
@@ -203,19 +287,23 @@ class Intake:
             session.dropped = dropped
         if kind == "append":
             self._append(session, request, body)
-        elif kind == "bye":
-            self._end(peer)
-        elif (state := session.log.state) is None or not session.log.holds(session.seat):
-            raise Busy(f"{session.log.name} to be recovered", "storage")
-        elif request.ping.sent > session.seat.expected:
-            raise Busy(f"samples from {session.seat.expected} to be sent again", "gap")
+        elif kind == "ping":
+            self._ping(session, request.ping)
         else:
-            ping = request.ping
-            if ping.wants:
-                self._sending[0].add(session)
-                self._turns.ask((session, ping.sent), ping.wants)
-            turn = ping.sent + 1 if self._turns.has((session, ping.sent)) else 0
-            self._acknowledge(session, self._ack(session.log, state.end), turn)
+            self._move(session.peer, PeerEvent.END)
+
+    def _ping(self, session: _Session, ping: pb.Ping) -> None:
+        stream = session.log
+        if (state := stream.state) is None or not stream.holds(session.seat):
+            raise Busy(f"{stream.name} to be recovered", "storage")
+        if ping.sent > session.seat.expected:
+            raise Busy(f"samples from {session.seat.expected} to be sent again", "gap")
+        # A stream whose commit hangs gets no more turns, which the other streams would have to wait out.
+        if ping.wants and session.heard - (stream.busy_since or session.heard) < TURN_SECONDS:
+            self._sending[0].add(session)
+            self._turns.ask((session, ping.sent), ping.wants)
+        turn = ping.sent + 1 if self._turns.has((session, ping.sent)) else 0
+        self._acknowledge(session, self._ack(stream, state.end), turn)
 
     def _turn_is_over(self, turn: tuple[_Session, int]) -> bool:
         session, number = turn
@@ -223,58 +311,57 @@ class Intake:
 
     def _append(self, session: _Session, request: pb.Request, body: memoryview) -> None:
         append = request.append
+        stream = session.log
         if not 0 < append.count <= limits.MESSAGE_SAMPLES:
             raise Refused(f"a message holds 1 to {limits.MESSAGE_SAMPLES} samples, not {append.count}", "limit")
         if not append.skipped <= append.number < _LAST_NUMBER:
             raise Refused(f"{append.number} is not a sample's number")
         if len(append.mark) > _MARK_BYTES:
             raise Refused(f"a mark holds up to {_MARK_BYTES} bytes, not {len(append.mark)}", "limit")
-        crowded = self.buffered_bytes and self.buffered_bytes + len(body) > _BUFFER_BYTES
-        if crowded and not self._turns.has((session, append.number - append.skipped)):
+        if not self._has_room(stream, len(body)) and not self._turns.has((session, append.number - append.skipped)):
             raise Busy("the daemon's disk to catch up", "overloaded")
-        before, expected = session.log.buffered_bytes, session.seat.expected
+        expected = session.seat.expected
         try:
-            session.log.offer(
-                session.seat, append.number, append.count, request.fields, body, append.skipped, append.mark
-            )
+            stream.offer(session.seat, append.number, append.count, request.fields, body, append.skipped, append.mark)
         finally:  # a message that is refused may have been taken in part
-            self._buffering.add(session.log)
-            self.buffered_bytes += max(0, session.log.buffered_bytes - before)
+            self._unsubmitted.add(stream)
+            self._count_buffered(stream)
             if append.mark and session.seat.expected > expected:
                 # Any other session of this id may be a copy with other samples. It has to see the new mark first.
-                for other in [other for other in self._seated[session.seat] if other is not session]:
-                    self._end(other.peer)
+                for other in [other for other in self._sessions_by_seat[session.seat] if other is not session]:
+                    self._move(other.peer, PeerEvent.END)
         self._sending[0].add(session)
 
-    def _ack(self, of: Log, end: int) -> pb.Ack:
-        if pause := of.pause():
+    def _has_room(self, stream: Log, size: int) -> bool:
+        """When the buffer is full, each stream may still fill an equal share: a hung stream must not stop the rest."""
+        if not self.buffered_bytes or self.buffered_bytes + size <= _BUFFER_BYTES:
+            return True
+        share = _BUFFER_BYTES // (len(self._buffered) + (stream not in self._buffered))
+        return self._buffered.get(stream, 0) + size <= share
+
+    def _count_buffered(self, stream: Log) -> None:
+        size = stream.buffered_bytes
+        self.buffered_bytes += size - self._buffered.pop(stream, 0)
+        if size:
+            self._buffered[stream] = size
+
+    def _ack(self, stream: Log, end: int) -> pb.Ack:
+        if pause := stream.pause():
             return pb.Ack(end=end, pause=messages.as_text(pause))
         share = CREDIT_BYTES // max(1, *map(len, self._sending))
         return pb.Ack(end=end, window=max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, share)))
 
     def _acknowledge(self, session: _Session, ack: pb.Ack, turn: int = 0) -> None:
-        ack.durable, ack.dropped, ack.turn = session.seat.durable, session.dropped, turn
+        ack.durable = session.seat.durable
+        ack.dropped = session.dropped
+        ack.turn = turn
         self._send(session.peer, pb.Reply(ack=ack).SerializeToString())
 
-    def refuse(self, peer: bytes, request_id: int, error: Error) -> None:
-        self._end(peer)
-        reason = messages.reason_of(error)
-        self.refusals[reason] += 1
-        if self._reader and not isinstance(error, Busy):
-            log.warning("refused a producer: %s", error)
-        self._send(peer, messages.refusal(error, request_id))
 
-    def _end(self, peer: bytes) -> _Session | None:
-        self._questions.pop(peer, None)
-        session = self._sessions.pop(peer, None)
-        if session is not None:
-            self.producers[session.log.name] -= 1
-            for sending in self._sending:
-                sending.discard(session)
-            self._seated[session.seat].remove(session)
-            if not self._seated[session.seat]:
-                del self._seated[session.seat]
-        return session
+def state_message(state: StreamState, known_fields: int) -> pb.State:
+    """The schema is left out if the client knows all its fields."""
+    schema = json_form.dumps(state.schema) if len(state.schema) > known_fields else ""
+    return pb.State(identity=state.identity, schema=schema, first=state.first, end=state.end, finished=state.finished)
 
 
 def _welcome(expected: int, mark: bytes = b"") -> pb.Welcome:

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from tfstream.limits import MIB
 
 _BYTES = 64 * MIB
-_SECONDS = 10.0  # a producer that has stopped holds the others up for no longer
+TURN_SECONDS = 10.0  # a producer that has stopped holds up the others for at most this long
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -32,15 +32,17 @@ class Turns(Generic[_Key]):
             self._waiting[key] = size
 
     def give(self, now: float) -> list[_Key]:
-        """Those whose turn has just come."""
+        """Ends the turns that are over, and returns the keys whose turn has just come."""
         self._given = {key: turn for key, turn in self._given.items() if now < turn[1] and not self._over(key)}
-        used, given = sum(size for size, _ in self._given.values()), []
+        used = sum(size for size, _ in self._given.values())
+        given = []
         while self._waiting:
             key, size = next(iter(self._waiting.items()))
             if not self._over(key):
                 if used and used + size > _BYTES:
                     break
-                self._given[key], used = (size, now + _SECONDS), used + size
+                self._given[key] = (size, now + TURN_SECONDS)
+                used += size
                 given.append(key)
             del self._waiting[key]
         return given

@@ -86,11 +86,11 @@ class _Host:
             if done is not None or self._jobs.empty():  # messages that have piled up are encoded together
                 self._intake.submit()
                 self._busy_since = math.inf
-        except Exception:
+        except Exception as error:
             log.exception("tfstream: writing to %s failed, and will be tried again", self.logs.root)
             # Samples may be counted and not stored. Trust only the disk: the producers send the rest again.
             for each in self.logs.all():
-                each.abandon()
+                each.abandon(error)
             self._intake = Intake(self.logs, self._send)
         if done is not None:
             done.set()

@@ -1,10 +1,19 @@
-"""One writing process for each root and each stream. The kernel frees a lock when its process dies."""
+"""One writing process for each root and each stream, by `flock`. The kernel frees a lock when its process dies.
+
+A daemon holds a lock for every stream, which must not cost it a descriptor each. On most of Linux's file systems a
+`flock` lasts as long as any descriptor or memory mapping of the open file, so there the daemon maps the file and closes
+the descriptor. Other writers keep it, because they may fork, and only a descriptor can take a lock back from a child.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import fcntl
 import json
+import mmap
 import os
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -13,33 +22,92 @@ from tfstream.errors import StorageError
 from tfstream.store.fs import ownership
 
 _TRIES = 20
-_held: set[Lock] = set()
+_descriptors: set[int] = set()  # of the locks that this process holds
+_mapping_keeps_lock: dict[int, bool] = {}  # by device
+
+_libc = ctypes.CDLL(None)  # Python's own mmap keeps a duplicate of the descriptor
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = (ctypes.c_ssize_t, ctypes.c_size_t)
 
 
 class Lock:
+    """Raises `StorageError`, which names `what` and ends with `cure`, if another process has the lock.
+
+    `ingest` is a daemon's address. It is noted in the file, for that message and for `holder_of`.
+    """
+
     def __init__(self, path: Path, what: str, cure: str, ingest: str | None = None) -> None:
-        self._fd = ownership.open_or_create(path)
-        try:
-            _take(self._fd)
-        except BlockingIOError:
-            holder = _holder(self._fd)
-            os.close(self._fd)
-            who = f"the daemon at {holder['ingest']}" if holder.get("ingest") else "another writer"
-            raise StorageError(f"{what} is in use by {who} (process {holder.get('pid', '?')}). {cure}") from None
-        except OSError:
-            os.close(self._fd)
-            raise
-        _held.add(self)
-        try:
-            os.pwrite(self._fd, json.dumps({"pid": os.getpid(), "ingest": ingest}).encode().ljust(256), 0)
-        except OSError:
-            return  # the note is only for messages, and a full disk must not prevent recovery
+        self._process = os.getpid()
+        self._mapping: int | None = None
+        self._fd: int | None = _acquire(path, what, cure, ingest)
+        with contextlib.suppress(OSError):  # then the descriptor holds the lock
+            if ingest is not None and _can_hold_by_mapping(path.parent):
+                self._mapping = _map(self._fd)
+                _close(self._fd)
+                self._fd = None
 
     def release(self) -> None:
-        if self in _held:
-            _held.remove(self)
+        if self._process != os.getpid():
+            return
+        if self._mapping is not None:
+            _libc.munmap(self._mapping, 1)
+        if self._fd is not None:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
-            os.close(self._fd)
+            _close(self._fd)
+        self._mapping = self._fd = None
+
+
+def _acquire(path: Path, what: str, cure: str, ingest: str | None) -> int:
+    fd = ownership.open_or_create(path)
+    try:
+        _take(fd)
+    except BlockingIOError:
+        holder = _holder(fd)
+        os.close(fd)
+        who = f"the daemon at {holder['ingest']}" if holder.get("ingest") else "another writer"
+        raise StorageError(f"{what} is in use by {who} (process {holder.get('pid', '?')}). {cure}") from None
+    except OSError:
+        os.close(fd)
+        raise
+    _descriptors.add(fd)
+    with contextlib.suppress(OSError):  # the note is only for messages, and a full disk must not prevent recovery
+        os.pwrite(fd, json.dumps({"pid": os.getpid(), "ingest": ingest}).encode().ljust(256), 0)
+    return fd
+
+
+def _close(fd: int) -> None:
+    _descriptors.remove(fd)
+    os.close(fd)
+
+
+def _map(fd: int) -> int:
+    address: int = _libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_PRIVATE, fd, 0)
+    if address == -1:
+        raise OSError("cannot map the lock file")
+    return address
+
+
+def _can_hold_by_mapping(folder: Path) -> bool:
+    """Tries it on a scratch file, once for each file system. It does not work on overlayfs, or on macOS."""
+    device = folder.stat().st_dev
+    if device not in _mapping_keeps_lock:
+        with contextlib.ExitStack() as cleanup:
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=".new-") as holder:
+                rival = cleanup.enter_context(open(holder.name, "r+b"))
+                fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                cleanup.callback(_libc.munmap, _map(holder.fileno()), 1)
+            _mapping_keeps_lock[device] = _is_locked(rival.fileno())
+    return _mapping_keeps_lock[device]
+
+
+def _is_locked(fd: int) -> bool:
+    """If the file is not locked, this takes a shared lock until `fd` is closed."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _take(fd: int) -> None:
@@ -54,14 +122,9 @@ def _take(fd: int) -> None:
 
 def holder_of(path: Path) -> dict[str, Any]:
     """What the process that holds this lock has noted: its `pid`, and a daemon its `ingest`. Empty if it is free."""
-    try:
-        with open(path, "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return _holder(file.fileno())
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if _is_locked(file.fileno()):
+            return _holder(file.fileno())
     return {}
 
 
@@ -74,8 +137,8 @@ def _holder(fd: int) -> dict[str, Any]:
 
 def _drop_inherited() -> None:
     # A child's copy of the descriptor would keep the lock after the parent has died.
-    while _held:
-        os.close(_held.pop()._fd)
+    while _descriptors:
+        os.close(_descriptors.pop())
 
 
 os.register_at_fork(after_in_child=_drop_inherited)

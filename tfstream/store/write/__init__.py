@@ -1,1 +1,15 @@
-"""Appending to streams."""
+"""Writes the streams of a root. The daemon, a Producer on a root and a spool all use this one path.
+
+Start with `commit_log`, then `shard_writer`.
+
+    registry      the open streams of one root, and `context`, what they share
+    commit_log    one open stream: its phases, its queue of jobs, and group commit
+    sequencer     drops resent samples, and encodes the rest; no I/O
+    shard_writer  the order of writes and syncs; `recovery` restores it after a crash
+    housekeeping  runs `sealing` and `retention` (which asks `shard_age`) so that no commit waits for them
+    scheduler     the worker threads and timers that all streams share
+
+The *ingest thread* is the caller's: it greets producers and encodes their rows, and never waits for a sync. Each stream
+has a *commit task* and a *housekeeping task*. A task runs on any worker, but never on two at once, so it owns its
+fields as a thread would. An idle stream has no thread and no open shard, and runs only when one of its timers is due.
+"""

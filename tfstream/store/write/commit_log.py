@@ -1,20 +1,20 @@
-"""A stream that is open for writing: group commit on a thread of its own.
+"""A stream that is open for writing, with group commit. `log_phases` has its life cycle.
 
-One caller at a time greets producers, offers their rows and submits them; none of that waits for the disk. The commit
-thread takes whatever has gathered, and makes it durable with two syncs. If a write fails, all that ran ahead of the
-disk is dropped and the stream is recovered. Producers still hold those samples, and send them again.
+The ingest thread greets producers, offers their rows and submits them, and never waits for a sync. The commit task
+takes all the jobs that have gathered, and makes them durable with two syncs. If a write fails, everything that is not
+durable is dropped and the stream is recovered. Producers still hold those samples, and send them again.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from itertools import groupby
-from typing import Literal
 
 from tfstream.errors import Busy, Error, RefusedError, StorageError
 from tfstream.schema import json_form
@@ -22,79 +22,99 @@ from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
-from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.lock import Lock
 from tfstream.store.policy import Policy
 from tfstream.store.state import StreamState
+from tfstream.store.write.context import WriteContext
 from tfstream.store.write.housekeeping import Housekeeper
+from tfstream.store.write.log_phases import TRANSITIONS, LogEvent, LogPhase
 from tfstream.store.write.sequencer import Encoded, Seat, Sequencer
 from tfstream.store.write.shard_writer import ShardWriter
 from tfstream.text import logger
 
 log = logger("tfstream.store")
 
-_Job = Encoded | Schema | Literal["finish", "rotate", "look", "abandon"]
-_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
-_FIRST_DELAY, _LONGEST_DELAY = 0.1, 2.0  # seconds between a failure and the next recovery
+_TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
+_FIRST_DELAY = 0.1  # seconds between a failure and the next recovery
+_LONGEST_DELAY = 2.0
+_IDLE_SECONDS = 1.0  # after a write; then the shard and its journal are closed
 _UNSEALED_SHARDS = 64  # commits wait when sealing is this far behind, or retention could not bound the disk
 
+_Job = Encoded | Schema | Callable[[ShardWriter], None]  # samples, a grown schema, or a method of the shard writer
 
-class _Abandoned(Exception):
-    pass
+
+class NoSeat(Enum):
+    """Why `Log.greet` has not seated a producer."""
+
+    LATER = auto()  # greet again after the next `changed`
+    ABSENT = auto()  # the stream does not exist, and the producer has proposed no schema
 
 
 class Log:
     """`changed` is called, on any thread, whenever there is news for producers or readers."""
 
     def __init__(
-        self,
-        folder: StreamFolder,
-        policy: Policy,
-        disk: Disk,
-        changed: Callable[[Log], None],
-        *,
-        ingest: str | None = None,
-        committed: Callable[[float], None] = lambda seconds: None,
+        self, folder: StreamFolder, policy: Policy, context: WriteContext, changed: Callable[[Log], None]
     ) -> None:
-        self.folder, self.name = folder, folder.name
-        self.policy, self._disk, self._ingest, self._committed = policy, disk, ingest, committed
-        self._changed: Callable[[], None] = lambda: changed(self)
-        self._mutex = threading.Condition()
-        self._jobs: deque[_Job] = deque()
-        self._writer: ShardWriter | None = None
-        self._sequencer: Sequencer | None = None
+        self.folder = folder
+        self.name = folder.name
+        self.housekeeper = Housekeeper(folder, policy, context, self._housekept)
+        self._context = context
+        self._changed = changed
+        self._released = threading.Event()
+
+        # Shared, and changed only under `_mutex`. Any thread may read one field without it, to report on the log.
+        self._mutex = threading.RLock()
+        self._phase = LogPhase.OPENING
         self._state: StreamState | None = None
+        self._sequencer: Sequencer | None = None  # only the ingest thread calls it
+        self._jobs: list[_Job] = []
+        self._queued_bytes = 0  # of the jobs, and of the commit in progress
         self._advanced: set[Seat] = set()
-        self._open_bytes = self._queued_bytes = 0
-        self._finishing = self._closing = self._new_shard = False
-        self._delay = 0.0  # before the next recovery; it grows until a commit succeeds
-        self._aging = (-1, 0.0)  # the open shard, and when it was first seen to hold samples
-        self._free = (0.0, 0)  # when the disk was last asked, and its answer
-        self.keeper = Housekeeper(folder, disk, lambda: self.policy, lambda: self._open_bytes, self._changed)
-        self.opened = False
-        """Whether the first recovery has ended, in whatever way."""
+        self._close_requested = False
+        self._backoff = 0.0  # it grows until a commit succeeds
+        self._retry_at = 0.0
         self.failure = ""
-        """Why the stream cannot be written at the moment. It is being recovered."""
+        """Why the stream cannot be written at the moment."""
         self.error: Error | None = None
         """Why the log has given up. It has released the stream."""
-        self.busy_since: float | None = None
-        """When the commit thread began its present work, by the monotonic clock."""
-        self.samples = self.bytes = self.trimmed = self.errors = 0
-        self._thread = threading.Thread(target=self._run, name=f"tfstream-commit-{self.name}", daemon=True)
+        self.samples = self.bytes = self.errors = 0
 
-    def start(self) -> None:
-        try:
-            self._thread.start()
-        except RuntimeError as error:
-            self.error = StorageError(f"cannot open {self.folder.path}: {error}. Raise the limit on threads")
-            self.opened = True
+        # The ingest thread's.
+        self._encoded_shards = 0  # `_completed_shards` when the encoder was last reset
+        self.trimmed = 0
+
+        # The commit task's. While the log is `writable`, the ingest thread reads `_writer` under `_mutex`.
+        self._writer: ShardWriter | None = None
+        self._lock: Lock | None = None
+        self._completed_shards = 0
+        self._aging = (-1, 0.0)  # the open shard, and when it was first seen to hold samples
+        self._idle_at = 0.0
+        self._has_file_slot = False
+        self.busy_since: float | None = None
+        """When the commit task began its present run, by the monotonic clock."""
+
+    # On any thread.
+
+    @property
+    def keeper(self) -> Housekeeper:
+        return self.housekeeper
+
+    @property
+    def opened(self) -> bool:
+        """Whether the first recovery has ended, in whatever way."""
+        return self._phase is not LogPhase.OPENING
+
+    @property
+    def writable(self) -> bool:
+        return self._phase is LogPhase.WRITING or self._phase is LogPhase.FINISHING
 
     @property
     def state(self) -> StreamState | None:
         """What is durable. None before the stream is recovered or created, and once the log has given up."""
         state = self._state
-        if state is not None and state.first != self.keeper.first:
-            state = replace(state, first=min(self.keeper.first, state.end))
+        if state is not None and state.first != self.housekeeper.first:
+            state = replace(state, first=min(self.housekeeper.first, state.end))
         return state
 
     @property
@@ -102,71 +122,121 @@ class Log:
         sequencer = self._sequencer
         return self._queued_bytes + (sequencer.waiting_bytes if sequencer else 0)
 
+    @property
+    def policy(self) -> Policy:
+        return self.housekeeper.policy
+
     def set_policy(self, policy: Policy) -> None:
-        with self._mutex:
-            self.policy = policy
-            self._mutex.notify()
-        self.keeper.wake()
+        self.housekeeper.set_policy(policy)
+        self._wake()
 
     def pause(self) -> str:
         """Why producers have to hold their samples back, if they do."""
-        policy, now = self.policy, time.monotonic()
-        if policy.full_bytes is not None and self.keeper.stored_bytes + self.buffered_bytes >= policy.full_bytes:
-            return f"room in {self.folder.path}, which has reached its bound of {policy.full_bytes} bytes"
-        if self.keeper.backlog >= _UNSEALED_SHARDS and (problem := self.keeper.problem):
+        bound = self.policy.full_bytes
+        if bound is not None and self.housekeeper.stored_bytes + self.buffered_bytes >= bound:
+            return f"room in {self.folder.path}, which has reached its bound of {bound} bytes"
+        if self.housekeeper.backlog >= _UNSEALED_SHARDS and (problem := self.housekeeper.problem):
             return f"the shards of {self.folder.path} to be sealed: {problem}"
-        if now - self._free[0] > 0.02:
-            try:
-                self._free = now, self._disk.free(self.folder.root)
-            except OSError as error:
-                return f"the root {self.folder.root}: {error.strerror}"
-        if self._free[1] < policy.min_free:
-            return (
-                f"free disk space: {self.folder.root} has {self._free[1] >> 20} MiB, "
-                f"and min_free is {policy.min_free >> 20} MiB"
-            )
+        try:
+            free = self._context.free_bytes()
+        except OSError as error:
+            return f"the root {self.folder.root}: {error.strerror}"
+        if free < (least := self.policy.min_free):
+            return f"free disk space: {self.folder.root} has {free >> 20} MiB, and min_free is {least >> 20} MiB"
         return ""
+
+    def close(self) -> None:
+        """Commits what was submitted, seals the open shard and releases the stream. `join` waits for that."""
+        with self._mutex:
+            self._close_requested = True
+        self._wake()
+
+    def join(self, timeout: float | None = None) -> bool:
+        return self._released.wait(timeout)
+
+    def _wake(self) -> None:
+        if self._phase is not LogPhase.CLOSED:
+            self._context.scheduler.wake(self._run, urgent=True)
+
+    def _move(self, event: LogEvent) -> None:
+        """Call under `_mutex`, after setting the fields that the new phase promises."""
+        self._phase = TRANSITIONS[self._phase, event]
+
+    def _housekept(self) -> None:
+        if self._jobs:  # they may have been waiting for shards to be sealed
+            self._wake()
+        self._changed(self)
+
+    def _fail(self, reason: str) -> None:
+        if reason != self.failure:
+            log.error("%s: producers are waiting for %s", self.name, reason)
+        with self._mutex:
+            self._backoff = min(2 * self._backoff or _FIRST_DELAY, _LONGEST_DELAY)
+            self._retry_at = time.monotonic() + self._backoff
+            self._drop_jobs(reason, LogEvent.FAIL)
+        self._wake()
+        self._changed(self)
+
+    def _drop_jobs(self, failure: str, event: LogEvent) -> None:
+        self.failure = failure
+        self.errors += bool(failure)
+        self._sequencer = None
+        self._jobs = []
+        self._queued_bytes = 0
+        self._move(event)
+
+    # On the ingest thread.
+
+    def start(self) -> None:
+        try:
+            self._wake()
+        except RuntimeError as error:
+            self._release(StorageError(f"cannot open {self.folder.path}: {error}. Raise the limit on threads"))
 
     def greet(
         self, key: ProducerKey, proposal: Schema | None, *, identity: bytes, confirmed: int, sent: int, seen: int
-    ) -> tuple[StreamState, Seat] | Literal["absent", "later"]:
-        """Seats a producer, once the stream's schema covers its proposal on disk. "later": ask after `changed`."""
+    ) -> tuple[StreamState, Seat] | NoSeat:
+        """Seats a producer, once the stream's schema on disk covers the producer's proposal."""
         with self._mutex:
-            if not self._ready():
-                return "later"
-            state, writer = self.state, self._writer
+            if (writer := self._usable_writer()) is None:
+                return NoSeat.LATER
+            state = self.state
             if identity and (state is None or state.identity != identity):
                 raise behind(f"{self.name} is not the one that this producer has been writing to")
-            if proposal is not None and not self._finishing:
+            if proposal is not None and self._phase is LogPhase.WRITING:
                 self._adopt(proposal)
-                if state is None or not proposal.fields.keys() <= state.schema.fields.keys():
-                    return "later"
-            if state is None or writer is None or self._sequencer is None:
-                return "absent" if self._sequencer is None else "later"
-            if self._finishing and not state.finished:
-                return "later"
+                if not self.writable or state is None or not proposal.fields.keys() <= state.schema.fields.keys():
+                    return NoSeat.LATER
+            if self._sequencer is None:
+                return NoSeat.ABSENT
+            if state is None or (self._phase is LogPhase.FINISHING and not state.finished):
+                return NoSeat.LATER
             seat = self._sequencer.seats.get(key)
             if seat is None:
-                number = writer.journal.producers.number(key, confirmed=confirmed, sent=sent, seen=seen)
-                mark = writer.journal.producers.marks.get(key, b"")
-                seat = self._sequencer.seats[key] = Seat(key, number, number, self._sequencer, mark)
+                # The commit task changes this table without `_mutex`, but only the entries of producers whose jobs
+                # it is committing. A job keeps its seats alive, so a key without a seat has a settled entry. A new
+                # journal's table is complete before it replaces the old one.
+                table = writer.journal.producers
+                number = table.number(key, confirmed=confirmed, sent=sent, seen=seen)
+                seat = Seat(key, number, number, self._sequencer, table.marks.get(key, b""))
+                self._sequencer.seats[key] = seat
             if seat.durable < confirmed or state.end < seen:
                 raise behind(f"{self.name} has fewer samples than it confirmed to this producer")
             return state, seat
 
     def holds(self, seat: Seat) -> bool:
-        """Whether the seat is still good. It is not after a failed write."""
+        """Whether the seat is still valid. A failed write ends all seats."""
         return seat.sequencer is self._sequencer
 
     def offer(self, seat: Seat, number: int, count: int, fields: int, data: Buffer, skipped: int, mark: bytes) -> None:
-        """Takes a producer's rows, or raises `Busy` if it has to greet again."""
-        sequencer = seat.sequencer
-        if sequencer is not self._sequencer:
+        """Takes a producer's rows, or raises `Busy` if the producer has to greet again."""
+        if not self.holds(seat):
             raise Busy(self.failure or f"{self.name} to be recovered", "storage")
-        if self._finishing:
+        if self._phase is LogPhase.FINISHING:
             raise Busy(f"{self.name} to finish", "finished")
         if reason := self.pause():
             raise Busy(reason, "disk_full")
+        sequencer = seat.sequencer
         trimmed = sequencer.trimmed
         whole = sequencer.offer(seat, number, count, fields, data, skipped, mark)
         self.trimmed += sequencer.trimmed - trimmed
@@ -174,185 +244,178 @@ class Log:
             raise Busy(f"samples from {seat.expected} to be sent again", "gap")
 
     def submit(self) -> None:
-        """Encodes what was offered, and hands it to the commit thread."""
+        """Encodes what was offered, and queues it for the commit task. A failing encoder fails only this stream."""
         sequencer = self._sequencer
         if sequencer is None:
             return
-        if self._new_shard:
-            self._new_shard = False
-            sequencer.encoder.reset()
-        encoded = sequencer.encode()
+        try:
+            if self._encoded_shards != self._completed_shards:
+                self._encoded_shards = self._completed_shards
+                sequencer.encoder.reset()
+            encoded = sequencer.encode()
+        except Exception as error:
+            log.exception("%s: encoding failed, and will be tried again", self.name)
+            self.abandon(error)
+            return
         with self._mutex:
-            if encoded and sequencer is self._sequencer:
-                self._jobs.extend(encoded)
-                self._queued_bytes += sum(len(job.piece.records.data) for job in encoded)
-                self._mutex.notify()
+            if not encoded or sequencer is not self._sequencer:
+                return
+            self._jobs += encoded
+            self._queued_bytes += sum(len(job.piece.records.data) for job in encoded)
+        self._wake()
 
     def advanced(self) -> set[Seat]:
         """The seats whose `durable` has grown since the last call."""
         with self._mutex:
-            seats, self._advanced = self._advanced, set()
+            seats = self._advanced
+            self._advanced = set()
         return seats
 
     def finish(self) -> StreamState | None:
-        """Ends the stream after what was offered. Returns None until that is durable: ask after `changed`."""
+        """Ends the stream after what was offered. Returns None until that is durable: ask again after `changed`."""
         with self._mutex:
-            if not self._ready():
+            if self._usable_writer() is None:
                 return None
             if self._sequencer is None:
                 raise RefusedError(f"there is no stream {self.name} in {self.folder.root}")
-            if not self._finishing:
-                self._finishing = True
-                self._enqueue("finish")
+            if self._phase is LogPhase.WRITING:
+                self._move(LogEvent.FINISH)
+                self._enqueue(ShardWriter.finish)
             state = self.state
             return state if state is not None and state.finished else None
 
     def rotate(self) -> None:
         """Completes the open shard soon."""
         with self._mutex:
-            if self._state is not None and self._writer is not None:
-                self._jobs.append("rotate")
-                self._mutex.notify()
+            if self.writable and self._state is not None:
+                self._enqueue(ShardWriter.rotate)
 
-    def abandon(self) -> None:
-        """Drops what was not submitted, and recovers the stream. Producers have to greet again."""
+    def abandon(self, error: Exception) -> None:
+        """Drops what is not durable and recovers the stream, since samples may be counted but not queued."""
         with self._mutex:
-            self._writer = self._sequencer = None
-            self._jobs.append("abandon")
-            self._mutex.notify()
+            if self.writable:
+                self._fail(f"the writer of {self.folder.path} to work again: {error!r}")
 
-    def close(self) -> None:
-        """Commits what was submitted, seals the open shard and releases the stream. `join` waits for that."""
-        with self._mutex:
-            self._closing = True
-            self._mutex.notify()
-
-    def join(self, timeout: float | None = None) -> bool:
-        if self._thread.ident is not None:
-            self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def _ready(self) -> bool:
+    def _usable_writer(self) -> ShardWriter | None:
+        """None if the caller has to ask again after `changed`."""
         if self.error is not None:
             raise self.error
-        if self.failure:
+        if self._phase is LogPhase.RECOVERING:
             raise Busy(self.failure, "storage")
-        if self._writer is not None and not self._writer.in_place():
-            self._enqueue("look")  # only the commit thread can tell removed files from a journal that it is replacing
-            return False
-        return self._writer is not None
+        if not self.writable or self._writer is None:
+            return None
+        if not self._writer.in_place():
+            # Only the commit task can tell removed files from a journal that it is replacing.
+            self._enqueue(ShardWriter.check_place)
+            return None
+        return self._writer
 
     def _adopt(self, proposal: Schema) -> None:
-        if self._sequencer is None:
-            json_form.dumps(proposal)
-            self._sequencer = Sequencer(proposal)
-            self._enqueue(proposal)
-        elif (schema := self._sequencer.schema.extend(proposal)) is not self._sequencer.schema:
-            json_form.dumps(schema)  # refuses one that has outgrown the limit
+        sequencer = self._sequencer
+        schema = proposal if sequencer is None else sequencer.schema.extend(proposal)
+        if sequencer is not None and schema is sequencer.schema:
+            return
+        json_form.dumps(schema)  # refuses a schema that is over the size limit
+        if sequencer is None:
+            self._sequencer = Sequencer(schema)
+        else:
             self.submit()
-            self._sequencer.set_schema(schema)
-            self._enqueue(schema)
+            sequencer.set_schema(schema)
+        self._enqueue(schema)
 
     def _enqueue(self, job: _Job) -> None:
+        """Queues a job behind all that was offered."""
         self.submit()
-        self._jobs.append(job)
-        self._mutex.notify()
+        if self.writable:
+            self._jobs.append(job)
+            self._wake()
 
-    def _run(self) -> None:
-        lock = None
-        try:
-            while True:
-                try:
-                    if lock is None:
-                        self._disk.make_folder(self.folder.path, in_stream=False)
-                        cure = "Send the samples to that writer, or choose another stream"
-                        lock = Lock(self.folder.lock, f"stream {self.folder.path}", cure, self._ingest)
-                    self._serve()
-                    return
-                except _Abandoned:
-                    with self._mutex:
-                        self._discard()
-                except OSError as error:
-                    if not self.opened and error.errno not in _PASSING:
-                        raise StorageError(f"cannot open {self.folder.path} for writing: {error.strerror}") from None
-                    if error.errno == errno.ENOENT:  # a new log will take the lock again, and see what is left
-                        raise Busy(
-                            f"{self.folder.path} to be opened again: its files were removed", "storage"
-                        ) from None
-                    self._delay = min(2 * self._delay or _FIRST_DELAY, _LONGEST_DELAY)
-                    self._fail(f"the disk of {self.folder.path} to work again: {error.strerror or error}")
-                    with self._mutex:
-                        if self._mutex.wait_for(lambda: self._closing, self._delay):
-                            return
-        except Error as error:
-            self.error = error
-        except Exception as error:
-            log.exception("%s: the commit thread failed", self.name)
-            self.error = StorageError(f"the writer of {self.name} failed: {error!r}")
-        finally:
-            self.keeper.stop()
-            if lock is not None:
-                lock.release()
-            with self._mutex:
-                self._discard()
-                if self.error is not None:
-                    self._state = None
-                self.opened = True
-                self.errors += self.error is not None
-            self._changed()
+    # In the commit task.
 
-    def _serve(self) -> None:
-        """Recovers the stream, and then commits until the log is closed."""
+    def _run(self) -> float | None:
+        if self._phase is LogPhase.CLOSED:
+            return None
         self.busy_since = time.monotonic()
         try:
-            writer = ShardWriter(self.folder, self._disk, self._completed)
+            return self._step()
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self.keeper.start()  # retention may free the room that recovery needs
-            raise
-        try:
-            self.keeper.start()
-            with self._mutex:
-                self._advanced.clear()  # those seats know nothing of what recovery has found
-                self._writer = writer
-                self._sequencer = Sequencer(writer.journal.schema) if writer.exists else None
-                self._finishing = writer.exists and writer.journal.header.finished
-                if self.failure:
-                    log.info("%s: recovered", self.name)
-                self._note(writer)  # under the same hold: a Hello that found no state would think the root emptied
-                self.failure, self.opened = "", True
-            self._changed()
-            while jobs := self._next_jobs(writer):
-                self._do(writer, jobs)
-                jobs.clear()  # or their records would stay in memory while the stream rests
+            if not self.opened and error.errno not in _TRANSIENT:
+                self._release(StorageError(f"cannot open {self.folder.path} for writing: {error.strerror}"))
+            elif error.errno == errno.ENOENT:  # a new log will take the lock again, and see what is left
+                self._release(Busy(f"{self.folder.path} to be opened again: its files were removed", "storage"))
+            else:
+                self._fail(f"the disk of {self.folder.path} to work again: {error.strerror or error}")
+        except Error as error:
+            self._release(error)
+        except Exception as error:
+            log.exception("%s: a commit failed", self.name)
+            self._release(StorageError(f"the writer of {self.name} failed: {error!r}"))
+        finally:
+            self.busy_since = None
+        return None
+
+    def _step(self) -> float | None:
+        """Does all pending work. Returns the seconds until there is more."""
+        if self._phase is LogPhase.RECOVERING:
+            self._close_files()
+            self._writer = None
+            if self._close_requested:
+                self._release(None)
+                return None
+            if (wait := self._retry_at - time.monotonic()) > 0:
+                return wait
+        writer = self._writer or self._recover()
+        jobs: list[_Job] = [ShardWriter.rotate] if self._rotation_due(writer) == 0 else []
+        with self._mutex:
+            closing = self._close_requested
+            if closing or self.housekeeper.backlog < _UNSEALED_SHARDS:
+                jobs += self._jobs
+                self._jobs = []
+        self._do(writer, jobs)
+        if closing:
             if writer.exists:
                 writer.rotate()
-        finally:
-            writer.close()
+            self._release(None)
+            return None
+        waits = (self._rotation_due(writer), self._keep_or_close_files(writer))
+        return min((wait for wait in waits if wait is not None), default=None)
 
-    def _next_jobs(self, writer: ShardWriter) -> list[_Job]:
-        """Waits for work. Returns none once the log is closed and drained."""
+    def _recover(self) -> ShardWriter:
+        disk = self._context.disk
+        if self._lock is None:
+            disk.make_folder(self.folder.path, in_stream=False)
+            cure = "Send the samples to that writer, or choose another stream"
+            self._lock = Lock(self.folder.lock, f"stream {self.folder.path}", cure, self._context.ingest)
+        try:
+            writer = self._writer = ShardWriter(self.folder, disk, self._completed)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.housekeeper.start()  # retention may free the room that recovery needs
+            raise
+        self.housekeeper.start()
         with self._mutex:
-            self.busy_since = None
-            while True:
-                due = self._rotation_due(writer)
-                if due == 0 or self._closing or (self._jobs and self.keeper.backlog < _UNSEALED_SHARDS):
-                    self.busy_since = time.monotonic()
-                    if due == 0:
-                        return ["rotate"]
-                    jobs = list(self._jobs)
-                    self._jobs.clear()
-                    return jobs
-                self._mutex.wait(0.01 if self._jobs else due and min(due, 3600))
+            if self.failure:
+                log.info("%s: recovered", self.name)
+            self._advanced.clear()  # those seats know nothing of what recovery has found
+            self._sequencer = Sequencer(writer.journal.schema) if writer.exists else None
+            self._note_state(writer)  # before the phase: a Hello that found no state would think the root emptied
+            self.failure = ""
+            self._move(LogEvent.RECOVERED)
+            if self._state is not None and self._state.finished:
+                self._move(LogEvent.FINISH)
+        self._changed(self)
+        return writer
 
     def _rotation_due(self, writer: ShardWriter) -> float | None:
-        """In how many seconds the open shard is too old. Its own time lies ahead if the clock was set back."""
-        if self.policy.shard_age is None or not writer.exists or not writer.journal.map.size:
+        """In how many seconds the open shard is too old. Its stored time lies ahead if the clock was set back."""
+        max_age = self.policy.shard_age
+        if max_age is None or not writer.exists or not writer.journal.map.size:
             return None
-        current, now = writer.journal, time.monotonic()
-        if self._aging[0] != current.map.first:
-            self._aging = current.map.first, now
-        return max(0.0, self.policy.shard_age - max(time.time() - current.started / 1e9, now - self._aging[1]))
+        now = time.monotonic()
+        if self._aging[0] != writer.journal.map.first:
+            self._aging = (writer.journal.map.first, now)
+        age = max(time.time() - writer.journal.started / 1e9, now - self._aging[1])
+        return max(0.0, min(max_age - age, 3600))
 
     def _do(self, writer: ShardWriter, jobs: list[_Job]) -> None:
         for _, run in groupby(jobs, lambda job: isinstance(job, Encoded)):
@@ -362,19 +425,13 @@ class Log:
                     group.append(job)
                 elif isinstance(job, Schema):
                     writer.set_schema(job)
-                elif job == "finish":
-                    writer.finish()
-                elif job == "look":
-                    writer.check_place()
-                elif job == "abandon":
-                    raise _Abandoned
                 else:
-                    writer.rotate()
+                    job(writer)
             if group:
                 began = time.monotonic()
                 writer.append([job.piece for job in group], self.policy.shard_limit)
-                self._committed(time.monotonic() - began)
-                self._delay = 0.0
+                self._context.committed(time.monotonic() - began)
+            self._idle_at = time.monotonic() + _IDLE_SECONDS
             self._publish(writer, group)
 
     def _publish(self, writer: ShardWriter, group: list[Encoded]) -> None:
@@ -386,34 +443,58 @@ class Log:
                     seat.durable = number
                 self._advanced.update(job.reached)
                 self.samples += len(job.piece.records)
-            self._note(writer)
-            self._queued_bytes -= size
+                self._backoff = 0.0
+            self._note_state(writer)
+            self._queued_bytes = max(0, self._queued_bytes - size)  # `abandon` may have zeroed it meanwhile
             self.bytes += size
-        self._changed()
+        self._changed(self)
 
-    def _note(self, writer: ShardWriter) -> None:
+    def _note_state(self, writer: ShardWriter) -> None:
         if not writer.exists:
             self._state = None
             return
-        current = writer.journal
-        header = current.header
-        self._state = StreamState(header.identity, current.schema, self.keeper.first, current.map.end, header.finished)
-        self._open_bytes = current.map.size + current.size
+        journal = writer.journal
+        first = self.housekeeper.first
+        self._state = StreamState(
+            journal.header.identity, journal.schema, first, journal.map.end, journal.header.finished
+        )
+        self.housekeeper.note_open_shard(journal.map.size + journal.size)
 
     def _completed(self, first: int) -> None:
-        self._new_shard, self._open_bytes = True, 0
-        self.keeper.completed(first)
+        self._completed_shards += 1
+        self.housekeeper.completed(first)
 
-    def _fail(self, reason: str) -> None:
-        if reason != self.failure:
-            log.error("%s: producers are waiting for %s", self.name, reason)
+    def _keep_or_close_files(self, writer: ShardWriter) -> float | None:
+        """Keeps the files open for the next commit if a slot is free, and returns for how many seconds."""
+        seconds = self._idle_at - time.monotonic()
+        if seconds > 0 and writer.has_open_files:
+            self._has_file_slot = self._has_file_slot or self._context.file_slots.acquire(blocking=False)
+            if self._has_file_slot:
+                return seconds
+        self._close_files()
+        return None
+
+    def _close_files(self) -> None:
+        if self._has_file_slot:
+            self._has_file_slot = False
+            self._context.file_slots.release()
+        if self._writer is not None:
+            self._writer.close()
+
+    def _release(self, error: Error | None) -> None:
+        """`self.error` is set last: whoever sees it may open the stream again, and must find the lock free."""
         with self._mutex:
-            self._discard()
-            self.failure, self.opened, self.busy_since = reason, True, None
-            self.errors += 1
-        self._changed()
-
-    def _discard(self) -> None:
-        self._writer = self._sequencer = None
-        self._jobs.clear()
-        self._queued_bytes = 0
+            self._drop_jobs("" if error is None else str(error), LogEvent.STOP)
+        with contextlib.suppress(OSError):
+            self._close_files()
+        self.housekeeper.stop()
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                self._lock.release()
+        with self._mutex:
+            if error is not None:
+                self._state = None
+            self.error = error
+            self._move(LogEvent.RELEASED)
+        self._changed(self)
+        self._released.set()

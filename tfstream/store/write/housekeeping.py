@@ -1,4 +1,7 @@
-"""The thread that does a stream's slow chores, so that no commit waits for them: sealing and retention."""
+"""Seals a stream's complete shards and applies retention, in a task of its own so that no commit waits for them.
+
+The task runs when a shard is complete, a setting changes or a deadline comes. It polls only while a step is failing.
+"""
 
 from __future__ import annotations
 
@@ -10,128 +13,154 @@ from collections.abc import Callable
 from tfstream.errors import Error
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import reclaim
-from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
 from tfstream.store.write import sealing
+from tfstream.store.write.context import WriteContext
 from tfstream.store.write.retention import Retention
 from tfstream.text import logger
 
 log = logger("tfstream.store")
 
-_PERIOD = 1.0
+_RETRY_SECONDS = 1.0
+_OVERSIZE_SECONDS = 1.0  # how long the open shard's growth may keep a stream over `keep_bytes`
 
 
 class Housekeeper:
-    """`policy` gives the present settings, and `open_bytes` the open shard's size. `changed` hears of each chore."""
+    """`changed` is called after each shard that is sealed, and after each deletion. Any thread may read any field."""
 
     def __init__(
-        self,
-        folder: StreamFolder,
-        disk: Disk,
-        policy: Callable[[], Policy],
-        open_bytes: Callable[[], int],
-        changed: Callable[[], None],
+        self, folder: StreamFolder, policy: Policy, context: WriteContext, changed: Callable[[], None]
     ) -> None:
-        self._folder, self._disk = folder, disk
-        self._policy, self._open_bytes, self._changed = policy, open_bytes, changed
-        self._retention = Retention(folder, disk)
-        self._waiting: deque[tuple[int, int]] = deque()
-        self._wake = threading.Event()
-        self._stopping = False
-        self._counted = False
-        self._thread = threading.Thread(target=self._run, name=f"tfstream-keep-{folder.name}", daemon=True)
-        self.problem = ""
-        """Why the last round of chores failed, if it did."""
-        self.first = 0
-        """The stream's first offset."""
-        self.sealed_end = 0
-        """Every shard below this offset is sealed."""
+        self._folder = folder
+        self._disk = context.disk
+        self._scheduler = context.scheduler
+        self._changed = changed
+
+        # Each is assigned by one other thread, which then wakes the task.
+        self.policy = policy
         self.released = 0
         """Shards below this offset are deleted whatever the policy: a spool has delivered them."""
         self.held: int | None = None
         """No shard from this offset on is deleted: the archive does not have it yet."""
+
+        # The commit task's.
+        self._active = False
+        self._open_bytes = 0
+        self._unsealed: deque[tuple[int, int]] = deque()  # first offsets and sizes; a round pops from the left
+
+        # Changed only in a round, which holds `_round_lock`.
+        self._round_lock = threading.Lock()
+        self._retention = Retention(folder, self._disk)
+        self._counted = False
+        self.problem = ""
+        """Why the last round failed, if it did."""
+        self.first = 0
+        """The stream's first offset."""
+        self.sealed_end = 0
+        """Every shard below this offset is sealed."""
         self.sealed = self.deleted = self.errors = 0
 
     @property
     def stored_bytes(self) -> int:
-        return self._retention.stored_bytes + sum(size for _, size in list(self._waiting)) + self._open_bytes()
+        return self._retention.stored_bytes + sum(size for _, size in list(self._unsealed)) + self._open_bytes
 
     @property
     def backlog(self) -> int:
         """How many complete shards are not sealed yet."""
-        return len(self._waiting)
+        return len(self._unsealed)
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self.wake()
+
+    def release_below(self, offset: int) -> None:
+        self.released = offset
+        self.wake()
+
+    def hold_from(self, offset: int) -> None:
+        self.held = offset
+        self.wake()
+
+    def wake(self) -> None:
+        if self._active:
+            self._scheduler.wake(self._run)
+
+    # Called by the commit task.
 
     def start(self) -> None:
-        """Call once recovery has found no damage. Calling it again does nothing."""
-        if self._thread.ident is None:
+        """Call once recovery has found no damage. A second call does nothing."""
+        if not self._active:
             self.first = min(self._folder.scan()[JOURNAL], default=0)
-            self._thread.start()
+            self._active = True
+            self.wake()
+
+    def note_open_shard(self, size: int) -> None:
+        self._open_bytes = size
+        bound = self.policy.keep_bytes
+        if bound is not None and self.stored_bytes > bound:
+            self._scheduler.wake_in(self._run, _OVERSIZE_SECONDS)
 
     def completed(self, first: int) -> None:
-        if all(first != waiting for waiting, _ in list(self._waiting)):
+        self._open_bytes = 0
+        if all(first != waiting for waiting, _ in list(self._unsealed)):
             try:
-                self._waiting.append((first, self._folder.file(first, OPEN).stat().st_size))
+                self._unsealed.append((first, self._folder.file(first, OPEN).stat().st_size))
             except FileNotFoundError:
                 return  # it was sealed meanwhile
         self.wake()
 
-    def wake(self) -> None:
-        self._wake.set()
-
     def stop(self) -> None:
-        """Seals what is complete, and ends the thread."""
-        self._stopping = True
-        self.wake()
-        if self._thread.ident is not None:
-            self._thread.join()
-
-    def _run(self) -> None:
-        while True:
-            stopping = self._stopping
-            self._wake.clear()
-            problems = []
-            # Deleting goes on when sealing fails: it may be what frees the disk.
-            for chore in (self._seal, self._retain, self._reclaim):
-                try:
-                    chore()
-                except Exception as error:
-                    self.errors += 1
-                    problems.append(str(error) if isinstance(error, (OSError, Error)) else repr(error))
-            problem = "; ".join(dict.fromkeys(problems))
-            if problem and problem != self.problem:
-                log.error("%s: %s; will try again", self._folder.name, problem)
-            self.problem = problem
-            if stopping:
+        """Runs the last round, which seals every complete shard."""
+        with self._round_lock:
+            if self._active:
+                self._active = False
+                self._round()
                 self._retention.reclaimer.close()
-                return
-            policy = self._policy()
-            bounded = policy.keep_age is not None or policy.keep_bytes is not None
-            period = _PERIOD if problem or bounded else None
-            if not self._stopping:
-                self._wake.wait(reclaim.PERIOD if len(self._retention.reclaimer) else period)
+
+    # The housekeeping task.
+
+    def _run(self) -> float | None:
+        with self._round_lock:
+            if not self._active:
+                return None
+            self._round()
+            if len(self._retention.reclaimer):
+                return reclaim.PERIOD
+            return _RETRY_SECONDS if self.problem else self._retention.recheck_in
+
+    def _round(self) -> None:
+        problems = []
+        # Deleting goes on when sealing fails: it may be what frees the disk.
+        for step in (self._seal, self._retain, self._reclaim):
+            try:
+                step()
+            except Exception as error:
+                self.errors += 1
+                problems.append(str(error) if isinstance(error, (OSError, Error)) else repr(error))
+        problem = "; ".join(dict.fromkeys(problems))
+        if problem and problem != self.problem:
+            log.error("%s: %s; will try again", self._folder.name, problem)
+        self.problem = problem
 
     def _seal(self) -> None:
         if not self._counted:
             self._count()
             self._counted = True
             self._changed()
-        while self._waiting:
-            first = self._waiting[0][0]
+        while self._unsealed:
+            first = self._unsealed[0][0]
             end = sealing.seal(self._folder, first, self._disk)
-            if first == self._retention.end and not self._sealed_already(end):
+            # Shards are sealed in order, unless a repair or a restore has left them otherwise.
+            if first == self._retention.end and not self._folder.file(end, SEALED).exists():
                 self._retention.count([first, end])
                 self.sealed_end = end
             else:
                 self._count()
-            self._waiting.popleft()
+            self._unsealed.popleft()
             self.sealed += 1
             self._changed()
             self._retain()
             self._reclaim()
-
-    def _sealed_already(self, first: int) -> bool:
-        """Shards are sealed in order, unless a repair or a restore has left them otherwise."""
-        return self._folder.file(first, SEALED).exists()
 
     def _count(self) -> None:
         files = self._folder.scan()
@@ -140,8 +169,7 @@ class Housekeeper:
         self.sealed_end = end
 
     def _reclaim(self) -> None:
-        policy = self._policy()
-        needed = policy.min_free + 2 * policy.shard_limit
+        needed = self.policy.min_free + 2 * self.policy.shard_limit
         self._retention.reclaimer.sweep(lambda: self._disk.free(self._folder.root) < needed)
 
     def _retain(self) -> None:
@@ -150,7 +178,7 @@ class Housekeeper:
         unsealed = self.stored_bytes - self._retention.stored_bytes
         try:
             self.deleted += self._retention.apply(
-                self._policy(), time.time_ns(), unsealed, released=self.released, held=self.held
+                self.policy, time.time_ns(), unsealed, released=self.released, held=self.held
             )
         finally:
             if self._retention.first != self.first:

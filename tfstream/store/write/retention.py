@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import time
 from collections import deque
 
 from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
@@ -17,9 +18,12 @@ from tfstream.text import logger
 
 log = logger("tfstream.store")
 
+_SHORTEST_POLL = 1.0  # seconds
+_LONGEST_POLL = 120.0  # the wall clock may be set, and nothing announces a named reader's commit
+
 
 def delete(folder: StreamFolder, first: int, disk: Disk, reclaimer: Reclaimer | None = None) -> None:
-    """The rename is the moment of deletion. It also tells recovery that these files are meant to go.
+    """Deletes a shard. Renaming its journal is the moment of deletion, and tells recovery to remove the rest.
 
     With no `reclaimer`, files that readers still have are emptied at once.
     """
@@ -44,42 +48,39 @@ def resume(folder: StreamFolder, disk: Disk) -> None:
 
 
 class Retention:
-    """The complete shards of one stream, and the rule for which of them go."""
+    """The sealed shards of one stream, and the rule for which of them are deleted."""
 
     def __init__(self, folder: StreamFolder, disk: Disk) -> None:
-        self._folder, self._disk = folder, disk
+        self._folder = folder
+        self._disk = disk
         self._sizes: deque[tuple[int, int, int]] = deque()  # first offset, size, and the uptime when counted
-        self._next = 0  # the first offset of the oldest shard that is not counted yet
-        self._absent: list[str] = []
+        self._absent: list[str] = []  # the readers of `wait_for` that the last warning named
+        self._overdue = (-1, 0.0)  # a shard that only waits for named readers, and since when
         self._ages = ShardAges(folder)
         self.reclaimer = Reclaimer()
         self.stored_bytes = 0
-        """The size of the complete shards, with their indexes and journals."""
-
-    def __len__(self) -> int:
-        return len(self._sizes)
+        """The size of the sealed shards, with their indexes and journals."""
+        self.end = 0
+        """Every shard below this offset has been counted."""
+        self.recheck_in: float | None = None
+        """In how many seconds to call `apply` again, if the passing of time can change its answer."""
 
     @property
     def first(self) -> int:
         """The stream's first offset."""
-        return self._sizes[0][0] if self._sizes else self._next
-
-    @property
-    def end(self) -> int:
-        """Every shard below this offset has been counted."""
-        return self._next
+        return self._sizes[0][0] if self._sizes else self.end
 
     def count(self, firsts: list[int]) -> None:
         """Takes note of shards. The last of `firsts` is not sealed; it only marks where the one before ends."""
         for first in firsts[:-1]:
-            if first >= self._next:
+            if first >= self.end:
                 size = 0
                 for suffix in (SEALED, INDEX, JOURNAL):
                     with contextlib.suppress(FileNotFoundError):
                         size += os.stat(f"{self._folder.path}/{file_name(first, suffix)}").st_size
                 self._sizes.append((first, size, clock.uptime()))
                 self.stored_bytes += size
-        self._next = max(self._next, firsts[-1])
+        self.end = max(self.end, firsts[-1])
 
     def apply(self, policy: Policy, now_ns: int, open_bytes: int, *, released: int, held: int | None) -> int:
         """Deletes what the policy no longer keeps, and all below `released`, but nothing from `held` on.
@@ -87,40 +88,48 @@ class Retention:
         Returns the number of shards deleted.
         """
         deleted = 0
+        self.recheck_in = None
         while self._sizes:
             first, size, seen = self._sizes[0]
-            end = self._sizes[1][0] if len(self._sizes) > 1 else self._next
+            end = self._sizes[1][0] if len(self._sizes) > 1 else self.end
             too_large = policy.keep_bytes is not None and self.stored_bytes + open_bytes > policy.keep_bytes
             if held is not None and end > held:
                 break
             if not (end <= released or too_large or self._too_old(policy, now_ns, first, end, seen)):
                 break
             delete(self._folder, first, self._disk, self.reclaimer)
-            log.log(
-                logging.DEBUG if end <= released else logging.INFO,
-                "%s: deleted offsets %d to %d",
-                self._folder.name,
-                first,
-                end,
-            )
+            level = logging.DEBUG if end <= released else logging.INFO
+            log.log(level, "%s: deleted offsets %d to %d", self._folder.name, first, end)
             self._sizes.popleft()
             self.stored_bytes -= size
             deleted += 1
         return deleted
 
     def _too_old(self, policy: Policy, now_ns: int, first: int, end: int, seen: int) -> bool:
+        """If the shard is kept for the moment, also sets `recheck_in`."""
         if policy.keep_age is None:
             return False
         max_age = int(policy.keep_age * clock.SECOND)
         try:
-            if self._ages.of(first, end, seen, now_ns, max_age) <= max_age:
-                return False
+            left = max_age - self._ages.of(first, end, seen, now_ns, max_age)
         except FileNotFoundError:
             if self._folder.file(first, JOURNAL).exists():
                 raise
             return True  # its deletion was begun
-        readers = named_readers.committed(self._folder) if policy.wait_for else {}
-        absent = [name for name in policy.wait_for if name not in readers]
+        if left >= 0:
+            seconds = left / clock.SECOND
+        elif self._readers_have_passed(policy.wait_for, end):
+            return True
+        else:
+            if self._overdue[0] != first:
+                self._overdue = (first, time.monotonic())
+            seconds = (time.monotonic() - self._overdue[1]) / 4  # backoff: a reader may stay away for weeks
+        self.recheck_in = max(_SHORTEST_POLL, min(seconds, _LONGEST_POLL))
+        return False
+
+    def _readers_have_passed(self, names: tuple[str, ...], end: int) -> bool:
+        readers = named_readers.committed(self._folder) if names else {}
+        absent = [name for name in names if name not in readers]
         if absent and absent != self._absent:
             log.warning(
                 "%s: retention.max_age deletes nothing, because %s of retention.wait_for never committed here",
@@ -128,4 +137,4 @@ class Retention:
                 ", ".join(absent),
             )
         self._absent = absent
-        return not absent and all(readers[name][0] >= end for name in policy.wait_for)
+        return not absent and all(readers[name][0] >= end for name in names)

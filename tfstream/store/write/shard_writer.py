@@ -1,7 +1,7 @@
 """Appends to one stream, in the order that the disk must see. It has no thread and no timer.
 
-When a method returns, what it did is durable. When one raises `OSError`, the writer is spent: the state of the page
-cache is unknown, so the only way on is to close it and recover.
+When a method returns, what it did is durable. After an `OSError` the state of the page cache is unknown, so the writer
+must be closed and replaced by a new one, which recovers the stream.
 """
 
 from __future__ import annotations
@@ -43,12 +43,14 @@ class Piece:
     spans: Sequence[tuple[ProducerKey, int, int]]
     steps: bytes = b""
     marks: Mapping[tuple[ProducerKey, int], bytes] = field(default_factory=dict)
-    """By producer and the number at which a span ends. Each is stored in the commit that has that end."""
+    """Forwarders' marks, by producer and the number at which a span ends. The commit with that end stores the mark."""
 
     def slice(self, start: int, stop: int) -> Piece:
-        spans, at = [], 0
+        spans = []
+        at = 0
         for key, number, count in self.spans:
-            low, high = max(start, at), min(stop, at + count)
+            low = max(start, at)
+            high = min(stop, at + count)
             if low < high:
                 spans.append((key, number + low - at, high - low))
             at += count
@@ -57,7 +59,7 @@ class Piece:
 
 
 class ShardWriter:
-    """The caller holds the stream's lock. `completed` hears of each shard that is ready to be sealed."""
+    """The caller holds the stream's lock. `completed` gets the first offset of each shard that is ready for sealing."""
 
     def __init__(
         self,
@@ -66,11 +68,15 @@ class ShardWriter:
         completed: Callable[[int], None],
         clock: Callable[[], int] = time.time_ns,
     ) -> None:
-        self._folder, self._disk, self._completed, self._clock = folder, disk, completed, clock
+        self._folder = folder
+        self._disk = disk
+        self._completed = completed
+        self._clock = clock
         self._journal_fd: int | None = None
         self._shard_fd: int | None = None
+        self._has_trailer = False  # whether the open shard ends in a copy of the last journal entry
         self._term = new_term()
-        self._committed_at: int | None = None  # the uptime
+        self._committed_at: int | None = None  # the uptime at the last commit
         self._journal = recovery.recover(folder, disk)
         if self._journal is not None and self._journal.complete:
             self._begin(self._journal.schema, self._successor())
@@ -89,12 +95,25 @@ class ShardWriter:
         assert self._journal is not None
         return self._journal
 
+    @property
+    def has_open_files(self) -> bool:
+        return self._journal_fd is not None
+
     def in_place(self) -> bool:
-        """False if the journal was deleted or moved. Writes would still succeed, but nobody could find them."""
+        """False if the journal was deleted, moved or replaced. Writes could still succeed, but would be lost.
+
+        Safe on another thread, where it may be False by mistake while the writer is at work.
+        """
+        known = self._status
+        if known is None:
+            return True
         try:
-            return self._status is None or os.path.samestat(self._status, os.stat(self.journal.name))
+            found = os.stat(self.journal.name)
         except FileNotFoundError:
             return False
+        # Once the journal is closed and deleted, another file can get its inode number.
+        unchanged = (found.st_size, found.st_mtime_ns) == (known.st_size, known.st_mtime_ns)
+        return os.path.samestat(known, found) and (self.has_open_files or unchanged)
 
     def check_place(self) -> None:
         if not self.in_place():
@@ -130,7 +149,9 @@ class ShardWriter:
                 fit = max(int(np.cumsum(sizes).searchsorted(shard_bytes - used, "right")), 0 if used else 1)
                 self._commit([*group, piece.slice(0, fit)] if fit else group)
                 self.rotate()
-                piece, group, used = piece.slice(fit, len(piece.records)), [], 0
+                piece = piece.slice(fit, len(piece.records))
+                group = []
+                used = 0
             if len(piece.records):
                 group.append(piece)
                 used += len(piece.records.data)
@@ -140,9 +161,13 @@ class ShardWriter:
         """Completes the open shard, if it holds anything, and begins the next."""
         old = self.journal
         if old.map.end > old.map.first:
-            if self._shard_fd is not None:  # the last trailer goes
+            self._check_before_opening()
+            if self._has_trailer:
+                if self._shard_fd is None:
+                    self._shard_fd = self._disk.open(self._folder.file(old.map.first, OPEN))
                 self._disk.truncate(self._shard_fd, old.map.size)
                 self._disk.sync(self._shard_fd)
+                self._has_trailer = False
             summary = old.summary()
             self._write_entry(summary, summary.SerializeToString())
             self._begin(old.schema, self._successor())
@@ -150,11 +175,20 @@ class ShardWriter:
                 self._completed(old.map.first)
 
     def close(self) -> None:
-        descriptors = self._journal_fd, self._shard_fd
-        self._journal_fd = self._shard_fd = None
-        for fd in descriptors:
-            if fd is not None:
-                self._disk.close(fd)
+        """Closes the files. The next write opens them again."""
+        with contextlib.ExitStack() as closing:
+            journal_fd = self._journal_fd
+            for fd in (journal_fd, self._shard_fd):
+                if fd is not None:
+                    closing.callback(self._disk.close, fd)
+            self._journal_fd = self._shard_fd = None
+            if journal_fd is not None:
+                self._status = os.fstat(journal_fd)
+
+    def _check_before_opening(self) -> None:
+        """Files are opened by name, and the name may belong to another stream by now."""
+        if not self.has_open_files:
+            self.check_place()
 
     def _successor(self) -> pb.Header:
         """The header that follows a complete shard."""
@@ -164,7 +198,7 @@ class ShardWriter:
         return header
 
     def _note_setback(self) -> None:
-        """Begins a shard if the clock has gone back. For a small step, or an unset clock, times stand still."""
+        """Begins a shard if the clock has gone back. After a small step, or with an unset clock, times only stall."""
         now = self._clock()
         if not clock.EARLIEST <= now < self.journal.latest - clock.SECOND:
             return
@@ -180,10 +214,13 @@ class ShardWriter:
     def _commit(self, group: Sequence[Piece]) -> None:
         if not group:
             return
-        disk, current = self._disk, self.journal
+        disk = self._disk
+        current = self.journal
+        self._check_before_opening()
         if self._shard_fd is None:
             self._shard_fd = disk.open(self._folder.file(current.map.first, OPEN), fresh=not current.map.size)
-            disk.sync_folder(self._folder.path)
+            if not current.map.size:
+                disk.sync_folder(self._folder.path)
         entry = pb.Entry(commit=self._describe(group))
         payload = entry.SerializeToString()
         buffers: list[Buffer] = [piece.records.data.data for piece in group]
@@ -191,10 +228,11 @@ class ShardWriter:
             disk.write(self._shard_fd, current.map.size, [*buffers, trailer.pack(payload)])
             disk.sync(self._shard_fd)
         except OSError:
-            # Nobody has seen this commit. Left there, it would have recovery copy the shard on a failing disk.
+            # Nobody has seen this commit. If it stayed, recovery would have to copy the shard on a failing disk.
             with contextlib.suppress(OSError):
                 disk.truncate(self._shard_fd, current.map.size)
             raise
+        self._has_trailer = True
         self._write_entry(entry, payload)
         self._committed_at = clock.uptime()
 
@@ -232,6 +270,8 @@ class ShardWriter:
     def _begin(self, schema: Schema, header: pb.Header) -> None:
         """Starts a journal, or replaces one that has no commit."""
         self.close()
-        path, data = self._folder.file(header.first, JOURNAL), journal.opening(schema, header)
+        path = self._folder.file(header.first, JOURNAL)
+        data = journal.opening(schema, header)
         self._disk.replace(path, [data])
-        self._journal, self._status = Journal(str(path), data), os.stat(path)
+        self._journal = Journal(str(path), data)
+        self._status = os.stat(path)
