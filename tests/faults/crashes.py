@@ -55,7 +55,7 @@ def _folder(top):
 
 def _caller():
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.endswith("disk.py"):
+    while frame.f_code.co_filename.endswith(("disk.py", "atomic.py")):
         frame = frame.f_back
     return frame.f_code.co_name
 

@@ -12,6 +12,7 @@ from unittest import mock
 import tfstream
 from tests.faults import model
 from tests.faults.crashes import Trial, plans
+from tfstream import atomic
 from tfstream.store.format import trailer
 from tfstream.store.format.producer_table import ProducerTable
 from tfstream.store.fs import disk, named_readers
@@ -41,7 +42,7 @@ _PROTOCOL = {
 
 def sites():
     """Every call that syncs: a name, and a file and a line."""
-    for module in (disk, shard_writer, recovery, sealing, retention, named_readers, journal_follower):
+    for module in (atomic, disk, shard_writer, recovery, sealing, retention, named_readers, journal_follower):
         for function in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(function, ast.FunctionDef) and function.name not in ("sync", "sync_folder"):
                 for call in ast.walk(function):

@@ -22,7 +22,7 @@ from tests.faults.workload import (
 )
 from tests.support import wait_until
 from tfstream import Producer, Reader, StorageError
-from tfstream.cli import forward as forward_command
+from tfstream.cli import main
 
 
 def kills(folder, long):
@@ -95,7 +95,7 @@ def forward(folder, long):
     def run():
         quiet()
         named = ["--name", "centre"] if turn % 2 else []
-        forward_command.command([edge.reader, centre.ingest, STREAM, *named])
+        main(["forward", edge.reader, centre.ingest, STREAM, *named])
 
     for turn in range(rounds + 1):
         forwarder = fork(run)

@@ -188,7 +188,7 @@ class Targets:
         def target(chunks):
             files = ("s", None), (f"s/{0:020d}{JOURNAL}", _framed(chunks)), (f"s/{0:020d}{OPEN}", shard)
             restore(files, self._top)
-            _accepted(lambda: shard_files.load_summary(folder, 0))
+            _accepted(lambda: shard_files.read_summary(folder, 0))
             return _accepted(read, lambda: ShardWriter(folder, disk, lambda first: None).close(), read)
 
         return [whole, whole[:-1]], target

@@ -17,7 +17,7 @@ from tests import support
 from tests.faults.processes import CONTEXT, finish, fork, kill
 from tests.support import wait_until
 from tfstream import Producer, Reader
-from tfstream.cli import serve
+from tfstream.cli import main
 
 STREAM = "faults"
 _AHEAD = 24  # unconfirmed samples at which a producer rests, to leave the processor to a daemon that is starting
@@ -78,7 +78,7 @@ class Daemon(support.Daemon):
 
     def _serve(self):
         self._before()
-        serve.command(["--config", str(self.config)])
+        main(["serve", "--config", str(self.config)])
 
     def _ready(self):
         assert self.process.is_alive(), "the daemon died"

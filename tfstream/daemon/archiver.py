@@ -91,7 +91,8 @@ class _StreamUploads:
             self._surveyed_at = now
             self.upload.survey_again()
         if not self.upload.has_work(state):
-            self._worked()
+            if not self._has_unnoticed_shards():
+                self._worked()
             return self._surveyed_at + _SURVEY_SECONDS - now
         housekeeper = self.log.housekeeper
         try:

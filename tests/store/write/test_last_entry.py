@@ -125,9 +125,9 @@ def test_an_entry_that_is_cut_short_and_has_no_trailer_leaves_its_records_aside(
 @pytest.mark.parametrize("lost", ["entries", "header"])
 def test_a_journal_that_has_lost_more_is_damage_and_repair_brings_the_samples_back(folder, lost):
     if lost == "entries":
-        os.truncate(folder.file(0, JOURNAL), shard_files.load_journal(folder, 0)[0].size)
+        os.truncate(folder.file(0, JOURNAL), shard_files.open_journal(folder, 0).size)
     else:
-        os.truncate(folder.file(0, JOURNAL), shard_files.load_journal(folder, 0)[0].size - 5)
+        os.truncate(folder.file(0, JOURNAL), shard_files.open_journal(folder, 0).size - 5)
     with pytest.raises(CorruptionError, match="tfstream repair"):
         recover(folder)
     assert run("verify", folder.root).exit_code == 1

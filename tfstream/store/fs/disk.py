@@ -1,4 +1,4 @@
-"""Every system call that changes a root. The crash tests replace this class to see and to fail each one."""
+"""Every system call that changes a root goes through `Disk`. The crash tests subclass it to see and fail each call."""
 
 from __future__ import annotations
 
@@ -6,37 +6,24 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from tfstream.objects.folder_backend import sync_folder
+from tfstream import atomic
 from tfstream.schema.rows import Buffer
 from tfstream.store.format.layout import TEMPORARY
 from tfstream.store.fs import ownership
 
 _sync_data = getattr(os, "fdatasync", os.fsync)
-_MOST_BUFFERS = 1024
 
 
-class Disk:
+class Disk(atomic.SystemCalls):
     def open(self, path: Path, *, fresh: bool = False) -> int:
-        """Opens a file for writing. With `fresh`, it is a new one, with the owner and mode of its folder."""
+        """Opens a file for writing. With `fresh`, the file is a new one, with the owner and mode of its folder."""
         return ownership.create_file(path) if fresh else os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
 
-    def close(self, fd: int) -> None:
-        os.close(fd)
-
-    def write(self, fd: int, position: int, buffers: Sequence[Buffer]) -> None:
-        views = [memoryview(buffer) for buffer in buffers if len(buffer)]
-        done = 0
-        while done < len(views):
-            written = os.pwritev(fd, views[done : done + _MOST_BUFFERS], position)
-            position += written
-            while written and written >= len(views[done]):
-                written -= len(views[done])
-                done += 1
-            if written:
-                views[done] = views[done][written:]
+    def create(self, path: Path, mode: int | None) -> int:
+        return self.open(path, fresh=True)
 
     def truncate(self, fd: int, size: int) -> None:
         os.ftruncate(fd, size)
@@ -51,29 +38,20 @@ class Disk:
                     raise
         _sync_data(fd)
 
-    def sync_folder(self, path: Path) -> None:
-        sync_folder(path)
-
     def mkdir(self, path: Path, inherit: bool) -> None:
         if inherit:
             ownership.create_folder(path)
         else:
             path.mkdir(exist_ok=True)
 
-    def rename(self, old: Path, new: Path) -> None:
-        os.rename(old, new)
-
-    def unlink(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
-
     def free(self, path: Path) -> int:
         return shutil.disk_usage(path).free
 
     def make_folder(self, path: Path, *, in_stream: bool = True) -> None:
-        """Creates a folder and its parents, durably: also those that a killed process has made and not synced.
+        """Creates a folder and its parents, and syncs them all: a killed process may have made some without a sync.
 
-        Each gets the owner and mode of its parent. For a root or a stream the umask decides, unless it is made for
-        another user.
+        A folder inside a stream gets the owner and mode of its parent. For a root or a stream the umask decides,
+        unless the folder is made for another user.
         """
         for folder in (*reversed(path.parents), path):
             if not folder.is_dir():
@@ -84,19 +62,5 @@ class Disk:
             self.sync_folder(path)
 
     def replace(self, path: Path, parts: Iterable[Buffer], temporary: Path | None = None) -> None:
-        """Puts a whole file at `path`, durably. A crash leaves the old file or the new one."""
-        temporary = temporary or path.with_name(path.name + TEMPORARY)
-        fd = self.open(temporary, fresh=True)
-        try:
-            position = 0
-            for part in parts:
-                self.write(fd, position, [part])
-                position += len(part)
-            self.sync(fd)
-        except OSError:
-            self.unlink(temporary)
-            raise
-        finally:
-            self.close(fd)
-        self.rename(temporary, path)
-        self.sync_folder(path.parent)
+        """Writes a whole file atomically and durably. Recovery removes a temporary file that has the default name."""
+        atomic.write_file(path, parts, temporary=temporary or path.with_name(path.name + TEMPORARY), calls=self)

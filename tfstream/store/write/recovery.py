@@ -70,10 +70,7 @@ def _examine(folder: StreamFolder) -> _Newest | None:
         raise CorruptionError(f"{folder.file(min(beyond), JOURNAL)} is missing")
     if first < 0:
         return None
-    journal, entries = shard_files.load_journal(folder, first)
-    for _ in journal.feed(entries):
-        pass
-    data = memoryview(entries.obj)
+    journal, data = shard_files.replay_journal(folder, first)
     rest = data[journal.size :]
     pending = trailer.check_end(folder, journal, rest)
     if first in files[SEALED] and not journal.complete:

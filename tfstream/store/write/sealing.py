@@ -17,7 +17,7 @@ _LINES = 1 << 16
 
 def seal(folder: StreamFolder, first: int, disk: Disk) -> int:
     """Returns the shard's end. The index is durable before the rename, so a sealed shard always has one."""
-    shard_map = shard_files.load_summary(folder, first)[1]
+    shard_map = shard_files.read_summary(folder, first)
     if folder.file(first, OPEN).exists():
         disk.replace(folder.file(first, INDEX), index_of(shard_map))
         disk.rename(folder.file(first, OPEN), folder.file(first, SEALED))

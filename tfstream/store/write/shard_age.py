@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tfstream.errors import CorruptionError
-from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format import shard_files
 from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.fs import clock
@@ -69,7 +68,7 @@ class ShardAges:
         """A plausible time that is not before the shard's last commit: its own, or else a later shard's."""
         floor = clock.EARLIEST
         with contextlib.suppress(CorruptionError):
-            if (before := shard_files.load_header(self._folder, first).time) <= now:
+            if (before := shard_files.open_journal(self._folder, first).header.time) <= now:
                 floor = max(floor, before)
         corrected = 0
         if moment.boot:  # the clock may have been set later in that boot
@@ -101,7 +100,7 @@ class ShardAges:
 
     def _moment(self, first: int, end: int) -> _Moment:
         try:
-            header: pb.Header = shard_files.load_header(self._folder, end)
+            header = shard_files.open_journal(self._folder, end).header
         except (CorruptionError, FileNotFoundError):
             return _Moment(self._modified(first))
         return _Moment(header.time, header.boot, header.uptime)
