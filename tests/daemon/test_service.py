@@ -80,8 +80,8 @@ def test_reload(serve):
 # The daemon, except that recovery waits for the file `go`, and the reader loop hangs once there is a file `hang`.
 HINDERED = """
 import os, runpy, sys, time
-from tfstream.daemon import reads, server
-from tfstream.store import log
+from tfstream.daemon import reader_loop, server
+from tfstream.store.write import commit_log
 
 def hinder(owner, name, blocked):
     original = getattr(owner, name)
@@ -92,8 +92,8 @@ def hinder(owner, name, blocked):
     setattr(owner, name, hindered)
 
 folder = sys.argv[1]
-hinder(log.Log, "_serve", lambda: not os.path.exists(folder + "/go"))
-hinder(reads.Reads, "_sweep", lambda: os.path.exists(folder + "/hang"))
+hinder(commit_log.Log, "_recover", lambda: not os.path.exists(folder + "/go"))
+hinder(reader_loop.ReaderLoop, "_sweep", lambda: os.path.exists(folder + "/hang"))
 server._STUCK_SECONDS = 0.2
 sys.argv = sys.argv[4:]
 runpy.run_module("tfstream", run_name="__main__")
