@@ -55,7 +55,7 @@ def test_a_large_field_that_joins_during_a_shuffled_pass(tmp_path):
     reader = Reader(tmp_path, "s", batch_size=4, shuffle=1, follow=False)
     first = numbers(islice(reader, 1))
     write(tmp_path, "s", {"n": [COUNT]}, schema={"image": FIELDS["default"]})
-    reader._feeds.all[0].source.refresh()  # as a daemon's next answer would tell it
+    reader._sources.all[0].source.refresh()  # as a daemon's next answer would tell it
     rest, most = peak(lambda: numbers(reader))
     assert sorted(first + rest) == list(range(COUNT)) and most < MOST
 

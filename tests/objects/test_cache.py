@@ -15,7 +15,7 @@ import tfstream
 from tests.isolated import run_isolated
 from tests.store.archive.streams import archive_of, checked, read
 from tfstream.client.reader import batching
-from tfstream.client.reader.permutation import Windowed
+from tfstream.client.reader.permutation import WindowedPermutation
 from tfstream.objects import cache, prefetch
 from tfstream.objects.bucket import Bucket
 from tfstream.objects.folder_backend import FolderBackend
@@ -181,11 +181,11 @@ def test_a_size_that_is_no_number_is_refused(tmp_path, monkeypatch):
 @given(st.integers(0, 3000), st.integers(1, 70), st.integers(1, 9), st.integers(0, 3))
 @settings(max_examples=60)
 def test_a_windowed_order_has_each_item_once(size, run, runs, epoch):
-    assert sorted(Windowed(size, 5, epoch, run, runs)(np.arange(size)).tolist()) == list(range(size))
+    assert sorted(WindowedPermutation(size, 5, epoch, run, runs)(np.arange(size)).tolist()) == list(range(size))
 
 
 def test_the_windowed_order_never_changes():
-    assert Windowed(1000, 1, 0, 10, 4)(np.array([0, 1, 2, 500, 999])).tolist() == [766, 290, 284, 118, 388]
+    assert WindowedPermutation(1000, 1, 0, 10, 4)(np.array([0, 1, 2, 500, 999])).tolist() == [766, 290, 284, 118, 388]
 
 
 def test_a_shuffle_of_more_than_the_cache_holds_costs_few_requests(tmp_path, chunks, reads, monkeypatch):

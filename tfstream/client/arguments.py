@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfstream.errors import BadArgument
+from tfstream.wire.sockets import is_address
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = 2**62) -> int:
@@ -47,6 +50,20 @@ def rank_of(rank: Any, world_size: Any) -> tuple[int, int]:
 
 def seed_of(shuffle: Any) -> int:
     return integer("shuffle is a seed: it", shuffle, 0, 2**128)
+
+
+def skips_gaps(on_gap: Any) -> bool:
+    if on_gap not in ("raise", "skip"):
+        raise BadArgument(f"on_gap must be 'raise' or 'skip', got {on_gap!r:.80}")
+    return bool(on_gap == "skip")
+
+
+def absolute(place: str | os.PathLike[str]) -> str:
+    """A path, an address or a URL in a form that names the same place from any working directory."""
+    text = os.fspath(place)
+    if text.startswith("ipc://") and not text.startswith("ipc://@"):  # "@" begins an abstract name, not a path
+        return f"ipc://{Path(text.removeprefix('ipc://')).absolute()}"
+    return text if not text or "://" in text or is_address(text) else str(Path(text).expanduser().absolute())
 
 
 def listed(value: Any) -> list[Any]:

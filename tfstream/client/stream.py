@@ -93,7 +93,7 @@ class Stream(StrictAttributes):
             return self.read(start, stop)  # a field joined meanwhile
         batch = self._batch(parts, np.arange(start, max(start, stop), dtype=np.int64))
         position = Position(self._feeds.stream, starts={state.identity.hex(): min(start, stop)})
-        position.reach(state, stop)
+        position.move_to(state, stop)
         batch.position = position.dump()
         return batch
 

@@ -12,6 +12,7 @@ from scipy import stats
 from tests.client.reading import counters, numbers, write
 from tfstream import Reader
 from tfstream.client.reader.permutation import Permutation
+from tfstream.client.reader.reader import WorkerReader
 
 SIZES = [150, 37, 64]
 
@@ -26,12 +27,8 @@ def roots(tmp_path_factory):
 
 def loader(source, workers, epoch=None, **options):
     """One rank's batches, as a DataLoader takes them from its workers."""
-    readers = [Reader(source, "s", **options) for _ in range(workers)]
-    for worker, reader in enumerate(readers):
-        reader._as_worker(worker, workers)
-        if epoch is not None:
-            reader._set_epoch(epoch)
-    announced = readers[0]._batch_count()
+    readers = [WorkerReader(source, "s", epoch=epoch, worker=n, workers=workers, **options) for n in range(workers)]
+    announced = readers[0].plan.batch_count()
     batches = [batch for turn in zip_longest(*readers) for batch in turn if batch is not None]
     assert len(batches) == announced
     return batches
@@ -68,7 +65,7 @@ def test_a_last_partial_round_is_left_and_logged(roots, caplog):
 def test_another_epoch_is_a_whole_new_pass(roots, shuffle):
     options = {"batch_size": 10, "stop": 100, "shuffle": shuffle}
     third = loader(roots[0], 1, epoch=3, start=20, **options)
-    pinned = Reader(roots[0], "s", start=third[2].position, **options)._pinned()
+    pinned = WorkerReader(roots[0], "s", start=third[2].position, **options).plan.pinned()
     for resumed in ({**options, "start": third[2].position}, {**options, **pinned}):
         assert numbers(loader(roots[0], 2, **resumed)) == numbers(third[3:])
         assert numbers(loader(roots[0], 2, epoch=3, **resumed)) == numbers(third[3:])
@@ -80,8 +77,8 @@ def test_another_epoch_is_a_whole_new_pass(roots, shuffle):
 
 def test_pinned_bounds_and_a_shuffled_position_keep_their_range_while_the_stream_grows(tmp_path):
     write(tmp_path, "s", counters(0, 20))
-    bounded = Reader(tmp_path, "s", follow=False)._pinned()
-    latest = Reader(tmp_path, "s", start="latest")._pinned()
+    bounded = WorkerReader(tmp_path, "s", follow=False).plan.pinned()
+    latest = WorkerReader(tmp_path, "s", start="latest").plan.pinned()
     batch = next(Reader(tmp_path, "s", batch_size=5, shuffle=1, follow=False))
     write(tmp_path, "s", counters(20, 30))
     assert numbers(Reader(tmp_path, "s", batch_size=5, rank=1, world_size=2, **bounded)) == [

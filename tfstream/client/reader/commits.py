@@ -1,6 +1,7 @@
-"""A named reader's commits, and where it goes on from them. store/fs/rank_entries.py describes what is stored.
+"""A named reader's commits, and where it resumes from them. store/fs/rank_entries.py describes the stored entries.
 
-A rank's commit speaks for that rank alone, because nothing shows that the others have got as far.
+A rank's commit counts for that rank alone, because nothing shows that the others have got as far. A *run* is the
+commits of ranks that started from one position and split the samples in one way (its *layout*).
 """
 
 from __future__ import annotations
@@ -8,28 +9,29 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tfstream.client.reader.batching import ReaderShare
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.resume_checks import check_history
+from tfstream.client.reader.share import ReaderShare
 from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
 from tfstream.store.fs import rank_entries
 from tfstream.store.fs.rank_entries import Entries, Entry
 
+NEEDS_A_NAME = "only a named reader can commit. Make it with name='...'"
 _COMMIT_ON_ALL = "Commit on every rank. Of ranks in lockstep, one may instead commit with all_ranks=True"
 
 
 class Commits:
-    """Stores positions under `name`. `token` tells this process's commits from those of its predecessors."""
+    """Stores positions under `name`. `token` tells this process's commits from those of earlier processes."""
 
-    def __init__(self, feeds: SourceSet, name: str, token: str) -> None:
-        self._feeds = feeds
+    def __init__(self, sources: SourceSet, name: str, token: str) -> None:
+        self._sources = sources
         self._name = name
         self._token = token
 
     def commit(self, position: Position, share: ReaderShare, began: Position | None, all_ranks: bool) -> None:
-        """`began` is where the reader was told to start. It leaves out the sources that it read from "committed"."""
+        """Stores `position` at every source that is up. `began` is `RangePlan.began`."""
         if position.owner and all_ranks:
             raise BadArgument(
                 "ranks and workers that follow many sources each have a position of their own, "
@@ -38,25 +40,26 @@ class Commits:
         if position.owner:
             share = ReaderShare.of_owner(position.owner)
         stored = False
-        self._feeds.contact()
-        for feed in self._feeds:
+        self._sources.contact()
+        for feed in self._sources:
             try:
                 if feed.up():
                     stored |= self._commit_at(feed, position, None if all_ranks or share.whole else share, began)
                     continue
             except Timeout as error:
-                self._feeds.lose(feed, error)
+                self._sources.lose(feed, error)
             log.warning("tfstream: %s is down, and keeps the earlier position of reader %s", feed, self._name)
         if stored:
             return
-        if not all(feed.up() for feed in self._feeds):
-            raise Timeout(self._feeds.describe(f"this position was not stored in {self._feeds}"))
-        raise StorageError(f"this position is not one of {self._feeds}, so was not stored")
+        if not all(feed.up() for feed in self._sources):
+            raise Timeout(self._sources.describe(f"this position was not stored in {self._sources}"))
+        raise StorageError(f"this position is not one of {self._sources}, so was not stored")
 
     def close(self) -> None:
-        self._feeds.close()
+        self._sources.close()
 
     def _commit_at(self, feed: Feed, position: Position, share: ReaderShare | None, began: Position | None) -> bool:
+        """Returns whether the position names this source's stream. A `share` of None commits for all ranks."""
         state = feed.refresh()
         if state is None or (identity := state.identity.hex()) not in position.offsets:
             return False
@@ -66,21 +69,21 @@ class Commits:
             feed.source.commit(self._name, offset, value)
             return True
         own = rank_entries.rank_name(self._name, share.rank, share.worker)
-        entries, number = self._join(feed, identity, position, share, began)
+        entries, number = self._join_run(feed, identity, position, share, began)
         last = rank_entries.run_of(entries.get(own))
         count = last.get("commits", 0) + 1 if last.get("number") == number else 1
         run = {"number": number, "token": self._token, "commits": count}
         feed.source.commit(own, offset, {**value, "run": run})
-        if count >= 4 and count.bit_count() == 1:  # ever more rarely
+        if count >= 4 and count.bit_count() == 1:  # at powers of two, so ever more rarely
             _report_silent_ranks(feed, entries, self._name)
         return True
 
-    def _join(
+    def _join_run(
         self, feed: Feed, identity: str, position: Position, share: ReaderShare, began: Position | None
     ) -> tuple[Entries, int]:
-        """The stored entries, and the number of the run that this commit belongs to. Begins a run if it must.
+        """The stored entries, and the number of the run that this commit belongs to. Begins a new run if none fits.
 
-        Ranks that begin one at the same moment choose the same number.
+        Ranks that begin a run at the same moment choose the same number.
         """
         layout: list[Any] = [share.world_size, share.batch_size, share.workers]
         if position.shuffle is not None:
@@ -94,7 +97,7 @@ class Commits:
             run = rank_entries.run_of(entries.get(self._name))
             if run.get("layout") == layout and not self._starts_over(entries, share, start):
                 return entries, run["number"]
-            # The entries are not read at one moment: another rank may have begun the run meanwhile.
+            # The entries are not read atomically: another rank may have begun the run meanwhile.
             again = feed.source.committed()
             if rank_entries.run_of(again.get(self._name)) == run:
                 break
@@ -105,9 +108,7 @@ class Commits:
             if _precedes(Position.load(value), position, identity):
                 start = offset, value
         offset, value = start or _entry(position.restarted(), identity)
-        number = 1 + max(
-            (rank_entries.run_of(entries[name]).get("number", 0) for name in self._own(entries)), default=0
-        )
+        number = 1 + self._last_run_number(entries)
         run = {"number": number, "ranks": share.world_size, "workers": share.workers, "layout": layout}
         feed.source.commit(self._name, offset, {**value, "run": run})
         return entries, number
@@ -119,13 +120,10 @@ class Commits:
             return False
         return rank_entries.progress(start) != rank_entries.progress(rank_entries.slowest(entries, self._name))
 
-    def _own(self, entries: Entries) -> list[str]:
+    def _last_run_number(self, entries: Entries) -> int:
         prefix = rank_entries.rank_name(self._name, 0).removesuffix("0")
-        return [name for name in entries if name == self._name or name.startswith(prefix)]
-
-
-def unnamed() -> BadArgument:
-    return BadArgument("only a named reader can commit. Make it with name='...'")
+        own = [entry for name, entry in entries.items() if name == self._name or name.startswith(prefix)]
+        return max((rank_entries.run_of(entry).get("number", 0) for entry in own), default=0)
 
 
 def announce(feed: Feed, name: str, rank: int) -> None:
@@ -135,13 +133,13 @@ def announce(feed: Feed, name: str, rank: int) -> None:
         if own not in feed.source.committed():
             feed.source.commit(own, 0, {})
     except (RefusedError, StorageError) as error:
-        log.debug("tfstream: %s", error)  # it may only read; a resume of this rank skips nothing without the note
+        log.debug("tfstream: %s", error)  # read-only access; this rank skips nothing on a resume even so
 
 
 def resume_point(feed: Feed, name: str, share: ReaderShare) -> Position | None:
-    """Where a reader goes on from "committed". None if nothing was committed.
+    """Where a reader resumes from "committed". None if nothing was committed.
 
-    Ranks go on together, from the slowest, because those in lockstep need equally many batches. A rank that has never
+    Ranks resume together, from the slowest, because those in lockstep need equally many batches. A rank that has never
     read under the name holds back only itself, as long as the samples are split as they were.
     """
     entries = feed.source.committed()
@@ -179,9 +177,8 @@ def _precedes(earlier: Position, later: Position, identity: str) -> bool:
 
 
 def _entry(position: Position, identity: str) -> Entry:
-    """What one source stores of a position."""
+    """What one source stores of a position: the lowest offset that is still needed, and the JSON value."""
     start, offset = position.starts[identity], position.offsets[identity]
     if position.shuffle is None:
         return offset, replace(position.part(identity), owner=None).dump()
-    over = position.done == sum(position.offsets.values()) - sum(position.starts.values())
-    return offset if over else start, position.dump()
+    return offset if position.done == position.size else start, position.dump()

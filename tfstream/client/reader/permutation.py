@@ -1,6 +1,6 @@
 """A seeded order of `range(size)` that needs no table.
 
-Positions of shuffled passes rest on this exact order, so it can never change.
+Saved positions of shuffled passes depend on this exact order, so it can never change.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Permutation:
     def __call__(self, places: Array) -> Array:
         """The items at these places of the order."""
         items = self._scramble(places.astype(np.uint64))
-        # A cell past the end is sent on along its cycle, which returns to the range.
+        # Cycle walking: a cell past the end is scrambled again until it is back in the range.
         while len(outside := np.flatnonzero(items >= self._size)):
             items[outside] = self._scramble(items[outside])
         return items.astype(np.int64)
@@ -47,23 +47,28 @@ class Permutation:
         return result
 
 
-class Windowed:
-    """An order that keeps to a few places at a time, for stores where each place costs a request.
+class WindowedPermutation:
+    """An order with locality, for object stores, where every jump costs a request.
 
-    The range is cut into runs of `run` neighbours. The runs are permuted, and then the items of each `runs` of them.
+    The range is cut into runs of `run` neighbours. The runs are permuted, and then the items within each window
+    of `runs` runs.
     """
 
     def __init__(self, size: int, seed: int, epoch: int, run: int, runs: int) -> None:
-        self._size, self._seed, self._epoch, self._run, self._window = size, seed, epoch, run, run * runs
+        self._size = size
+        self._key = seed, epoch
+        self._run = run
+        self._window = run * runs
         self._runs = Permutation(size // run, seed, epoch, " runs")
-        # Each pass cuts the range at other places, and leaves another short run for its end.
+        # The range is rotated, so that each epoch has other runs, and other items in the short run that comes last.
         self._shift = int(Permutation(size, seed, epoch)(np.zeros(min(size, 1))).sum())
 
     def __call__(self, places: Array) -> Array:
         windows, mixed = np.divmod(places, self._window)
         for window in np.unique(windows).tolist():
-            start, inside = window * self._window, windows == window
-            order = Permutation(min(self._window, self._size - start), self._seed, self._epoch, f" {window}")
+            start = window * self._window
+            inside = windows == window
+            order = Permutation(min(self._window, self._size - start), *self._key, f" {window}")
             mixed[inside] = start + order(mixed[inside])
         runs, within = np.divmod(mixed, self._run)
         whole = runs < self._size // self._run

@@ -2,7 +2,7 @@
 
 A position names streams by identity and counts samples, never batches, so it holds for any kind of
 source, any order of a list of sources, and any number of ranks, workers or batch size.
-The exception has an `owner`: it comes from a rank or worker that took many sources in an order of its own.
+The exception is a position with an `owner`: a rank or worker that followed many sources in an order of its own.
 """
 
 from __future__ import annotations
@@ -22,18 +22,23 @@ VERSION = 1
 
 @dataclass
 class Position:
-    """The dicts give an offset for each identity (in hex)."""
+    """The dicts are keyed by a stream's identity, in hex."""
 
     stream: str
     epoch: int = 0
     starts: dict[str, int] = field(default_factory=dict)  # where the pass began
     offsets: dict[str, int] = field(default_factory=dict)  # in order: the next to read; shuffled: the range's end
     shuffle: int | None = None
-    done: int = 0  # samples of a shuffled pass
-    owner: list[int] | None = None  # see `Share.owner`
-    window: list[int] | None = None  # of a shuffled pass that keeps to a few places: a run's samples, and the runs
+    done: int = 0  # the samples of a shuffled pass that have been read
+    owner: list[int] | None = None  # see `ReaderShare.owner`
+    window: list[int] | None = None  # the `run` and `runs` of a `WindowedPermutation`
     terms: dict[str, int] = field(default_factory=dict)  # of the sample before each of `offsets`: see store/terms.py
-    by_offset: dict[str, str] = field(default_factory=dict)  # "ranks" or "workers": see `InOrder`
+    by_offset: dict[str, str] = field(default_factory=dict)  # "ranks" or "workers": see `InOrderPass`
+
+    @property
+    def size(self) -> int:
+        """The number of samples from `starts` up to `offsets`: all those of a shuffled pass."""
+        return sum(self.offsets.values()) - sum(self.starts.values())
 
     def dump(self) -> dict[str, Any]:
         value = {
@@ -79,8 +84,8 @@ class Position:
             pass
         raise BadArgument(f"{value!r:.200} is not a position. Pass the `.position` of a Reader's batch, unchanged")
 
-    def reach(self, state: StreamState, offset: int) -> None:
-        """Sets this position's offset in a stream, and notes which history of that stream it lies in."""
+    def move_to(self, state: StreamState, offset: int) -> None:
+        """Sets this position's offset in a stream, with the term by which a restored copy of it is detected."""
         identity = state.identity.hex()
         self.offsets[identity] = offset
         if offset <= state.end:
@@ -112,5 +117,5 @@ class Position:
     def _consistent(self) -> bool:
         if (self.window is not None and len(self.window) != 2) or (self.owner and len(self.owner) not in (4, 5)):
             return False
-        sizes = [stop - self.starts[identity] for identity, stop in self.offsets.items()]
-        return len(sizes) == len(self.starts) and min(sizes, default=0) >= 0 and self.done <= sum(sizes)
+        ordered = all(self.starts[identity] <= offset for identity, offset in self.offsets.items())
+        return ordered and len(self.offsets) == len(self.starts) and self.done <= self.size

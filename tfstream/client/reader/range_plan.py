@@ -1,7 +1,7 @@
-"""A Reader's range at each of its sources, and which source gives the next batch.
+"""Chooses a Reader's offsets: turns its `start` and `stop` into offsets at each source.
 
-Wherever a position has to hold for other ranks or workers, the order of the rounds follows from the arguments
-alone. The one exception, following many sources, names the owner in its positions, and no other may resume from them.
+A source's part is resolved once, when that source first answers and has got far enough, and never moves afterwards.
+A bound that ranks could each resolve to a different offset is refused.
 """
 
 from __future__ import annotations
@@ -13,47 +13,53 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from tfstream.client.reader.batching import NO_END, Block, InOrder, ReaderShare, Shuffled, window_for
-from tfstream.client.reader.commits import announce, resume_point
+from tfstream.client.reader.batching import window_for
+from tfstream.client.reader.commits import resume_point
 from tfstream.client.reader.position import Position
-from tfstream.client.reader.resume_checks import check_seed, claim, not_the_owner, unplaced
-from tfstream.client.reader.source_range import SourceRange, legs_of
+from tfstream.client.reader.resume_checks import check_seed, not_the_owner, position_in, unplaced
+from tfstream.client.reader.share import ReaderShare
+from tfstream.client.reader.source_range import NO_END, SourceRange, source_ranges
 from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
+from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 
 _AGREE = "Give every rank the same offset or position, or use the torch adapter, which agrees it for them"
+_ENDLESS = "shuffle needs a range with an end: add follow=False. To draw from a live stream, use Replay"
 
 
 class RangePlan:
+    """The range that a reader covers, with one of `parts` for each source."""
+
     def __init__(
         self,
-        feeds: SourceSet,
+        sources: SourceSet,
         share: ReaderShare,
         start: Any,
         stop: Any,
+        *,
         follow: bool,
         seed: int | None,
         name: str | None,
+        timeout: float | None,
     ) -> None:
-        self._feeds, self._share = feeds, share
-        self._follow, self._seed, self._name = follow, seed, name
-        self._given = Position.load(start) if isinstance(start, Mapping) else None
-        self._legs = legs_of(feeds, self._given or start, stop)
-        self._open = list(self._legs)  # those not yet read to their end, the next one first
-        self._position = Position(feeds.stream, shuffle=seed)
-        self._last = self._legs[0]  # the leg that gave the last block
-        self._shuffled: Shuffled | None = None
-        self._shuffled_from = Position(feeds.stream)  # kept for `began`, which must not touch a source
-        self._strict: bool | None = None
-        self._turn = 0
-        self.epoch: int | None = None
-        self.done = False
-        self.common_end = not follow or all(leg.stop < NO_END for leg in self._legs)
-        """Whether all ranks and workers know that the range ends. That a stream is finished, some may see too late."""
+        self.sources = sources
+        self.share = share
+        self.seed = seed
+        self.name = name
+        self.timeout = timeout
+        self._given = Position.load(start) if isinstance(start, Mapping) else None  # one position for all sources
+        self.parts = source_ranges(sources, self._given or start, stop)
+        # Whether all ranks and workers know that the range ends. A finished stream does not count: some may have
+        # started before it was finished.
+        self.common_end = not follow or all(part.stop < NO_END for part in self.parts)
+        self.chosen_epoch: int | None = None  # set by the adapters, before the first batch
+        self.own_order = False  # set by the schedule: this reader takes whichever source has samples
+        self._follow = follow
+        self._shuffle_began = Position(sources.stream)  # kept for `began`, which must not call a source
 
-        words = {leg.start for leg in self._legs if isinstance(leg.start, str)}
+        words = {part.start for part in self.parts if isinstance(part.start, str)}
         if "committed" in words and name is None:
             raise BadArgument("start='committed' needs the name under which it was committed: add name='...'")
         if "latest" in words and share.world_size > 1:
@@ -61,348 +67,267 @@ class RangePlan:
         if self._given is not None:
             check_seed(self._given, seed)
         if not follow or "latest" in words or seed is not None:
-            self._fix_all(0.0)
+            self.resolve_all()
         elif "committed" in words:
-            with suppress(Timeout):  # a follower waits for its daemon, and asks when that answers
-                self._fix_all(0.0)
+            with suppress(Timeout):  # a follower waits for its daemon, and looks the position up when it answers
+                self.resolve_all()
         if share.world_size > 1:
-            self._check_owners(3)
+            self.check_owners(ranks_only=True)
 
-    def position_at(self, mark: int) -> dict[str, Any]:
-        """The position after a batch of the last block."""
-        if self._shuffled is None:
-            self._position.reach(self._last.state, mark)
-        else:
-            self._position.done = mark
-        return self._position.dump()
+    # Resolving the bounds.
 
-    def awaited(self) -> str:
-        if self._feeds.view.whole is None:
-            return self._feeds.describe(f"{self._feeds} to be created")
-        walk = self._legs[0].walk
-        if self._feeds.many or walk is None:
-            return self._feeds.describe(f"more samples in {self._feeds}")
-        size = self._share.span
-        return f"{f'{size} samples' if size > 1 else 'a sample'} from offset {walk.next} of {self._feeds}"
-
-    def advance(self, wait: float) -> Block | None:
-        """The next batches, or None if there are none yet or it is `done`."""
-        self._feeds.contact()
-        if self._seed is not None:
-            return self._advance_shuffled(wait)
-        if self._strict is None:
-            self._fix_all(0.0)
-            self._choose_order()
-        for _ in range(len(self._open)):
-            leg, block = self._open[0], None
+    def resolve_all(self, wait: float = 0.0) -> bool:
+        """Resolves the parts whose sources answer. Returns whether all are resolved."""
+        self.sources.contact()
+        for part in self.parts:
             try:
-                if leg.feed.up() and (leg.fixed or self._fix(leg, wait)):
-                    block = self._advance_leg(leg, wait)
+                if not part.resolved and part.feed.up():
+                    self.resolve(part, wait)
             except Timeout as error:
-                self._feeds.lose(leg.feed, error)
-            if leg.fixed and (not leg.identity or (leg.walk and leg.walk.done)):
-                del self._open[0]
-                continue
-            if self._strict:
-                return block
-            if not (leg.walk and leg.walk.ready):
-                self._open.append(self._open.pop(0))
-            if block:
-                return block
-        self.done = not self._open
-        return None
+                self.sources.lose(part.feed, error)
+        return all(part.resolved for part in self.parts)
 
-    def _choose_order(self) -> None:
-        share = self._share
-        self._check_owners()
-        owned = any(leg.position and leg.position.owner for leg in self._legs)
-        self._strict = not owned and (not self._feeds.many or (not share.whole and self.common_end))
-        if not self._strict and not share.whole:
-            self._position.owner = share.owner
-        for leg in self._legs:
-            if not leg.fixed and leg.position:  # a source that is down keeps its place
-                self._position.update(self._in_this_pass(leg.position))
-        for leg in self._legs:
-            if leg.identity:
-                self._enter(leg)
-
-    def _check_owners(self, known: int | None = None) -> None:
-        """Refuses a position that holds for another rank or worker. Only the `known` first parts of it are compared."""
-        for leg in self._legs:
-            owner = leg.position and leg.position.owner
-            if owner and (owner[:known] != self._share.owner[:known] or self._seed is not None):
-                with suppress(Timeout):
-                    self._fix_all(0.0)  # the error lists the position's offsets
-                raise not_the_owner(self._legs, ReaderShare.of_owner(owner))
-
-    def _bounded(self) -> bool:
-        ends = (leg.stop < NO_END or (leg.feed.state and leg.feed.state.finished) for leg in self._legs)
-        return not self._follow or all(ends)
-
-    def _holds(self, position: Position) -> bool:
-        """Whether a start position is one of the pass that is to be read."""
-        return position.epoch == self.pass_number() or not self._bounded()
-
-    def _in_this_pass(self, position: Position) -> Position:
-        return replace(position if self._holds(position) else position.restarted(), epoch=self.pass_number())
-
-    def _first(self, leg: SourceRange) -> int:
-        """The offset at which this pass goes on."""
-        start: int = leg.start
-        return start if leg.resumed is None or self._holds(leg.resumed) else leg.origin
-
-    def _by_offset(self, leg: SourceRange) -> str | None:
-        """Who may have found another oldest offset than this reader, as `InOrder` takes it."""
-        if leg.resumed is not None:
-            return leg.resumed.by_offset.get(leg.identity)
-        if leg.floating and self._share.workers > 1 and self._strict is False:
-            return "workers"
-        return "ranks" if leg.floating and self._share.world_size > 1 and leg.start % self._share.span else None
-
-    def _place(self, leg: SourceRange, offset: int) -> Position:
-        """The position in order that is at `offset` of this leg, and names no other."""
-        position = Position(self._feeds.stream, self.pass_number(), {leg.identity: leg.origin})
-        position.reach(leg.state, offset)
-        if by_offset := self._by_offset(leg):
-            position.by_offset[leg.identity] = by_offset
-        if leg.resumed is not None:
-            position.owner = leg.resumed.owner
-        return position
-
-    def pass_number(self) -> int:
-        resumed = (leg.position.epoch for leg in self._legs if leg.position)
-        return max(resumed, default=0) if self.epoch is None else self.epoch
-
-    def _enter(self, leg: SourceRange) -> InOrder:
-        start = self._first(leg)
-        by_offset = self._by_offset(leg)
-        if by_offset and self._strict:
-            by_offset = "ranks"  # the workers take turns from one start
-        leg.walk = InOrder(self._feeds, leg.feed, self._share, start, leg.stop, leg.floating, by_offset)
-        # Where each worker takes the sources in its own order, they count a source's rounds from one offset.
-        leg.walk.turn = (leg.walk.next - (0 if by_offset == "workers" else leg.origin)) // self._share.span
-        self._position.epoch = self.pass_number()
-        self._position.update(self._place(leg, start))
-        return leg.walk
-
-    def _advance_leg(self, leg: SourceRange, wait: float) -> Block | None:
-        if not leg.identity:
-            return None
-        if leg.walk is None:
-            self._check_owners()
-        walk = leg.walk or self._enter(leg)
-        self._announce(leg)
-        if self._strict:
-            walk.turn = self._turn
-        try:
-            block = walk.advance(wait)
-        finally:
-            self._turn = walk.turn
-        self._last = leg
-        if walk.done:
-            self._position.reach(leg.state, max(walk.next, leg.origin))
-        return block
-
-    def _announce(self, leg: SourceRange) -> None:
-        if self._name is not None and self._share.world_size > 1 and self._share.worker == 0 and not leg.announced:
-            announce(leg.feed, self._name, self._share.rank)
-        leg.announced = True
-
-    def _advance_shuffled(self, wait: float) -> Block | None:
-        if self._shuffled is None:
-            if not self._fix_all(wait):
-                return None
-            self._check_owners()
-            self._shuffled_from = self._shuffled_start()
-            self._position = position = replace(self._shuffled_from)
-            self._shuffled = Shuffled(self._feeds, self._share, self._ranges(position), position)
-        if self.done or not all(feed.up() for feed in self._feeds):
-            return None
-        try:
-            for leg in self._legs:
-                if leg.identity:
-                    self._feeds.asked = leg.feed
-                    self._announce(leg)
-            block = self._shuffled.advance(wait)
-        except Timeout as error:
-            self._feeds.lose(self._feeds.asked, error)
-            return None
-        self.done = self._shuffled.done
-        return block
-
-    def _shuffled_start(self) -> Position:
-        position = Position(self._feeds.stream, self.pass_number(), shuffle=self._seed)
-        legs = [leg for leg in self._legs if leg.identity]
-        passes = [leg.resumed for leg in legs if leg.resumed and leg.resumed.shuffle is not None]
-        if not passes:
-            position.starts = {leg.identity: min(leg.start, leg.stop) for leg in legs}
-            for leg in legs:
-                position.reach(leg.state, leg.stop)
-            position.window = window_for(self._ranges(position))
-            return position
-        resumed = max(passes, key=lambda one: (one.epoch, one.done))
-        if not resumed.offsets.keys() <= {leg.identity for leg in legs}:
-            raise StorageError(f"this shuffled pass covers a stream that is not among {self._feeds}. List its source")
-        position.starts, position.offsets, position.window = resumed.starts, resumed.offsets, resumed.window
-        position.terms = resumed.terms
-        position.done = resumed.done if resumed.epoch == position.epoch else 0
-        return position
-
-    def _ranges(self, position: Position) -> list[tuple[Feed, int, int]]:
-        legs = {leg.identity: leg for leg in self._legs}
-        return [(legs[i].feed, position.starts[i], position.offsets[i]) for i in sorted(position.offsets)]
-
-    def settle(self, wait: Wait, enough: Callable[[], bool] = lambda: False) -> None:
-        """Waits until the range is fixed at every source, or there is `enough`."""
-        while not self._fix_all(0.0) and not enough():
-            wait.check(self.awaited())
-            time.sleep(wait.remaining(0.05))
-
-    def rounds(self, wait: Wait) -> int | None:
-        self._fix_all(0.0)
-        if self._share.batch_size is None or not (self._bounded() or self._seed is not None):
-            return None
-        self.settle(wait)
-        if self._seed is not None:
-            start = self._shuffled_start()
-            return self._share.rounds(sum(start.offsets.values()) - sum(start.starts.values()) - start.done)
-        return sum(self._share.rounds(max(0, leg.stop - self._first(leg))) for leg in self._legs if leg.identity)
-
-    def stored(self) -> bool:
-        """Whether all of the range has been written. Until then, the stream may be finished before its `stop`."""
-        return self._fix_all(0.0) and all(leg.stop <= leg.feed.state.end for leg in self._legs if leg.feed.state)
-
-    def pinned(self, wait: Wait) -> dict[str, Any]:
-        self._fix_all(0.0)
-        if self.common_end or self._seed is not None or any(leg.start == "latest" for leg in self._legs):
-            self.settle(wait, lambda: self._seed is None and self._follow and all(f.up() for f in self._feeds))
-        stops = [None if leg.stop == NO_END else leg.stop for leg in self._legs]
-        start: Any
-        if self._seed is not None:
-            self._check_owners()
-            self._shuffled_from = self._shuffled_start()
-            start = self._shuffled_from.dump()
-        else:
-            starts = [self._pinned_start(leg) for leg in self._legs]
-            start = starts if self._feeds.many else starts[0]
-        return {"start": start, "stop": stops if self._feeds.many else stops[0], "follow": self._follow}
-
-    def _pinned_start(self, leg: SourceRange) -> Any:
-        if leg.identity and leg.start <= leg.state.end:
-            return self._place(leg, self._first(leg)).dump()
-        if leg.start == "earliest" and leg.reported_absent:
-            return 0
-        return self._in_this_pass(leg.start).dump() if isinstance(leg.start, Position) else leg.start
-
-    def began(self) -> Position:
-        """Where this reader was told to start, at the sources that have answered. "committed" tells it nothing."""
-        legs = [leg for leg in self._legs if leg.identity and not leg.from_committed]
-        if self._seed is not None and legs:
-            return self._shuffled_from
-        position = Position(self._feeds.stream, self.pass_number())
-        for leg in legs:
-            position.update(self._place(leg, self._first(leg)))
-        return position
-
-    def _fix_all(self, wait: float) -> bool:
-        self._feeds.contact()
-        for leg in self._legs:
-            try:
-                if not leg.fixed and leg.feed.up():
-                    self._fix(leg, wait)
-            except Timeout as error:
-                self._feeds.lose(leg.feed, error)
-        return all(leg.fixed for leg in self._legs)
-
-    def _fix(self, leg: SourceRange, wait: float) -> bool:
-        """Turns the leg's bounds into offsets, if the stream is far enough for that."""
-        seen = leg.feed.state
-        state = leg.feed.refresh(seen.end + 1 if seen else 0, wait)
-        if leg.start == "committed":
-            leg.start = (resume_point(leg.feed, self._name or "", self._share) if state else None) or "earliest"
+    def resolve(self, part: SourceRange, wait: float) -> bool:
+        """Turns a part's bounds into offsets. Returns False if its stream has not got far enough for that."""
+        seen = part.feed.state
+        state = part.feed.refresh(seen.end + 1 if seen else 0, wait)
+        if part.start == "committed":
+            part.start = (resume_point(part.feed, self.name or "", self.share) if state else None) or "earliest"
         if state is None:
-            self._fix_absent(leg)
-            return leg.fixed
-        identity, start, resumed = state.identity.hex(), leg.start, None
+            self._resolve_absent(part)
+            return part.resolved
+        identity = state.identity.hex()
+        start = part.start
+        resumed = None
         if isinstance(start, Position):
-            check_seed(start, self._seed)
-            resumed = claim(self._feeds, leg, start, state)
+            check_seed(start, self.seed)
+            resumed = position_in(self.sources, part.feed, start, state)
             start = "earliest" if resumed is None else resumed.offsets[identity]
         if isinstance(start, datetime):
-            start = self._since(leg, start)
+            start = self._start_at(part.feed, start)
             if start != "earliest" and start >= state.end and self._follow and not state.finished:
                 return False
         if start == "latest":
-            start = leg.start = state.end
-        shuffled = resumed is not None and resumed.shuffle is not None
-        stop = start if shuffled else self._stop(leg, state)
-        if self._seed is not None and stop > state.end:
+            start = part.start = state.end
+        # The offset in a shuffled position is the end of its range.
+        stop = start if resumed and resumed.shuffle is not None else self._stop_of(part, state)
+        if self.seed is not None and stop > state.end:
             return False
-        if start == "earliest" and state.first and self._seed is not None and self._share.world_size > 1:
+        if start == "earliest" and state.first and self.seed is not None and self.share.world_size > 1:
             raise BadArgument(
-                f"retention moves the start of {leg.feed}, so ranks that shuffle from the oldest sample (now at "
+                f"retention moves the start of {part.feed}, so ranks that shuffle from the oldest sample (now at "
                 f"{state.first}) could each get another order. {_AGREE}"
             )
-        leg.floating = start == "earliest"
-        leg.start, leg.stop = state.first if leg.floating else start, stop
-        leg.origin = resumed.starts[identity] if resumed else leg.start
-        leg.identity, leg.resumed, leg.fixed = identity, resumed, True
-        self._check_found()
+        part.from_oldest = start == "earliest"
+        part.start = state.first if part.from_oldest else start
+        part.stop = stop
+        part.origin = resumed.starts[identity] if resumed else part.start
+        part.identity = identity
+        part.resumed = resumed
+        self._mark_resolved(part)
         return True
 
-    def _since(self, leg: SourceRange, when: datetime) -> Any:
+    def _start_at(self, feed: Feed, when: datetime) -> Any:
         """The start that a time stands for: an offset, or "earliest"."""
         try:
-            return leg.feed.start_at(when)
+            return feed.start_at(when)
         except ExpiredError as error:
-            if not self._share.skips_gaps:
+            if not self.share.skips_gaps:
                 raise
             log.warning("tfstream: skipping samples that are gone: %s", error)
             return "earliest"
 
-    def _fix_absent(self, leg: SourceRange) -> None:
-        if isinstance(leg.start, Position) and not self._feeds.many:
-            raise StorageError(f"this position is in a stream that is gone: {self._feeds.missing()}")
-        if leg.start == "latest":
-            leg.start = 0
-        if self._feeds.many and leg.stop == 0:
-            leg.start, leg.fixed = 0, True
-            self._check_found()
-        elif self._follow:
-            if self._seed is not None and leg.stop == NO_END and not isinstance(leg.start, Position):
-                raise _endless()
-            if self._feeds.many and not leg.reported_absent:
-                log.warning("tfstream: there is no %s yet. It is read once it exists", leg.feed)
-            leg.reported_absent = True
-        elif self._feeds.many:
-            raise StorageError(f"there is no {leg.feed}. Correct that source, or take it out of the list")
-        else:
-            raise self._feeds.missing()
-
-    def _check_found(self) -> None:
-        if all(leg.fixed for leg in self._legs):
-            if not any(leg.identity for leg in self._legs):
-                raise self._feeds.missing()
-            if self._given is not None and (error := unplaced(self._feeds, self._legs, self._given)) is not None:
-                self._legs[-1].fixed = False  # so that the next call raises too
-                self._legs[-1].start = self._given
-                raise error
-
-    def _stop(self, leg: SourceRange, state: StreamState) -> int:
-        if state.finished or leg.stop <= state.end:
-            return min(leg.stop, state.end)
+    def _stop_of(self, part: SourceRange, state: StreamState) -> int:
+        if state.finished or part.stop <= state.end:
+            return min(part.stop, state.end)
         if self._follow:
-            if self._seed is not None and leg.stop == NO_END:
-                raise _endless()
-            return leg.stop
-        if self._share.world_size > 1:
+            if self.seed is not None and part.stop == NO_END:
+                raise BadArgument(_ENDLESS)
+            return part.stop
+        if self.share.world_size > 1:
             raise BadArgument(
-                f"{leg.feed} is not finished, so follow=False would end at another offset for each rank. "
+                f"{part.feed} is not finished, so follow=False would end at another offset for each rank. "
                 f"Give every rank the same stop (now at most {state.end}), run `tfstream finish`, "
                 "or use the torch adapter, which agrees the end for them"
             )
         return state.end
 
+    def _resolve_absent(self, part: SourceRange) -> None:
+        """Handles a source that has no such stream. A follower leaves its part unresolved, and asks again later."""
+        many = self.sources.many
+        if isinstance(part.start, Position) and not many:
+            raise StorageError(f"this position is in a stream that is gone: {self.sources.missing()}")
+        if part.start == "latest":
+            part.start = 0
+        if many and part.stop == 0:
+            part.start = 0
+            self._mark_resolved(part)
+        elif self._follow:
+            if self.seed is not None and part.stop == NO_END and not isinstance(part.start, Position):
+                raise BadArgument(_ENDLESS)
+            if many and not part.seen_absent:
+                log.warning("tfstream: there is no %s yet. It is read once it exists", part.feed)
+            part.seen_absent = True
+        elif many:
+            raise StorageError(f"there is no {part.feed}. Correct that source, or take it out of the list")
+        else:
+            raise self.sources.missing()
 
-def _endless() -> BadArgument:
-    return BadArgument("shuffle needs a range with an end: add follow=False. To draw from a live stream, use Replay")
+    def _mark_resolved(self, part: SourceRange) -> None:
+        """After the last part, also checks that the sources hold a stream, and every stream of the position."""
+        part.resolved = True
+        if all(each.resolved for each in self.parts):
+            if not self._found():
+                raise self.sources.missing()
+            if self._given is not None and (error := unplaced(self.sources, self.parts, self._given)) is not None:
+                self.parts[-1].resolved = False  # so that the next call raises too
+                self.parts[-1].start = self._given
+                raise error
+
+    def _found(self) -> list[SourceRange]:
+        return [part for part in self.parts if part.identity]
+
+    def check_owners(self, ranks_only: bool = False) -> None:
+        """Refuses a position that holds only for another rank or worker. `ranks_only` ignores the workers."""
+        compared = slice(3 if ranks_only else None)
+        for part in self.parts:
+            owner = part.position and part.position.owner
+            if owner and (owner[compared] != self.share.owner[compared] or self.seed is not None):
+                with suppress(Timeout):
+                    self.resolve_all()  # the error lists the position's offsets
+                raise not_the_owner(self.parts, ReaderShare.of_owner(owner))
+
+    # Where this pass starts. A start position holds only in its own epoch, unless the range has no end.
+
+    @property
+    def epoch(self) -> int:
+        """The number of the pass that is read. By default it is that of the start position."""
+        resumed = (part.position.epoch for part in self.parts if part.position)
+        return max(resumed, default=0) if self.chosen_epoch is None else self.chosen_epoch
+
+    def _has_end(self) -> bool:
+        ends = (part.stop < NO_END or (part.feed.state and part.feed.state.finished) for part in self.parts)
+        return not self._follow or all(ends)
+
+    def _applies(self, position: Position) -> bool:
+        return position.epoch == self.epoch or not self._has_end()
+
+    def in_this_epoch(self, position: Position) -> Position:
+        return replace(position if self._applies(position) else position.restarted(), epoch=self.epoch)
+
+    def first_offset(self, part: SourceRange) -> int:
+        start: int = part.start
+        return start if part.resumed is None or self._applies(part.resumed) else part.origin
+
+    def by_offset(self, part: SourceRange) -> str | None:
+        """Whether other "ranks" or "workers" may have found another oldest offset. See `InOrderPass`."""
+        if part.resumed is not None:
+            return part.resumed.by_offset.get(part.identity)
+        if part.from_oldest and self.share.workers > 1 and self.own_order:
+            return "workers"
+        unaligned = part.from_oldest and self.share.world_size > 1 and part.start % self.share.round_size
+        return "ranks" if unaligned else None
+
+    def start_position(self, part: SourceRange) -> Position:
+        """The position at which a pass in order starts in this part. It names no other source."""
+        position = Position(self.sources.stream, self.epoch, {part.identity: part.origin})
+        position.move_to(part.state, self.first_offset(part))
+        if by_offset := self.by_offset(part):
+            position.by_offset[part.identity] = by_offset
+        if part.resumed is not None:
+            position.owner = part.resumed.owner
+        return position
+
+    def begin_shuffle(self) -> Position:
+        """The position at which a shuffled pass starts. All parts must be resolved."""
+        self.check_owners()
+        self._shuffle_began = self._shuffled_start()
+        return replace(self._shuffle_began)
+
+    def _shuffled_start(self) -> Position:
+        parts = self._found()
+        resumed = [part.resumed for part in parts if part.resumed and part.resumed.shuffle is not None]
+        if resumed:
+            furthest = max(resumed, key=lambda position: (position.epoch, position.done))
+            if not furthest.offsets.keys() <= {part.identity for part in parts}:
+                raise StorageError(
+                    f"this shuffled pass covers a stream that is not among {self.sources}. List its source"
+                )
+            done = furthest.done if furthest.epoch == self.epoch else 0
+            return replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done)
+        position = Position(self.sources.stream, self.epoch, shuffle=self.seed)
+        for part in parts:
+            position.starts[part.identity] = min(part.start, part.stop)
+            position.move_to(part.state, part.stop)
+        position.window = window_for(self.shuffled_ranges(position))
+        return position
+
+    def shuffled_ranges(self, position: Position) -> list[tuple[Feed, int, int]]:
+        """Each source with its start and stop. They are sorted by identity, so the list of sources may be reordered."""
+        feeds = {part.identity: part.feed for part in self.parts}
+        return [
+            (feeds[identity], position.starts[identity], stop) for identity, stop in sorted(position.offsets.items())
+        ]
+
+    def began(self) -> Position:
+        """Where this reader was told to start, for its commits. Leaves out the sources that start at "committed"."""
+        parts = [part for part in self._found() if not part.from_committed]
+        if self.seed is not None and parts:
+            return self._shuffle_began
+        position = Position(self.sources.stream, self.epoch)
+        for part in parts:
+            position.update(self.start_position(part))
+        return position
+
+    # What the adapters ask before they read. Each of these may wait for the stream, for up to `timeout` seconds.
+
+    def awaited(self) -> str:
+        """What a wait is for, in words that follow "waiting for"."""
+        exists = self.sources.view.whole is not None
+        return self.sources.describe(f"more samples in {self.sources}" if exists else f"{self.sources} to be created")
+
+    def _wait_until_resolved(self, or_until: Callable[[], bool] = lambda: False) -> None:
+        wait = Wait(self.timeout)
+        while not self.resolve_all() and not or_until():
+            wait.check(self.awaited())
+            time.sleep(wait.remaining(0.05))
+
+    def schema(self) -> Schema:
+        """The fields of the batches."""
+        self._wait_until_resolved(lambda: self.sources.view.whole is not None)
+        return self.sources.view.schema
+
+    def batch_count(self) -> int | None:
+        """The batches of this rank, over all its workers. None without an end or a batch size."""
+        self.resolve_all()
+        if self.share.batch_size is None or not (self._has_end() or self.seed is not None):
+            return None
+        self._wait_until_resolved()
+        if self.seed is not None:
+            start = self._shuffled_start()
+            return self.share.rounds(start.size - start.done)
+        return sum(self.share.rounds(max(0, part.stop - self.first_offset(part))) for part in self._found())
+
+    def is_stored(self) -> bool:
+        """Whether all of the range has been written. Until then, the stream may be finished before its `stop`."""
+        return self.resolve_all() and all(part.stop <= part.feed.state.end for part in self.parts if part.feed.state)
+
+    def pinned(self) -> dict[str, Any]:
+        """The `start`, `stop` and `follow` that give another reader the same range at any later moment."""
+        self.resolve_all()
+        if self.common_end or self.seed is not None or any(part.start == "latest" for part in self.parts):
+            self._wait_until_resolved(lambda: self.seed is None and self._follow and all(f.up() for f in self.sources))
+        stops = [None if part.stop == NO_END else part.stop for part in self.parts]
+        each = slice(None) if self.sources.many else 0
+        if self.seed is None:
+            start: Any = [self._pinned_start(part) for part in self.parts][each]
+        else:
+            start = self.begin_shuffle().dump()
+        return {"start": start, "stop": stops[each], "follow": self._follow}
+
+    def _pinned_start(self, part: SourceRange) -> Any:
+        if part.identity and part.start <= part.state.end:
+            return self.start_position(part).dump()
+        if part.start == "earliest" and part.seen_absent:
+            return 0
+        return self.in_this_epoch(part.start).dump() if isinstance(part.start, Position) else part.start

@@ -1,27 +1,31 @@
 """Reader: the samples of a stream in batches, each once, from a start that can be saved.
 
-The position on a batch covers that batch's whole round and nothing after it, whatever has been read ahead.
+The position on a batch covers that batch's whole round and nothing after it, whatever has been prefetched.
 """
 
 from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tfstream.attributes import StrictAttributes
-from tfstream.client.arguments import integer, rank_of, seconds
-from tfstream.client.reader.batching import Block, ReaderShare
-from tfstream.client.reader.commits import Commits, unnamed
-from tfstream.client.reader.position import Position, seed_of
+from tfstream.client.arguments import integer, rank_of, seconds, seed_of, skips_gaps
+from tfstream.client.reader.batching import DecodedBatches
+from tfstream.client.reader.commits import NEEDS_A_NAME, Commits
+from tfstream.client.reader.position import Position
 from tfstream.client.reader.range_plan import RangePlan
+from tfstream.client.reader.schedule import InOrderSchedule, ShuffledSchedule
+from tfstream.client.reader.share import ReaderShare
 from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
-from tfstream.errors import BadArgument
+from tfstream.errors import BadArgument, Timeout
 from tfstream.schema.batch import Batch
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
@@ -30,6 +34,7 @@ from tfstream.tfrecord.discovery.paths import PathLike
 Start = str | int | datetime | Mapping[str, Any]
 
 BOUNDED_TIMEOUT = 300.0  # the default with follow=False: long enough for a daemon's restart and recovery
+POLL_SECONDS = 0.25
 
 
 def waits_of(timeout: float | None, follow: bool) -> tuple[float | None, float | None]:
@@ -78,60 +83,67 @@ class Reader(StrictAttributes):
         timeout: float | None = None,
         keys: PathLike | None = None,
     ) -> None:
-        if on_gap not in ("raise", "skip"):
-            raise BadArgument(f"on_gap must be 'raise' or 'skip', got {on_gap!r:.80}")
+        skip = skips_gaps(on_gap)
         size = None if batch_size is None else integer("batch_size", batch_size, 1, 2**40)
-        self._share = ReaderShare(size, *rank_of(rank, world_size), skips_gaps=on_gap == "skip")
+        share = ReaderShare(size, *rank_of(rank, world_size), skips_gaps=skip)
         if size is None and world_size > 1:
             raise BadArgument("ranks must agree on their batches: with world_size > 1, give a batch_size")
-        self._name = None if name is None else check_name(name, "reader")
-        self._timeout, patience = waits_of(timeout, follow)
-        self._feeds = SourceSet(source, stream, fields, keys, self._timeout, patience)
-        # Commits have connections of their own, so that another thread can commit while this one waits.
-        self._ledger = None
-        if name is not None:
-            own_feeds = SourceSet(source, stream, None, keys, self._timeout, patience)
-            self._ledger = Commits(own_feeds, name, secrets.token_hex(8))
+        name = None if name is None else check_name(name, "reader")
         seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
-        self._block = Block({}, None, [], [])  # type: ignore[arg-type]
-        self._index = 0
-        self._schema = Schema(())
+        self._timeout, patience = waits_of(timeout, follow)
+        self._sources = SourceSet(source, stream, fields, keys, self._timeout, patience)
+        # Commits have connections of their own, so that another thread can commit while this one waits for a batch.
+        self._commits = None
+        if name is not None:
+            commit_sources = SourceSet(source, stream, None, keys, self._timeout, patience)
+            self._commits = Commits(commit_sources, name, secrets.token_hex(8))
+        self._decoded = DecodedBatches({}, np.empty(0), [], [])
+        self._index = 0  # of the next batch in `_decoded`
+        self._schema = Schema(())  # of `_decoded`
         try:
-            self._route = RangePlan(self._feeds, self._share, start, stop, bool(follow), seed, self._name)
+            self._plan = RangePlan(
+                self._sources, share, start, stop, follow=bool(follow), seed=seed, name=name, timeout=self._timeout
+            )
         except BaseException:
             self.close()
             raise
+        self._schedule = InOrderSchedule(self._plan) if seed is None else ShuffledSchedule(self._plan)
 
     def __iter__(self) -> Reader:
         return self
 
     def __next__(self) -> Batch:
-        if self._index == len(self._block.ends):
-            self._block, self._index = self._next_block(), 0
-            self._schema = self._feeds.view.schema
-        block, index = self._block, self._index
-        if len(block.ends) == 1:
-            columns, offsets = block.columns, block.offsets
-        else:
-            rows = slice(block.ends[index - 1] if index else 0, block.ends[index])
-            columns = {key: column[rows].copy() for key, column in block.columns.items()}
-            offsets = block.offsets[rows].copy()
+        if self._index == len(self._decoded.ends):
+            self._decoded, self._index = self._wait_for_batches(), 0
+            self._schema = self._sources.view.schema
+        decoded = self._decoded
+        index = self._index
+        columns, offsets = decoded.columns, decoded.offsets
+        if len(decoded.ends) > 1:
+            rows = slice(decoded.ends[index - 1] if index else 0, decoded.ends[index])
+            columns = {key: column[rows].copy() for key, column in columns.items()}
+            offsets = offsets[rows].copy()
         batch = Batch(self._schema.nest(columns))
         batch.offsets = offsets
-        batch.position = self._route.position_at(block.marks[index])
+        batch.position = self._schedule.position_at(decoded.resume_at[index]).dump()
         self._index = index + 1
         return batch
 
-    def _next_block(self) -> Block:
-        wait, pause = Wait(self._timeout), 0.001
-        while (block := self._route.advance(0.0 if self._feeds.many else wait.remaining())) is None:
-            if self._route.done:
+    def _wait_for_batches(self) -> DecodedBatches:
+        """Blocks on a single source. Many sources are polled, so that an idle one holds up no other."""
+        polls = self._sources.many
+        wait = Wait(self._timeout)
+        pause = 0.001
+        while True:
+            self._sources.contact()
+            if (decoded := self._schedule.advance(0.0 if polls else wait.remaining())) is not None:
+                return decoded
+            if self._schedule.done:
                 raise StopIteration
-            wait.check(self._route.awaited())
-            if self._feeds.many:
+            wait.check(self._schedule.awaited())
+            if polls:
                 time.sleep(wait.remaining(pause))
                 pause = min(2 * pause, 0.05)
-        return block
 
     def commit(self, position: Mapping[str, Any], *, all_ranks: bool = False) -> None:
         """Stores a batch's position durably under this reader's name, for `start="committed"`.
@@ -139,18 +151,18 @@ class Reader(StrictAttributes):
         It counts for this rank, and the name's position is that of its slowest rank. With `all_ranks` it counts for
         all, which is right only if all have finished that batch's round, as ranks in lockstep have after a step.
         """
-        if self._ledger is None:
-            raise unnamed()
-        share = replace(self._share, worker=0, workers=1)
-        began = None if share.whole or all_ranks else self._route.began()
-        self._ledger.commit(Position.load(position), share, began, all_ranks)
+        if self._commits is None:
+            raise BadArgument(NEEDS_A_NAME)
+        share = replace(self._plan.share, worker=0, workers=1)
+        began = None if share.whole or all_ranks else self._plan.began()
+        self._commits.commit(Position.load(position), share, began, all_ranks)
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the reader does the same."""
-        self._index = len(self._block.ends)
-        self._feeds.close()
-        if self._ledger is not None:
-            self._ledger.close()
+        self._index = len(self._decoded.ends)
+        self._sources.close()
+        if self._commits is not None:
+            self._commits.close()
 
     def __enter__(self) -> Reader:
         return self
@@ -161,32 +173,36 @@ class Reader(StrictAttributes):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Reader cannot be pickled or copied. Save a batch's .position, and pass it as start=")
 
-    # For the adapters. All but the last come before the first batch.
 
-    def _pinned(self) -> dict[str, Any]:
-        """`start`, `stop` and `follow` that give another reader this very range at any later moment."""
-        return self._route.pinned(Wait(self._timeout))
+class WorkerReader(Reader):
+    """The adapters' reader: it reads one loader worker's rounds of one epoch, and shows its `plan`."""
 
-    def _as_worker(self, worker: int, workers: int) -> None:
-        """Yields only the rounds `worker`, `worker + workers`, ... of this rank."""
-        if workers > 1 and self._share.batch_size is None:
+    def __init__(
+        self, source: Any, stream: str, *, epoch: int | None = None, worker: int = 0, workers: int = 1, **arguments: Any
+    ) -> None:
+        if workers > 1 and arguments.get("batch_size") is None:
             raise BadArgument("workers must agree on their batches: with more than one, give a batch_size")
-        self._share.worker, self._share.workers = rank_of(worker, workers)
+        super().__init__(source, stream, **arguments)
+        self._plan.chosen_epoch = None if epoch is None else integer("epoch", epoch)
+        self._plan.share.worker, self._plan.share.workers = rank_of(worker, workers)
 
-    def _set_epoch(self, epoch: int) -> None:
-        """Reads pass number `epoch`. A start position holds only within its own pass, unless the range has no end."""
-        self._route.epoch = integer("epoch", epoch)
+    @property
+    def plan(self) -> RangePlan:
+        return self._plan
 
-    def _epoch(self) -> int:
-        """The number of the pass that is to be read."""
-        self._route.settle(Wait(self._timeout), lambda: True)
-        return self._route.pass_number()
-
-    def _batch_count(self) -> int | None:
-        """The batches of this rank, over all its workers. None without an end or a batch size."""
-        return self._route.rounds(Wait(self._timeout))
-
-    def _chosen_schema(self) -> Schema:
-        """The fields of the batches. Waits for the stream."""
-        self._route.settle(Wait(self._timeout), lambda: self._feeds.view.whole is not None)
-        return self._feeds.view.schema
+    def polled(self) -> Iterator[Batch | None]:
+        """The batches, and None after every moment of waiting, so that the caller can give up."""
+        self._timeout = POLL_SECONDS
+        wait = Wait(self._plan.timeout)
+        while True:
+            try:
+                batch = next(self)
+            except StopIteration:
+                return
+            except Timeout:
+                batch = None
+            if batch is None:
+                wait.check(self._schedule.awaited())
+            yield batch
+            if batch is not None:
+                wait = Wait(self._plan.timeout)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tfstream.client.reader.batching import ReaderShare
 from tfstream.client.reader.position import Position
+from tfstream.client.reader.share import ReaderShare
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.client.waiting import log
@@ -11,18 +11,17 @@ from tfstream.errors import BadArgument, StorageError
 from tfstream.store.state import StreamState
 
 
-def claim(feeds: SourceSet, leg: SourceRange, position: Position, state: StreamState) -> Position | None:
-    """`position`, if it has a place in this source's stream."""
-    offset = position.offsets.get(state.identity.hex())
-    if offset is None:
-        if not feeds.many:
-            same = position.stream == feeds.stream
+def position_in(sources: SourceSet, feed: Feed, position: Position, state: StreamState) -> Position | None:
+    """`position`, if it names this source's stream and still holds there. None for a source that is new to it."""
+    if state.identity.hex() not in position.offsets:
+        if not sources.many:
+            same = position.stream == sources.stream
             other = "another stream of that name" if same else f"the stream {position.stream!r:.150}"
-            raise StorageError(f"this position is not in {leg.feed}, but in {other}. Start from 'earliest'")
+            raise StorageError(f"this position is not in {feed}, but in {other}. Start from 'earliest'")
         outcome = "read from its oldest sample" if position.shuffle is None else "no part of this shuffled range"
-        log.warning("tfstream: %s is new to the position, and is %s", leg.feed, outcome)
+        log.warning("tfstream: %s is new to the position, and is %s", feed, outcome)
         return None
-    check_history(leg.feed, position, state)
+    check_history(feed, position, state)
     return position
 
 
@@ -50,22 +49,22 @@ def check_seed(position: Position, seed: int | None) -> None:
         )
 
 
-def unplaced(feeds: SourceSet, legs: list[SourceRange], position: Position) -> StorageError | None:
-    """The error for a position that has a place in a stream that no source holds."""
-    if not any(leg.resumed for leg in legs):
-        return StorageError(f"this position belongs to none of the sources of {feeds}")
-    missing = position.offsets.keys() - {leg.identity for leg in legs}
+def unplaced(sources: SourceSet, parts: list[SourceRange], position: Position) -> StorageError | None:
+    """The error to raise if the position names a stream that none of the sources holds."""
+    if not any(part.resumed for part in parts):
+        return StorageError(f"this position belongs to none of the sources of {sources}")
+    missing = position.offsets.keys() - {part.identity for part in parts}
     if not missing or position.shuffle is not None:
         return None
     return StorageError(
-        f"this position covers {len(position.offsets)} streams, and {feeds} lacks {len(missing)} of them. "
+        f"this position covers {len(position.offsets)} streams, and {sources} lacks {len(missing)} of them. "
         "Was a source left out, or its stream replaced? List it. To give up its unread samples, "
-        f"name the position once for each source: start=[position] * {len(legs)}"
+        f"name the position once for each source: start=[position] * {len(parts)}"
     )
 
 
-def not_the_owner(legs: list[SourceRange], owner: ReaderShare) -> BadArgument:
-    offsets = [leg.start if leg.fixed else "earliest" for leg in legs]
+def not_the_owner(parts: list[SourceRange], owner: ReaderShare) -> BadArgument:
+    offsets = [part.start if part.resolved else "earliest" for part in parts]
     worker = f", in one of {owner.workers} loader workers" if owner.workers > 1 else ""
     return BadArgument(
         f"this position holds only for rank {owner.rank} of {owner.world_size} with batch_size={owner.batch_size}"

@@ -7,63 +7,76 @@ from datetime import datetime
 from typing import Any
 
 from tfstream.client.arguments import integer
-from tfstream.client.reader.batching import NO_END, InOrder
 from tfstream.client.reader.position import Position
 from tfstream.client.sources.source_set import Feed, SourceSet
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
 
+NO_END = 1 << 62
+_START_WORDS = ("earliest", "latest", "committed")
+
 
 class SourceRange:
-    """One source's part. Its `start` and `stop` are as the caller gave them until it is `fixed`."""
+    """`start` and `stop` are as the caller gave them until the part is `resolved`, and offsets from then on."""
 
     def __init__(self, feed: Feed, start: Any, stop: Any) -> None:
         self.feed = feed
         self.start: Any = _checked_start(start)
         self.stop = NO_END if stop is None else integer("stop", stop)
         self.from_committed = self.start == "committed"
-        self.fixed = False
-        self.identity = ""  # stays empty if the source has no such stream
-        self.origin = 0
-        self.floating = False  # it starts at whatever is oldest
-        self.resumed: Position | None = None
-        self.walk: InOrder | None = None
-        self.reported_absent = False
-        self.announced = False  # this rank has told the source that it reads under the reader's name
+        self.seen_absent = False  # a follower found that the source has no such stream yet
+        self.resolved = False
+        # Set when the part is resolved:
+        self.identity = ""  # the stream's, in hex; it stays empty if the source has no such stream
+        self.origin = 0  # where the pass began, which is before `start` if it was resumed
+        self.from_oldest = False  # `start` was "earliest"
+        self.resumed: Position | None = None  # the position that `start` came from
 
     @property
     def state(self) -> StreamState:
-        """The stream as it was last seen. Only for a leg that has an `identity`."""
+        """The stream as it was last seen. Only for a part that has an `identity`."""
         assert self.feed.state is not None
         return self.feed.state
 
     @property
     def position(self) -> Position | None:
-        """The position that it starts from, even if the source has not answered yet."""
+        """The position that this part starts from, even if the source has not answered yet."""
         return self.start if isinstance(self.start, Position) else self.resumed
 
+    def available(self) -> tuple[int, bool]:
+        """The offset up to which this part is stored, and whether that is its final end."""
+        state = self.state
+        return min(state.end, self.stop), state.finished or state.end >= self.stop
 
-def legs_of(feeds: SourceSet, start: Any, stop: Any) -> list[SourceRange]:
-    starts, stops = _each(feeds, "start", start), _each(feeds, "stop", stop)
-    return [SourceRange(*parts) for parts in zip(feeds, starts, stops, strict=True)]
+    def wait_for(self, until: int, wait: float) -> tuple[int, bool]:
+        """`available`, after waiting up to `wait` seconds for the stream to reach the offset `until`."""
+        end, final = self.available()
+        if end < until and not final:
+            self.feed.refresh(min(until, self.stop), wait)
+            return self.available()
+        return end, final
 
 
-def _each(feeds: SourceSet, name: str, value: Any) -> list[Any]:
+def source_ranges(sources: SourceSet, start: Any, stop: Any) -> list[SourceRange]:
+    starts = _for_each(sources, "start", start)
+    stops = _for_each(sources, "stop", stop)
+    return [SourceRange(*arguments) for arguments in zip(sources, starts, stops, strict=True)]
+
+
+def _for_each(sources: SourceSet, name: str, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
-        return [value] * len(feeds)
-    if len(value) != len(feeds):
-        raise BadArgument(f"{name} lists {len(value)} values for {len(feeds)} sources")
+        return [value] * len(sources)
+    if len(value) != len(sources):
+        raise BadArgument(f"{name} lists {len(value)} values for {len(sources)} sources")
     return list(value)
 
 
 def _checked_start(start: Any) -> Any:
     if isinstance(start, Mapping):
         return Position.load(start)
-    if isinstance(start, Position | datetime):
-        return start
     if start is None:
         return "earliest"
-    if isinstance(start, str) and start in ("earliest", "latest", "committed"):
+    if isinstance(start, Position | datetime) or (isinstance(start, str) and start in _START_WORDS):
         return start
     if hasattr(start, "__index__"):
         return integer("start", start)

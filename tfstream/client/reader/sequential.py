@@ -1,0 +1,123 @@
+"""The pass of a reader that has a source to itself and reads it in order.
+
+It needs every record, so it prefetches runs of them and cuts the runs into batches. Its batches are full even across
+a gap. A record leaves the buffer only once it is decoded, so a call that raised can be repeated and loses nothing.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+import numpy as np
+
+from tfstream import limits
+from tfstream.client.reader.batching import DecodedBatches, Pass, report_gap
+from tfstream.client.reader.share import ReaderShare
+from tfstream.client.reader.source_range import SourceRange
+from tfstream.client.sources.source_set import SourceSet
+from tfstream.errors import CorruptionError, ExpiredError
+from tfstream.schema.batch import Array
+from tfstream.tfrecord.codec.framing import BadRecord, Records
+
+# Small batches are decoded together and copied apart. Above this size, the copy costs more than it saves.
+DECODE_BYTES = 512 * limits.KIB
+
+
+class SequentialPass(Pass):
+    def __init__(self, sources: SourceSet, share: ReaderShare, part: SourceRange, start: int) -> None:
+        super().__init__(sources, share, start)
+        self._part = part
+        self._feed = part.feed
+        self._least = share.batch_size or 1  # the samples that a batch waits for
+        self._from_oldest = part.from_oldest  # until the first record comes, retention may move the start
+        self._runs: deque[tuple[int, Records]] = deque()  # prefetched, each with its first offset
+        self._buffered = 0  # the records in `_runs`
+        self._fetch_at = start
+
+    @property
+    def ready(self) -> bool:
+        return self._buffered >= self._least
+
+    def advance(self, wait: float) -> DecodedBatches | None:
+        while (needed := self._least - self._buffered) > 0:
+            # For a single sample the read itself waits, which saves a round trip.
+            until = self._fetch_at + needed if needed > 1 else 0
+            end, final = self._part.wait_for(until, wait)
+            if final and self._fetch_at >= end:
+                break
+            if not final and end < until:
+                return None
+            if not self._fetch(needed, wait) and not self._part.available()[1]:
+                return None
+            wait = 0.0
+        if not self._buffered:
+            self.next = self._fetch_at
+            self.done = True
+            return None
+        return self._decode()
+
+    def _fetch(self, needed: int, wait: float) -> bool:
+        """Buffers one run of records, or moves past a gap. Returns whether it did either."""
+        try:
+            records = self._feed.read(self._fetch_at, self._part.stop, wait, needed)
+        except ExpiredError as error:
+            by_retention = self._feed.gap(error)[0] == 0
+            if self._share.skips_gaps:
+                report_gap(self._feed, error)
+            elif by_retention and self._runs:  # the buffered records are too few for a batch, and are deleted too
+                start = self._runs[0][0]
+                message = f"{self._feed}: retention has deleted offsets {start} up to {error.stop}"
+                raise ExpiredError(message, start, error.stop) from None
+            elif not (by_retention and self._from_oldest):
+                raise
+            self._fetch_at = min(error.stop, self._part.stop)
+            return True
+        if count := len(records):
+            self._runs.append((self._fetch_at, records))
+            self._fetch_at += count
+            self._buffered += count
+            self._from_oldest = False
+        return count > 0
+
+    def _decode(self) -> DecodedBatches:
+        """Takes whole batches from the buffer. If a record is damaged, takes the batches before it."""
+        head = self._runs[0][1]
+        allowed = self._sources.view.allowance.count
+        size = self._share.batch_size or min(len(head), allowed)
+        fitting = min(self._buffered, allowed, DECODE_BYTES * len(head) // len(head.data))
+        count = min(self._buffered, max(1, fitting // size) * size)
+        while True:
+            records, offsets = self._peek(count)
+            try:
+                columns = self._feed.decode(records, offsets)
+                break
+            except CorruptionError as error:
+                good = error.__cause__.index if isinstance(error.__cause__, BadRecord) else 0
+                count = good - good % self._least
+                if not count:
+                    raise
+        self._drop(count)
+        self.next = int(offsets[-1]) + 1
+        ends = [*range(size, count, size), count]
+        resume_at = [*(offsets[size - 1 : -1 : size] + 1).tolist(), self.next]
+        return DecodedBatches(columns, offsets + self._feed.base, ends, resume_at)
+
+    def _peek(self, count: int) -> tuple[Records, Array]:
+        """The first `count` buffered records, and their offsets."""
+        parts, offsets = [], []
+        for start, records in self._runs:
+            parts.append(records.slice(0, count))
+            offsets.append(np.arange(start, start + len(parts[-1]), dtype=np.int64))
+            count -= len(parts[-1])
+            if not count:
+                break
+        return Records.join(parts), np.concatenate(offsets)
+
+    def _drop(self, count: int) -> None:
+        self._buffered -= count
+        while count > 0:
+            start, records = self._runs.popleft()
+            if count < len(records):  # `Records.slice` would add up the sizes of all the rest
+                rest = Records(records.data[int(records.sizes[:count].sum()) :], records.sizes[count:])
+                self._runs.appendleft((start + count, rest))
+            count -= len(records)
