@@ -1,6 +1,6 @@
-"""The names of the `tfrecord` package, with its arguments and its values: moving over changes only imports.
+"""A drop-in replacement for the `tfrecord` package: the same names, arguments and values.
 
-Its PyTorch datasets are in `tfstream.adapters.torch`.
+The PyTorch datasets are in `tfstream.adapters.torch`.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 Datum = Mapping[str, tuple[Any, str]]
-Shard = tuple[int, int] | None
+ShardChoice = tuple[int, int] | None
 
 _FIELDS = {"O": Field("bytes", (None,)), "f": Field("float32", (None,)), "i": Field("int64", (None,))}
 _KINDS: dict[str, Kind] = {"O": "strings", "f": "float", "i": "int"}
@@ -93,6 +93,7 @@ class TFRecordWriter(StrictAttributes):
 
 
 def _close(writer: Writer, owner: int) -> None:
+    """A forked child must not publish its parent's file."""
     if os.getpid() == owner:
         writer.close()
 
@@ -124,9 +125,8 @@ def _array(value: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def _feature(value: Any, dtype: np.dtype[Any]) -> bytes:
-    return schemaless_encoder.usual_feature(value, _KINDS[dtype.kind]) or schemaless_encoder.feature(
-        _array(value, dtype)
-    )
+    usual = schemaless_encoder.usual_feature(value, _KINDS[dtype.kind])
+    return usual or schemaless_encoder.feature(_array(value, dtype))
 
 
 def _steps(value: Any, dtype: np.dtype[Any]) -> list[bytes]:
@@ -139,7 +139,7 @@ def create_index(tfrecord_file: PathLike, index_file: PathLike) -> None:
 
 
 def tfrecord_iterator(
-    data_path: Paths, index_path: Paths | None = None, shard: Shard = None, compression_type: str | None = None
+    data_path: Paths, index_path: Paths | None = None, shard: ShardChoice = None, compression_type: str | None = None
 ) -> Iterator[memoryview]:
     """The payload of each record. `shard=(i, n)` gives the i-th of n disjoint parts, with or without an index."""
     return _samples(data_path, index_path, Form(), shard, compression_type)
@@ -149,7 +149,7 @@ def tfrecord_loader(
     data_path: Paths,
     index_path: Paths | None = None,
     description: Description = None,
-    shard: Shard = None,
+    shard: ShardChoice = None,
     sequence_description: Description = None,
     compression_type: str | None = None,
 ) -> Iterator[Any]:
@@ -164,7 +164,7 @@ def example_loader(
     data_path: Paths,
     index_path: Paths | None = None,
     description: Description = None,
-    shard: Shard = None,
+    shard: ShardChoice = None,
     compression_type: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     return tfrecord_loader(data_path, index_path, description, shard, None, compression_type)
@@ -175,7 +175,7 @@ def sequence_loader(
     index_path: Paths | None = None,
     context_description: Description = None,
     features_description: Description = None,
-    shard: Shard = None,
+    shard: ShardChoice = None,
     compression_type: str | None = None,
 ) -> Iterator[tuple[dict[str, Any], dict[str, list[Any]]]]:
     steps = [] if features_description is None else features_description
@@ -190,11 +190,12 @@ def multi_tfrecord_loader(
     sequence_description: Description = None,
     compression_type: str | None = None,
     infinite: bool = True,
-    shard: Shard = None,
+    shard: ShardChoice = None,
 ) -> Iterator[Any]:
     """Mixes the files `data_pattern.format(name)` by the weights in `splits`. `np.random.seed` repeats the mix."""
     compression.named(compression_type)
-    form, share = Described(description, sequence_description), _share(shard)
+    form = Described(description, sequence_description)
+    share = _share(shard)
 
     def read(files: Files, share: FileShare, _: int = 0) -> Iterator[Any]:
         return files.samples(form, share)
@@ -206,12 +207,14 @@ def multi_tfrecord_loader(
     return mixing.mixed(sources, np.random.default_rng(np.random.randint(2**31, size=4)))
 
 
-def _samples(data: Paths, index: Paths | None, form: Form, shard: Shard, compression_type: str | None) -> Iterator[Any]:
-    compression.named(compression_type)  # a file's content decides; only a name that means nothing is refused
+def _samples(
+    data: Paths, index: Paths | None, form: Form, shard: ShardChoice, compression_type: str | None
+) -> Iterator[Any]:
+    compression.named(compression_type)  # only checks the spelling: a file's content tells its compression
     return Files(paths.files_of(data), index).samples(form, _share(shard))
 
 
-def _share(shard: Shard) -> FileShare:
+def _share(shard: ShardChoice) -> FileShare:
     try:
         number, count = (0, 1) if shard is None else map(operator.index, shard)
     except (TypeError, ValueError):

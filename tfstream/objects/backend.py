@@ -1,4 +1,4 @@
-"""What tfstream needs of an object store. A backend makes one attempt; `Objects` repeats it."""
+"""What tfstream needs of an object store. A backend makes one attempt at each request; `Bucket` retries."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def is_url(place: object) -> bool:
 
 
 def unfinished_name() -> str:
-    """A name to write under, in a store that shows a file while it is being written. Listings leave it out."""
+    """A temporary name for an upload, in a store that would show a partial file. Listings leave it out."""
     return f".{secrets.token_hex(8)}.upload"
 
 
@@ -31,7 +31,7 @@ def is_transient(status: int) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    """How to reach an S3 store. What is None comes from the `AWS_*` variables and files."""
+    """How to reach an S3 store. A setting that is None comes from the `AWS_*` variables and files."""
 
     endpoint: str | None = None
     region: str | None = None
@@ -41,7 +41,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Entry:
-    """An object. Its `version` changes with its content, or is empty if its store tells none."""
+    """An object. Its `version` changes with its content, or is empty if the store has no versions."""
 
     url: str
     size: int
@@ -54,7 +54,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Page:
-    """Part of a listing. `more` leads to the next part."""
+    """Part of a listing. `more` is the continuation token, if there is a next part."""
 
     entries: list[Entry]
     folders: list[str]
@@ -75,14 +75,14 @@ class Content(Protocol):
 
 
 class Unreachable(Exception):
-    """The attempt failed, and another may succeed."""
+    """A transient failure: a retry may succeed."""
 
 
 class Backend(Protocol):
-    """Besides `Unreachable`, a method may raise `StorageError`, which repeating will not cure."""
+    """Besides `Unreachable`, a method may raise `StorageError`, which a retry will not cure."""
 
     def page(self, folder: str, after: str, more: str | None) -> Page:
-        """What lies directly in `folder`. Names up to `after` may be left out."""
+        """The objects and folders directly in `folder`. Names up to `after` may be left out."""
 
     def head(self, url: str) -> Entry | None: ...
 

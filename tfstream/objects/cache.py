@@ -1,7 +1,7 @@
 """Chunks of objects on a disk, shared by all processes of a user on one host, within one bound in bytes.
 
 A chunk is named by its object's version, so it is never stale. Each host has a folder of its own, since hosts can share
-a home folder. A host counts as a new one after each boot: chunks are not synced, so none that a power cut tore is read.
+a home folder. A host counts as a new one after each boot: chunks are not synced, so a power cut may have torn them.
 
 The cache never fails a read. A chunk that cannot be read is fetched again, and one that cannot be written is not kept.
 Chunks are read and never mapped, because a mapped file that another NFS client deletes kills its reader with SIGBUS.
@@ -32,11 +32,11 @@ log = logger()
 
 CHUNK_BYTES = 4 * MIB
 DEFAULT_GIB = 10
-_SPARE_BYTES = 2 * GIB  # of the disk, so that the cache is not what makes a daemon's producers wait
+_SPARE_BYTES = 2 * GIB  # left free on the disk, so that the cache never causes backpressure in a daemon
 _BLOCK = 4096
 _DIGEST = re.compile(r"[0-9a-f]{32}")  # the name of a chunk, or of a host's folder
 _OWN_FILE = re.compile(r"[0-9a-f]{32}|([0-9a-f]{2}|usage)\.lock|pending")
-_LONGEST_TURN = 60.0
+_LOCK_SECONDS = 60.0  # the longest wait for a lock, whose holder may have been suspended
 _PAUSE_SECONDS = 60.0  # for which a process does without a cache that it could not write
 _TIDY_SECONDS = 60.0
 _IDLE_SECONDS = 3600.0  # after which another host's folder is deleted
@@ -86,8 +86,8 @@ class Cache:
             return False
 
     def fetch(self, name: str, size: int, download: Callable[[], bytes]) -> bytes | bytearray:
-        """The chunk. Of the processes that want it at the same time, one downloads it."""
-        with self._turn(name[:2]):
+        """Returns a chunk, and caches it. If several processes want it at the same time, only one downloads it."""
+        with self._locked(name[:2]):
             if self.has(name) and self.copy(name, size, [(0, size, 0)], memoryview(found := bytearray(size))):
                 return found
             data = download()
@@ -99,8 +99,9 @@ class Cache:
         return data
 
     def _add(self, name: str, data: bytes) -> None:
+        """Stores a chunk. The lock file "usage" also holds the count of bytes in the cache."""
         cost = _rounded(len(data))
-        with self._turn("usage") as fd:
+        with self._locked("usage") as fd:
             if fd is None:
                 return
             counted = os.pread(fd, 8, 0)
@@ -125,7 +126,7 @@ class Cache:
                 raise
 
     def _evict(self, target: int) -> int:
-        """Deletes the chunks that were used longest ago, down to `target` bytes. Returns what is left."""
+        """Deletes the least recently used chunks, down to `target` bytes. Returns the bytes that are left."""
         chunks = []
         with os.scandir(self.folder) as entries:
             for entry in entries:
@@ -154,8 +155,8 @@ class Cache:
                         _remove(other)
 
     @contextlib.contextmanager
-    def _turn(self, name: str) -> Iterator[int | None]:
-        """Holds a lock, and gives its file. None if there is none to be had: its holder may have been suspended."""
+    def _locked(self, name: str) -> Iterator[int | None]:
+        """Takes a file lock, and yields its descriptor. Yields None if that fails or takes too long."""
         fd = None
         held = False
         try:
@@ -175,17 +176,16 @@ class Cache:
                     os.close(fd)
 
     def _failed(self, error: OSError) -> None:
-        deleted = error.errno in (errno.ENOENT, errno.ESTALE)
-        with contextlib.suppress(OSError):
-            if deleted:  # someone has just removed the folder, which is allowed
+        if error.errno in (errno.ENOENT, errno.ESTALE):  # someone has just removed the folder, which is allowed
+            with contextlib.suppress(OSError):
                 self.folder.mkdir(exist_ok=True)
                 return
         self._pause(error.strerror)
 
     def _pause(self, why: str | None) -> None:
-        told = self._paused_at is not None
+        warned = self._paused_at is not None
         self._paused_at = time.monotonic()
-        if not told:
+        if not warned:
             log.warning("tfstream: reading without the cache %s: %s. Set TFSTREAM_CACHE_DIR", self.folder, why)
 
 
@@ -223,6 +223,7 @@ def _host() -> str:
 
 
 def _copy_from_file(fd: int, size: int, pieces: Sequence[Run], target: memoryview) -> bool:
+    """Reads a few pieces one by one. For many, one read of the whole chunk is faster."""
     if len(pieces) * 8 * KIB <= size:
         for position, length, place in pieces:
             if os.preadv(fd, [target[place : place + length]], position) != length:
@@ -235,7 +236,7 @@ def _copy_from_file(fd: int, size: int, pieces: Sequence[Run], target: memoryvie
 
 
 def _remove(path: Path) -> None:
-    """Deletes only what has the names that a cache gives, in case the folder is one that holds other things too."""
+    """Deletes only files that are named like the cache's own, in case the user keeps other things in the folder."""
     if path.is_symlink() or not path.is_dir():
         path.unlink()
         return
@@ -251,7 +252,7 @@ def _record_usage(fd: int, used: int) -> None:
 
 def _lock(fd: int) -> bool:
     began = time.monotonic()
-    while (waited := time.monotonic() - began) < _LONGEST_TURN:
+    while (waited := time.monotonic() - began) < _LOCK_SECONDS:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

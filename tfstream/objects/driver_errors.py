@@ -1,4 +1,4 @@
-"""What an error of an fsspec driver means. Each driver has its own classes, and none of them is imported here.
+"""Translates the errors of fsspec's drivers. Each driver has its own classes, and none of them is imported here.
 
 An error that is not known to be permanent counts as transient. A needless retry costs only time, while giving up
 would end a training run.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import re
+import ssl
 from collections.abc import Iterable
 
 from tfstream.errors import StorageError
@@ -41,10 +42,15 @@ def translated(error: Exception, verb: str, url: str, secrets: Iterable[str] = (
     return Unreachable(said)
 
 
-def _causes(error: BaseException) -> list[BaseException]:
-    """The error, and those that it was raised from."""
+def is_bad_certificate(error: BaseException) -> bool:
+    """Whether TLS verification failed. HTTP libraries wrap that error in their own, often without `from`."""
+    return any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _causes(error, implicit=True))
+
+
+def _causes(error: BaseException, *, implicit: bool = False) -> list[BaseException]:
+    """The error, and those that it was raised from. With `implicit`, also those that were being handled."""
     chain = [error]
-    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+    while (cause := chain[-1].__cause__ or (chain[-1].__context__ if implicit else None)) and cause not in chain:
         chain.append(cause)
     return chain
 
@@ -64,7 +70,7 @@ def _is_denial(error: BaseException) -> bool:
 def _is_permanent(error: Exception) -> bool:
     if isinstance(error, json.JSONDecodeError):  # an answer that was cut short, or a proxy's page
         return False
-    if isinstance(error, _MISTAKES) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+    if isinstance(error, _MISTAKES) or is_bad_certificate(error):
         return True
     return isinstance(error, OSError) and error.errno in _PERMANENT_ERRNOS
 

@@ -42,7 +42,7 @@ class FolderBackend:
     def read(self, entry: Entry, position: int, size: int) -> bytes:
         with _calling("read", entry.url), open(_path(entry.url), "rb") as file:
             if _version(os.fstat(file.fileno())) != entry.version:
-                raise FileNotFoundError(2, "It was replaced", entry.url)
+                raise FileNotFoundError(errno.ENOENT, "It was replaced", entry.url)
             file.seek(position)
             return file.read(size)
 
@@ -50,7 +50,7 @@ class FolderBackend:
         path = _path(url)
         with _calling("write", url):
             _require_mounted(path)
-            _make(path.parent)
+            _make_folder(path.parent)
             parts = (content.read_at(position, _STEP) for position in range(0, content.size, _STEP))
             write_file(path, parts, replace=replace, temporary=path.with_name(unfinished_name()))
 
@@ -64,6 +64,7 @@ class FolderBackend:
 
 @contextlib.contextmanager
 def _calling(verb: str, url: str) -> Iterator[None]:
+    """Translates an `OSError` into the errors of a `Backend`."""
     try:
         yield
     except OSError as error:
@@ -97,9 +98,9 @@ def _require_mounted(path: Path) -> None:
             raise StorageError(f"cannot write {path}: {point} is in {_FSTAB}, but is not mounted. Mount it")
 
 
-def _make(folder: Path) -> None:
+def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make(folder.parent)
+        _make_folder(folder.parent)
         try:
             folder.mkdir(exist_ok=True)
         except FileExistsError:

@@ -65,21 +65,21 @@ class FsspecBackend:
                 _upload(store, path, content, mode="overwrite" if replace else "create", **self._atomic_options)
                 return
             folder = posixpath.dirname(path)
-            hidden = posixpath.join(folder, unfinished_name())
+            temporary = posixpath.join(folder, unfinished_name())
             with contextlib.suppress(FileExistsError):
                 store.makedirs(folder, exist_ok=True)
             try:
-                _upload(store, hidden, content)
-                if store.size(hidden) != content.size:
+                _upload(store, temporary, content)
+                if store.size(temporary) != content.size:
                     raise ConnectionError("the upload was cut short")
                 if not replace and store.exists(path):
                     raise FileExistsError
-                store.mv(hidden, path)
-                if store.exists(hidden):  # WebHDFS refuses without an error
+                store.mv(temporary, path)
+                if store.exists(temporary):  # WebHDFS refuses without an error
                     raise StorageError(f"cannot write {url}: its store does not rename a file onto that name")
             except BaseException:
                 with contextlib.suppress(Exception):
-                    store.rm(hidden)
+                    store.rm(temporary)
                 raise
 
     def sweep(self, folder: str) -> None:
@@ -100,8 +100,8 @@ class FsspecBackend:
 
 @contextlib.contextmanager
 def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
-    """Gives the driver for `url`, made for the host or account that it names, and the path within that."""
-    start, colons, rest = url.partition("::")  # which fsspec would take for a chain of URLs
+    """Yields the driver for `url` and the path within its store, and translates the driver's errors."""
+    start, colons, rest = url.partition("::")  # fsspec would take "::" for a chain of URLs
     try:
         # fsspec keeps one driver for each process, or for each thread if the driver is not safe to share.
         store, path = fsspec.core.url_to_fs(start + colons[:1], use_listings_cache=False)

@@ -16,7 +16,7 @@ _LONGEST = 400
 
 
 def masked(message: object, secrets: Iterable[str | None] = ()) -> str:
-    """One short line, without `secrets`, those in the stores' variables, or anything in a place where secrets go."""
+    """`message` as one short line, without `secrets`, the stores' secret variables, or what looks like a secret."""
     text = re.sub(r"://[^/\s]*:[^/\s]*@", "://", str(message))
     text = re.sub(r"(https?://[^\s?]*|url: /[^\s?]*)\?[^\s'\"]*", r"\1", text)  # a signed address has them in its query
     for secret in [*secrets, *_in_variables()]:

@@ -1,4 +1,4 @@
-"""Few and large requests for many small reads: ahead of a reader that goes in order, or through the cache."""
+"""Turns many small reads into few large requests: `ReadAhead` for sequential reads, `Gatherer` for scattered ones."""
 
 from __future__ import annotations
 
@@ -27,57 +27,64 @@ _NEAR = 256 * KIB  # to read across a hole of this size takes less time than ano
 
 
 class ReadAhead(Generic[T]):
-    """Keeps requests under way for a reader that goes in order. It starts small, so that a short read wastes little.
+    """Prefetches for a sequential reader. Requests start small and few, so that a short read wastes little.
 
-    `plan(size)` gives the next request, of about that size, or None if there is none now. Its last item comes back with
-    the bytes. After an error or a fork, make a new one.
+    After an error or a fork, make a new one.
     """
 
-    _all: ClassVar[weakref.WeakSet[object]] = weakref.WeakSet()
+    _readers: ClassVar[weakref.WeakSet[object]] = weakref.WeakSet()
 
-    def __init__(self, objects: Bucket, first_bytes: int) -> None:
-        self._objects, self._size, self._depth = objects, first_bytes, 1
+    def __init__(self, bucket: Bucket, first_bytes: int) -> None:
+        self._bucket = bucket
+        self._size = first_bytes
+        self._depth = 1
         self._pending: deque[tuple[Future[bytes], T]] = deque()
         self.pid = os.getpid()
-        self._all.add(self)
+        self._readers.add(self)
 
     def next(self, plan: Callable[[int], tuple[Entry, int, int, T] | None]) -> tuple[bytes, T] | None:
-        share = _AHEAD_BYTES // (_DEPTH * max(1, len(self._all)))
+        """The bytes and the label of the oldest request, or None if there is none.
+
+        `plan(size)` returns a further request of about that size as (entry, position, size, label), or None.
+        """
+        share = _AHEAD_BYTES // (_DEPTH * max(1, len(self._readers)))
         while len(self._pending) < self._depth and (request := plan(max(32 * KIB, min(self._size, share)))):
-            self._pending.append((DOWNLOADS.submit(partial(self._objects.read, *request[:3])), request[3]))
+            self._pending.append((DOWNLOADS.submit(partial(self._bucket.read, *request[:3])), request[3]))
         if not self._pending:
             return None
-        self._size, self._depth = min(4 * self._size, _REQUEST_BYTES), min(2 * self._depth, _DEPTH)
+        self._size = min(4 * self._size, _REQUEST_BYTES)
+        self._depth = min(2 * self._depth, _DEPTH)
         future, label = self._pending.popleft()
         return future.result(), label
 
     def close(self) -> None:
-        self._all.discard(self)
+        self._readers.discard(self)
         while self._pending and self.pid == os.getpid():
             self._pending.pop()[0].cancel()
 
 
 class Gatherer:
-    """Reads scattered ranges. Any thread may use it."""
+    """Reads scattered ranges, through the cache where that pays. Any thread may use it."""
 
-    def __init__(self, objects: Bucket) -> None:
-        self._objects, self._cache = objects, host_cache()
-        self._missed: OrderedDict[str, None] = OrderedDict()
-        self._ahead: deque[str] = deque(maxlen=16 * _CHUNKS_AHEAD)
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._cache = host_cache()
+        self._missed: OrderedDict[str, None] = OrderedDict()  # chunks that were lately read without the cache
+        self._prefetched: deque[str] = deque(maxlen=16 * _CHUNKS_AHEAD)
 
     def gather(self, wanted: Iterable[tuple[Entry, Iterable[Run]]], target: memoryview, working_set: int) -> None:
-        """Fills `target`. `working_set` is the size of all that the caller draws from.
+        """Fills `target`. `working_set` is the total size of the data that the caller reads from.
 
-        If the cache cannot hold that, a chunk is fetched only once it proves to be wanted more than once.
+        If that does not fit the cache, a whole chunk is fetched only when it is wanted repeatedly.
         """
         jobs: list[Callable[[], None]] = []
         for entry, runs in wanted:
-            limit = self._limit(entry)
+            limit = self._cache_limit(entry)
             for number, pieces in _by_chunk(runs).items():
                 name, size = self._chunk(entry, number)
                 if limit and self._cache.copy(name, size, pieces, target):
                     continue
-                if limit and (working_set <= limit or len(pieces) > 2 or self._again(name)):
+                if limit and (working_set <= limit or len(pieces) > 2 or self._missed_before(name)):
                     jobs.append(partial(self._through_cache, entry, number, pieces, target))
                 else:
                     jobs += [partial(self._directly, entry, number, near, target) for near in _neighbours(pieces)]
@@ -85,25 +92,26 @@ class Gatherer:
             pass
 
     def expect(self, entry: Entry, position: int) -> None:
-        """Begins to fetch what follows `position` into the cache."""
-        if self._limit(entry) < 4 * _CHUNKS_AHEAD * CHUNK_BYTES:
+        """Prefetches the chunks from `position` on into the cache."""
+        if self._cache_limit(entry) < 4 * _CHUNKS_AHEAD * CHUNK_BYTES:
             return
         first = position // CHUNK_BYTES
         for number in range(first, min(first + _CHUNKS_AHEAD, -(-entry.size // CHUNK_BYTES))):
             name = self._chunk(entry, number)[0]
-            if name not in list(self._ahead) and not self._cache.has(name):
-                self._ahead.append(name)
-                DOWNLOADS.submit(partial(self._fetch, entry, number))  # whoever needs the chunk will meet any error
+            if name not in list(self._prefetched) and not self._cache.has(name):
+                self._prefetched.append(name)
+                DOWNLOADS.submit(partial(self._fetch, entry, number))  # an error recurs when the chunk is read
 
-    def _limit(self, entry: Entry) -> int:
+    def _cache_limit(self, entry: Entry) -> int:
         """An object with no version is not cached, since a change to it could not be seen."""
         return self._cache.limit if entry.version else 0
 
     def _chunk(self, entry: Entry, number: int) -> tuple[str, int]:
-        name = Cache.name(self._objects.endpoint, entry.url, entry.size, entry.version, number)
+        """The name in the cache and the size of a chunk."""
+        name = Cache.name(self._bucket.endpoint, entry.url, entry.size, entry.version, number)
         return name, min(CHUNK_BYTES, entry.size - number * CHUNK_BYTES)
 
-    def _again(self, name: str) -> bool:
+    def _missed_before(self, name: str) -> bool:
         if self._missed.pop(name, False) is None:
             return True
         self._missed[name] = None
@@ -113,14 +121,15 @@ class Gatherer:
 
     def _fetch(self, entry: Entry, number: int) -> bytes | bytearray:
         name, size = self._chunk(entry, number)
-        return self._cache.fetch(name, size, partial(self._objects.read, entry, number * CHUNK_BYTES, size))
+        return self._cache.fetch(name, size, partial(self._bucket.read, entry, number * CHUNK_BYTES, size))
 
     def _through_cache(self, entry: Entry, number: int, pieces: list[Run], target: memoryview) -> None:
         copy_pieces(self._fetch(entry, number), 0, pieces, target)
 
     def _directly(self, entry: Entry, number: int, pieces: list[Run], target: memoryview) -> None:
-        start, stop = pieces[0][0], max(position + size for position, size, _ in pieces)
-        copy_pieces(self._objects.read(entry, number * CHUNK_BYTES + start, stop - start), start, pieces, target)
+        start = pieces[0][0]
+        stop = max(position + size for position, size, _ in pieces)
+        copy_pieces(self._bucket.read(entry, number * CHUNK_BYTES + start, stop - start), start, pieces, target)
 
 
 def _by_chunk(runs: Iterable[Run]) -> dict[int, list[Run]]:
@@ -131,12 +140,16 @@ def _by_chunk(runs: Iterable[Run]) -> dict[int, list[Run]]:
         while start + size > CHUNK_BYTES:
             part = CHUNK_BYTES - start
             chunks.setdefault(number, []).append((start, part, place))
-            number, start, size, place = number + 1, 0, size - part, place + part
+            number += 1
+            start = 0
+            size -= part
+            place += part
         chunks.setdefault(number, []).append((start, size, place))
     return chunks
 
 
 def _neighbours(pieces: list[Run]) -> Iterator[list[Run]]:
+    """Groups of pieces that lie close enough together for one request."""
     ordered = sorted(pieces)
     cuts = [i for i in range(1, len(ordered)) if ordered[i][0] - ordered[i - 1][0] - ordered[i - 1][1] > _NEAR]
     return (ordered[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(ordered)]))

@@ -26,15 +26,16 @@ from urllib3.exceptions import HTTPError
 from tfstream.errors import StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import Access, Content, Entry, Page, Unreachable, is_transient
+from tfstream.objects.driver_errors import is_bad_certificate
 from tfstream.objects.masking import masked
 from tfstream.objects.workers import UPLOADS
 
 PART_BYTES = 8 * MIB
 _MOST_PARTS = 10_000
 _PART_PAUSES = (0.1, 0.4, 1.5)
-_PASSING_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "NoSuchUpload"}
-_PASSING_CODES |= {"InternalError", "SlowDown", "OperationAborted", "ExpiredToken"}
-_PASSING_CODES |= {"Throttling", "ThrottlingException", "IDPCommunicationError"}  # from the service that grants roles
+_TRANSIENT_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "NoSuchUpload"}
+_TRANSIENT_CODES |= {"InternalError", "SlowDown", "OperationAborted", "ExpiredToken"}
+_TRANSIENT_CODES |= {"Throttling", "ThrottlingException", "IDPCommunicationError"}  # from the service that grants roles
 _STALE_KEY_CODES = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "SignatureDoesNotMatch"}
 _BROKEN_LINK = (failures.ConnectionError, failures.HTTPClientError, failures.IncompleteReadError, HTTPError)
 _NO_ROLE = (failures.CredentialRetrievalError, failures.MetadataRetrievalError)
@@ -45,7 +46,7 @@ _NO_CREDENTIALS = (
 
 
 class _Clients:
-    """One client for each way to connect, since making one takes a tenth of a second."""
+    """The process's botocore clients, by their settings. They are shared because making one takes 0.1 s."""
 
     def __init__(self) -> None:
         self.reset()
@@ -60,12 +61,13 @@ os.register_at_fork(after_in_child=_clients.reset)
 
 
 class S3Backend:
-    """`silence` is for how many seconds a connection may say nothing."""
+    """`silence` is the read timeout of a connection, in seconds."""
 
     def __init__(self, access: Access, silence: float) -> None:
-        self._access, self._silence = access, silence
-        self._key = access, silence, *sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        self._takes_conditions = True
+        self._access = access
+        self._silence = silence
+        self._client_key = access, silence, *sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._has_conditional_writes = True
         self._had_credentials = False
         self._abandoned: deque[tuple[str, str]] = deque()  # the URL and the id of each upload that is yet to be aborted
 
@@ -147,7 +149,7 @@ class S3Backend:
         if replace:
             request()
             return
-        if self._takes_conditions:
+        if self._has_conditional_writes:
             try:
                 request(IfNoneMatch="*")
                 return
@@ -157,15 +159,15 @@ class S3Backend:
         if self.head(url) is not None:
             raise FileExistsError(errno.EEXIST, "It exists", url)
         request()
-        self._takes_conditions = False
+        self._has_conditional_writes = False
 
     def _send_parts(self, url: str, upload: dict[str, str], content: Content) -> list[dict[str, Any]]:
-        """After an error it waits for the parts that are under way, since the store may keep those past an abort."""
+        """Uploads the parts in parallel. After an error it waits for those under way, which could outlive an abort."""
         step = max(PART_BYTES, -(-content.size // _MOST_PARTS))
         errors: list[Exception] = []
 
         def send(number: int) -> dict[str, Any]:
-            for pause in (*_PART_PAUSES, None):  # one part's bad luck should not cost all the others
+            for pause in (*_PART_PAUSES, None):  # a retry of one part is cheaper than one of the whole upload
                 if errors:
                     break
                 try:
@@ -205,31 +207,33 @@ class S3Backend:
 
     @contextlib.contextmanager
     def _calling(self, verb: str, url: str) -> Iterator[Any]:
+        """Yields the client, and translates botocore's errors into those of a `Backend`."""
         try:
             yield self._client()
             self._had_credentials = True
         except failures.ClientError as error:
             if _code(error) in _STALE_KEY_CODES:
-                _clients.made.pop(self._key, None)  # a client reads the file of keys only once
+                _clients.made.pop(self._client_key, None)  # a client reads the file of keys only once
             raise self._refusal(verb, url, error) from None
         except failures.SSLError as error:
-            if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            if not is_bad_certificate(error):
                 raise Unreachable(self._masked(error)) from None
             raise StorageError(f"cannot {verb} {url}: {self._masked(error)}. Set AWS_CA_BUNDLE") from None
         except _BROKEN_LINK as error:
-            if "Invalid header value" in str(error):  # botocore calls it a fault of the connection
+            if type(error.__context__) is ValueError:  # http.client refused a header
                 raise StorageError(f"cannot {verb} {url}: the key id, token or region holds a line end") from None
             raise Unreachable(self._masked(error)) from None
         except failures.NoCredentialsError:
-            _clients.made.pop(self._key, None)  # so that the next call looks for them again
+            _clients.made.pop(self._client_key, None)  # so that the next call looks for them again
             # botocore says the same when the metadata server is busy, or while a file of keys is being replaced.
             if self._had_credentials or not _is_set("AWS_EC2_METADATA_DISABLED"):
                 raise Unreachable(_NO_CREDENTIALS) from None
             raise StorageError(f"cannot {verb} {url}: {_NO_CREDENTIALS}") from None
         except (*_NO_ROLE, RuntimeError) as error:
+            # For credentials that are expired even after a refresh, botocore has neither a class nor a field.
             if isinstance(error, RuntimeError) and "still expired" not in str(error):
                 raise
-            _clients.made.pop(self._key, None)  # a client can wait minutes before it asks for the role again
+            _clients.made.pop(self._client_key, None)  # a client can wait minutes before it asks for the role again
             raise Unreachable(self._masked(error)) from None
         except (failures.BotoCoreError, ValueError) as error:
             raise StorageError(f"cannot {verb} {url}: {self._masked(error)}") from None
@@ -239,25 +243,25 @@ class S3Backend:
         code = _code(error)
         message = error.response.get("Error", {}).get("Message", "")
         said = self._masked(f"{code}: {message}".rstrip(".: "))
-        if code in _PASSING_CODES or is_transient(status):
+        if code in _TRANSIENT_CODES or is_transient(status):
             return Unreachable(said)
         if status == 412 and verb == "write":
-            return FileExistsError(17, "It exists", url)
+            return FileExistsError(errno.EEXIST, "It exists", url)
         if status in (404, 412) and verb == "read" and code != "NoSuchBucket":
-            return FileNotFoundError(2, "No such object", url)
-        cure = {
+            return FileNotFoundError(errno.ENOENT, "No such object", url)
+        advice = {
             403: ". Check the credentials and their rights",
             404: ". Check the bucket's name and the endpoint",
         }.get(status, "")
-        return StorageError(f"cannot {verb} {url}: {said}{cure}")
+        return StorageError(f"cannot {verb} {url}: {said}{advice}")
 
     def _masked(self, message: object) -> str:
         return masked(message, (self._access.secret, self._access.key_id))
 
     def _client(self) -> Any:
         with _clients.lock:
-            if (client := _clients.made.get(self._key)) is None:
-                client = _clients.made[self._key] = self._connect(unsigned=_is_set("AWS_NO_SIGN_REQUEST"))
+            if (client := _clients.made.get(self._client_key)) is None:
+                client = _clients.made[self._client_key] = self._connect(unsigned=_is_set("AWS_NO_SIGN_REQUEST"))
             return client
 
     def _connect(self, *, unsigned: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The form in which loaders give records: by a description, as the `tfrecord` package has it, or by a schema."""
+"""The forms in which loaders return records: raw, by a schema, or by a description as in the `tfrecord` package."""
 
 from __future__ import annotations
 
@@ -29,20 +29,20 @@ class MissingFeature(SchemaError, KeyError):
 
 
 class WrongType(SchemaError, TypeError):
-    """Also a `TypeError`, for the same reason."""
+    """Also a `TypeError`, which is what code written for the `tfrecord` package catches."""
 
 
 class Form:
-    """Payloads, as they are. `step` is the most records to decode at once."""
+    """The base form, which returns raw payloads. `step` is the most records to decode at once."""
 
     step = 4096
 
     def decode(self, records: Records) -> list[Any]:
-        """An item for each record, CRCs checked. It is for `Block.apply`."""
+        """Checks CRCs, and returns an item for each record. It is passed to `RecordBlock.apply`."""
         return [memoryview(bytes(payload)) for payload in scan.checked(records).payloads()]
 
     def finish(self, items: list[Any], path: str, numbers: Iterable[int]) -> Iterator[Any]:
-        """The samples of the decoded records of these numbers."""
+        """Turns the items from `decode` into samples. `path` and the records' `numbers` are for error messages."""
         return iter(items)
 
 
@@ -107,7 +107,7 @@ def dtype_of(key: Any, name: Any) -> np.dtype[Any]:
 
 
 def _types(argument: str, description: Any) -> dict[str, Any]:
-    """The dtype of each wanted key, or None for any. It is empty if all keys are wanted."""
+    """The dtype of each wanted key, or None for any. An empty result means all keys."""
     listed = [] if description is None else [description] if isinstance(description, str) else description
     if not isinstance(listed, Iterable) or not all(isinstance(key, str) for key in listed):
         raise WrongType(f"{argument} is a list of keys, or a dict of their types; got {description!r:.200}")
@@ -135,6 +135,6 @@ def _strings(value: Array) -> Any:
     if len(value) == 1:
         return value[0]
     items = value.tolist()
-    # An array of fixed width drops trailing NULs, and one long string among many short ones would blow it up.
+    # An array of fixed width drops trailing NULs, and pads every short string to the length of the longest.
     wasteful = max(map(len, items), default=0) * len(items) > 64 * sum(map(len, items)) + (1 << 24)
     return value if wasteful or any(item.endswith(b"\0") for item in items) else np.array(items, bytes)

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tfstream.errors import BadArgument, CorruptionError
-from tfstream.schema.batch import Array
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.example_bytes import Mismatch
 from tfstream.tfrecord.codec.framing import BadRecord, Records
@@ -29,12 +29,11 @@ from tfstream.tfrecord.io.storage import NotFound, storage_of
 
 _BLOCK_BYTES = 2 * framing.CACHE_BYTES
 
-Choice = Callable[[Array], Array]
-"""Which of these record numbers are wanted, as a mask."""
-
 
 @dataclass(frozen=True)
 class FileShare:
+    """The records that one worker of one rank reads."""
+
     rank: int = 0
     world_size: int = 1
     worker: int = 0
@@ -46,39 +45,33 @@ class FileShare:
         return self.world_size == self.workers == 1
 
     def run(self, count: int) -> tuple[int, int]:
-        """This share of `count` records."""
+        """The start and the stop of this share, when each share is one run of `count` records."""
         if self.records is not None:
             return self.records
         start, stop = (count * rank // self.world_size for rank in (self.rank, self.rank + 1))
         size = stop - start
         return start + size * self.worker // self.workers, start + size * (self.worker + 1) // self.workers
 
-    def turned(self, places: int) -> FileShare:
-        """Another share, so that the odd records of many files do not all go to the same one."""
-        rank, worker = (self.rank + places) % self.world_size, (self.worker + places) % self.workers
-        return FileShare(rank, self.world_size, worker, self.workers)
+    def rotated(self, places: int) -> FileShare:
+        """The share `places` further on, so that the leftover records of many files do not all go to one worker."""
+        rank = (self.rank + places) % self.world_size
+        return FileShare(rank, self.world_size, (self.worker + places) % self.workers, self.workers)
 
-    def turns(self, count: int) -> range:
-        """This share of `count` records, when the shares take them in turn."""
+    def turns(self, count: int = sys.maxsize) -> range:
+        """The numbers of this share's records, when the shares take `count` records in turn."""
         return range(self.worker * self.world_size + self.rank, count, self.world_size * self.workers)
-
-    def has(self, numbers: Array, first: int = 0) -> Array:
-        """A `Choice` of records in turn, from number `first` on."""
-        turns = self.turns(0)
-        mask: Array = (numbers % turns.step == turns.start) & (numbers >= first)
-        return mask
 
 
 class Indexed(File):
-    """A `File` whose records come in any form, and that need not stay open."""
+    """A `File` that returns records in any `Form`, and can be closed between uses to save descriptors."""
 
     def rest(self) -> None:
-        """Gives up the descriptor, unless the file would have to be inflated again."""
+        """Closes the file, unless it is compressed and would have to be inflated again."""
         if self._compression is None:
             self.close()
 
     def awake(self) -> Indexed:
-        """An open `Indexed` of one that rests."""
+        """An open copy of this file, after `rest`."""
         return self if self._compression else _opened(self.__getstate__())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +100,7 @@ def _resting(state: dict[str, Any]) -> Indexed:
 
 
 class Files:
-    """Files, and the indexes that were named for them. Those beside the files serve where none is named."""
+    """Files, and the indexes that were named for them. Where none is named, the one beside the file is used."""
 
     def __init__(self, files: list[str], indexes: paths.Paths | None) -> None:
         self.paths = files
@@ -127,15 +120,18 @@ class Files:
                 raise NotFound(f"{name}: no such index. Make it with `tfstream index`, or pass None")
 
     def count(self) -> None:
-        """Makes the counts known for good. From then on, all ranks get equally many records."""
+        """Fixes the counts, for `drop_last`: from then on, all ranks get equally many records."""
         self._counted = self.counts()
 
     def counts(self) -> list[int]:
         """The records in each file. A file with no index is read through, once."""
         if self._counted:
             return self._counted
-        pairs = zip(self.paths, self.indexes(), strict=True)
-        return [len(read_index(index)) - 1 if index else self._scan_count(path) for path, index in pairs]
+        pairs = list(zip(self.paths, self.indexes(), strict=True))
+        for path, index in pairs:
+            if not index and path not in self._scan_counts:
+                self._scan_counts[path] = sum(map(len, scan.checked_blocks(path)))
+        return [len(read_index(index)) - 1 if index else self._scan_counts[path] for path, index in pairs]
 
     def countable(self) -> bool:
         """Whether `counts` needs to read no record."""
@@ -143,6 +139,7 @@ class Files:
 
     @property
     def even(self) -> bool:
+        """Whether the last few records are dropped so that all ranks get equally many."""
         return self._counted is not None
 
     def samples(self, form: Form, share: FileShare, order: Sequence[int] | None = None) -> Iterator[Any]:
@@ -157,14 +154,9 @@ class Files:
     def _scan_counts(self) -> dict[str, int]:
         return {}
 
-    def _scan_count(self, path: str) -> int:
-        if path not in self._scan_counts:
-            self._scan_counts[path] = sum(map(len, scan.checked_blocks(path)))
-        return self._scan_counts[path]
-
 
 class Division:
-    """Files as one pass divides them: into a run of records for each share, or else into files and turns."""
+    """How one epoch divides some files. With `runs`, a share is one run of records. Otherwise shares take turns."""
 
     def __init__(self, files: Files, runs: bool) -> None:
         self.files = files
@@ -187,9 +179,8 @@ class Division:
 
     def samples(self, form: Form, share: FileShare, order: Sequence[int], skip: int = 0) -> Iterator[Any]:
         """One share's samples, with the files in `order`. The first `skip` are left out, and are not decoded."""
-        if skip if share.whole else self._runs:
-            return self._in_runs(form, share, order, skip)
-        return self._in_turns(form, share, order, skip)
+        in_runs = skip > 0 if share.whole else self._runs  # a lone reader needs the counts only to skip
+        return (self._in_runs if in_runs else self._in_turns)(form, share, order, skip)
 
     def _bounds(self, share: FileShare) -> tuple[int, int]:
         return share.run(self.total - self.total % share.world_size if self.files.even else self.total)
@@ -200,23 +191,19 @@ class Division:
         start += skip
         for number in order:
             count = self.counts[number]
-            if max(start, 0) < min(stop, count) or not count:  # an empty index is still checked against its file
-                yield from _run(self.files.paths[number], indexes[number], form, max(start, 0), min(stop, count), count)
+            wanted = range(max(start, 0), min(stop, count))
+            if wanted or not count:  # an empty index is still checked against its file
+                yield from _read_run(self.files.paths[number], indexes[number], form, wanted)
             start -= count
             stop -= count
 
     def _in_turns(self, form: Form, share: FileShare, order: Sequence[int], skip: int) -> Iterator[Any]:
         for number, part in _dealt(share, order):
-            first = 0
-            if skip:
-                own = part.turns(self.counts[number])
-                if skip >= len(own):
-                    skip -= len(own)
-                    continue
-                first = own[skip]
+            if skip and skip >= (size := len(part.turns(self.counts[number]))):
+                skip -= size
+            else:
+                yield from _scan(self.files.paths[number], self.files.named[number], form, part.turns()[skip:])
                 skip = 0
-            choice = functools.partial(part.has, first=first)
-            yield from _scanned(self.files.paths[number], self.files.named[number], form, choice)
 
 
 def _dealt(share: FileShare, order: Sequence[int]) -> Iterator[tuple[int, FileShare]]:
@@ -224,52 +211,57 @@ def _dealt(share: FileShare, order: Sequence[int]) -> Iterator[tuple[int, FileSh
     whole_files = len(order) - len(order) % share.workers
     for place, number in enumerate(order):
         if place >= whole_files:
-            yield number, share.turned(place)
+            yield number, share.rotated(place)
         elif place % share.workers == share.worker:
-            yield number, FileShare(share.rank, share.world_size).turned(place)
+            yield number, FileShare(share.rank, share.world_size).rotated(place)
 
 
-def _run(path: str, index: str | None, form: Form, start: int, stop: int, count: int) -> Iterator[Any]:
+def _read_run(path: str, index: str | None, form: Form, wanted: range) -> Iterator[Any]:
+    """Seeks to the run where an index allows that, and otherwise reads the file from its start."""
     with storage_of(path).stream(path) as raw:
-        seeks = index and 0 < start < stop and not compression.detect(raw.read(framing.HEAD.size))
+        seeks = index and wanted and wanted.start > 0 and not compression.detect(raw.read(framing.HEAD.size))
     if seeks:
         with contextlib.closing(Indexed(path, {}, index)) as file:
-            yield from file.run(start, stop, form)
+            yield from file.run(wanted.start, wanted.stop, form)
     else:
-        end = stop if 0 < stop < count else None
-        yield from _scanned(path, index, form, lambda numbers: (start <= numbers) & (numbers < stop), end)
+        yield from _scan(path, index, form, wanted)
 
 
-def _scanned(path: str, index: str | None, form: Form, choice: Choice, stop: int | None = None) -> Iterator[Any]:
-    """The chosen records of a file, read from its start up to record `stop`. An index is compared with them."""
+def _scan(path: str, index: str | None, form: Form, wanted: range) -> Iterator[Any]:
+    """Reads a file from its start, decodes only the wanted records, and checks the index against what it reads."""
     sizes = None if index is None else np.diff(read_index(index))
     reached = 0
     for block in scan.blocks(path, _BLOCK_BYTES):
         reached = block.first + len(block.records)
         if sizes is not None and not np.array_equal(sizes[block.first : reached], block.records.sizes):
-            list(block.apply(scan.checked))
+            list(block.apply(scan.checked))  # if the file is damaged, report that and not the index
             raise _stale(index, path, f"they differ before record {reached}")
         for start in range(0, len(block.records), form.step):
             part = block.slice(start, start + form.step)
-            numbers = np.arange(part.first, part.first + len(part.records))
-            chosen = np.flatnonzero(choice(numbers))
-            for items in part.apply(functools.partial(_decode_some, form, chosen)):
-                yield from form.finish(items, path, numbers[chosen[: len(items)]].tolist())
-        if stop is not None and reached >= stop:
+            numbers = _below(wanted, part.first + len(part.records))[len(_below(wanted, part.first)) :]
+            for items in part.apply(functools.partial(_decode_some, form, numbers, part.first)):
+                yield from form.finish(items, path, numbers[: len(items)])
+        # The reader of an index's last record goes on, to check that the file ends there too.
+        if reached >= wanted.stop and (sizes is None or wanted.stop < len(sizes)):
             return
     if sizes is not None and reached != len(sizes):
         raise _stale(index, path, f"it has {len(sizes)} lines for {reached} records")
 
 
-def _decode_some(form: Form, chosen: Array, records: Records) -> list[Any]:
-    wanted = chosen[chosen < len(records)].tolist()
-    if len(wanted) == len(records):
+def _below(numbers: range, stop: int) -> range:
+    return range(numbers.start, min(numbers.stop, stop), numbers.step)
+
+
+def _decode_some(form: Form, numbers: range, first: int, records: Records) -> list[Any]:
+    """Decodes the records with these numbers, out of `records`, which begin with number `first`."""
+    numbers = _below(numbers, first + len(records))
+    if len(numbers) == len(records):
         return form.decode(records)
-    framing.check(records)  # a damaged length among the others would shift the numbers of ours
+    framing.check(records)  # a damaged length in another share's record would shift the numbers
     try:
-        return form.decode(records.take(wanted)) if wanted else []
+        return form.decode(records.take([number - first for number in numbers])) if numbers else []
     except (BadRecord, Mismatch) as error:
-        error.index = wanted[error.index]
+        error.index = numbers[error.index] - first
         raise
 
 

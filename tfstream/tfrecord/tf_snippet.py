@@ -1,6 +1,6 @@
-"""The lines of stock TensorFlow that parse files of a schema. It imports no TensorFlow itself.
+"""Generates plain TensorFlow code that parses the files of a schema. This module does not import TensorFlow.
 
-Keys, defaults and the pattern enter the lines only as Python literals, so nothing in a file can become code.
+Keys, defaults and the pattern enter the code only as Python literals, so nothing in a file can become code.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tfstream.schema.batch import Array
-from tfstream.schema.encodings import packing
-from tfstream.schema.field import IMAGES, Field, default_value, is_text
+from tfstream.schema.encoding_table import IMAGES, encoding_of, is_packed
+from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import kind_of
 from tfstream.schema.schema import Schema, stores_shape
 from tfstream.tfrecord.io.compression import named
@@ -57,7 +57,7 @@ def tensorflow_lines(schema: Mapping[str, Any] | Schema, pattern: str, compressi
 
 
 def type_name(field: Field) -> str:
-    """The TensorFlow dtype of a field. Times are their counts, and 8-bit floats their bits."""
+    """The TensorFlow dtype of a field. Times become int64 counts, and 8-bit floats their bits as uint8."""
     if is_text(field):
         return "string"
     return "int64" if field.dtype.kind in "mM" else "uint8" if "float8" in field.dtype.name else field.dtype.name
@@ -69,7 +69,7 @@ def value_key(key: str, field: Field) -> str:
 
 
 def needs_presence(field: Field) -> bool:
-    """Whether an absent list differs from an empty one, which TensorFlow's parser does not tell."""
+    """Whether an absent list differs from an empty one, which TensorFlow's parser cannot distinguish."""
     return kind_of(field) != "raw" and None in field.shape and field.default is not ... and field.default.size > 0
 
 
@@ -78,13 +78,13 @@ def has_pixels(field: Field) -> bool:
 
 
 def raw_default(field: Field) -> bytes:
-    """The stored string that reads as the field's default. For an image it is empty, which no image file is."""
+    """The stored string that reads as the field's default. For an image it is empty, as no image file can be."""
     if has_pixels(field):
         return b""
     if is_text(field) and field.encoding != "tensor":
         item = field.default.item()
         return item.encode() if isinstance(item, str) else bytes(item)
-    return packing.pack(field, default_value(field))
+    return encoding_of(field).pack(field, default_value(field))
 
 
 def image_options(field: Field) -> dict[str, Any]:
@@ -99,37 +99,42 @@ def image_options(field: Field) -> dict[str, Any]:
 
 
 class _Code(str):
-    """An expression, as opposed to a text."""
+    """A Python expression, which `_tree` inserts without quotes."""
 
 
 def _value(key: str, field: Field, specs: dict[str, str]) -> str:
     """The expression of one field. The features that it reads are added to `specs`."""
-    feature, kind, name = value_key(key, field), kind_of(field), type_name(field)
-    value, listed, defaults = f"example[{_literal(feature)}]", LIST_TYPES[kind], field.default is not ...
+    feature = value_key(key, field)
+    kind = kind_of(field)
+    name = type_name(field)
+    list_type = LIST_TYPES[kind]
+    has_default = field.default is not ...
+    value = f"example[{_literal(feature)}]"
     shape = _literal([-1 if n is None else n for n in field.shape])
     if stores_shape(field):
-        default = f", {list(field.default.shape)}" if defaults else ""
+        default = f", {list(field.default.shape)}" if has_default else ""
         specs[f"{key}/shape"] = f"tf.io.FixedLenFeature([{len(field.shape)}], tf.int64{default})"
         shape = f"example[{_literal(f'{key}/shape')}]"
     elif field.shape_from:
         shape = f"shape_of(record, {_literal(list(field.shape_from))}, {shape})"
     if kind == "raw":
-        specs[feature] = f"tf.io.FixedLenFeature([], tf.string{f', {_string(field)}' if defaults else ''})"
+        specs[feature] = f"tf.io.FixedLenFeature([], tf.string{f', {_default_string(field)}' if has_default else ''})"
         return _decoded(value, field, shape)
     if None in field.shape or 0 in field.shape:  # a FixedLenFeature cannot be empty
-        specs[feature] = f"tf.io.RaggedFeature(tf.{listed})"
+        specs[feature] = f"tf.io.RaggedFeature(tf.{list_type})"
         if needs_presence(field):
-            default = _constant(field.default.ravel(), listed)
+            default = _constant(field.default.ravel(), list_type)
             value = f"tf.cond(has(record, {_literal(feature)}), lambda: {value}, lambda: {default})"
         value = value if field.shape == (None,) else _reshaped(value, field, shape)
     else:
-        default = f", {_filled(field, listed)}" if defaults else ""
-        specs[feature] = f"tf.io.FixedLenFeature({shape}, tf.{listed}{default})"
-    return value if name == listed else f"tf.{'bitcast' if name == 'uint64' else 'cast'}({value}, tf.{name})"
+        default = f", {_default_tensor(field, list_type)}" if has_default else ""
+        specs[feature] = f"tf.io.FixedLenFeature({shape}, tf.{list_type}{default})"
+    return value if name == list_type else f"tf.{'bitcast' if name == 'uint64' else 'cast'}({value}, tf.{name})"
 
 
 def _decoded(value: str, field: Field, shape: str) -> str:
-    name, static = type_name(field), _literal(list(field.shape))
+    name = type_name(field)
+    static = _literal(list(field.shape))
     if field.encoding == "tensor":
         return f"tf.ensure_shape(tf.io.parse_tensor({value}, tf.{name}), {static})"
     if is_text(field):
@@ -142,7 +147,7 @@ def _decoded(value: str, field: Field, shape: str) -> str:
         elif len(field.shape) == 2:
             image += "[:, :, 0]"
         if field.default is not ...:
-            image = f'tf.cond({value} == "", lambda: {_filled(field, name)}, lambda: {image})'
+            image = f'tf.cond({value} == "", lambda: {_default_tensor(field, name)}, lambda: {image})'
         return f"tf.ensure_shape({image}, {static})"
     if field.encoding == "zlib":
         value = f'tf.io.decode_compressed({value}, "ZLIB")'
@@ -155,13 +160,13 @@ def _reshaped(value: str, field: Field, shape: str) -> str:
     return f"tf.ensure_shape({value}, {list(field.shape)})" if stores_shape(field) or field.shape_from else value
 
 
-def _string(field: Field) -> str:
-    if not field.default.ndim and field.shape and not is_text(field) and not packing.is_packed(field):
+def _default_string(field: Field) -> str:
+    if not field.default.ndim and field.shape and not is_text(field) and not is_packed(field):
         return f"{field.default.tobytes()!r} * {math.prod(n or 0 for n in field.shape)}"
     return repr(raw_default(field))
 
 
-def _filled(field: Field, name: str) -> str:
+def _default_tensor(field: Field, name: str) -> str:
     default = _constant(field.default, name)
     return f"tf.fill({list(field.shape)}, {default})" if field.default.ndim < len(field.shape) else default
 

@@ -98,14 +98,15 @@ class Writer(StrictAttributes):
         self._deflater = compressions.deflater(name) if name else None
         self._packer: Packer | None = None
         self._encoder: Encoder | None = None
-        self._waiting: list[bytes] = []  # rows, or else payloads
-        self._waiting_rows, self._waiting_bytes = True, 0
-        self._position = 0
+        self._waiting: list[bytes] = []  # for the next block: all packed rows, or all payloads
+        self._waiting_are_rows = True
+        self._waiting_bytes = 0
+        self._position = 0  # in the uncompressed file
         self._state = "open"
         self._schema_path = os.path.abspath(paths.schema_path(self.path))
-        self._files: list[PendingFile] = []
-        self._finalizer = weakref.finalize(self, _forgotten, self.path, self._files, os.getpid())
-        with self._guard():
+        self._files: list[PendingFile] = []  # the records, then each index
+        self._finalizer = weakref.finalize(self, _discard_unclosed, self.path, self._files, os.getpid())
+        with self._discarding_on_error():
             for name in (self.path, paths.index_path(self.path)):
                 self._files.append(replacement_for(name))
             other = paths.index_path(str(self._files[0].path))  # another file, if the path is a link
@@ -135,7 +136,7 @@ class Writer(StrictAttributes):
         row = packer.row(sample)
         if packer is not self._packer:
             self._adopt(packer)
-        self._add(row, True)
+        self._add(row, is_row=True)
 
     def write_batch(self, columns: Mapping[str, Any]) -> None:
         """Adds samples that are given as columns: all of them, or none."""
@@ -156,7 +157,7 @@ class Writer(StrictAttributes):
         size = memoryview(payload).nbytes
         if size > limits.RECORD_BYTES:
             raise SchemaError(f"a record of {size} bytes is over the limit of {limits.RECORD_BYTES}")
-        self._add(bytes(payload), False)
+        self._add(bytes(payload), is_row=False)
 
     def write_sequence(self, context: Mapping[str, Any], steps: Mapping[str, Iterable[Any]]) -> None:
         """Adds a SequenceExample. Values are flattened, and stored as int64, float32 or bytes."""
@@ -167,7 +168,7 @@ class Writer(StrictAttributes):
         if self._state in ("closed", "discarded"):
             return
         self._check_open()
-        with self._guard():
+        with self._discarding_on_error():
             self._drain()
             if self._deflater is not None:
                 self._files[0].write(self._deflater.flush())
@@ -187,41 +188,46 @@ class Writer(StrictAttributes):
                 file.discard()
 
     def _publish(self, schema: bytes | None) -> None:
-        """Records and their schema cannot change in one step. Between the two, the schema file is empty.
+        """Renames the files in an order in which a crash never pairs records with the wrong schema or index.
 
-        Readers refuse an empty one, so that no crash leaves records that are read with the schema of others. Other
-        tools trust an index, so the old one goes before the old records, and the new one comes after the new.
+        While old records are being replaced, a schema file that changes is empty, which readers refuse. Other tools
+        trust an index, so there is none during that time.
         """
         records, *indexes = self._files
         places = [self._schema_path]
         if os.path.exists(target := paths.schema_path(str(records.path))):  # another file, if the path is a link
             places = [target] if os.path.realpath(self._schema_path) == os.path.realpath(target) else [target, *places]
         changed = [place for place in places if not _holds(place, schema)]
-        replaces = os.path.exists(records.path)
-        with Renames() as renames:
+
+        def publish_sidecars() -> None:
             for place in changed:
-                renames.write(place, b"" if replaces else schema)
-            for index in indexes:
-                if replaces:
-                    renames.write(index.path, None)
-                else:
-                    renames.publish(index)
-            renames.sync()
-            renames.publish(records)
-            renames.sync()
-            for index in indexes if replaces else ():
-                renames.publish(index)
-            for place in changed if replaces else ():
                 renames.write(place, schema)
+            for index in indexes:
+                renames.publish(index)
             renames.sync()
+
+        with Renames() as renames:
+            if records.path.exists():
+                for place in changed:
+                    renames.write(place, b"")
+                for index in indexes:
+                    renames.write(index.path, None)
+                renames.sync()
+                renames.publish(records)
+                renames.sync()
+                publish_sidecars()
+            else:
+                publish_sidecars()
+                renames.publish(records)
+                renames.sync()
 
     def _check_open(self) -> None:
         if self._state != "open":
             raise RefusedError(f"the writer of {self.path} is {self._state}")
 
     @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        """After a failure in the middle of a write, the file can never be whole."""
+    def _discarding_on_error(self) -> Iterator[None]:
+        """Discards the file if the block fails: after half a write, the file can never be whole."""
         try:
             yield
         except BaseException as error:
@@ -232,46 +238,46 @@ class Writer(StrictAttributes):
             raise
 
     def _adopt(self, packer: Packer) -> None:
+        """Fixes the schema, once the first sample or batch has been accepted."""
         self._check_open()
         if packer is not self._packer:
-            json_form.dumps(packer.schema)  # what is too large to save is refused now, not at the end
-            self._packer, self._encoder = packer, Encoder(packer.schema)
+            json_form.dumps(packer.schema)  # a schema that is too large to save is refused here, not in `close`
+            self._encoder = Encoder(packer.schema)
+            self._packer = packer
 
     def _columns(self, columns: Mapping[str, Any]) -> tuple[Packer, dict[str, Any]]:
+        """The packer for a batch, inferred if there is none yet, and the batch as flat columns."""
         packer = self._packer
         if packer is None:
             leaves = tree.leaves(columns, set(self._declared.paths.values()))
-            packer = Packer(
-                infer(
-                    tree.build((path, writer_input.typical(value)) for path, value in leaves),
-                    self._declared,
-                    batched=True,
-                )
-            )
+            typical = tree.build((path, writer_input.typical(value)) for path, value in leaves)
+            packer = Packer(infer(typical, self._declared, batched=True))
         flat = packer.schema.flatten(columns)
         return packer, {key: writer_input.sliceable(value) for key, value in flat.items()}
 
     def _add(self, piece: bytes, is_row: bool) -> None:
         self._check_open()
-        if len(piece) > writer_input.BLOCK_BYTES and is_row:
+        if len(piece) > writer_input.BLOCK_BYTES and is_row:  # encoded at once, so that one over the limit is refused
             assert self._packer is not None
             self._put_rows(self._packer.layout.collect([piece]))
             return
         if (
-            is_row != self._waiting_rows
+            is_row != self._waiting_are_rows
             or self._waiting_bytes >= writer_input.BLOCK_BYTES
             or len(self._waiting) >= writer_input.BLOCK_SAMPLES
         ):
-            with self._guard():
+            with self._discarding_on_error():
                 self._drain()
-            self._waiting_rows = is_row
+            self._waiting_are_rows = is_row
         self._waiting.append(piece)
         self._waiting_bytes += len(piece)
         self._count += 1
 
     def _drain(self) -> None:
-        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        if waiting and self._waiting_rows:
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_bytes = 0
+        if waiting and self._waiting_are_rows:
             assert self._encoder is not None
             self._put(self._encoder.encode(self._encoder.layout.collect(waiting)))
         elif waiting:
@@ -279,12 +285,12 @@ class Writer(StrictAttributes):
 
     def _put_rows(self, rows: Rows) -> None:
         assert self._encoder is not None
-        with self._guard():
+        with self._discarding_on_error():
             self._drain()
         # One negative number widens its column tenfold, so each block starts afresh.
         self._encoder.reset()
         records = self._encoder.encode(rows)
-        with self._guard():
+        with self._discarding_on_error():
             self._put(records)
         self._count += rows.count
 
@@ -306,7 +312,7 @@ def _holds(path: str, content: bytes | None) -> bool:
     return False
 
 
-def _forgotten(path: str, files: list[PendingFile], owner: int) -> None:
+def _discard_unclosed(path: str, files: list[PendingFile], owner: int) -> None:
     if os.getpid() == owner:
         log.warning("%s was not written, because its Writer was never closed. Use it in a `with` block", path)
     for file in files:

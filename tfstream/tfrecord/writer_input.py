@@ -1,4 +1,4 @@
-"""The data that users give to a writer: columns, which may be on disk and are taken a block at a time, or samples."""
+"""Normalises the input of a writer: samples, or columns. Columns may be on disk, so they are read a block at a time."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ def columns_or_samples(data: Any) -> Iterable[Any]:
         if isinstance(data, Iterable):
             return data
         if isinstance(data, Sized) and hasattr(data, "__getitem__"):
-            return _Numbered(data)
+            return _MapStyleSamples(data)
     raise SchemaError(f"expected a dict of columns or an iterable of samples, got {type(data).__name__}")
 
 
-class _Numbered:
-    """A map-style dataset as an iterable. Its length ends it, since many raise no IndexError."""
+class _MapStyleSamples:
+    """A map-style dataset as an iterable. It stops at `len()`, since many datasets never raise IndexError."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -55,7 +55,7 @@ def sliceable(column: Any) -> Any:
 
 
 def typical(column: Any) -> Any:
-    """As much of a column as it takes to tell its field. The rest of it may be on disk."""
+    """Just enough of a column to infer its field."""
     if isinstance(column, collections.deque):
         return list(column)
     uniform = getattr(column, "dtype", object) != np.dtype(object) and len(getattr(column, "shape", ())) > 0
@@ -63,8 +63,9 @@ def typical(column: Any) -> Any:
 
 
 def blocks(packer: Packer, flat: dict[str, Any]) -> Iterator[Rows]:
-    """The rows of sliceable columns."""
-    count, start = batch_length(flat), 0
+    """The rows of sliceable columns, in blocks of about `BLOCK_BYTES`."""
+    count = batch_length(flat)
+    start = 0
     step = 1 if packer.layout.tail else min(BLOCK_BYTES // max(packer.layout.head_size, 1) + 1, BLOCK_SAMPLES)
     while start < count:
         rows = packer.flat_rows({key: column[start : start + step] for key, column in flat.items()})

@@ -14,13 +14,13 @@ _DECIMAL = re.compile(r"((?<![0-9]\.)(?<![0-9])[0-9]+\.[0-9]+(?![0-9]|\.[0-9])|[
 def in_natural_order(paths: Iterable[str]) -> list[str]:
     """Sorted folder by folder, with numbers by their value, so that t_0.25 comes before t_0.5.
 
-    Where only a zero tells two names apart, as in run_1.1 and run_1.10, the dot separates two counters.
+    If two names would be equal as decimals, as run_1.1 and run_1.10 are, a dot is taken to separate two integers.
     """
     paths = list(paths)
     keys = {path: _key(path, _DECIMAL) for path in paths}
     if len(set(keys.values())) < len(keys):
-        counters = {path: _key(path, _INTEGER) for path in paths}
-        keys = counters if len(set(counters.values())) > len(set(keys.values())) else keys
+        integer_keys = {path: _key(path, _INTEGER) for path in paths}
+        keys = max(keys, integer_keys, key=lambda choice: len(set(choice.values())))
     return sorted(paths, key=lambda path: (keys[path], path))
 
 

@@ -1,4 +1,4 @@
-"""Which files a caller means, and the index and the schema that lie beside each."""
+"""Resolves paths to files, and finds the index and the schema beside each. A path that yields no file is an error."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from tfstream import limits
 from tfstream.errors import BadArgument, CorruptionError, SchemaError
@@ -40,30 +40,27 @@ class FoundFiles:
         if self.schema is not None:
             return self.schema
         beside = {path: schema_beside(path) for path in self.files}
-        found = {id(schema): (path, schema) for path, schema in beside.items() if schema is not None}
-        if not found:
+        distinct = {id(schema): (path, schema) for path, schema in beside.items() if schema is not None}
+        if not distinct:
             return None
-        widest, result = max(found.values(), key=lambda pair: len(pair[1]))
+        widest, common = max(distinct.values(), key=lambda pair: len(pair[1]))
         for path in self.files:
             if beside[path] is None and not _is_empty(path):
                 raise SchemaError(
                     f"{widest} has a schema, and {path} has none. Read them one by one, or pass a schema that fits "
                     f"both. If they hold the same fields, copy the schema to {schema_path(path)}"
                 )
-        for path, schema in found.values():
+        for path, schema in distinct.values():
             try:
-                result = schema.extend(result) if len(schema.extend(result)) > len(result) else result
+                common = max(common, schema.extend(common), key=len)
             except SchemaError:
-                keys = [
-                    key
-                    for key in {**result.fields, **schema.fields}
-                    if result.fields.get(key) != schema.fields.get(key)
-                ]
+                keys = {**common.fields, **schema.fields}
+                differing = ", ".join(key for key in keys if common.fields.get(key) != schema.fields.get(key))
                 raise SchemaError(
-                    f"{widest} and {path} have different schemas: see {', '.join(keys):.400}. "
+                    f"{widest} and {path} have different schemas: see {differing:.400}. "
                     "Read them one by one, or pass a schema that fits both"
                 ) from None
-        return result
+        return common
 
 
 def select(paths: Paths, schema: Declared = None, split: str | None = None) -> FoundFiles:
@@ -108,7 +105,7 @@ def schema_path(path: str) -> str:
 
 
 def namesake(path: str) -> str | None:
-    """The other file of records, if there is one, whose index and schema have the same names as this one's."""
+    """Another TFRecord file that would share the index and the schema of `path`, as `a` does with `a.tfrecord`."""
     other = path.removesuffix(".tfrecord") if path.endswith(".tfrecord") else path + ".tfrecord"
     found = schema_path(other) == schema_path(path) and os.path.isfile(other) and os.access(other, os.R_OK)
     distinct = found and os.path.realpath(other) != os.path.realpath(path)
@@ -116,8 +113,9 @@ def namesake(path: str) -> str | None:
 
 
 def index_beside(path: str) -> str | None:
-    """Our index of a file, or else one under a name that other tools use."""
-    storage, stem = storage_of(path), re.sub(r"\.tfrecords?$", "", path)
+    """The index of a file, under the name that tfstream gives it, or else under one that other tools use."""
+    storage = storage_of(path)
+    stem = re.sub(r"\.tfrecords?$", "", path)
     names = [index_path(path), *(base + suffix for base in (path, stem) for suffix in INDEXES[1:])]
     return next((name for name in names if storage.size(name) is not None), None)
 
@@ -130,19 +128,14 @@ def schema_beside(path: str) -> Schema | None:
         if storage.size(name) is None:
             continue
         with storage.stream(name) as file:
-            head = file.read(framing.HEAD.size) if name == journal else b""
-            size = (framing.length_in(head) or 0) + framing.FOOT.size if name == journal else limits.SCHEMA_BYTES + 1
-            data = file.read(min(size, limits.SCHEMA_BYTES + framing.FOOT.size))
-        text = framing.payload_at(memoryview(head + data), 0) if name == journal else data
-        if text is None:
-            raise CorruptionError(f"{name}: its first record, the schema, is damaged. Pass a schema")
+            text = _first_record(name, file) if name == journal else file.read(limits.SCHEMA_BYTES + 1)
         if not text:
             raise SchemaError(
                 f"{name} is empty: a write over {path} is under way, or was cut short. "
                 "Write the file again, or pass a schema"
             )
         try:
-            return _parsed(bytes(text))
+            return _parsed(text)
         except SchemaError as error:
             raise SchemaError(f"{name}: {error}") from None
     return None
@@ -158,19 +151,27 @@ def schema_stamp(path: str) -> int | None:
 
 
 def require_same_schema(path: str, stamp: int | None) -> None:
-    """Call it once the file is open: a writer empties the schema file before it replaces the records."""
+    """Call this after opening the file: a writer empties the schema file before it replaces the records."""
     if schema_stamp(path) != stamp:
         raise SchemaError(f"the schema of {path} has changed since this reader was made. Make a new reader")
 
 
+def _first_record(journal: str, file: BinaryIO) -> bytes:
+    head = file.read(framing.HEAD.size)
+    size = min(framing.length_in(head) or 0, limits.SCHEMA_BYTES) + framing.FOOT.size
+    payload = framing.payload_at(memoryview(head + file.read(size)), 0)
+    if payload is None:
+        raise CorruptionError(f"{journal}: its first record, the schema, is damaged. Pass a schema")
+    return bytes(payload)
+
+
 def _shared_schema(path: str) -> list[str]:
-    """Where the schema of a dataset is, if the file is named like one of its shards."""
-    return (
-        [os.path.join(os.path.dirname(path), tfds_folder.SCHEMA)] if re.search(r"-[0-9]{5,}-of-[0-9]{5}", path) else []
-    )
+    """The path of a dataset's schema, if the file is named like one of its shards."""
+    is_shard = re.search(r"-[0-9]{5,}-of-[0-9]{5}", path)
+    return [os.path.join(os.path.dirname(path), tfds_folder.SCHEMA)] if is_shard else []
 
 
-# The shards of a folder mostly have one schema, and then get one object.
+# Files with the same schema get the same object, which `common_schema` compares by identity.
 _parsed = functools.lru_cache(maxsize=4)(json_form.loads)
 
 
@@ -194,5 +195,5 @@ def _files(path: str) -> list[str]:
 
 
 def _is_empty(path: str) -> bool:
-    """Whether a file has no first record. A pipe is not looked into, since that would use up its start."""
+    """Whether a file has no first record. A pipe is not read, since that would consume its first bytes."""
     return storage_of(path).size(path) is not None and not sidecars.starts_with_record(path)

@@ -1,6 +1,6 @@
 """Tells files of records from what lies beside them: indexes, schemas, specs, checksums, notes and backups.
 
-A damaged file of records must count as one, so that reading it fails. So names go before content.
+A damaged file of records must still be selected, so that reading it fails. So a file's name outweighs its content.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _UNFINISHED = (".expired", ".tmp", ".partial", ".crdownload")
 _BACKUPS = (".bak", ".backup", ".orig", ".old", "~")
 _COMPANIONS = (*DESCRIPTIONS, *_CHECKSUMS, *_UNFINISHED, ".journal", ".txt", ".md")
 
-# After "tfrec" come only a shard's number and the mark of a compression.
+# After "tfrec" come only a shard's number and the extension of a compression.
 _RECORDS = re.compile(r"[.-]tfrec[^.]*(\.[0-9][^.]*)*(\.(gz|gzip|zlib|zz|z))?$", re.IGNORECASE)
 _MENTION = re.compile(r"[.-]tfrec", re.IGNORECASE)
 
@@ -54,6 +54,7 @@ def in_list(files: list[str]) -> list[str]:
 
 
 def holds_records(path: str) -> bool:
+    """Whether the name or the first bytes of a file say that it is a TFRecord file."""
     name = os.path.basename(path)
     if _RECORDS.search(name):
         return True
@@ -65,7 +66,8 @@ def holds_records(path: str) -> bool:
 def starts_with_record(path: str) -> bool:
     with storage_of(path).stream(path) as file:
         try:
-            content, start = Decompressed(file), b""
+            content = Decompressed(file)
+            start = b""
             while len(start) < framing.HEAD.size and (more := content.read(framing.HEAD.size - len(start))):
                 start += more
         except CorruptionError:
@@ -83,7 +85,7 @@ def _without_backups(files: list[str]) -> list[str]:
 
 
 def _without_sidecars(files: list[str]) -> list[str]:
-    """A sidecar is named for a file or its shards, with one more extension, and holds something else than they do."""
+    """A sidecar has the name of a file or of its shards plus one extension, and holds another kind of data."""
     ordered = sorted(files)
 
     def is_sidecar(path: str) -> bool:
@@ -102,6 +104,7 @@ def _without_sidecars(files: list[str]) -> list[str]:
 
 
 def _first_is_opaque(path: str) -> bool:
+    """Whether the first record is neither an Example nor a SequenceExample."""
     with contextlib.suppress(CorruptionError):
         for records in scan.checked_blocks(path):
             return untyped.message_of(next(records.payloads())) == "opaque"

@@ -1,7 +1,7 @@
 """The folder of a stream, read as files: the sealed shards, and the committed part of each shard that is not sealed.
 
-Only the store decides what is committed. It builds on this package, so it is imported late: when a folder turns out
-to have an open shard. This is the one import that points up the layers.
+Only the store decides what is committed. The store depends on this package, so it is imported lazily, when a folder
+turns out to have an open shard. This is the one import that points up the layers.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def first_offset(path: str) -> int | None:
 def open_shards(folder: str, names: list[str]) -> list[str]:
     """The committed shards that `names`, a listing of `folder`, does not show as sealed.
 
-    One that is missing is among them too, so that reading it fails.
+    A shard whose file is missing is included, so that reading it fails.
     """
     firsts: dict[str, set[int]] = {"journal": set(), "open": set(), "tfrecord": set()}
     for match in filter(None, map(_FILE.fullmatch, names)):

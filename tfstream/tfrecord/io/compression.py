@@ -1,4 +1,4 @@
-"""GZIP and ZLIB around a whole file. What a file is follows from its content, never from its name."""
+"""GZIP and ZLIB around a whole file. The compression is detected from a file's content, never from its name."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _INPUT_BYTES = 1 << 20
 
 
 def named(compression: str | None) -> str | None:
-    """ "gzip", "zlib" or None, from any of the spellings that TensorFlow and others use."""
+    """Returns "gzip", "zlib" or None, from any of the spellings that TensorFlow and others use."""
     name = str(compression or "none").lower()
     if name != "none" and name not in _WINDOWS:
         raise BadArgument(f"unknown compression {compression!r:.80}. Choose 'gzip', 'zlib' or None")
@@ -26,12 +26,12 @@ def deflater(compression: str) -> Any:
 
 
 def detect(start: bytes) -> str | None:
-    """The compression of a file, from its first 12 bytes. A sound record header outweighs any likeness."""
+    """The compression of a file, from its first 12 bytes. A valid record header always means a plain file."""
     if framing.length_in(start) is not None:
         return None
     if start.startswith(b"\x1f\x8b\x08"):
         return "gzip"
-    # The last test tells a plain file, damaged in its first header, by the zeros at the top of its length.
+    # The last test rules out a plain file with a damaged first header, whose length has zeros in its high bytes.
     zlib = len(start) >= 8 and start[0] & 0x8F == 8 and int.from_bytes(start[:2], "big") % 31 == 0 and any(start[3:8])
     return "zlib" if zlib else None
 
@@ -55,9 +55,10 @@ class Decompressed:
         return len(data)
 
     def read(self, size: int) -> bytes:
-        """Up to `size` bytes, and none only at the end. Damage is raised once what lies before it is read."""
+        """Up to `size` bytes, and none only at the end. Damage raises only after the bytes before it were read."""
         if self._zlib is None:
-            start, self._input = self._input[:size], self._input[size:]
+            start = self._input[:size]
+            self._input = self._input[size:]
             return start + self._file.read(size - len(start))
         while True:
             self._input = self._input or self._file.read(_INPUT_BYTES)

@@ -1,4 +1,4 @@
-"""Files in an object store, as a `Storage`."""
+"""Files in an object store, with the methods of `LocalStorage`. Reading fails if an object changes meanwhile."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfstream.limits import KIB
 from tfstream.objects.backend import Entry
 from tfstream.objects.bucket import Bucket, checked_url
 from tfstream.objects.prefetch import Gatherer, ReadAhead
-from tfstream.tfrecord.io.storage import NotFound, Opened
+from tfstream.tfrecord.io.local_storage import NotFound
 
 _WILDCARD = re.compile(r"[*?\[]")
 _OUTAGE_SECONDS = 300.0
@@ -23,24 +23,24 @@ _OUTAGE_SECONDS = 300.0
 
 class ObjectStorage:
     def __init__(self, url: str) -> None:
-        self._objects = Bucket(url, timeout=_OUTAGE_SECONDS)
+        self._bucket = Bucket(url, timeout=_OUTAGE_SECONDS)
 
     def size(self, path: str) -> int | None:
-        entry = self._objects.head(checked_url(path))
+        entry = self._bucket.head(checked_url(path))
         return None if entry is None else entry.size
 
     def exists(self, path: str) -> bool:
         if self.size(path) is not None:
             return True
-        page = self._objects.list(checked_url(path), whole=False)
+        page = self._bucket.list(checked_url(path), whole=False)
         return bool(page.entries or page.folders)
 
     def names(self, folder: str) -> list[str] | None:
-        page = self._objects.list(checked_url(folder))
+        page = self._bucket.list(checked_url(folder))
         return [entry.name for entry in page.entries] if page.entries or page.folders else None
 
     def folders(self, folder: str) -> list[str]:
-        return self._objects.list(checked_url(folder)).folders
+        return self._bucket.list(checked_url(folder)).folders
 
     def glob(self, pattern: str) -> list[str]:
         wildcard = _WILDCARD.search(pattern)
@@ -50,13 +50,13 @@ class ObjectStorage:
         return list(dict.fromkeys(self._matches(checked_url(folder), pattern[len(folder) + 1 :].split("/"))))
 
     def stream(self, path: str) -> BinaryIO:
-        return io.BufferedReader(_Download(self._objects, self._entry(path)))
+        return io.BufferedReader(_Download(self._bucket, self._entry(path)))
 
-    def open(self, path: str) -> Opened:
-        return _RemoteFile(self._objects, self._entry(path))
+    def open(self, path: str) -> RemoteFile:
+        return RemoteFile(self._bucket, self._entry(path))
 
     def _entry(self, path: str) -> Entry:
-        entry = self._objects.head(checked_url(path))
+        entry = self._bucket.head(checked_url(path))
         if entry is None:
             raise NotFound(f"{path}: no such object")
         return entry
@@ -67,7 +67,7 @@ class ObjectStorage:
         if rest and not _WILDCARD.search(part):
             yield from self._matches(f"{folder}/{part}", rest)
             return
-        page = self._objects.list(folder)
+        page = self._bucket.list(folder)
         if part == "**":
             yield from self._matches(folder, rest or ["*"])
             rest = parts
@@ -77,11 +77,15 @@ class ObjectStorage:
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, objects: Bucket, entry: Entry) -> None:
-        self._objects, self._entry = objects, entry
+    """An object as a file that prefetches ahead of its position."""
+
+    def __init__(self, bucket: Bucket, entry: Entry) -> None:
+        self._bucket = bucket
+        self._entry = entry
         self._ahead: ReadAhead[None] | None = None
-        self._data = memoryview(b"")
-        self._position = self._planned = 0
+        self._data = memoryview(b"")  # downloaded, and not yet returned
+        self._position = 0
+        self._planned = 0  # where the next request begins
 
     def readable(self) -> bool:
         return True
@@ -93,14 +97,15 @@ class _Download(io.RawIOBase):
         position = offset + (0, self._position, self._entry.size)[whence]
         if position != self._position:
             self._stop()
-            self._position, self._data = position, memoryview(b"")
+            self._position = position
         return position
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
         if not self._data:
             if self._ahead is None or self._ahead.pid != os.getpid():
-                self._ahead, self._planned = ReadAhead(self._objects, max(len(target), 128 * KIB)), self._position
+                self._ahead = ReadAhead(self._bucket, max(len(target), 128 * KIB))
+                self._planned = self._position
             try:
                 with _unchanged(self._entry):
                     self._data = memoryview((self._ahead.next(self._plan) or (b"",))[0])
@@ -109,7 +114,8 @@ class _Download(io.RawIOBase):
                 raise
         count = min(len(target), len(self._data))
         target[:count] = self._data[:count]
-        self._data, self._position = self._data[count:], self._position + count
+        self._data = self._data[count:]
+        self._position += count
         return count
 
     def close(self) -> None:
@@ -117,19 +123,24 @@ class _Download(io.RawIOBase):
         super().close()
 
     def _plan(self, size: int) -> tuple[Entry, int, int, None] | None:
-        position, self._planned = self._planned, self._planned + size
+        position = self._planned
+        self._planned += size
         return (self._entry, position, size, None) if position < self._entry.size else None
 
     def _stop(self) -> None:
         if self._ahead is not None:
             self._ahead.close()
         self._ahead = None
+        self._data = memoryview(b"")
 
 
-class _RemoteFile:
-    def __init__(self, objects: Bucket, entry: Entry) -> None:
-        self._gatherer, self._entry = Gatherer(objects), entry
-        self._end = -1  # of the last read
+class RemoteFile:
+    """An object that is open for random access, through the host's cache."""
+
+    def __init__(self, bucket: Bucket, entry: Entry) -> None:
+        self._gatherer = Gatherer(bucket)
+        self._entry = entry
+        self._end = -1  # of the last read: a read that begins there starts a prefetch
 
     def read_at(self, position: int, size: int) -> bytes:
         size = min(size, self._entry.size - position)
@@ -140,12 +151,12 @@ class _RemoteFile:
         self._end = position + size
         data = bytearray(size)
         with _unchanged(self._entry):
-            # The caller may draw from any number of files, so there is no telling whether they fit the cache.
+            # The caller may read any number of files, so assume that its working set does not fit the cache.
             self._gatherer.gather([(self._entry, [(position, size, 0)])], memoryview(data), 1 << 62)
         return bytes(data)
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """There is nothing to close."""
 
 
 @contextlib.contextmanager

@@ -1,12 +1,11 @@
-"""One pass of a loader over files: each worker's samples, from any point on, in equally many batches for all ranks.
+"""One epoch of a loader over files: each worker's samples, from any point on, balanced among the ranks.
 
-The order follows from a `Progress` alone. So a pass is resumed by replaying its shuffle on the numbers of the
-records, and reading only from the oldest record that was still in the shuffle queue.
+The order depends only on a `Progress`. So an epoch is resumed by replaying its shuffle on record numbers, and reading
+only from the oldest record that was still in the shuffle queue.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,11 +22,11 @@ Balance = Literal["none", "batches", "samples", "full"]
 and only its very last batch may be short."""
 
 Read = Callable[[int, FileShare, int], Iterable[Any]]
-"""The items of a split, for a share, in a cycle."""
+"""Takes the number of a split, a share, and how often the split has been read through. Returns the share's items."""
 
 
 class Progress(NamedTuple):
-    """All that decides the order of a pass, and how far it has come. It is the same on all ranks."""
+    """Everything that decides the order of an epoch, and how far it has come. It is the same on all ranks."""
 
     files: int  # a checksum of the files' names and the splits' weights
     file_seed: int
@@ -37,7 +36,7 @@ class Progress(NamedTuple):
     infinite: bool
     world_size: int
     batch_size: int
-    drop_last: bool  # the loader's own
+    drop_last: bool  # the DataLoader's, not the dataset's
     balance: Balance
     runs: list[bool]  # for each split, whether a share is one run of records
     done: list[int]  # for each worker's share, its samples so far
@@ -45,35 +44,37 @@ class Progress(NamedTuple):
 
 
 class FileEpoch:
-    """One pass over some splits, each with its weight."""
+    """One epoch over some splits, each with its weight."""
 
     def __init__(self, splits: Sequence[tuple[Files, float]], progress: Progress) -> None:
         self._progress = progress
         self._divisions = [Division(files, runs) for (files, _), runs in zip(splits, progress.runs, strict=True)]
         self._weights = [weight for _, weight in splits]
         self._workers = len(progress.done)
+        self._equalizes_ranks = progress.balance in ("batches", "samples")
 
     def samples(self, form: Form, rank: int, worker: int) -> Iterator[Any]:
-        """The samples that a worker has still to give."""
+        """The samples that a worker has not yet delivered."""
         done = self._progress.done[worker]
-        unread = self._given_in_order(rank, worker, done) if done else [0] * len(self._divisions)
+        to_skip = self._delivered_prefixes(rank, worker, done) if done else [0] * len(self._divisions)
 
         def read(split: int, share: FileShare, cycle: int) -> Iterable[Any]:
             division = self._divisions[split]
             order = self._order(split, cycle)
-            skip = min(unread[split], division.size(share, order)) if unread[split] else 0
-            unread[split] -= skip
+            skip = min(to_skip[split], division.size(share, order)) if to_skip[split] else 0
+            to_skip[split] -= skip
             samples = division.samples(form, share, order, skip)
+            # Placeholders keep the shuffle the same. They all fall among the first `done` samples, which are dropped.
             return itertools.chain(itertools.repeat(None, skip), samples) if skip else samples
 
         samples = self._mixed(self._sources(read, rank, worker), rank, worker)
-        if self._progress.balance in ("batches", "samples"):
+        if self._equalizes_ranks:
             samples = itertools.islice(itertools.chain(samples, self._padding(form)), self._lengths(worker)[rank])
         return itertools.islice(samples, done, None) if done else samples
 
     def repeats(self) -> int:
         """How many samples, over all ranks, come a second time so that the ranks are balanced."""
-        if self._progress.balance not in ("batches", "samples"):
+        if not self._equalizes_ranks:
             return 0
         return sum(
             max(0, length - size)
@@ -89,18 +90,18 @@ class FileEpoch:
 
     def _sizes(self, worker: int) -> list[int]:
         """For each rank, the records of this worker."""
-        orders = [self._order(split, 0) for split in range(len(self._divisions))]
-        return [
-            sum(one.size(self._share(split, rank, worker), orders[split]) for split, one in enumerate(self._divisions))
-            for rank in range(self._progress.world_size)
-        ]
+        sizes = [0] * self._progress.world_size
+        for split, division in enumerate(self._divisions):
+            order = self._order(split, 0)
+            sizes = [size + division.size(self._share(split, rank, worker), order) for rank, size in enumerate(sizes)]
+        return sizes
 
     def _lengths(self, worker: int) -> list[int]:
         """For each rank, the samples of this worker once they are balanced."""
         progress = self._progress
         sizes = self._sizes(worker)
         batch = progress.batch_size
-        if progress.balance not in ("batches", "samples"):
+        if not self._equalizes_ranks:
             return sizes
         if progress.drop_last:
             return [min(sizes) // batch * batch] * len(sizes)
@@ -117,11 +118,11 @@ class FileEpoch:
     def _share(self, split: int, rank: int, worker: int) -> FileShare:
         if self._progress.balance == "full":
             return FileShare(0, 1, worker, self._workers, self._full_runs[worker][split])
-        return FileShare(rank, self._progress.world_size, worker, self._workers).turned(split)
+        return FileShare(rank, self._progress.world_size, worker, self._workers).rotated(split)
 
     @functools.cached_property
     def _full_runs(self) -> list[list[tuple[int, int]]]:
-        """For each worker, a run in each split. Together they fill the batches that the worker has in turn."""
+        """For each worker, a run in each split. Together they exactly fill that worker's batches."""
         totals = [division.total for division in self._divisions]
         left = list(totals)
         batches, rest = divmod(sum(totals), self._progress.batch_size)
@@ -165,8 +166,8 @@ class FileEpoch:
         items = sources[0] if len(sources) == 1 else mixing.mixed([*zip(sources, self._weights, strict=True)], random)
         return mixing.shuffled(items, progress.queue_size, random) if progress.queue_size else items
 
-    def _given_in_order(self, rank: int, worker: int, done: int) -> list[int]:
-        """For each split, how many of its records from the start are all among the first `done` samples."""
+    def _delivered_prefixes(self, rank: int, worker: int, done: int) -> list[int]:
+        """For each split, the longest prefix of its records that lies wholly within the first `done` samples."""
         if len(self._divisions) == 1 and not self._progress.queue_size:
             return [done]
 
@@ -174,12 +175,12 @@ class FileEpoch:
             return itertools.repeat(split, self._divisions[split].size(share, self._order(split, cycle)))
 
         numbered: list[Iterator[Any]] = [enumerate(source) for source in self._sources(read, rank, worker)]
-        in_order = [0] * len(self._divisions)
-        ahead: dict[int, set[int]] = collections.defaultdict(set)
+        prefixes = [0] * len(self._divisions)
+        ahead: list[set[int]] = [set() for _ in prefixes]  # delivered before an earlier record of their split
         for number, split in itertools.islice(self._mixed(numbered, rank, worker), done):
-            given = ahead[split]
-            given.add(number)
-            while in_order[split] in given:
-                given.remove(in_order[split])
-                in_order[split] += 1
-        return in_order
+            delivered = ahead[split]
+            delivered.add(number)
+            while prefixes[split] in delivered:
+                delivered.remove(prefixes[split])
+                prefixes[split] += 1
+        return prefixes

@@ -14,7 +14,7 @@ from tfstream.errors import BadArgument
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.shares import Files, FileShare
 
-_DRAWS = 1024  # made at a time
+_DRAWS = 1024  # random numbers drawn in one call
 _END = object()
 
 
@@ -41,7 +41,7 @@ def _filled(pattern: Any, name: Any) -> str:
 
 
 def cycled(read: Callable[[FileShare, int], Iterable[Any]], share: FileShare) -> Iterator[Any]:
-    """`read(share, 0)`, `read(share, 1)` and so on. A share that is empty reads all, so that the weights hold."""
+    """Chains `read(share, 0)`, `read(share, 1)` and so on. An empty share reads the whole split, to keep its weight."""
     for number in itertools.count():
         samples = iter(read(share, number))
         first = next(samples, _END)
@@ -68,7 +68,7 @@ def mixed(sources: list[tuple[Iterator[Any], float]], random: np.random.Generato
 
 
 def shuffled(samples: Iterator[Any], size: int, random: np.random.Generator) -> Iterator[Any]:
-    """Each sample takes the place of a random one in a queue of `size`."""
+    """A shuffle buffer of `size` samples: each new sample replaces a random one, which is yielded."""
     queue = list(itertools.islice(samples, size))
     places = itertools.chain.from_iterable(random.integers(size, size=_DRAWS).tolist() for _ in itertools.count())
     for sample, place in zip(samples, places, strict=False):
