@@ -121,3 +121,13 @@ def test_tail_shows_any_kind_of_record(tmp_path, payload):
         writer.write_record(payload)
     assert invoke("tail", tmp_path / "data.tfrecord").output == f"0:  {FOREIGN[payload]}\n"
     assert json.loads(invoke("tail", tmp_path / "data.tfrecord", "--json").output)["offset"] == 0
+
+
+@pytest.mark.parametrize("command", ["tail", "inspect"])
+def test_a_source_alone_stands_for_its_only_stream(tmp_path, command):
+    fill(tmp_path)
+    assert invoke(command, tmp_path).output == invoke(command, tmp_path, "s").output
+    with tfstream.Producer(tmp_path, "t") as producer:
+        producer.send({"n": 0})
+    result = invoke(command, tmp_path)
+    assert (result.exit_code, "Name one of its streams: s, t" in result.output) == (2, True)

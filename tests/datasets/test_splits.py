@@ -13,7 +13,8 @@ from PIL import Image
 import tfstream
 from tests.datasets.judge import run
 from tfstream import Field, RefusedError, SchemaError, datasets, tfrecord
-from tfstream.datasets import shuffle_split
+from tfstream.client.episodes import scan
+from tfstream.datasets import shuffle_split, stream_range
 from tfstream.errors import BadArgument
 
 SPLITS = {"train": 0.9, "test": 0.1}
@@ -238,3 +239,27 @@ def test_the_hash_is_even_and_never_changes():
     assert unit_hash(np.array([-1], np.int8)) == unit_hash(np.array([2**64 - 1], np.uint64))
     assert unit_hash(np.array([0, 7])).tolist() == [0.8585574417713638, 0.7572318973837976]
     assert unit_hash(np.array(["cat/1.png", b"cat/1.png"], object), 5).tolist() == [0.6367637803765385] * 2
+
+
+@pytest.mark.parametrize(("format", "passes"), [("tfds", 1), ("rlds", 2)])
+def test_exclude_costs_no_extra_pass_over_the_ids(monkeypatch, format, passes):
+    columns = episodes(0, 20)
+    send(columns)
+    scanned = []
+
+    def counting_scan(feed, start, stop):
+        scanned.append(stop - start)
+        return scan(feed, start, stop)
+
+    monkeypatch.setattr(stream_range, "scan", counting_scan)
+    assert datasets.export("root", "s", "out", format=format, exclude=[5]).excluded == 1
+    assert sum(scanned) == passes * len(columns["n"])
+
+
+@pytest.mark.parametrize("format", ["tfds", "rlds"])
+def test_an_unknown_id_is_refused_before_any_sample_is_read(monkeypatch, format):
+    send(episodes(0, 20))
+    for method in ("records", "take"):
+        monkeypatch.setattr(stream_range.StreamRange, method, lambda *_: pytest.fail("a sample was read"))
+    with pytest.raises(BadArgument, match="99999"):
+        datasets.export("root", "s", "out", format=format, exclude=[5, 99999])

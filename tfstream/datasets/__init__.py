@@ -1,4 +1,17 @@
-"""Finished, sharded datasets that TensorFlow Datasets loads. Writing them needs no TensorFlow."""
+"""Finished, sharded datasets that TensorFlow Datasets loads. Writing them needs no TensorFlow.
+
+Three entry points produce blocks of records, and all write datasets through `formats`:
+
+    writing      `write`: arrays or samples from Python, which `supply` turns into records. Start here
+    exporting    `export`: ranges of streams, which `stream_range` reads
+    converting   `tfstream convert`: files from `inputs`, mapped by `field_choice`, to one of the `convert_targets`
+
+They share `shuffle_split` (seeded shuffles and splits), `episode_keys` (the ids that keep an episode in one split),
+`metadata` (names, versions and `info`) and `reporting`. `inspect` describes data, and writes no dataset.
+
+Memory is bounded whatever the size of the data. Everything runs on the caller's thread, except that `write` may fork
+workers, and images are decoded by a thread pool.
+"""
 
 from tfstream.datasets.exporting import Exported, export
 from tfstream.datasets.metadata import Info, info

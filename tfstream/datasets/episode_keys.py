@@ -1,18 +1,17 @@
 """Episode ids as the keys that decide splits and exclusions: one integer or one string for each sample.
 
-An id gives the same key however it is stored: as 7, 7.0 or [7]. What is no id is refused, since splitting by
-anything else would put steps of one episode into both train and test.
+An id gives the same key however it is stored: as 7, 7.0 or [7]. An `episode_id` of any other form is refused,
+because splitting by anything else would put steps of one episode into both train and test.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tfstream.client.episodes import episode_ids
+from tfstream.client.episodes import episode_id, episode_ids, exclude_list
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array
@@ -37,19 +36,19 @@ class EpisodeKeys:
         field = schema.fields.get(key)
         if field is None:
             raise SchemaError(f"{self._where} is a group of fields. {RULE}")
-        self.are_text = is_text(field)
-        if not (self.are_text or field.dtype.kind in "iuf") or any(size not in (1, None) for size in field.shape):
+        self._are_text = is_text(field)
+        if not (self._are_text or field.dtype.kind in "iuf") or any(size not in (1, None) for size in field.shape):
             raise SchemaError(f"{self._where} is {field!r:.200}. {RULE}")
         self._field = field
 
     def of(self, column: Any, first: int) -> Array:
-        """An int64 or a `bytes` for each sample. `first` is the number of the first, for errors."""
+        """The key of each sample, as int64 or `bytes`. `first` is the number of the first sample, for errors."""
         if None in self._field.shape:
             for number, value in enumerate(column, first):
                 if np.size(value) != 1:
                     raise SchemaError(f"{self._where} has {np.size(value)} values in sample {number}. {RULE}")
             column = [np.ravel(value)[0] for value in column]
-        if self.are_text:
+        if self._are_text:
             return objects(map(_as_bytes, np.asarray(column, object).reshape(-1)))
         ids: Array = np.asarray(column, self._field.dtype).reshape(-1)
         if ids.dtype.kind == "f":
@@ -65,32 +64,22 @@ class EpisodeKeys:
                 f"{ids.dtype.name} holds exactly. {RULE}"
             )
 
-    def named(self, ids: list[Any]) -> dict[Any, Any]:
-        """For each id that a user gave, its key. A command line cannot tell 7 from "7", so neither does this."""
-        if self.are_text:
-            return {one: _as_bytes(one) for one in ids}
+    def of_given(self, ids: list[Any]) -> dict[Any, Any]:
+        """Maps each id that a user gave to its key. 7 and "7" are the same, as they are on a command line."""
+        if self._are_text:
+            return {given: _as_bytes(given) for given in ids}
         keys = {}
-        for one in ids:
-            if not isinstance(one, int) and not (isinstance(one, str) and WHOLE_NUMBER.fullmatch(one)):
-                raise BadArgument(f"{self._where} holds numbers, so {one!r:.80} cannot be excluded")
-            keys[one] = int(episode_ids([int(one)])[0])
+        for given in ids:
+            if not isinstance(given, int) and not (isinstance(given, str) and WHOLE_NUMBER.fullmatch(given)):
+                raise BadArgument(f"{self._where} holds numbers, so {given!r:.80} cannot be excluded")
+            keys[given] = int(episode_ids([int(given)])[0])
         return keys
 
 
 def listed_ids(exclude: Any) -> list[int | str | bytes]:
-    """The ids in an `exclude` argument. An episode stands for its id."""
-    if isinstance(exclude, str | bytes) or not isinstance(exclude, Iterable):
-        raise BadArgument(f"exclude is a list of episode ids, got {exclude!r:.80}. To choose fields, use fields=")
-    ids: list[int | str | bytes] = []
-    for one in exclude:
-        if isinstance(one, float | np.floating) and float(one).is_integer():
-            one = int(one)
-        if isinstance(one, str | bytes):
-            ids.append(one.item() if isinstance(one, np.generic) else one)
-        else:
-            episode_ids([one])  # refuses what is not an integer of 64 bits
-            ids.append(int(one.id if hasattr(one, "id") else one))
-    return ids
+    """The ids in an `exclude` argument, as Python values. An `Episode` stands for its id."""
+    ids = [item if isinstance(item, str | bytes) else episode_id(item) for item in exclude_list(exclude)]
+    return [item.item() if isinstance(item, np.generic) else item for item in ids]
 
 
 def is_among(keys: Array, wanted: set[Any]) -> Array:

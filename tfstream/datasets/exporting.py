@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,37 +13,37 @@ import numpy as np
 from tqdm import tqdm
 
 from tfstream import limits
-from tfstream.client.arguments import integer
-from tfstream.client.episodes import Episode, episodes_in, require_steps
+from tfstream.client.arguments import integer, listed
+from tfstream.client.episodes import Episode, require_steps
 from tfstream.client.waiting import log
 from tfstream.datasets import metadata
-from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys, has_episodes, is_among, listed_ids
-from tfstream.datasets.formats import rlds
-from tfstream.datasets.formats.shard_output import Output, Split, distribute
-from tfstream.datasets.inputs.field_choice import few
-from tfstream.datasets.shuffle_split import Fractions
+from tfstream.datasets.episode_keys import has_episodes, is_among, listed_ids
+from tfstream.datasets.formats import FORMATS, rlds
+from tfstream.datasets.formats.shard_output import DatasetWriter, SplitWriter, distribute
+from tfstream.datasets.reporting import first_few, progress_bar
+from tfstream.datasets.shuffle_split import SplitFractions
 from tfstream.datasets.stream_range import Bound, StreamRange
-from tfstream.datasets.writing import progress_bar
 from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import RowLayout, Rows
 from tfstream.schema.schema import Schema
-from tfstream.store.state import has_steps, step_keys
+from tfstream.store.state import Shard, step_keys
 from tfstream.tfrecord.discovery.paths import PathLike
 
-FORMATS = ("tfds", "rlds", "tfrecord")
 _GROUP_BYTES = 4 * limits.MIB  # of steps that are fetched and encoded at once
 _GROUP_STEPS = 1 << 14
+
+_ShardPart = tuple[StreamRange, Shard, int, int]  # with the start and the stop of the offsets to export
 
 
 @dataclass(frozen=True)
 class Exported(metadata.Info):
-    """The dataset, and how it came about. In the format "rlds", `splits` counts episodes."""
+    """The dataset, with counts of what the export linked and left out. In "rlds", `splits` counts episodes."""
 
     linked: int = 0  # shards that are hard links
     incomplete: int = 0  # episodes left out of "rlds" because a step is not in the range
     excluded: int = 0  # episodes left out by `exclude`
-    lost: int = 0  # samples in the range that damage had taken
+    lost: int = 0  # samples in the range that were lost to damage
     not_found: tuple[int | str | bytes, ...] = ()  # ids in `exclude` that the range does not have
 
 
@@ -86,19 +87,21 @@ def export(
 
     The other arguments are those of `write`.
     """
-    if format not in FORMATS:
+    if format not in list(FORMATS):
         raise BadArgument(f"format is one of {', '.join(FORMATS)}, got {format!r:.80}")
-    once = [episode_metadata] if isinstance(episode_metadata, str) else list(episode_metadata)
-    if once and format != "rlds":
+    by_episode = FORMATS[format].by_episode
+    metadata_keys = [episode_metadata] if isinstance(episode_metadata, str) else list(episode_metadata)
+    if metadata_keys and not by_episode:
         raise BadArgument("episode_metadata is for format='rlds'")
-    pairs = list(itertools.product(_listed(source), _listed(stream)))
+    pairs = list(itertools.product(listed(source), listed(stream)))
     if not pairs:
         raise BadArgument("give at least one source and one stream")
-    job = _Job(Fractions(splits, integer("seed", seed, 0, 2**128)), listed_ids(exclude))
-    output = Output(
+    fractions = SplitFractions(splits, integer("seed", seed, 0, 2**128))
+    excluded_ids = listed_ids(exclude)
+    output = DatasetWriter(
         folder,
-        job.fractions.names,
-        format=format,
+        fractions.names,
+        format=FORMATS[format],
         name=name,
         info=info,
         shard_bytes=shard_bytes,
@@ -107,26 +110,36 @@ def export(
         overwrite=overwrite,
         fallback_name=str(pairs[0][1]),
     )
+    starts = _for_each_stream("start", start, len(pairs))
+    stops = _for_each_stream("stop", stop, len(pairs))
     with contextlib.ExitStack() as stack:
-        for pair, low, high in zip(
-            pairs, _each("start", start, len(pairs)), _each("stop", stop, len(pairs)), strict=True
-        ):
-            job.excerpts.append(StreamRange(*pair, low, high, keys))
-            stack.callback(job.excerpts[-1].close)
-        schema = job.settle(fields, once, format == "rlds")
-        job.find_excluded()
-        encoder = rlds.EpisodeEncoder(schema, once) if format == "rlds" else None
-        targets = list(stack.enter_context(output.open(encoder.schema if encoder else schema)).values())
-        bar = stack.enter_context(progress_bar(output.metadata.name, sum(map(len, job.excerpts)), progress))
+        ranges = [
+            stack.enter_context(contextlib.closing(StreamRange(*pair, low, high, keys)))
+            for pair, low, high in zip(pairs, starts, stops, strict=True)
+        ]
+        schema = _common_schema(ranges, by_episode, bool(excluded_ids))
+        if fields is not None:
+            chosen = [fields] if isinstance(fields, str) else list(fields)
+            if not chosen:
+                raise BadArgument("fields must name at least one field")
+            flags = [key for key in ("is_first", "is_last", "is_terminal") if by_episode and key in schema.fields]
+            schema = schema.select([*chosen, *metadata_keys, *flags])
+        for stream_range in ranges:
+            stream_range.set_schema(schema)
+        job = _ExportJob(ranges, fractions, excluded_ids)
+        encoder = rlds.EpisodeEncoder(schema, metadata_keys) if by_episode else None
+        writers = list(stack.enter_context(output.open(encoder.schema if encoder else schema)).values())
+        bar = stack.enter_context(progress_bar(output.metadata.name, sum(map(len, ranges)), progress))
         if encoder is None:
-            job.copy_samples(targets, bar)
+            job.copy_samples(writers, bar)
         else:
-            job.copy_episodes(targets, bar, encoder, RowLayout(schema))
-    lost = sum(excerpt.lost for excerpt in job.excerpts)
+            job.copy_episodes(writers, bar, encoder, RowLayout(schema))
+    lost = sum(stream_range.lost for stream_range in ranges)
     if lost:
         log.warning("tfstream: %d samples of the range were lost to damage, and are not in %s", lost, output.folder)
     if job.not_found:
-        log.warning("tfstream: these ids in exclude are not in the range of %s: %s", output.folder, _few(job.not_found))
+        missing = _ids_text(job.not_found)
+        log.warning("tfstream: these ids in exclude are not in the range of %s: %s", output.folder, missing)
     return Exported(
         **vars(metadata.info(output.folder)),
         linked=job.linked,
@@ -137,99 +150,103 @@ def export(
     )
 
 
-class _Job:
-    def __init__(self, fractions: Fractions, exclude: list[Any]) -> None:
-        self.fractions = fractions
-        self._given_ids = exclude
-        self._exclude: set[Any] = set()  # their keys
-        self.not_found: tuple[Any, ...] = ()
-        self.excerpts: list[StreamRange] = []
+def _common_schema(ranges: list[StreamRange], by_episode: bool, excludes: bool) -> Schema:
+    """The schema that covers all of the streams. Refuses streams that cannot be exported together, or as asked."""
+    schema = ranges[0].state.schema
+    seen: dict[bytes, StreamRange] = {}
+    for stream_range in ranges:
+        state = stream_range.state
+        if (twin := seen.setdefault(state.identity, stream_range)) is not stream_range:
+            raise BadArgument(f"{twin} and {stream_range} are the same. List only one")
+        try:
+            state.schema.extend(schema)
+            schema = schema.extend(state.schema)
+        except SchemaError as error:
+            raise SchemaError(f"{stream_range} does not match {ranges[0]}: {error}") from None
+        if by_episode or (excludes and not has_episodes(state.schema)):
+            require_steps(stream_range.feed, state)
+        if by_episode and "is_last" not in step_keys(state.schema):
+            raise SchemaError(f"{stream_range} has no plain scalar is_last, so no episode is known to be complete")
+    if not any(map(len, ranges)):
+        raise RefusedError(f"{ranges[0]} has no samples in this range, so there is nothing to export")
+    return schema
+
+
+class _ExportJob:
+    """Copies ranges into splits, and counts what it links and leaves out. `exclude` is checked before any copying."""
+
+    def __init__(self, ranges: list[StreamRange], fractions: SplitFractions, exclude: list[Any]) -> None:
+        self._ranges = ranges
+        self._fractions = fractions
+        self._key_of_id = ranges[0].episode_keys().of_given(exclude) if exclude else {}
+        self._exclude = set(self._key_of_id.values())
+        self._found: set[Any] = set()  # the keys in `_exclude` that the ranges have
         self.linked = self.incomplete = self.excluded = 0
 
-    def settle(self, fields: str | Iterable[str] | None, once: list[str], by_episode: bool) -> Schema:
-        """The one schema that all the streams are exported with."""
-        schema, seen = self.excerpts[0].state.schema, dict[bytes, str]()
-        for excerpt in self.excerpts:
-            if excerpt.state.identity in seen:
-                raise BadArgument(f"{seen[excerpt.state.identity]} and {excerpt.feed} are the same. List only one")
-            seen[excerpt.state.identity] = str(excerpt.feed)
-            try:
-                excerpt.state.schema.extend(schema)
-                schema = schema.extend(excerpt.state.schema)
-            except SchemaError as error:
-                raise SchemaError(f"{excerpt.feed} does not match {self.excerpts[0].feed}: {error}") from None
-            if by_episode or (self._given_ids and not has_episodes(excerpt.state.schema)):
-                require_steps(excerpt.feed, excerpt.state)
-            if by_episode and "is_last" not in step_keys(excerpt.state.schema):
-                raise SchemaError(f"{excerpt.feed} has no plain scalar is_last, so no episode is known to be complete")
-        if not any(self.excerpts):
-            raise RefusedError(f"{self.excerpts[0].feed} has no samples in this range, so there is nothing to export")
-        if fields is not None:
-            chosen = [fields] if isinstance(fields, str) else list(fields)
-            if not chosen:
-                raise BadArgument("fields must name at least one field")
-            marks = [key for key in ("is_first", "is_last", "is_terminal") if by_episode and key in schema.fields]
-            schema = schema.select([*chosen, *once, *marks])
-        for excerpt in self.excerpts:
-            excerpt.use(schema)
-        return schema
+    @property
+    def not_found(self) -> tuple[Any, ...]:
+        return tuple(given for given, key in self._key_of_id.items() if key not in self._found)
 
-    def find_excluded(self) -> None:
-        """Looks for the episodes to leave out. A missing id is a mistake, unless it may lie outside the range."""
-        if not self._given_ids:
-            return
-        keys = _keys_of(self.excerpts[0]).named(self._given_ids)
-        self._exclude = set(keys.values())
-        found = set()
-        for excerpt in self.excerpts:
-            for _, ids in _ids(excerpt, excerpt.start, excerpt.stop):
-                found.update(ids[is_among(ids, self._exclude)].tolist())
-        self.excluded = len(found)
-        self.not_found = tuple(given for given, key in keys.items() if key not in found)
-        if self.not_found and all(excerpt.is_whole_stream() for excerpt in self.excerpts):
+    def _refuse_unknown_ids(self) -> None:
+        """An id that was not found is a mistake, unless its episode may lie outside the ranges."""
+        if self.not_found and all(stream_range.is_whole_stream() for stream_range in self._ranges):
             raise BadArgument(
-                f"exclude names episodes that are not in {few([str(excerpt.feed) for excerpt in self.excerpts])}: "
-                f"{_few(self.not_found)}. Correct those ids, or take them off the list"
+                f"exclude names episodes that are not in {first_few(list(map(str, self._ranges)))}: "
+                f"{_ids_text(self.not_found)}. Correct those ids, or take them off the list"
             )
 
-    def copy_samples(self, targets: list[Split], bar: tqdm[Any]) -> None:
-        for excerpt in self.excerpts:
-            by_episode = (len(targets) > 1 or self._exclude) and has_episodes(excerpt.state.schema)
-            for shard, start, stop in excerpt.shards():
-                owners = self._owners(excerpt, start, stop) if by_episode else None
-                whole = len(targets) == 1 if owners is None else owners.min() == owners.max() >= 0
-                target = targets[0 if owners is None else owners[0]]
-                if whole and excerpt.is_linkable(shard, start, stop) and target.link(shard):
-                    self.linked += 1
-                    bar.update(stop - start)
-                    continue
-                for offsets, records in excerpt.records(shard, start, stop):
-                    own = self.fractions.split_of(offsets) if owners is None else owners[offsets - start]
-                    distribute(records, own, targets)
-                    bar.update(len(records))
-        noun = "episodes" if has_episodes(self.excerpts[0].state.schema) else "samples"
-        left = f"{noun} of this range" if len(targets) > 1 else f"no {noun} left in this range"
-        self.fractions.require_filled((target.count for target in targets), left)
+    def copy_samples(self, writers: list[SplitWriter], bar: tqdm[Any]) -> None:
+        for (stream_range, shard, start, stop), splits in self._plan():
+            undivided = len(writers) == 1 if splits is None else splits.min() == splits.max() >= 0
+            writer = writers[0 if splits is None else splits[0]]
+            if undivided and stream_range.is_linkable(shard, start, stop) and writer.link(shard):
+                self.linked += 1
+                bar.update(stop - start)
+                continue
+            for offsets, records in stream_range.records(shard, start, stop):
+                indexes = self._fractions.split_of(offsets) if splits is None else splits[offsets - start]
+                distribute(records, indexes, writers)
+                bar.update(len(records))
+        self.excluded = len(self._found)
+        noun = "episodes" if has_episodes(self._ranges[0].state.schema) else "samples"
+        what = f"{noun} of this range" if len(writers) > 1 else f"no {noun} left in this range"
+        self._fractions.require_filled((writer.count for writer in writers), what)
 
-    def _owners(self, excerpt: StreamRange, start: int, stop: int) -> Array:
-        """The split of each sample's episode, or -1 if it is left out."""
-        owners = np.full(stop - start, -1, np.int32)
-        for first, ids in _ids(excerpt, start, stop):
-            own = np.where(is_among(ids, self._exclude), -1, self.fractions.split_of(ids))
-            owners[first - start : first - start + len(ids)] = own
-        return owners
+    def _plan(self) -> Iterator[tuple[_ShardPart, Array | None]]:
+        """Each shard's part of the export, with the splits of its samples. None if episodes do not decide them."""
+        parts = ((stream_range, *part) for stream_range in self._ranges for part in stream_range.shards())
+        if not self._exclude:
+            for part in parts:
+                by_episode = len(self._fractions.names) > 1 and has_episodes(part[0].state.schema)
+                yield part, self._episode_splits(part) if by_episode else None
+            return
+        # All ids are scanned before the first copy. Compressed, the results take about a byte a sample at most.
+        scanned = [(part, zlib.compress(self._episode_splits(part).data, 1)) for part in parts]
+        self._refuse_unknown_ids()
+        for part, compressed in scanned:
+            yield part, np.frombuffer(zlib.decompress(compressed), np.int32)
+
+    def _episode_splits(self, part: _ShardPart) -> Array:
+        """For each sample, the index of its episode's split, or -1 if it is excluded or lost."""
+        stream_range, _, start, stop = part
+        splits = np.full(stop - start, -1, np.int32)
+        for first, ids in stream_range.episode_ids(start, stop):
+            excluded = is_among(ids, self._exclude)
+            self._found.update(ids[excluded].tolist())
+            splits[first - start : first - start + len(ids)] = np.where(excluded, -1, self._fractions.split_of(ids))
+        return splits
 
     def copy_episodes(
-        self, targets: list[Split], bar: tqdm[Any], encoder: rlds.EpisodeEncoder, layout: RowLayout
+        self, writers: list[SplitWriter], bar: tqdm[Any], encoder: rlds.EpisodeEncoder, layout: RowLayout
     ) -> None:
-        exclude = self._exclude
-        self.excluded = 0  # here an id counts once for each episode that has it
+        """A first pass reads only the journals, so that an export which cannot succeed fails before it copies."""
         complete: list[int] = []
-        for excerpt in self.excerpts:
-            excerpt.lost = len(excerpt)
-            for episode in episodes_in(excerpt.steps()):
-                excerpt.lost -= len(episode)
-                if episode.id in exclude:
+        for stream_range in self._ranges:
+            stream_range.lost = len(stream_range)  # until an episode accounts for them
+            for episode in stream_range.episodes():
+                stream_range.lost -= len(episode)
+                if episode.id in self._exclude:
+                    self._found.add(episode.id)
                     self.excluded += 1
                 elif not episode.complete:
                     self.incomplete += 1
@@ -238,65 +255,50 @@ class _Job:
                     complete.append(episode.id)
                     continue
                 bar.update(len(episode))
-        counts = np.bincount(self.fractions.split_of(np.array(complete, np.int64)), minlength=len(targets))
-        self.fractions.require_filled(
-            counts, f"{len(complete)} complete episodes (and {self.incomplete} incomplete ones)"
-        )
-        for excerpt in self.excerpts:
-            kept = (e for e in episodes_in(excerpt.steps()) if e.complete and e.id not in exclude)
-            for group, rows in _with_steps(excerpt, kept, layout):
-                records = encoder.encode(rows, group)
+        self._refuse_unknown_ids()
+        counts = np.bincount(self._fractions.split_of(np.array(complete, np.int64)), minlength=len(writers))
+        what = f"{len(complete)} complete episodes (and {self.incomplete} incomplete ones)"
+        self._fractions.require_filled(counts, what)
+        for stream_range in self._ranges:
+            kept = (e for e in stream_range.episodes() if e.complete and e.id not in self._exclude)
+            for group, rows in _with_steps(stream_range, kept, layout):
                 ids = np.array([episode.id for episode in group], np.int64)
-                distribute(records, self.fractions.split_of(ids), targets)
+                distribute(encoder.encode(rows, group), self._fractions.split_of(ids), writers)
                 bar.update(rows.count)
 
 
-def _keys_of(excerpt: StreamRange) -> EpisodeKeys:
-    return EpisodeKeys(excerpt.state.schema, EPISODE, str(excerpt.feed))
-
-
-def _ids(excerpt: StreamRange, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    """Runs of the samples' episode keys, each with its first offset."""
-    if has_steps(excerpt.state.schema):  # then the journal has a copy of the ids
-        return ((first, steps[EPISODE]) for first, steps in excerpt.steps(start, stop))
-    keys = _keys_of(excerpt)
-    return ((first, keys.of(column, first)) for first, column in excerpt.column(EPISODE, start, stop))
-
-
-def _few(ids: Iterable[Any]) -> str:
-    return few([f"{one!r:.80}" for one in ids], 20)
-
-
 def _with_steps(
-    excerpt: StreamRange, episodes: Iterator[Episode], layout: RowLayout
+    stream_range: StreamRange, episodes: Iterator[Episode], layout: RowLayout
 ) -> Iterator[tuple[list[Episode], Rows]]:
     """Episodes in groups of a few MiB, or singly if they are larger, with their steps."""
-    affordable = 1
+    fetch_size = 1  # in steps; it follows the size of the latest rows
     for first in episodes:
-        group, steps = [first], len(first)
-        while steps < affordable and (episode := next(episodes, None)) is not None:
+        group = [first]
+        steps = len(first)
+        while steps < fetch_size and (episode := next(episodes, None)) is not None:
             group.append(episode)
             steps += len(episode)
         offsets = np.concatenate([episode.offsets for episode in group])
-        parts, done, last_bytes = [], 0, 0
-        while done < steps:
-            rows = excerpt.take(offsets[done : done + affordable])
-            if layout.tail and done >= steps - len(group[-1]):
-                last_bytes += len(rows.data) - rows.count * layout.head_size
-                rlds.check_size(group[-1], last_bytes)
+        parts = []
+        fetched = last_episode_bytes = 0
+        while fetched < steps:
+            rows = stream_range.take(offsets[fetched : fetched + fetch_size])
+            if layout.tail and fetched >= steps - len(group[-1]):  # refuses a huge episode before it fills the memory
+                last_episode_bytes += len(rows.data) - rows.count * layout.head_size
+                rlds.check_size(group[-1], last_episode_bytes)
             parts.append(rows)
-            done += rows.count
-            affordable = min(_GROUP_BYTES // (rows.largest() + 1) + 1, 4 * affordable, _GROUP_STEPS)
+            fetched += rows.count
+            fetch_size = min(_GROUP_BYTES // (rows.largest() + 1) + 1, 4 * fetch_size, _GROUP_STEPS)
         rows = layout.join(parts)
         parts.clear()
         yield group, rows
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+def _ids_text(ids: Iterable[Any]) -> str:
+    return first_few([f"{given!r:.80}" for given in ids], 20)
 
 
-def _each(name: str, bound: Any, count: int) -> list[Any]:
+def _for_each_stream(name: str, bound: Any, count: int) -> list[Any]:
     if not isinstance(bound, list | tuple):
         return [bound] * count
     if len(bound) != count:

@@ -1,4 +1,4 @@
-"""What a dataset says about itself. All of it is checked before a shard is written."""
+"""Reads and writes dataset_info.json. The metadata of a new dataset is checked before any shard is written."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.io.storage import NotFound
 from tfstream.tfrecord.tfds import tfds_folder
 
-_TEXTS = ("description", "homepage", "citation", "license")
+TEXTS = ("description", "homepage", "citation", "license")
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,99}")
 _SPLIT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 
@@ -43,18 +43,19 @@ def info(folder: paths.PathLike) -> Info:
     dataset = tfds_folder.find(paths.as_text(folder))
     if dataset is None:
         raise NotFound(f"{folder}: not the folder of a dataset, which has a {tfds_folder.INFO} with its splits")
-    stated, schema = dataset.info, dataset.schema
+    document = dataset.info
+    schema = dataset.schema
     try:
-        keys = stated.get("supervisedKeys")
+        keys = document.get("supervisedKeys")
         return Info(
             folder=dataset.folder,
-            name=stated["name"],
-            version=stated.get("version", ""),
-            description=stated.get("description", ""),
-            homepage=(stated.get("location", {}).get("urls") or [""])[0],
-            citation=stated.get("citation", ""),
-            license=stated.get("redistributionInfo", {}).get("license", ""),
-            supervised_keys=None if not keys else (keys["input"], keys["output"]) if "input" in keys else _keys(keys),
+            name=document["name"],
+            version=document.get("version", ""),
+            description=document.get("description", ""),
+            homepage=(document.get("location", {}).get("urls") or [""])[0],
+            citation=document.get("citation", ""),
+            license=document.get("redistributionInfo", {}).get("license", ""),
+            supervised_keys=_decode_keys(keys) if keys else None,
             splits={name: sum(shards.values()) for name, shards in dataset.splits.items()},
             schema=None if schema is None else schema.nested(),
             labels={key: f.labels for key, f in schema.fields.items() if f.labels} if schema else {},
@@ -81,35 +82,38 @@ class Metadata:
         if versioned and self.version != last:
             raise BadArgument(f"the version is {self.version}, but the folder {folder} is named for {last}")
         if name is not None and not (isinstance(name, str) and _NAME.fullmatch(name)):
-            raise BadArgument(f"tfds.load could not find the name {name!r:.120}. Use {_usable(str(name))!r}")
-        self.name = name or _usable(os.path.basename(parent) if versioned else fallback or last)
+            raise BadArgument(f"tfds.load could not find the name {name!r:.120}. Use {_tfds_name(str(name))!r}")
+        self.name = name or _tfds_name(os.path.basename(parent) if versioned else fallback or last)
+        # Whether the folder is NAME/VERSION, but with a NAME that tfds.load would spell differently.
         self.misnamed = versioned and not name and self.name != os.path.basename(parent)
-        # Where tfds.load(name, data_dir=folder) looks, if the folder is not such a place itself.
+        # The subfolder where tfds.load(name, data_dir=folder) looks. It gets a copy of the metadata.
         self.alias = os.path.join(self.name, self.version) if name and not versioned else None
-        self._texts = {key: rest.pop(key, None) or "" for key in _TEXTS}
+        self._texts = {key: rest.pop(key, None) or "" for key in TEXTS}
         for key, text in self._texts.items():
             if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
                 raise BadArgument(f"info: {key} must be text, got {text!r:.80}")
         self._supervised = rest.pop("supervised_keys", None)
         try:
-            self.extended = json.dumps(rest, indent=2, allow_nan=False, default=_plain) + "\n" if rest else None
+            self.extended = json.dumps(rest, indent=2, allow_nan=False, default=_jsonable) + "\n" if rest else None
         except (TypeError, ValueError, RecursionError) as error:
             raise BadArgument(f"info must be JSON: {error}") from None
 
     def document(self, schema: Schema) -> dict[str, Any]:
-        """dataset_info.json, but for its splits."""
+        """The content of dataset_info.json, without the splits."""
         texts = self._texts
-        stated: dict[str, Any] = {"name": self.name, "version": self.version, "fileFormat": "tfrecord"}
-        stated.update({key: texts[key] for key in ("description", "citation") if texts[key]})
+        document: dict[str, Any] = {"name": self.name, "version": self.version, "fileFormat": "tfrecord"}
+        document.update({key: texts[key] for key in ("description", "citation") if texts[key]})
         if texts["homepage"]:
-            stated["location"] = {"urls": [texts["homepage"]]}
+            document["location"] = {"urls": [texts["homepage"]]}
         if texts["license"]:
-            stated["redistributionInfo"] = {"license": texts["license"]}
+            document["redistributionInfo"] = {"license": texts["license"]}
         if self._supervised is not None:
             if not isinstance(self._supervised, list | tuple) or len(self._supervised) not in (2, 3):
                 raise BadArgument(f"supervised_keys is a pair such as ('image', 'label'), got {self._supervised!r:.80}")
-            stated["supervisedKeys"] = _nest(self._supervised, [key for key, node in schema.nested().items() if node])
-        return stated
+            document["supervisedKeys"] = _encode_keys(
+                self._supervised, [key for key, node in schema.nested().items() if node]
+            )
+        return document
 
 
 def check_splits(names: Iterable[Any]) -> None:
@@ -118,14 +122,14 @@ def check_splits(names: Iterable[Any]) -> None:
             raise BadArgument(f"{name!r:.120} cannot name a split. Use letters, digits, '_' and '-', and not 'all'")
 
 
-def _usable(name: str) -> str:
+def _tfds_name(name: str) -> str:
     """The name as tfds.load spells it."""
     name = re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"(.)([A-Z][a-z0-9]+)", r"\1_\2", name))
     name = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:90]
     return name if _NAME.fullmatch(name) else f"dataset_{name}".rstrip("_")
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not hasattr(value, "tolist"):
@@ -133,17 +137,24 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
-def _nest(keys: Any, known: list[str]) -> dict[str, Any]:
+def _encode_keys(keys: Any, known: list[str]) -> dict[str, Any]:
+    """`supervised_keys` as the JSON of TFDS's `SupervisedKeys.Nest` message."""
     if isinstance(keys, Mapping):
-        return {"dict": {"dict": {str(name): _nest(item, known) for name, item in keys.items()}}}
+        return {"dict": {"dict": {str(name): _encode_keys(item, known) for name, item in keys.items()}}}
     if isinstance(keys, list | tuple):
-        return {"tuple": {"items": [_nest(item, known) for item in keys]}}
+        return {"tuple": {"items": [_encode_keys(item, known) for item in keys]}}
     if keys not in known:
         raise BadArgument(f"supervised_keys: {keys!r:.80} is not one of the top-level keys {', '.join(known):.400}")
     return {"featureKey": keys}
 
 
-def _keys(nest: dict[str, Any]) -> Any:
+def _decode_keys(nest: dict[str, Any]) -> Any:
+    if "input" in nest:  # the form that old versions of TFDS write
+        return nest["input"], nest["output"]
     if "tuple" in nest:
-        return tuple(map(_keys, nest["tuple"]["items"]))
-    return {name: _keys(item) for name, item in nest["dict"]["dict"].items()} if "dict" in nest else nest["featureKey"]
+        return tuple(map(_decode_keys, nest["tuple"]["items"]))
+    return (
+        {name: _decode_keys(item) for name, item in nest["dict"]["dict"].items()}
+        if "dict" in nest
+        else nest["featureKey"]
+    )

@@ -1,4 +1,4 @@
-"""A fixed range of one stream, read as records of one schema while the stream goes on."""
+"""A fixed range of one stream, read as records of one schema. The stream may be written and trimmed meanwhile."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from tfstream.client import episodes
 from tfstream.client.arguments import integer
+from tfstream.client.episodes import Episode, episodes_in, scan
 from tfstream.client.reader.reader import waits_of
 from tfstream.client.sources.source_set import SourceSet
+from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.read.root_source import RootSource
-from tfstream.store.state import Shard
+from tfstream.store.state import Shard, has_steps
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.projection import Decoder, Encoder
@@ -28,39 +29,46 @@ Bound = int | datetime | None
 
 
 class StreamRange:
-    """The offsets from `start` up to `stop`. Those lost to damage are passed over; those deleted are an error."""
+    """The offsets from `start` up to `stop`. Call `set_schema` before reading records.
+
+    Offsets that were lost to damage are skipped. Offsets that retention has deleted are an `ExpiredError`.
+    """
 
     def __init__(self, source: PathLike, stream: str, start: Bound, stop: Bound, keys: PathLike | None) -> None:
-        self._feeds = SourceSet(source, stream, None, keys, *waits_of(None, follow=False))
-        self.close, self.feed = self._feeds.close, self._feeds.all[0]
+        sources = SourceSet(source, stream, None, keys, *waits_of(None, follow=False))
+        self.close = sources.close
+        self.feed = sources.all[0]
         if isinstance(view := self.feed.source, RootSource):
             # Each record is read once, and mapped pages would stay in the process until the export ends.
             self.feed.source = RootSource(view.folder.root, stream, mapped=False)
         state = self.feed.refresh()
         if state is None:
-            raise self._feeds.missing()
+            raise sources.missing()
         self.state = state
         start = self.feed.start_at(start) if isinstance(start, datetime) else start
         stop = self.feed.offset_at(stop) if isinstance(stop, datetime) else stop
         self.start = state.first if start is None else integer("start", start)
         self.stop = state.end if stop is None else min(integer("stop", stop), state.end)
         if self.start < state.first:
-            message = f"{self.feed}: retention has deleted offsets {self.start} to {state.first}. Start there or later"
+            message = f"{self}: retention has deleted offsets {self.start} to {state.first}. Start there or later"
             raise ExpiredError(message, self.start, state.first)
         if self.start > self.stop:
-            raise BadArgument(f"{self.feed}: start is {self.start}, which is past the end at {self.stop}")
+            raise BadArgument(f"{self}: start is {self.start}, which is past the end at {self.stop}")
         self.lost = 0
 
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def use(self, schema: Schema) -> None:
-        """Sets the schema of the records that are given."""
-        self._schema, self._decoder, self._encoder = schema, Decoder(schema), Encoder(schema)
-        own = self.state.schema.fields
-        self._keys = (
-            None if own.keys() <= schema.fields.keys() else [key for key in schema.fields if key in own] or None
-        )
+    def __str__(self) -> str:
+        return str(self.feed)
+
+    def set_schema(self, schema: Schema) -> None:
+        """Sets the schema of the exported records, which may have more or fewer fields than the stream."""
+        self._schema = schema
+        self._decoder = Decoder(schema)
+        self._encoder = Encoder(schema)
+        needed = [key for key in schema.fields if key in self.state.schema.fields]
+        self._keys = needed if 0 < len(needed) < len(self.state.schema.fields) else None  # to ask the source for
 
     def shards(self) -> Iterator[tuple[Shard, int, int]]:
         """Each shard in the range, with the part of the range that it holds."""
@@ -72,7 +80,7 @@ class StreamRange:
             yield shard, offset, stop
             offset = stop
         if offset < self.stop:
-            raise self._overtaken(offset)
+            raise self._deleted(offset)
 
     def is_whole_stream(self) -> bool:
         """Whether the range has every sample that the stream ever had."""
@@ -84,63 +92,72 @@ class StreamRange:
         return whole and shard.sealed and not shard.lost and self._is_as_stored(shard) and self._is_here(shard)
 
     def records(self, shard: Shard, start: int, stop: int) -> Iterator[tuple[Array, Records]]:
-        """Checked records of a part of one shard, with their offsets."""
-        as_stored, most = self._is_as_stored(shard), self._schema.affordable
-        while start < stop:
-            try:
-                records = self.feed.source.read(start, stop, self._keys)
-            except ExpiredError as error:
-                self._check_kept(start)
-                self.lost += min(error.stop, stop) - start
-                start = error.stop
-                continue
-            offsets = np.arange(start, start + len(records))
-            start += len(records)
+        """Checked records of a part of one shard, with their offsets. Adds the samples that are missing to `lost`."""
+        as_stored = self._is_as_stored(shard)
+        most = self._schema.affordable
+        self.lost += stop - start
+        for offsets, records in self._read(start, stop, self._keys):
+            self.lost -= len(records)
             if as_stored:
-                with self._damage(offsets):
+                with self._naming_damage(offsets):
                     framing.check(records)
                 yield offsets, records
                 continue
             for row in range(0, len(records), most):
                 part = offsets[row : row + most]
-                yield part, self._encoder.encode(self.rows(records.slice(row, row + most), part))
-
-    def column(self, key: str, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-        """Runs of one field's values, each with its first offset. The field need not be among those exported."""
-        decoder = Decoder(self.state.schema.select(key))
-        while start < stop:
-            try:
-                records = self.feed.source.read(start, stop, [key])
-            except ExpiredError as error:
-                self._check_kept(start)
-                start = error.stop
-                continue
-            with self._damage(np.arange(start, start + len(records))):
-                values = decoder.decode(records)[key]
-            yield start, values
-            start += len(records)
+                yield part, self._encoder.encode(self._rows(records.slice(row, row + most), part))
 
     def take(self, offsets: Array) -> Rows:
         try:
-            return self.rows(self.feed.source.take(offsets, self._keys), offsets)
+            return self._rows(self.feed.source.take(offsets, self._keys), offsets)
         except ExpiredError as error:
-            raise self._overtaken(error.start) from None
+            raise self._deleted(error.start) from None
 
-    def rows(self, records: Records, offsets: Array) -> Rows:
-        with self._damage(offsets):
+    def episodes(self) -> Iterator[Episode]:
+        return episodes_in(self._steps(self.start, self.stop))
+
+    def episode_keys(self) -> EpisodeKeys:
+        return EpisodeKeys(self.state.schema, EPISODE, str(self))
+
+    def episode_ids(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
+        """Runs of the samples' episode keys, each with its first offset. `episode_id` need not be exported."""
+        if has_steps(self.state.schema):  # then the journal has a copy of the ids
+            yield from ((first, steps[EPISODE]) for first, steps in self._steps(start, stop))
+            return
+        keys = self.episode_keys()
+        decoder = Decoder(self.state.schema.select(EPISODE))
+        for offsets, records in self._read(start, stop, [EPISODE]):
+            with self._naming_damage(offsets):
+                column = decoder.decode(records)[EPISODE]
+            yield int(offsets[0]), keys.of(column, int(offsets[0]))
+
+    def _read(self, start: int, stop: int, keys: list[str] | None) -> Iterator[tuple[Array, Records]]:
+        """Unchecked records with their offsets, skipping the gaps that damage has left."""
+        while start < stop:
+            try:
+                records = self.feed.source.read(start, stop, keys)
+            except ExpiredError as error:
+                self._require_kept(start)
+                start = error.stop
+                continue
+            yield np.arange(start, start + len(records)), records
+            start += len(records)
+
+    def _steps(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
+        for first, steps in scan(self.feed, start, stop):
+            if first > start:
+                self._require_kept(start)
+            start = first + len(steps)
+            yield first, steps
+        if start < stop:
+            self._require_kept(start)
+
+    def _rows(self, records: Records, offsets: Array) -> Rows:
+        with self._naming_damage(offsets):
             return self._decoder.rows(records)
 
-    def steps(self, start: int | None = None, stop: int | None = None) -> Iterator[tuple[int, Array]]:
-        offset, stop = self.start if start is None else start, self.stop if stop is None else stop
-        for first, steps in episodes.scan(self.feed, offset, stop):
-            if first > offset:
-                self._check_kept(offset)
-            offset = first + len(steps)
-            yield first, steps
-        if offset < stop:
-            self._check_kept(offset)
-
     def _is_as_stored(self, shard: Shard) -> bool:
+        """Whether the shard's records have exactly the exported fields, and so need no encoding."""
         stored = list(self.state.schema.fields)
         return shard.fields <= len(stored) and set(stored[: shard.fields]) == self._schema.fields.keys()
 
@@ -154,20 +171,21 @@ class StreamRange:
             return state is not None and state.identity == self.state.identity
         return False
 
-    def _check_kept(self, offset: int) -> None:
+    def _require_kept(self, offset: int) -> None:
+        """For a gap at `offset`: raises if its cause is retention, as opposed to damage."""
         state = self.feed.refresh()
         if state is None or offset < state.first:
-            raise self._overtaken(offset)
+            raise self._deleted(offset)
 
-    def _overtaken(self, offset: int) -> ExpiredError:
-        message = f"{self.feed}: retention deleted offset {offset} during the export. Give a later start"
+    def _deleted(self, offset: int) -> ExpiredError:
+        message = f"{self}: retention deleted offset {offset} during the export. Give a later start"
         return ExpiredError(message, offset, self.feed.state.first if self.feed.state else offset + 1)
 
     @contextlib.contextmanager
-    def _damage(self, offsets: Array) -> Iterator[None]:
+    def _naming_damage(self, offsets: Array) -> Iterator[None]:
         try:
             yield
         except BadRecord as error:
             raise CorruptionError(
-                f"{self.feed}: the sample at offset {offsets[error.index]} is damaged: {error}. Run `tfstream repair`"
+                f"{self}: the sample at offset {offsets[error.index]} is damaged: {error}. Run `tfstream repair`"
             ) from None

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import itertools
 import math
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -29,78 +31,84 @@ from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import Records
 
 Transform = Callable[[Any], Mapping[str, Any]]
+_Pack = Callable[[Iterable[tuple[int, Any]]], Iterator[bytes]]  # turns numbered items into rows
 
-_TASK_ITEMS = 64
-_SLAB_BYTES = 128 * limits.MIB
+_TASK_ITEMS = 64  # at most, in one task of a worker
+_SLAB_BYTES = 128 * limits.MIB  # at most, of one HDF5 column in memory
 
-_job: tuple[Packer, Transform | None]  # of a worker process
+_worker_pack: _Pack  # set only in a worker process
 
 
 class Shards(StrictAttributes, list[Any]):
     """A split whose shards you lay out yourself: each item is one shard, as columns or as an iterable."""
 
 
-class Supply:
-    """The data of one split or one shard. It is read once."""
+class SplitData:
+    """The data of one split, or of one item of `Shards`. It is read once. `where` names it in errors."""
 
     def __init__(self, where: str, data: Any, transform: Transform | None) -> None:
-        if transform is None or not isinstance(data, np.ndarray):  # a transform takes an array's rows as its items
-            try:
+        self._where = where
+        self._transform = transform
+        self._columns: Mapping[str, Any] | None = None  # if set, it is read in place of `_items`
+        self._first: list[Any] = []  # the sample that `schema` has taken from `_items`
+        with self._naming_errors():
+            if transform is None or not isinstance(data, np.ndarray):  # a transform takes an array's rows as its items
                 data = writer_input.columns_or_samples(data)
-            except SchemaError as error:
-                raise SchemaError(f"{where}: {error}") from None
-        self._where, self._transform = where, transform
-        self._columns = data if isinstance(data, Mapping) else None
-        self._items = iter(data)
-        self._first: list[Any] = []  # the sample that gave the schema
-        self.count = len(data) if isinstance(data, Sized) else None
-        if self._columns is not None:
-            try:
+            self._items = iter(data)
+            self.count = len(data) if isinstance(data, Sized) else None
+            if isinstance(data, Mapping):
                 leaves = [(path, column) for path, column in tree.leaves(data) if not tree.is_branch(column)]
                 self.count = batch_length({tree.key_of(path): column for path, column in leaves})
-            except SchemaError as error:
-                raise SchemaError(f"{where}: {error}") from None
-            if transform is not None:
-                self._columns = None
-                # By position: `column[n]` of a pandas Series is the row that is labelled n.
-                by_row = [(path, getattr(column, "iloc", column)) for path, column in leaves]
-                self._items = (tree.build((path, column[n]) for path, column in by_row) for n in range(self.count))
+                if transform is None:
+                    self._columns = data
+                else:
+                    # `iloc` indexes a pandas Series by position, where `column[n]` would go by label.
+                    by_row = [(path, getattr(column, "iloc", column)) for path, column in leaves]
+                    self._items = (tree.build((path, c[n]) for path, c in by_row) for n in range(self.count))
 
     def schema(self, declared: Schema) -> Schema | None:
         """`declared`, completed from the columns or the first sample. None if there is no sample."""
-        try:
+        with self._naming_errors():
             if self._columns is not None:
                 leaves = tree.leaves(self._columns, set(declared.paths.values()))
-                return infer(tree.build((path, _telling(value)) for path, value in leaves), declared, batched=True)
+                return infer(tree.build((path, _typical(value)) for path, value in leaves), declared, batched=True)
             self._first = [_sample(self._transform, item) for item in itertools.islice(self._items, 1)]
             return infer(self._first[0], declared) if self._first else None
-        except SchemaError as error:
-            raise SchemaError(f"{self._where}: {error}") from None
 
-    def records(self, packer: Packer, workers: int) -> Iterator[Records]:
-        try:
-            yield from encoded(packer.schema, self._rows(packer, workers))
-        except SchemaError as error:
-            raise SchemaError(f"{self._where}: {error}") from None
+    def records(self, packer: Packer, workers: int) -> Generator[Records, None, None]:
+        encoder = Encoder(packer.schema)
+        with self._naming_errors():
+            for rows in self._rows(packer, workers):
+                encoder.reset()  # otherwise one negative number would widen its column in every later block
+                yield encoder.encode(rows)
 
     def _rows(self, packer: Packer, workers: int) -> Iterator[Rows]:
         if self._columns is not None:
             flat = packer.schema.flatten(self._columns)
             sliced = {key: by_chunks(writer_input.sliceable(column)) for key, column in flat.items()}
             return writer_input.blocks(packer, sliced)
-        first = list(_rows_of((packer, None), enumerate(self._first)))
+        first = list(_pack(packer, None, enumerate(self._first)))
         items = enumerate(self._items, len(first))
-        job = packer, self._transform
-        rest = _in_workers(job, items, workers) if workers else _rows_of(job, items)
-        return _collected(packer, itertools.chain(first, rest))
+        pack = functools.partial(_pack, packer, self._transform)
+        rest = _in_workers(pack, items, workers) if workers else pack(items)
+        return _in_blocks(packer, itertools.chain(first, rest))
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SchemaError as error:
+            raise SchemaError(f"{self._where}: {error}") from None
 
 
-class _Slabs:
-    """A column that is read `rows` at a time, however small the slices that are asked of it in order."""
+class _BufferedColumn:
+    """Reads a column in slabs of `rows`, and serves smaller slices from the current slab."""
 
     def __init__(self, column: Any, rows: int) -> None:
-        self._column, self._rows = column, rows
-        self._start, self._slab = 0, column[:0]
+        self._column = column
+        self._rows = rows
+        self._start = 0
+        self._slab = column[:0]
 
     def __len__(self) -> int:
         return len(self._column)
@@ -110,15 +118,16 @@ class _Slabs:
         parts = []
         while start < stop:
             if not self._start <= start < self._start + len(self._slab):
-                self._start, self._slab = start - start % self._rows, ()
+                self._start = start - start % self._rows
+                self._slab = ()  # frees the old slab before the next is read
                 self._slab = self._column[self._start : self._start + self._rows]
             parts.append(self._slab[start - self._start : stop - self._start].copy())
             start += len(parts[-1])
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-def _telling(column: Any) -> Any:
-    """Strings and ragged rows that are on disk are judged by the first of them."""
+def _typical(column: Any) -> Any:
+    """Enough of a column to infer its field. For strings and ragged rows on disk, that is the first block."""
     on_disk = not isinstance(column, np.ndarray) and getattr(column, "dtype", None) == np.dtype(object)
     return column[: writer_input.BLOCK_SAMPLES] if on_disk else writer_input.typical(column)
 
@@ -127,25 +136,21 @@ def by_chunks(column: Any) -> Any:
     """HDF5 inflates a whole chunk for any row of it, so a compressed dataset is read a row of chunks at a time."""
     if not (getattr(column, "compression", None) and isinstance(getattr(column, "chunks", None), tuple)):
         return column
-    row, chunk = math.prod(column.shape[1:]) * column.dtype.itemsize + 1, column.chunks[0]
-    return _Slabs(column, min(chunk * (writer_input.BLOCK_BYTES // (chunk * row) + 1), _SLAB_BYTES // row + 1))
+    row = math.prod(column.shape[1:]) * column.dtype.itemsize + 1
+    chunk = column.chunks[0]
+    return _BufferedColumn(column, min(chunk * (writer_input.BLOCK_BYTES // (chunk * row) + 1), _SLAB_BYTES // row + 1))
 
 
-def encoded(schema: Schema, blocks: Iterable[Rows]) -> Iterator[Records]:
-    encoder = Encoder(schema)
-    for rows in blocks:
-        encoder.reset()  # or one negative number would widen its column for good
-        yield encoder.encode(rows)
-
-
-def _collected(packer: Packer, rows: Iterable[bytes]) -> Iterator[Rows]:
-    held, size = [], 0
+def _in_blocks(packer: Packer, rows: Iterable[bytes]) -> Iterator[Rows]:
+    held = []
+    size = 0
     for row in rows:
         held.append(row)
         size += len(row)
         if size >= writer_input.BLOCK_BYTES or len(held) == writer_input.BLOCK_SAMPLES:
             yield packer.layout.collect(held)
-            held, size = [], 0
+            held = []
+            size = 0
     if held:
         yield packer.layout.collect(held)
 
@@ -161,8 +166,7 @@ def _sample(transform: Transform | None, item: Any) -> Any:
         raise
 
 
-def _rows_of(job: tuple[Packer, Transform | None], items: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
-    packer, transform = job
+def _pack(packer: Packer, transform: Transform | None, items: Iterable[tuple[int, Any]]) -> Iterator[bytes]:
     for number, item in items:
         sample = _sample(transform, item)
         try:
@@ -172,11 +176,9 @@ def _rows_of(job: tuple[Packer, Transform | None], items: Iterable[tuple[int, An
             raise SchemaError(f"sample {number}{named}: {error}") from None
 
 
-def _in_workers(
-    job: tuple[Packer, Transform | None], items: Iterator[tuple[int, Any]], workers: int
-) -> Iterator[bytes]:
-    """`_rows_of`, in the same order. The workers are forked, so the function may be a lambda or use open files."""
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,))
+def _in_workers(pack: _Pack, items: Iterator[tuple[int, Any]], workers: int) -> Iterator[bytes]:
+    """`pack(items)`, in the same order. The workers are forked, so a transform may be a lambda or use open files."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (pack,))
     waiting: collections.deque[Future[list[bytes]]] = collections.deque()
     step = 1
     try:
@@ -194,11 +196,11 @@ def _in_workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(job: tuple[Packer, Transform | None]) -> None:
-    global _job
-    _job = job
+def _start_worker(pack: _Pack) -> None:
+    global _worker_pack
+    _worker_pack = pack
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    np.random.seed()  # or every worker would draw the numbers that its parent draws next
+    np.random.seed()  # otherwise all workers would inherit the parent's random state
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
@@ -210,4 +212,4 @@ def _end_with_parent() -> None:
 
 
 def _work(task: list[tuple[int, Any]]) -> list[bytes]:
-    return list(_rows_of(_job, task))
+    return list(_worker_pack(task))

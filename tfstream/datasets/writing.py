@@ -8,16 +8,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tfstream.client.arguments import integer
-from tfstream.client.reader.position import seed_of
+from tfstream.client.arguments import integer, seed_of
 from tfstream.datasets import metadata
-from tfstream.datasets.formats.shard_output import Output, Split
+from tfstream.datasets.formats import FORMATS, SAMPLE_FORMATS
+from tfstream.datasets.formats.shard_output import DatasetWriter
+from tfstream.datasets.reporting import progress_bar
 from tfstream.datasets.shuffle_split import shuffled
-from tfstream.datasets.supply import Shards, Supply, Transform
+from tfstream.datasets.supply import Shards, SplitData, Transform
 from tfstream.errors import BadArgument, RefusedError
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.text import printable
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery.paths import Declared, PathLike
 
@@ -57,16 +57,17 @@ def write(
         overwrite: whether a dataset that is in `folder` may be replaced.
         progress: whether to show a progress bar. By default only a terminal gets one.
     """
-    if format not in ("tfds", "tfrecord"):
-        raise BadArgument(f"format is 'tfds' or 'tfrecord', got {format!r:.80}. `export` makes 'rlds' from a stream")
+    if format not in SAMPLE_FORMATS:
+        choices = " or ".join(map(repr, SAMPLE_FORMATS))
+        raise BadArgument(f"format is {choices}, got {format!r:.80}. `export` makes 'rlds' from a stream")
     if not isinstance(splits, Mapping) or not splits:
         raise BadArgument(f"splits maps each name to its data, as in {{'train': columns}}, got {splits!r:.80}")
     seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
     workers = integer("workers", workers, 0, 1024)
-    output = Output(
+    output = DatasetWriter(
         folder,
         list(splits),
-        format=format,
+        format=FORMATS[format],
         name=name,
         info=info,
         shard_bytes=shard_bytes,
@@ -74,45 +75,41 @@ def write(
         compression=compression,
         overwrite=overwrite,
     )
-    laid_out = {split for split, data in splits.items() if _is_laid_out(data, transform)}
-    supplies = {
-        split: [Supply(f"split {split}, shard {n}", shard, transform) for n, shard in enumerate(data)]
-        if split in laid_out
-        else [Supply(f"split {split}", data, transform)]
+    sharded = {split for split, data in splits.items() if _lists_shards(data, transform)}
+    parts = {
+        split: [SplitData(f"split {split}, shard {n}", shard, transform) for n, shard in enumerate(data)]
+        if split in sharded
+        else [SplitData(f"split {split}", data, transform)]
         for split, data in splits.items()
     }
-    every = [supply for listed in supplies.values() for supply in listed]
-    whole = next(filter(None, (supply.schema(Schema.of(schema)) for supply in every)), None)
-    if whole is None:
+    all_parts = [part for split in parts for part in parts[split]]
+    full_schema = next(filter(None, (part.schema(Schema.of(schema)) for part in all_parts)), None)
+    if full_schema is None:
         raise RefusedError("no split has a sample, so there is no dataset to write")
-    packer, counts = Packer(whole), [supply.count for supply in every]
+    packer = Packer(full_schema)
+    counts = [part.count for part in all_parts]
     total = None if None in counts else sum(filter(None, counts))
-    with output.open(whole) as targets, progress_bar(output.metadata.name, total, progress) as bar:
-        for split, listed in supplies.items():
-            for number, supply in enumerate(listed):
-                with contextlib.closing(supply.records(packer, workers)) as blocks:  # type: ignore[type-var]
-                    fill(targets[split], counted(blocks, bar), seed, number, bounded=split not in laid_out)
+    with output.open(full_schema) as writers, progress_bar(output.metadata.name, total, progress) as bar:
+        for split, writer in writers.items():
+            for number, part in enumerate(parts[split]):
+                with contextlib.closing(part.records(packer, workers)) as unshuffled:
+                    blocks = _counted(unshuffled, bar)
+                    if seed is not None:
+                        blocks = shuffled(blocks, seed, f"{split} {number}", writer.stage)
+                    for records in blocks:
+                        writer.add(records, bounded=split not in sharded)
+                writer.end_shard()
     return metadata.info(output.folder)
 
 
-def fill(split: Split, blocks: Iterable[Records], seed: int | None, number: int = 0, *, bounded: bool = True) -> None:
-    for records in blocks if seed is None else shuffled(blocks, seed, f"{split.name} {number}", split.stage):
-        split.add(records, bounded=bounded)
-    split.cut()
-
-
-def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm[Any]:
-    return tqdm(total=total, desc=printable(name), unit=" samples", disable=None if progress is None else not progress)
-
-
-def counted(blocks: Iterable[Records], bar: tqdm[Any]) -> Iterator[Records]:
+def _counted(blocks: Iterable[Records], bar: tqdm[Any]) -> Iterator[Records]:
     for records in blocks:
         bar.update(len(records))
         yield records
 
 
-def _is_laid_out(data: Any, transform: Transform | None) -> bool:
-    """A list of lists or of generators cannot be samples, so it needs no `Shards` around it."""
+def _lists_shards(data: Any, transform: Transform | None) -> bool:
+    """Whether each item is a shard. A list of lists or of generators cannot be samples, so it needs no `Shards`."""
     if isinstance(data, Shards):
         return True
     nested = isinstance(data, list | tuple) and all(isinstance(item, list | Iterator) for item in data)

@@ -10,17 +10,21 @@ from click.core import ParameterSource
 
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
 from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
-from tfstream.datasets.converting import Conversion, ToDataset, ToFile, ToStream
-from tfstream.datasets.inputs import open_input
-from tfstream.datasets.inputs.field_choice import FieldChoice
-from tfstream.datasets.inputs.pictures import Treatment
+from tfstream.datasets.convert_targets import DatasetTarget, FileTarget, StreamTarget
+from tfstream.datasets.converting import Conversion
+from tfstream.datasets.field_choice import FieldChoice
+from tfstream.datasets.formats import SAMPLE_FORMATS
+from tfstream.datasets.inputs import array_formats, open_input
+from tfstream.datasets.inputs.request import ImageOptions, InputRequest
 from tfstream.wire.sockets import is_address
 
 _FILE_SUFFIX = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
-_OPTIONS_BY_OUTPUT = {
-    "stream": ("keys",),
-    "file": ("compression", "overwrite"),
-    "dataset": ("format", "splits", "seed", "name", "info", "shard_bytes", "shard_samples", "compression", "overwrite"),
+_DATASET_OPTIONS = ("format", "splits", "seed", "name", "info", "shard_bytes", "shard_samples")
+# For each kind of output: its class, and the options that the class takes. Another kind's option is refused.
+_TARGETS = {
+    "stream": (StreamTarget, ("stream", "keys")),
+    "file": (FileTarget, ("compression", "overwrite")),
+    "dataset": (DatasetTarget, (*_DATASET_OPTIONS, "compression", "overwrite")),
 }
 
 
@@ -83,9 +87,9 @@ def _pattern(text: str) -> re.Pattern[str]:
     "--label-pattern", metavar="REGEX", callback=parsed_by(_pattern), help="Images: its first group is a name's label."
 )
 @click.option("--skip-unreadable", is_flag=True, help="Images: count those that cannot be read, and go on.")
-@click.option("--format", type=click.Choice(["tfds", "tfrecord"]), default="tfds", help="Of a dataset.")
+@click.option("--format", type=click.Choice(SAMPLE_FORMATS), default="tfds", help="Of a dataset.")
 @dataset_options
-def command(inputs: tuple[str, ...], output: str, stream: str | None, as_json: bool, **options: Any) -> None:
+def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any) -> None:
     """Convert arrays, HDF5 files, images or TFRecord files to a file, a dataset or a stream.
 
     INPUT is .npy, .npz or HDF5 files; a folder of images, with a subfolder for each class; or TFRecord files or the
@@ -96,31 +100,26 @@ def command(inputs: tuple[str, ...], output: str, stream: str | None, as_json: b
         tfstream convert radio.h5 data/radio/1.0.0 --fields signal=X,label=Y --one-hot label
         tfstream convert photos/ tcp://127.0.0.1:7450 --stream photos --resize 224x224
     """
+    stream = options["stream"]
     if stream is None and is_address(output):
         raise click.UsageError("the output is a daemon's address, so name the stream with --stream")
-    if stream is None and output.lower().endswith((".npy", ".npz", ".h5", ".hdf5")):
+    if stream is None and output.lower().endswith(tuple(array_formats.BY_SUFFIX)):
         raise click.UsageError(f"the last argument is the output, which cannot be {output}. Add one")
     kind = "stream" if stream is not None else "file" if _FILE_SUFFIX.search(output) else "dataset"
+    target_class, accepted = _TARGETS[kind]
     context = click.get_current_context()
-    for name in sorted(
-        {name for names in _OPTIONS_BY_OUTPUT.values() for name in names} - set(_OPTIONS_BY_OUTPUT[kind])
-    ):
+    for name in sorted({name for _, names in _TARGETS.values() for name in names} - set(accepted)):
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"the output is a {kind}, which takes no --{name.replace('_', '-')}")
     if context.get_parameter_source("seed") is not ParameterSource.DEFAULT and options["splits"] is None:
         raise click.UsageError("--seed only deals out --splits. For a random order, give --shuffle SEED")
     if options["resample"] and not options["resize"]:
         raise click.UsageError("--resample only says how to resize. Give --resize too")
-    target_options = {name: options[name] for name in _OPTIONS_BY_OUTPUT[kind]}
     choice = FieldChoice(options["fields"], options["one_hot"] or [], options["labels"] or {})
-    treatment = Treatment(**{name: options[name] for name in Treatment._fields})
+    images = ImageOptions(**{name: options[name] for name in ImageOptions._fields})
     with writing_output():
-        target = (
-            ToStream(output, stream, **target_options)
-            if stream is not None
-            else (ToFile if kind == "file" else ToDataset)(output, **target_options)
-        )
-        source = open_input(inputs, choice, treatment)
-        splits = target.take(Conversion(source, choice, options["split"], options["shuffle"]))
+        target = target_class(output, **{name: options[name] for name in accepted})
+        source = open_input(InputRequest(inputs, choice, images))
+        splits = target.write(Conversion(source, choice, options["split"], options["shuffle"]))
     facts = {"output": str(target), "kind": kind, "splits": splits, "skipped": source.skipped, "notes": source.notes}
     report(facts, "sample", as_json)

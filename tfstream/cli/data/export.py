@@ -10,8 +10,9 @@ import click
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
 from tfstream.cli.options import comma_list, parsed_by, read_text
 from tfstream.datasets.episode_keys import WHOLE_NUMBER
-from tfstream.datasets.exporting import FORMATS, export
-from tfstream.datasets.inputs.field_choice import few
+from tfstream.datasets.exporting import export
+from tfstream.datasets.formats import FORMATS
+from tfstream.datasets.reporting import first_few
 
 _NOTES = {
     "linked": "Shards that are hard links, and take no space of their own",
@@ -47,7 +48,7 @@ def _ids(text: str) -> list[str]:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("streams", metavar="STREAM[,STREAM...]", callback=parsed_by(comma_list))
 @click.argument("folder")
-@click.option("--format", type=click.Choice(FORMATS), default="tfds", help="rlds stores an episode in each record.")
+@click.option("--format", type=click.Choice([*FORMATS]), default="tfds", help="rlds stores an episode in each record.")
 @click.option("--start", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the oldest sample.")
 @click.option("--stop", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the stream's end now.")
 @click.option("--fields", metavar="KEY,...", callback=parsed_by(comma_list), help="Export only these fields.")
@@ -69,6 +70,6 @@ def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: 
     notes = [f"{_NOTES[name]}: {count}" for name, count in counts.items() if count]
     not_found = list(map(str, done.not_found))
     if not_found:
-        notes.append(f"Ids to exclude that are not in this range: {len(not_found)} ({few(not_found)})")
+        notes.append(f"Ids to exclude that are not in this range: {len(not_found)} ({first_few(not_found)})")
     facts = {"output": done.folder, "splits": done.splits, **counts, "not_found": not_found, "notes": notes}
-    report(facts, "episode" if options["format"] == "rlds" else "sample", as_json)
+    report(facts, "episode" if FORMATS[options["format"]].by_episode else "sample", as_json)

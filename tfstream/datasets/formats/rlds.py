@@ -1,11 +1,12 @@
-"""Gathers interleaved steps into episodes, and each episode into one record, as RLDS lays them out.
+"""The format "rlds": one Example for each episode, whose features `steps/KEY` hold the values of all its steps.
 
-The journal tells where the steps are. Memory holds the offsets of the episodes that are under way, and the samples of
-a few whole ones.
+An Example's list of N steps is the N lists of the single steps, back to back. So each feature is encoded once for a
+whole block of steps, and an episode's record is joined from slices of those bytes.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -13,7 +14,8 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.client.episodes import Episode
-from tfstream.datasets.formats.shard_output import STEPS
+from tfstream.datasets.formats.base import Format
+from tfstream.datasets.formats.tfds import feature_files
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.packer import Packer
@@ -21,11 +23,14 @@ from tfstream.schema.rows import RowLayout, Rows, Slot, kind_of, split_strings
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import example_bytes, framing, varint
 from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.tfds.tfds_folder import TEMPLATE
 
+STEPS = "steps"
 METADATA = "episode_metadata"
+RLDS = Format(TEMPLATE, functools.partial(feature_files, steps=STEPS), by_episode=True)
 
-Lists = tuple[memoryview, list[int]]
-"""One feature of many steps, as the inside of its list, and where each step starts in it."""
+EncodedLists = dict[Slot, tuple[memoryview, list[int]]]
+"""For each feature: its encoded values in many steps, and the positions between which each step lies."""
 
 
 class EpisodeEncoder:
@@ -45,22 +50,23 @@ class EpisodeEncoder:
         self.schema = Schema([*fields, (("episode_id",), Field("int64"))])
 
     def least_bytes(self, steps: int) -> int:
-        """What a record of so many steps takes at least."""
+        """A lower bound on the size of a record of so many steps."""
         slots = [slot for slot in self._layout.slots if slot.key not in self._metadata]
         return steps * sum(slot.count if slot.kind == "int" else slot.size for slot in slots if slot.count is not None)
 
     def encode(self, rows: Rows, episodes: Sequence[Episode]) -> Records:
         """`rows` holds the steps of the episodes, one episode after the other."""
-        lists = self._lists(rows)
+        lists = _encoded_lists(self._layout, rows)
         defaults = self._default_values()
-        payloads, start = [], 0
+        payloads = []
+        start = 0
         for episode in episodes:
             stop = start + len(episode)
             entries: list[tuple[str, str, bytes | memoryview]] = [("episode_id", "int", varint.one(episode.id % 2**64))]
             if self._adds_first:
                 entries.append((f"{STEPS}/is_first", "int", b"\1".ljust(len(episode), b"\0")))
             chosen = {
-                key: self._telling_step(key, lists, range(start, stop), defaults, episode) for key in self._metadata
+                key: self._metadata_step(key, lists, range(start, stop), defaults, episode) for key in self._metadata
             }
             for slot, (data, edges) in lists.items():
                 low, high = (chosen[slot.key], chosen[slot.key] + 1) if slot.key in chosen else (start, stop)
@@ -76,28 +82,25 @@ class EpisodeEncoder:
         return framing.frame_all(payloads)
 
     def _default_values(self) -> dict[str, tuple[bytes, ...]]:
-        """How the default of each field of metadata is stored."""
+        """The encoded default of each metadata field that has one."""
         found = {}
         for key in self._metadata:
             if self._packer.schema.fields[key].default is not ...:
                 layout = RowLayout(self._layout.schema.select(key))
-                lists = _lists(layout, layout.collect([b"".join(self._packer.default(key))]))
+                lists = _encoded_lists(layout, layout.collect([b"".join(self._packer.default(key))]))
                 found[key] = tuple(bytes(data) for data, _ in lists.values())
         return found
 
-    def _telling_step(
-        self, key: str, lists: dict[Slot, Lists], steps: range, defaults: dict[str, tuple[bytes, ...]], episode: Episode
+    def _metadata_step(
+        self, key: str, lists: EncodedLists, steps: range, defaults: dict[str, tuple[bytes, ...]], episode: Episode
     ) -> int:
-        """A step that has the episode's one value of a field. Steps that hold the field's default say nothing."""
-        own = [pair for slot, pair in lists.items() if slot.key == key]
-        values = {tuple(bytes(data[edges[n] : edges[n + 1]]) for data, edges in own): n for n in steps}
-        telling = [step for value, step in values.items() if value != defaults.get(key)]
-        if len(telling) > 1:
+        """A step that holds the episode's one value of a metadata field. Steps that hold the default are ignored."""
+        features = [pair for slot, pair in lists.items() if slot.key == key]
+        values = {tuple(bytes(data[edges[n] : edges[n + 1]]) for data, edges in features): n for n in steps}
+        non_default = [step for value, step in values.items() if value != defaults.get(key)]
+        if len(non_default) > 1:
             raise SchemaError(f"{key} changes within episode {episode.id}, so it cannot be metadata. Leave it a step's")
-        return telling[0] if telling else steps[0]
-
-    def _lists(self, rows: Rows) -> dict[Slot, Lists]:
-        return _lists(self._layout, rows)
+        return non_default[0] if non_default else steps[0]
 
 
 def check_size(episode: Episode, size: int) -> None:
@@ -116,13 +119,15 @@ def _per_step(field: Field) -> Field:
     return Field(field.dtype, field.shape, encoding="raw", doc=field.doc)
 
 
-def _lists(layout: RowLayout, rows: Rows) -> dict[Slot, Lists]:
-    heads, view, count = layout.heads(rows), memoryview(rows.data), rows.count
+def _encoded_lists(layout: RowLayout, rows: Rows) -> EncodedLists:
+    heads = layout.heads(rows)
+    view = memoryview(rows.data)
+    count = rows.count
     starts = None if rows.edges is None else rows.edges[:-1] + layout.head_size
     found = {}
     for slot in layout.slots:
         column = np.ascontiguousarray(heads[:, slot.offset : slot.offset + slot.size])
-        if slot.count is None:
+        if slot.count is None:  # the head of a row holds the value's size, and the tail its bytes
             assert starts is not None
             stops = starts + column.view(np.uint32)[:, 0]
             values = [view[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]

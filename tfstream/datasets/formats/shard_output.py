@@ -6,15 +6,17 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfstream import limits
+from tfstream.atomic import PendingFile, write_file
 from tfstream.client.arguments import integer
 from tfstream.client.waiting import log
 from tfstream.datasets.formats import staging
-from tfstream.datasets.formats.features_json import Features
+from tfstream.datasets.formats.base import FileContents, Format
 from tfstream.datasets.metadata import Metadata, check_splits
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema import json_form
@@ -25,23 +27,21 @@ from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.index import index_text
 from tfstream.tfrecord.io import compression as compressions
-from tfstream.tfrecord.io.atomic_write import PendingFile
 from tfstream.tfrecord.tfds import tfds_folder
 
 SHARD_BYTES = 256 * limits.MIB
-STEPS = "steps"
 _NO_BOUND = 1 << 62
 
 
-class Output:
-    """A dataset to be. Making one checks the arguments, and touches no disk."""
+class DatasetWriter:
+    """Writes one dataset. The constructor checks the arguments, and changes nothing on disk."""
 
     def __init__(
         self,
         folder: paths.PathLike,
         splits: list[str],
         *,
-        format: str,
+        format: Format,
         name: str | None,
         info: Mapping[str, Any] | None,
         shard_bytes: int | None,
@@ -53,12 +53,14 @@ class Output:
         given = paths.as_text(folder)
         if not given or "://" in given:
             raise BadArgument(f"a dataset is written to a local folder, got {given!r:.200}")
-        self.folder, self.format, self._overwrite = os.path.realpath(given), format, overwrite
+        self.folder = os.path.realpath(given)
+        self.format = format
+        self._overwrite = overwrite
         self.metadata = Metadata(os.path.abspath(given), name, info, fallback_name)
         self.compression = compressions.named(compression)
         if self.compression not in (None, "gzip"):
             raise BadArgument(f"a dataset's shards cannot be {self.compression} files. Choose 'gzip' or None")
-        if self.compression and format != "tfrecord":
+        if self.compression and format.for_tfds:
             raise BadArgument("TFDS could not read compressed shards. Use format='tfrecord', or encoding='zlib' fields")
         self.shard_samples = _NO_BOUND if shard_samples is None else integer("shard_samples", shard_samples, 1)
         self.bounds_given = shard_bytes is not None or shard_samples is not None
@@ -70,43 +72,43 @@ class Output:
         staging.check_place(self.folder, overwrite)
 
     @contextlib.contextmanager
-    def open(self, schema: Schema) -> Iterator[dict[str, Split]]:
+    def open(self, schema: Schema) -> Iterator[dict[str, SplitWriter]]:
         """Yields the splits to fill. The dataset appears when the block ends with no error."""
-        plain = self.format == "tfrecord"
-        files = {} if plain else Features(schema, STEPS if self.format == "rlds" else None).files
-        stated = self.metadata.document(schema)
-        alias = {} if plain or self.metadata.alias is None else dict(files)
-        if self.format != "rlds" and len(schema):
+        features = self.format.feature_files(schema) if self.format.feature_files else {}
+        document = self.metadata.document(schema)
+        files = dict(features)
+        if not self.format.by_episode and len(schema):
             files[tfds_folder.SCHEMA] = json_form.dumps(schema, indent=1) + "\n"
         if self.metadata.extended is not None:
             files[tfds_folder.EXTENDED] = self.metadata.extended
-        if self.metadata.misnamed and not plain:
+        if self.metadata.misnamed and self.format.for_tfds:
             place = os.path.join(self.metadata.name, self.metadata.version)
             log.warning("tfstream: tfds.load will not find %s, since it looks for DIR/%s", self.folder, place)
-        template = tfds_folder.TEMPLATE
-        if plain:
-            template = "{SPLIT}-{SHARD_X_OF_Y}.tfrecord" + (".gz" if self.compression else "")
+        template = self.format.shard_template + (".gz" if self.compression else "")
         with staging.staged(self.folder, self._overwrite) as stage, contextlib.ExitStack() as stack:
-            splits = {name: Split(self, stage, name) for name in self._names}
+            splits = {name: SplitWriter(self, stage, name) for name in self._names}
             for split in splits.values():
                 stack.callback(split.discard)
             yield splits
-            listed = [split.finish(template) for split in splits.values()]
-            _write_files(stage, {**files, tfds_folder.INFO: {**stated, "splits": listed}})
-            if alias:
-                listed = [{**split, "filepathTemplate": f"../../{template}"} for split in listed]
-                alias[tfds_folder.INFO] = {**stated, "splits": listed}
-                _write_files(os.path.join(stage, str(self.metadata.alias)), alias)
+            entries = [split.finish(template) for split in splits.values()]
+            _write_files(stage, {**files, tfds_folder.INFO: {**document, "splits": entries}})
+            if self.metadata.alias and self.format.for_tfds:
+                entries = [{**entry, "filepathTemplate": f"../../{template}"} for entry in entries]
+                alias = os.path.join(stage, self.metadata.alias)
+                _write_files(alias, {**features, tfds_folder.INFO: {**document, "splits": entries}})
 
 
-class Split:
-    """The shards of one split. They have numbers for names until their count is known."""
+class SplitWriter:
+    """Writes the shards of one split into the folder `stage`. They get their final names once their count is known."""
 
-    def __init__(self, output: Output, stage: str, name: str) -> None:
-        self.name, self.stage, self._output = name, stage, output
-        self._indexed = output.format == "tfrecord" and not output.compression
-        self._counts: list[int] = []
-        self._bytes = 0
+    def __init__(self, output: DatasetWriter, stage: str, name: str) -> None:
+        self.name = name
+        self.stage = stage
+        self._output = output
+        self._indexed = not output.format.for_tfds and not output.compression
+        self._counts: list[int] = []  # of records in each shard, the open one included
+        self._bytes = 0  # of all shards, before compression
+        # The open shard: its file and its index, or nothing between two shards.
         self._files: list[PendingFile] = []
         self._deflater: Any = None
         self._size = 0
@@ -118,30 +120,32 @@ class Split:
     def add(self, records: Records, *, bounded: bool = True) -> None:
         """Appends records. Unless `bounded`, they join the open shard whatever its size."""
         output = self._output
-        most_bytes, most = (output.shard_bytes, output.shard_samples) if bounded else (_NO_BOUND, _NO_BOUND)
+        most_bytes = output.shard_bytes if bounded else _NO_BOUND
+        most_records = output.shard_samples if bounded else _NO_BOUND
         if output.compression:
-            most_bytes -= most_bytes // 64 + 128  # noise grows a little when it is deflated
-        ends, start, position = np.cumsum(records.sizes), 0, 0
+            most_bytes -= most_bytes // 64 + 128  # incompressible data grows a little when it is deflated
+        ends = np.cumsum(records.sizes)
+        start = position = 0
         while start < len(records):
             held, size = (self._counts[-1], self._size) if self._files else (0, 0)
-            stop = min(int(ends.searchsorted(position + most_bytes - size, "right")), start + most - held)
+            stop = min(int(ends.searchsorted(position + most_bytes - size, "right")), start + most_records - held)
             if stop <= start and held:
-                self.cut()
+                self.end_shard()
                 continue
             stop = max(stop, start + 1)
             end = int(ends[stop - 1])
-            with self._errors():
-                self._put(Records(records.data[position:end], records.sizes[start:stop]))
-            start, position = stop, end
+            with self._storage_errors():
+                self._append(Records(records.data[position:end], records.sizes[start:stop]))
+            start = stop
+            position = end
 
     def link(self, shard: Shard) -> bool:
-        """Makes a stream's sealed shard the next one of this split, if a hard link can do that."""
+        """Hard-links a stream's sealed shard as this split's next shard. Returns False if it must be copied."""
         output = self._output
         too_large = output.bounds_given and (shard.size > output.shard_bytes or shard.count > output.shard_samples)
         if output.compression or too_large:
             return False
-        number = len(self._counts)
-        pairs = list(zip((shard.path, shard.index_path), self._paths(number), strict=False))
+        pairs = list(zip((shard.path, shard.index_path), self._paths(len(self._counts)), strict=False))
         try:
             for source, target in pairs:
                 os.link(source, target)
@@ -150,17 +154,16 @@ class Split:
             linked = False
         if not linked:
             for _, target in pairs:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(target)
+                Path(target).unlink(missing_ok=True)
             return False
-        self.cut()
+        self.end_shard()
         self._counts.append(shard.count)
         self._bytes += shard.size
         return True
 
-    def cut(self) -> None:
+    def end_shard(self) -> None:
         """Ends the open shard, if there is one."""
-        with self._errors():
+        with self._storage_errors():
             if self._files and self._deflater is not None:
                 self._files[0].write(self._deflater.flush())
             for file in self._files:
@@ -170,7 +173,7 @@ class Split:
 
     def finish(self, template: str) -> dict[str, Any]:
         """Names the shards. Returns the split's entry in dataset_info.json."""
-        self.cut()
+        self.end_shard()
         if not self._counts:
             raise RefusedError(f"split {self.name} has no samples, so it could not be loaded. Leave it out")
         for number in range(len(self._counts)):
@@ -185,10 +188,11 @@ class Split:
             file.discard()
 
     def _paths(self, number: int) -> list[str]:
+        """The provisional names of a shard, and of its index if it has one."""
         path = os.path.join(self.stage, f"{self.name}.{number}")
         return [path, f"{path}.index"] if self._indexed else [path]
 
-    def _put(self, records: Records) -> None:
+    def _append(self, records: Records) -> None:
         if not self._files:
             self._files.extend(map(PendingFile, self._paths(len(self._counts))))
             self._counts.append(0)
@@ -203,25 +207,23 @@ class Split:
         self._bytes += len(data)
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _storage_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StorageError(f"cannot write {self._output.folder}: {error.strerror or error}") from error
 
 
-def distribute(records: Records, owners: Array, splits: list[Split]) -> None:
-    """Adds each record to the split with its owner's number. Those whose owner is -1 go nowhere."""
-    for number, split in enumerate(splits):
-        members = np.flatnonzero(owners == number)
+def distribute(records: Records, indexes: Array, splits: list[SplitWriter]) -> None:
+    """Adds each record to the split with its index. Records whose index is -1 are dropped."""
+    for index, split in enumerate(splits):
+        members = np.flatnonzero(indexes == index)
         if len(members):
             split.add(records if len(members) == len(records) else records.take(members.tolist()))
 
 
-def _write_files(folder: str, files: Mapping[str, Any]) -> None:
+def _write_files(folder: str, files: FileContents) -> None:
     os.makedirs(folder, exist_ok=True)
     for name, content in files.items():
-        with open(os.path.join(folder, name), "x", encoding="utf-8") as file:
-            file.write(content if isinstance(content, str) else json.dumps(content, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        text = content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
+        write_file(os.path.join(folder, name), [text.encode()])

@@ -1,4 +1,8 @@
-"""A folder that appears under its name whole or not at all."""
+"""Makes a folder appear under its name whole or not at all.
+
+The dataset is written to `new` advice a hidden staging folder, and then renamed. A dataset that it replaces is first
+moved to `old`. The writer holds a lock on the staging folder, so an unlocked one was left by a killed writer.
+"""
 
 from __future__ import annotations
 
@@ -8,41 +12,43 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
+from tfstream.atomic import sync_folder
 from tfstream.errors import RefusedError, StorageError
-from tfstream.objects.folder_backend import sync_folder
 from tfstream.tfrecord.tfds.tfds_folder import INFO
 
 _STAGE = re.compile(r"\.tfstream-[0-9a-f]{16}\.incomplete")
 
 
 def check_place(folder: str, overwrite: bool) -> None:
-    """Refuses a place that a new dataset cannot take, or could take only by destroying something unasked."""
+    """Refuses a folder that cannot be swapped, or that holds anything that the user has not asked to replace."""
     if not os.path.lexists(folder):
         return
-    inside = f"Give a new folder, such as {os.path.join(folder, 'NAME', '1.0.0')}"
+    advice = f"Give a new folder, such as {os.path.join(folder, 'NAME', '1.0.0')}"
     if not os.path.isdir(folder):
         raise RefusedError(f"{folder} is a file. A dataset is a folder: choose another name")
     if os.path.exists(os.path.join(folder, INFO)):
         if not overwrite:
             raise RefusedError(f"{folder} holds a dataset. To replace it, pass overwrite=True or --overwrite")
     elif os.listdir(folder):
-        raise RefusedError(f"{folder} holds other files, and only a dataset is ever replaced. {inside}")
+        raise RefusedError(f"{folder} holds other files, and only a dataset is ever replaced. {advice}")
     if os.path.ismount(folder) or folder == os.getcwd():
-        raise RefusedError(f"{folder} is a mount point or the current folder, so cannot be swapped. {inside}")
+        raise RefusedError(f"{folder} is a mount point or the current folder, so cannot be swapped. {advice}")
 
 
 @contextlib.contextmanager
 def staged(folder: str, overwrite: bool) -> Iterator[str]:
     """Yields a hidden folder to fill with synced files, which then becomes `folder`."""
     parent = os.path.dirname(folder)
-    made = [path for path in _upwards(parent) if not os.path.exists(path)]
+    new_parents = [path for path in (parent, *map(str, Path(parent).parents)) if not os.path.exists(path)]
     stage = os.path.join(parent, f".tfstream-{os.urandom(8).hex()}.incomplete")
-    new, old = os.path.join(stage, "new"), os.path.join(stage, "old")
+    new = os.path.join(stage, "new")
+    old = os.path.join(stage, "old")
     try:
         os.makedirs(parent, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            # The parent's lock keeps others from finding a stage that is not yet locked, and taking it for abandoned.
+            # Without the parent's lock, another writer could see this stage before it is locked, and delete it.
             with _locked(parent, fcntl.LOCK_EX):
                 abandoned = _abandoned(parent)
                 os.makedirs(new)
@@ -62,27 +68,24 @@ def staged(folder: str, overwrite: bool) -> Iterator[str]:
                 finally:
                     if os.path.exists(old) and os.path.exists(new):
                         os.rename(old, folder)
-            for path in (folder, *made):
+            for path in (folder, *new_parents):
                 sync_folder(os.path.dirname(path))
     except BaseException as error:
-        for path in made:
+        for path in new_parents:
             with contextlib.suppress(OSError):
                 os.rmdir(path)
-        if isinstance(error, OSError) and (error.filename in (parent, *made) or str(error.filename).startswith(stage)):
+        if isinstance(error, OSError) and (
+            error.filename in (parent, *new_parents) or str(error.filename).startswith(stage)
+        ):
             raise StorageError(f"cannot write {folder}: {error.strerror}") from error
         raise
 
 
-def _upwards(path: str) -> Iterator[str]:
-    while path != os.path.dirname(path):
-        yield path
-        path = os.path.dirname(path)
-
-
 @contextlib.contextmanager
 def _locked(folder: str, how: int) -> Iterator[bool]:
-    """Yields whether the lock is held. Some network file systems have none for folders."""
-    fd, held = os.open(folder, os.O_RDONLY), False
+    """Yields whether the lock is held. Some network file systems cannot lock folders."""
+    fd = os.open(folder, os.O_RDONLY)
+    held = False
     try:
         with contextlib.suppress(OSError):
             fcntl.flock(fd, how)
@@ -93,7 +96,7 @@ def _locked(folder: str, how: int) -> Iterator[bool]:
 
 
 def _abandoned(parent: str) -> list[str]:
-    """The stages of writers that were killed. One that holds a replaced dataset is left for its owner."""
+    """The stages of writers that were killed. A stage with an `old` dataset may hold its only copy, and stays."""
     found = []
     for name in filter(_STAGE.fullmatch, os.listdir(parent)):
         path = os.path.join(parent, name)

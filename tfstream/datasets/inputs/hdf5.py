@@ -1,4 +1,4 @@
-"""The datasets of an HDF5 file as columns, under every name that a link gives them."""
+"""The datasets of an HDF5 file, under every name that a link gives them."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfstream import limits
-from tfstream.datasets.inputs.columns import DiskArray, Read, Skip, members
+from tfstream.datasets.inputs.disk_array import DiskArray, ReadRows, Skip, members
 from tfstream.datasets.supply import by_chunks
 from tfstream.errors import RefusedError
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
 
-_MOST_NAMES = 256 * limits.FIELDS  # links among a few groups can spell out any number of names
+_MAX_NAMES = 256 * limits.FIELDS  # links among a few groups can give exponentially many names
 
 
-def columns_in(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
+def arrays_in(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
     try:
         import h5py
     except ImportError:
@@ -25,28 +25,28 @@ def columns_in(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
 
     with h5py.File(path, "r") as file:
         for count, (name, item) in enumerate(_walk(file, "", (), path, skip)):
-            if count == _MOST_NAMES:
-                raise RefusedError(f"{path} has more than {_MOST_NAMES} groups and datasets")
+            if count == _MAX_NAMES:
+                raise RefusedError(f"{path} has more than {_MAX_NAMES} groups and datasets")
             for attribute in item.attrs:
                 skip("attributes", f"{attribute!s} of {name or '/'} in {path}")
             if not isinstance(item, h5py.Dataset):
                 continue
             shape = () if item.shape is None else (*item.shape, *item.dtype.shape)
-            whole = DiskArray(f"{name} in {path}", item.dtype.base, shape, functools.partial(_opened, path, name))
+            whole = DiskArray(f"{name} in {path}", item.dtype.base, shape, functools.partial(_open_rows, path, name))
             for key, column in members(name, whole):
                 if h5py.check_enum_dtype(column.dtype):
                     skip("the names of enum values, whose numbers are kept", column.where)
                 yield key, column
 
 
-def _walk(item: Any, name: str, above: tuple[Any, ...], path: str, skip: Skip) -> Iterator[tuple[str, Any]]:
+def _walk(item: Any, name: str, ancestors: tuple[Any, ...], path: str, skip: Skip) -> Iterator[tuple[str, Any]]:
     """`item` and all that is below it. h5py's own `visit` gives each object once, and follows only hard links."""
     import h5py
 
     yield name, item
     if not isinstance(item, h5py.Group):
         return
-    above = (*above, item.id)
+    ancestors = (*ancestors, item.id)
     for key in item:
         if isinstance(key, bytes):
             skip("names that are not UTF-8", f"{key!r} in {path}")
@@ -61,13 +61,13 @@ def _walk(item: Any, name: str, above: tuple[Any, ...], path: str, skip: Skip) -
             target = f"{link.filename}:{link.path}" if isinstance(link, h5py.ExternalLink) else link.path
             skip("links whose target cannot be opened", f"{inner} in {path}, to {target}")
             continue
-        if child.id in above:
+        if child.id in ancestors:
             skip("links to a group that holds them", f"{inner} in {path}")
         else:
-            yield from _walk(child, inner, above, path, skip)
+            yield from _walk(child, inner, ancestors, path, skip)
 
 
-def _opened(path: str, name: str, stack: contextlib.ExitStack) -> Read:
+def _open_rows(path: str, name: str, stack: contextlib.ExitStack) -> ReadRows:
     import h5py
 
     dataset = stack.enter_context(h5py.File(path, "r"))[name]
@@ -77,15 +77,19 @@ def _opened(path: str, name: str, stack: contextlib.ExitStack) -> Read:
 
 
 def _require_sources(dataset: Any, seen: set[tuple[str, str]]) -> None:
-    """HDF5 reads a missing part of a virtual dataset as fill values, with no error."""
+    """Raises if a source of a virtual dataset is missing. HDF5 would read fill values in its place, with no error."""
     import h5py
 
-    own = dataset.file.filename
+    own_file = dataset.file.filename
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         file_name, name = (text.replace("%%", "%") for text in (source.file_name, source.dset_name))
-        if "%b" in file_name + name:  # a series that is as long as its files go
+        if "%b" in file_name + name:  # an unlimited series, which ends at its first missing file
             continue
-        found = own if file_name == "." else next(filter(os.path.isfile, _places(file_name, own)), None)
+        found = (
+            own_file
+            if file_name == "."
+            else next(filter(os.path.isfile, _source_candidates(file_name, own_file)), None)
+        )
         if found is None:
             raise OSError(f"it is a virtual dataset, and its source {file_name} is missing")
         if (key := (os.path.realpath(found), name)) in seen:
@@ -97,7 +101,7 @@ def _require_sources(dataset: Any, seen: set[tuple[str, str]]) -> None:
             _require_sources(inner, seen)
 
 
-def _places(name: str, beside: str) -> list[str]:
+def _source_candidates(name: str, beside: str) -> list[str]:
     """Where HDF5 looks for the source of a virtual dataset, in its order."""
     origin = os.path.dirname(os.path.abspath(beside))
     prefixes = filter(None, os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", origin).split(":"))

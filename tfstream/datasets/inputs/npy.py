@@ -1,4 +1,4 @@
-"""The arrays of .npy and .npz files as columns. Nothing is unpickled."""
+"""The arrays of .npy and .npz files. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.columns import DiskArray, Read, Skip, members
+from tfstream.datasets.inputs.disk_array import DiskArray, ReadRows, Skip, members
 from tfstream.errors import CorruptionError, RefusedError
 from tfstream.schema.batch import Array
 
 MAGIC = b"\x93NUMPY"
 
 
-def npy_columns(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
-    return members(os.path.splitext(os.path.basename(path))[0], _column(path, None, os.path.getsize(path), skip))
+def arrays_in_npy(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
+    return members(os.path.splitext(os.path.basename(path))[0], _disk_array(path, None, os.path.getsize(path), skip))
 
 
-def npz_columns(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
+def arrays_in_npz(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
     with zipfile.ZipFile(path) as archive:
         entries = [(entry, archive.getinfo(entry.filename)) for entry in archive.infolist() if not entry.is_dir()]
     for entry, latest in entries:
@@ -33,10 +33,12 @@ def npz_columns(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
         elif entry is not latest:
             skip("arrays that a later one of the same name replaces", f"{name} in {path}")
         else:
-            yield from members(name.removesuffix(".npy"), _column(path, name, entry.file_size, skip))
+            yield from members(name.removesuffix(".npy"), _disk_array(path, name, entry.file_size, skip))
 
 
-def _column(path: str, member: str | None, size: int, skip: Skip) -> DiskArray:
+def _disk_array(path: str, member: str | None, size: int, skip: Skip) -> DiskArray:
+    """The array of a .npy file, or of one `member` of a .npz file. `size` is that of the file or the member."""
+
     def open_file(stack: contextlib.ExitStack) -> IO[bytes]:
         if member is None:
             return stack.enter_context(open(path, "rb"))
@@ -46,30 +48,31 @@ def _column(path: str, member: str | None, size: int, skip: Skip) -> DiskArray:
     with contextlib.ExitStack() as stack:
         file = open_file(stack)
         shape, fortran, dtype = _header(file)
-        head = file.tell()
-        row, needed = math.prod(shape[1:]) * dtype.itemsize, math.prod(shape) * dtype.itemsize
-        if not dtype.hasobject and (min(shape, default=0) < 0 or head + needed > size):
+        header_size = file.tell()
+        row_size = math.prod(shape[1:]) * dtype.itemsize
+        needed = math.prod(shape) * dtype.itemsize
+        if not dtype.hasobject and (min(shape, default=0) < 0 or header_size + needed > size):
             raise CorruptionError(
-                f"{where} is cut short: its shape {shape} takes {needed} bytes, and it has {size - head}"
+                f"{where} is cut short: its shape {shape} takes {needed} bytes, and it has {size - header_size}"
             )
-        if not dtype.hasobject and head + needed < size:
-            file.seek(head + needed)
+        if not dtype.hasobject and header_size + needed < size:
+            file.seek(header_size + needed)
             if file.read(len(MAGIC)) == MAGIC:
                 raise RefusedError(f"{where} holds several arrays, one after the other. Save each to a file of its own")
-            skip("bytes after the end of an array", f"{size - head - needed} in {where}")
+            skip("bytes after the end of an array", f"{size - header_size - needed} in {where}")
 
-    def opened(stack: contextlib.ExitStack) -> Read:
+    def open_rows(stack: contextlib.ExitStack) -> ReadRows:
         if dtype.hasobject:
             raise ValueError("it holds Python objects, which only a pickle could give back")
         file = open_file(stack)
-        file.read(head)  # a seek can turn off zipfile's check of the CRC
-        if fortran:  # its rows lie all over the file
-            data = np.memmap(path, np.uint8, "r", head) if member is None else file.read(needed)
+        file.read(header_size)  # not a seek, which can turn off zipfile's CRC check
+        if fortran:  # rows are not contiguous in Fortran order
+            data = np.memmap(path, np.uint8, "r", header_size) if member is None else file.read(needed)
             whole: Array = np.ndarray(shape, dtype, data, order="F")
             return lambda start, stop: whole[start:stop]
-        return lambda start, stop: np.ndarray((stop - start, *shape[1:]), dtype, file.read((stop - start) * row))
+        return lambda start, stop: np.ndarray((stop - start, *shape[1:]), dtype, file.read((stop - start) * row_size))
 
-    return DiskArray(where, dtype, shape, opened)
+    return DiskArray(where, dtype, shape, open_rows)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

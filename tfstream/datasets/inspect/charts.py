@@ -20,7 +20,7 @@ _THUMBNAIL = 128  # pixels, on the longer side
 
 
 def text(value: object, most: int = 2000) -> str:
-    """`value` as HTML text. What would not show, or would reorder its neighbours, is written as an escape."""
+    """`value` as HTML text. Invisible characters, and those that change the text's direction, are escaped."""
     whole = str(value)
     shown = "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in whole[:most])
     return html.escape(shown) + "…" * (len(whole) > most)
@@ -36,7 +36,7 @@ def figure(title: str, drawing: str, left: str, right: str) -> str:
 
 
 def bars(counts: Sequence[int], names: Sequence[str]) -> str:
-    """Each bar tells its name and its count to the pointer. A count of one is still seen."""
+    """A bar chart with a tooltip on each bar. Any count above zero gets a visible height."""
     most = max(*counts, 1)
     shapes = [
         f'<rect x="{n + 0.06:.2f}" width=".88" y="{100 - height:.1f}" height="{height:.1f}">'
@@ -48,10 +48,11 @@ def bars(counts: Sequence[int], names: Sequence[str]) -> str:
 
 
 def histogram(title: str, values: Array) -> str:
-    """Of finite numbers. Integers get bins of a whole width, so that no bin holds more of them than another."""
+    """`values` must be finite. Integers get bins of a whole width, so that each bin covers equally many integers."""
     if not values.size:
         return ""
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     if values.dtype.kind in "biu":
         width = (int(high) - int(low)) // _BINS + 1
         places = ((values.astype(np.uint64) - np.uint64(int(low) % 2**64)) // np.uint64(width)).astype(np.int64)
@@ -65,11 +66,13 @@ def histogram(title: str, values: Array) -> str:
 
 
 def dots(title: str, places: Array, values: Array) -> str:
+    """A scatter plot of the first few hundred values over their places."""
     finite = np.isfinite(values)
     places, values = places[finite], values[finite]
     if len(values) < 2:
         return ""
-    xs, ys = 1 + 98 * _scaled(places), 96 - 92 * _scaled(values)
+    xs = 1 + 98 * _scaled(places)
+    ys = 96 - 92 * _scaled(values)
     path = "".join(f"M{x:.1f} {y:.1f}h.01" for x, y in zip(xs[:_DOTS], ys[:_DOTS], strict=True))
     title += f": {number(values.min())} to {number(values.max())}"
     return figure(title, _svg(100, f'<path d="{path}"/>'), number(places.min()), number(places.max()))
@@ -98,6 +101,7 @@ def thumbnail(field: Field, value: Any, title: str) -> str:
 
 
 def _frame(array: Array, least: int) -> Array | None:
+    """The first image in an array, with its channels last. None if it has none whose sides are at least `least`."""
     if array.ndim < 2 or array.dtype.kind not in "biuf" or not array.size:
         return None
     if array.ndim > 2 and array.shape[-1] > 4 and array.shape[-3] == 3:
@@ -109,7 +113,7 @@ def _frame(array: Array, least: int) -> Array | None:
 
 
 def _scaled(values: Array) -> Array:
-    """From 0 to 1. The range of float64 values may itself be too large for one, so they are first made small."""
+    """The values, scaled to run from 0 to 1. They are divided first, because max - min could overflow."""
     small = values.astype(np.float64)
     small /= np.abs(small).max() or 1
     span = small.max() - small.min()

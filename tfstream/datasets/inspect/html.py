@@ -13,15 +13,16 @@ import numpy as np
 from tfstream.datasets.inspect import charts
 from tfstream.datasets.inspect.charts import number, text
 from tfstream.datasets.inspect.preview import Preview
-from tfstream.datasets.inspect.summary import Summary, size_text
+from tfstream.datasets.inspect.summary import Summary
+from tfstream.datasets.reporting import size_text
 from tfstream.schema.batch import Array
 from tfstream.schema.field import IMAGES, Field, is_text
 
 _DRAWN_FIELDS = 200  # the others are only listed
 _DRAWN_VALUES = 200_000
 _THUMBNAILS = 10
-_COMMON = 6
-_ROWS = 50
+_COMMON_VALUES = 6
+_MOST_ROWS = 50
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -50,30 +51,30 @@ th { font-weight: 400 } td + td { white-space: nowrap } .row table { font-size: 
 """
 
 
-def page(summary: Summary, survey: Preview) -> str:
-    return _HEAD + "\n".join(_parts(summary, survey)) + "\n</html>\n"
+def page(summary: Summary, preview: Preview) -> str:
+    return _HEAD + "\n".join(_parts(summary, preview)) + "\n</html>\n"
 
 
-def _parts(summary: Summary, survey: Preview) -> Iterator[str]:
+def _parts(summary: Summary, preview: Preview) -> Iterator[str]:
     facts = summary.facts
     where = facts.get("source") or facts.get("folder")
     yield f"<title>{text(summary.title)}</title><h1>{text(summary.title)}</h1>"
     yield f"<p>{facts['samples']:,} samples in {size_text(facts['bytes'])}{f', at {text(where)}' if where else ''}</p>"
     yield f"<p>{text(facts.get('description', ''))}</p>"
-    yield from (f"<p class=bad>{text(problem)}</p>" for problem in summary.problems[:_ROWS])
-    yield from (f"<p class=soft>{text(note)}</p>" for note in survey.notes)
-    if survey.times:
-        yield _arrivals(survey)
-    if survey.lengths:
-        yield from _episodes(survey)
+    yield from (f"<p class=bad>{text(problem)}</p>" for problem in summary.problems[:_MOST_ROWS])
+    yield from (f"<p class=soft>{text(note)}</p>" for note in preview.notes)
+    if preview.times:
+        yield _arrivals(preview)
+    if preview.lengths:
+        yield from _episodes(preview)
     if summary.schema is not None:
-        read = "all" if len(survey.places) == facts["samples"] else f"a random {len(survey.places):,}"
+        read = "all" if len(preview.places) == facts["samples"] else f"a random {len(preview.places):,}"
         guess = ". There is no schema, so this one is a suggestion" if facts.get("suggested") else ""
         yield f"<h2>Fields</h2><p class=soft>From {read} of the samples{guess}.</p>"
         place = "offset" if facts["kind"] == "stream" else "record"
         for count, (key, field) in enumerate(summary.schema.fields.items()):
-            values = survey.values.get(key, []) if count < _DRAWN_FIELDS else []
-            yield f"<section class=row>{_field(key, field, values, survey.places, place)}</section>"
+            values = preview.values.get(key, []) if count < _DRAWN_FIELDS else []
+            yield f"<section class=row>{_field(key, field, values, preview.places, place)}</section>"
     elif facts.get("message") in ("sequence", "opaque"):
         yield "<p>The records are not Examples, so they have no fields to draw.</p>"
     for part in ("context", "feature_lists"):
@@ -87,43 +88,45 @@ def _parts(summary: Summary, survey: Preview) -> Iterator[str]:
         yield f"<h2>In TensorFlow</h2><pre>{text(facts['tensorflow'], 1 << 20)}</pre>"
 
 
-def _arrivals(survey: Preview) -> str:
-    seconds = (survey.times[1] - survey.times[0]) / 1e9
-    moments = [datetime.fromtimestamp(time / 1e9, timezone.utc) for time in survey.times]
+def _arrivals(preview: Preview) -> str:
+    seconds = (preview.times[1] - preview.times[0]) / 1e9
+    moments = [datetime.fromtimestamp(time / 1e9, timezone.utc) for time in preview.times]
     names = [m.isoformat(" ", "seconds" if seconds >= 1 else "milliseconds")[:-6] + " UTC" for m in moments]
-    title = f"Up to {max(survey.arrivals):,} samples in {number(seconds)} s"
-    chart = charts.figure(title, charts.bars(survey.arrivals, names[:-1]), names[0], names[-1])
+    title = f"Up to {max(preview.arrivals):,} samples in {number(seconds)} s"
+    chart = charts.figure(title, charts.bars(preview.arrivals, names[:-1]), names[0], names[-1])
     return f"<h2>Samples over time</h2>{chart}"
 
 
-def _episodes(survey: Preview) -> Iterator[str]:
-    lengths, returns = np.array(survey.lengths), np.array(survey.returns)
+def _episodes(preview: Preview) -> Iterator[str]:
+    lengths = np.array(preview.lengths)
+    returns = np.array(preview.returns)
     yield f"<h2>Episodes</h2><section class=row><div><h3>length</h3><p>{len(lengths):,} complete episodes</p>"
     yield f"{_statistics(lengths)}</div>{charts.histogram('steps', lengths)}</section>"
     if len(returns):
         yield f"<section class=row><div><h3>return</h3><p>{len(returns):,} episodes</p>{_statistics(returns)}</div>"
         yield charts.histogram("sum of rewards", returns[np.isfinite(returns)])
-        if survey.times:
+        if preview.times:
             order = np.random.default_rng(0).permutation(len(returns))
             yield charts.dots("in the order of ending", order, returns[order])
         yield "</section>"
 
 
 def _field(key: str, field: Field, values: list[Any], places: list[int], place: str) -> str:
+    """The cells of one field's row. `place` says what the numbers in `places` are: offsets or records."""
     kind = f"{field.dtype.name}{list(field.shape) if field.shape else ''} {field.encoding or ''}"
     about = f"<h3>{text(key)}</h3><code>{text(kind)}</code><p class=soft>{text(field.doc)}</p>"
     if not values:
         return f"<div>{about}</div>"
-    pictures = ""
+    thumbnails = ""
     if not is_text(field) or field.encoding in IMAGES:
         shown = sorted(zip(places[:_THUMBNAILS], range(_THUMBNAILS), strict=False))
-        pictures = "".join(charts.thumbnail(field, values[n], f"{place} {at}") for at, n in shown)
-        pictures = pictures and f"<div class=images>{pictures}</div>"
+        thumbnails = "".join(charts.thumbnail(field, values[n], f"{place} {at}") for at, n in shown)
+        thumbnails = thumbnails and f"<div class=images>{thumbnails}</div>"
     if is_text(field):
         strings = [item for value in values for item in _strings(value)]
         sizes = np.array(list(map(len, strings)), np.int64)
-        common = "" if field.encoding in IMAGES else _common(collections.Counter(strings), repr)
-        return f"<div>{about}</div>{charts.histogram('length', sizes)}{common}{pictures}"
+        common = "" if field.encoding in IMAGES else _most_common(collections.Counter(strings), repr)
+        return f"<div>{about}</div>{charts.histogram('length', sizes)}{common}{thumbnails}"
     each = [_numbers(value) for value in values]
     flat = np.concatenate([part for part in each if part.size] or each)
     drawn = flat if flat.size <= _DRAWN_VALUES else np.random.default_rng(0).choice(flat, _DRAWN_VALUES)
@@ -131,18 +134,20 @@ def _field(key: str, field: Field, values: list[Any], places: list[int], place: 
     figures = charts.histogram(title, drawn[np.isfinite(drawn)])
     if labels := field.labels:
         counts = collections.Counter(drawn.tolist())
-        figures += _common(counts, lambda n: labels[n] if 0 <= n < len(labels) else f"no label ({n})")
+        figures += _most_common(counts, lambda n: labels[n] if 0 <= n < len(labels) else f"no label ({n})")
     else:
         with np.errstate(all="ignore"):
             means = np.array([part.mean(dtype=np.float64) if part.size else np.nan for part in each])
         figures += charts.dots(f"{'mean ' if field.shape else ''}by {place}", np.array(places), means)
-    return f"<div>{about}{_statistics(flat)}</div>{figures}{pictures}"
+    return f"<div>{about}{_statistics(flat)}</div>{figures}{thumbnails}"
 
 
 def _statistics(values: Array) -> str:
-    finite, faults = values, ""
+    finite = values
+    faults = ""
     if values.dtype.kind == "f":
-        finite, nans = values[np.isfinite(values)], int(np.isnan(values).sum())
+        finite = values[np.isfinite(values)]
+        nans = int(np.isnan(values).sum())
         infinite = values.size - finite.size - nans
         style = "bad" if nans or infinite else "soft"
         faults = f"<p class={style}>{nans:,} NaN, {infinite:,} infinite, of {values.size:,}</p>"
@@ -153,14 +158,14 @@ def _statistics(values: Array) -> str:
     return f"<p>{number(finite.min())} to {number(finite.max())}, mean {number(mean)}</p>{faults}"
 
 
-def _common(counts: collections.Counter[Any], name: Any) -> str:
-    rows = [(name(value)[:120], f"{count:,}") for value, count in counts.most_common(_COMMON)]
+def _most_common(counts: collections.Counter[Any], name: Any) -> str:
+    rows = [(name(value)[:120], f"{count:,}") for value, count in counts.most_common(_COMMON_VALUES)]
     return _table([f"{len(counts):,} distinct", "count"], rows)
 
 
 def _table(head: list[str], rows: list[Any]) -> str:
-    if len(rows) > _ROWS:
-        rows = [*rows[: _ROWS // 2], [f"and {len(rows) - _ROWS:,} more"], *rows[-_ROWS // 2 :]]
+    if len(rows) > _MOST_ROWS:
+        rows = [*rows[: _MOST_ROWS // 2], [f"and {len(rows) - _MOST_ROWS:,} more"], *rows[-_MOST_ROWS // 2 :]]
     body = "".join("<tr>" + "".join(f"<td>{text(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<table><tr>{''.join(f'<th>{text(cell)}</th>' for cell in head)}</tr>{body}</table>"
 

@@ -41,23 +41,23 @@ class Summary:
     counts: dict[str, int] = field(default_factory=dict)  # the records in each file, unless it is a stream
 
     def json(self) -> dict[str, Any]:
-        fields = None if self.schema is None else {key: _entry(f) for key, f in self.schema.fields.items()}
+        fields = None if self.schema is None else {key: _describe_field(f) for key, f in self.schema.fields.items()}
         return {**self.facts, "schema": fields, "problems": self.problems}
 
 
-def of_stream(feeds: SourceSet) -> Summary:
-    feed = feeds.all[0]
+def of_stream(sources: SourceSet) -> Summary:
+    feed = sources.all[0]
     if feed.refresh() is None:
-        raise feeds.missing()
+        raise sources.missing()
     shards = feed.source.shards()
     state = feed.source.state
     assert state is not None
     lost = sum(shard.lost for shard in shards)
-    folder = os.path.dirname(shards[0].path) if shards else os.path.join(feed.address, feeds.stream)
+    folder = os.path.dirname(shards[0].path) if shards else os.path.join(feed.address, sources.stream)
     facts = {
         "kind": "stream",
         "source": feed.address,
-        "stream": feeds.stream,
+        "stream": sources.stream,
         "identity": state.identity.hex(),
         "first": state.first,
         "end": state.end,
@@ -73,14 +73,14 @@ def of_stream(feeds: SourceSet) -> Summary:
                 "samples": shard.count - shard.lost,
                 "bytes": shard.size,
                 "sealed": shard.sealed,
-                "started": _time(shard.started),
-                "ended": _time(shard.ended),
+                "started": _iso_time(shard.started),
+                "ended": _iso_time(shard.ended),
             }
             for shard in shards
         ],
         "tensorflow": tensorflow_lines(state.schema, os.path.join(glob.escape(folder), f"*{SEALED}")),
     }
-    return Summary(feeds.stream, facts, state.schema)
+    return Summary(sources.stream, facts, state.schema)
 
 
 def of_dataset(dataset: tfds_folder.TfdsFolder) -> Summary:
@@ -113,47 +113,43 @@ def of_dataset(dataset: tfds_folder.TfdsFolder) -> Summary:
 
 
 def of_files(files: list[str]) -> Summary:
-    summary = Summary(files[0] if len(files) == 1 else _pattern(files), {}, None)
-    listed = [_file(path, summary.problems) for path in files]
-    summary.counts = {entry["path"]: entry["samples"] for entry in listed}
-    filled = [entry["path"] for entry in listed if entry["samples"]]
+    summary = Summary(files[0] if len(files) == 1 else _glob_for(files), {}, None)
+    entries = [_describe_file(path, summary.problems) for path in files]
+    summary.counts = {entry["path"]: entry["samples"] for entry in entries}
+    non_empty = [entry["path"] for entry in entries if entry["samples"]]
     facts = summary.facts = {
         "kind": "files",
-        **{key: sum(entry[key] for entry in listed) for key in ("samples", "bytes")},
-        "files": listed,
+        **{key: sum(entry[key] for entry in entries) for key in ("samples", "bytes")},
+        "files": entries,
         "message": None,
         "suggested": False,
         "tensorflow": None,
     }
     try:
         summary.schema = FoundFiles(files, None).common_schema()
-        if filled:
-            payloads = list(itertools.islice(next(scan.checked_blocks(filled[0])).payloads(), _PROBED))
+        if non_empty:
+            payloads = list(itertools.islice(next(scan.checked_blocks(non_empty[0])).payloads(), _PROBED))
             kinds = set(map(untyped.message_of, payloads))
             facts["message"] = next(kind for kind in ("opaque", "sequence", "example") if kind in kinds)
             if facts["message"] == "sequence":
                 facts.update(_sequence_keys(payloads))
             elif facts["message"] == "example" and summary.schema is None:
-                sound = [entry["path"] for entry in listed if entry["samples"] and not entry["damaged"]]
-                most = 1000 if sound else next(min(e["samples"], 1000) for e in listed if e["samples"])
-                summary.schema = Schema.of(suggest_schema(sound or filled[:1], records=most)) or None
+                undamaged = [entry["path"] for entry in entries if entry["samples"] and not entry["damaged"]]
+                most = 1000 if undamaged else next(min(e["samples"], 1000) for e in entries if e["samples"])
+                summary.schema = Schema.of(suggest_schema(undamaged or non_empty[:1], records=most)) or None
                 facts["suggested"] = summary.schema is not None
     except (SchemaError, CorruptionError) as error:
         if str(error) not in summary.problems:
             summary.problems.append(str(error))
     if summary.schema is not None:
-        facts["tensorflow"] = tensorflow_lines(summary.schema, _pattern(files), listed[0]["compression"])
+        facts["tensorflow"] = tensorflow_lines(summary.schema, _glob_for(files), entries[0]["compression"])
     return summary
 
 
-def size_text(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, 5)
-    return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{int(size)} B"
-
-
-def _file(path: str, problems: list[str]) -> dict[str, Any]:
+def _describe_file(path: str, problems: list[str]) -> dict[str, Any]:
     """Records are counted by the index if it covers the file exactly, and otherwise by reading them."""
-    size, index = storage_of(path).size(path) or 0, index_beside(path)
+    size = storage_of(path).size(path) or 0
+    index = index_beside(path)
     entry = {"path": path, "bytes": size, "compression": None, "index": index, "damaged": False}
     try:
         edges = None if index is None else read_index(index)
@@ -175,6 +171,7 @@ def _file(path: str, problems: list[str]) -> dict[str, Any]:
 
 
 def _sequence_keys(payloads: list[memoryview]) -> dict[str, dict[str, str]]:
+    """The keys of SequenceExamples, each with the kind of its list."""
     found: dict[str, dict[str, str]] = {"context": {}, "feature_lists": {}}
     for message in example_bytes.parse(payloads, SequenceExample):
         lists = {key: steps.feature[0] for key, steps in message.feature_lists.feature_list.items() if steps.feature}
@@ -185,6 +182,7 @@ def _sequence_keys(payloads: list[memoryview]) -> dict[str, dict[str, str]]:
 
 
 def _dataset_lines(dataset: tfds_folder.TfdsFolder, schema: Schema | None) -> str | None:
+    """Python code that loads the dataset in TensorFlow."""
     split = next((name for name, shards in dataset.splits.items() if shards), None)
     if split is not None and dataset.has(tfds_folder.FEATURES):
         return (
@@ -194,11 +192,11 @@ def _dataset_lines(dataset: tfds_folder.TfdsFolder, schema: Schema | None) -> st
     if split is None or schema is None:
         return None
     files = list(dataset.splits[split])
-    return tensorflow_lines(schema, _pattern(files), "gzip" if files[0].endswith(".gz") else None)
+    return tensorflow_lines(schema, _glob_for(files), "gzip" if files[0].endswith(".gz") else None)
 
 
-def _pattern(files: list[str]) -> str:
-    """A glob from what all of the paths begin and end with."""
+def _glob_for(files: list[str]) -> str:
+    """A glob that matches the paths, from their common prefix and suffix."""
     if len(set(files)) == 1:
         return glob.escape(files[0])
     start = os.path.commonprefix(files)  # noqa: RUF071
@@ -209,7 +207,7 @@ def _pattern(files: list[str]) -> str:
     return glob.escape(start) + middle + glob.escape(end)
 
 
-def _entry(field: Field) -> dict[str, Any]:
+def _describe_field(field: Field) -> dict[str, Any]:
     return {
         "dtype": field.dtype.name,
         "shape": field.shape,
@@ -220,5 +218,5 @@ def _entry(field: Field) -> dict[str, Any]:
     }
 
 
-def _time(nanoseconds: int) -> str:
+def _iso_time(nanoseconds: int) -> str:
     return datetime.fromtimestamp(nanoseconds / 1e9, timezone.utc).isoformat(timespec="seconds")

@@ -1,17 +1,18 @@
-"""A schema as the features.json of TensorFlow Datasets. What TFDS could not read back is refused."""
+"""The format "tfds": a schema as the features.json of TensorFlow Datasets. What TFDS could not read is refused."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+from tfstream.datasets.formats.base import FileContents, Format
 from tfstream.errors import SchemaError
 from tfstream.schema.field import IMAGES, Field, Shape, is_text
 from tfstream.schema.rows import kind_of
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 from tfstream.tfrecord.tfds.tfds_features import labels_file
-from tfstream.tfrecord.tfds.tfds_folder import FEATURES
+from tfstream.tfrecord.tfds.tfds_folder import FEATURES, TEMPLATE
 
 Json = dict[str, Any]
 
@@ -26,11 +27,17 @@ _CLASSES = {
 _FILE_NAME_BYTES = 255
 
 
-class Features:
-    """`files` holds features.json and the lists of labels, by name. Fields under the key `steps` are per step."""
+def feature_files(schema: Schema, steps: str | None = None) -> FileContents:
+    """features.json and the lists of labels. The group whose key is `steps` becomes a nested dataset, as in RLDS."""
+    return _FeatureBuilder(schema, steps).files
 
-    def __init__(self, schema: Schema, steps: str | None = None) -> None:
-        self.files: dict[str, Json | str] = {}
+
+TFDS = Format(TEMPLATE, feature_files)
+
+
+class _FeatureBuilder:
+    def __init__(self, schema: Schema, steps: str | None) -> None:
+        self.files: FileContents = {}
         self._steps = steps
         self.files[FEATURES] = self._node(schema.nested(), ())
 
@@ -51,9 +58,12 @@ class Features:
         return _feature("sequence", {"feature": group, "length": "-1"}, "dataset_feature.Dataset")
 
     def _leaf(self, field: Field, path: Path) -> Json:
+        """A `SchemaError` from here continues the sentence that `_node` begins."""
         if field.encoding in IMAGES:
             return _image(field)
-        name, raw = field.dtype.name, kind_of(field) == "raw" and not is_text(field)
+        name = field.dtype.name
+        raw = kind_of(field) == "raw" and not is_text(field)
+        varying_axes = 0 if path[0] == self._steps else 1  # that TFDS can parse; the steps of an episode take one
         if field.encoding == "tensor":
             raise SchemaError("encoding='tensor'. Declare it with " + ("no encoding" if is_text(field) else "'raw'"))
         if field.dtype.kind in "mM" or name.startswith("float8"):
@@ -62,9 +72,9 @@ class Features:
             raise SchemaError("uint32 as raw bytes, which this shape or encoding needs. Declare it as int64")
         if 0 in field.shape and (not raw or field.shape.count(None) == 1):
             raise SchemaError(f"the shape {field.shape}, with an axis of 0. Declare that axis as None")
-        if is_text(field) and field.shape.count(None) > (path[0] != self._steps):
+        if is_text(field) and field.shape.count(None) > varying_axes:
             raise SchemaError(f"strings of shape {field.shape} here. Fix the size of an axis, or join them")
-        if field.labels and not raw and len(field.shape) <= (path[0] != self._steps):
+        if field.labels and not raw and len(field.shape) <= varying_axes:
             self._add_labels(path, field.labels)
             label = _feature("classLabel", {"numClasses": str(len(field.labels))})
             if not field.shape:
@@ -82,7 +92,8 @@ class Features:
                 raise SchemaError(
                     f"the label {label!r:.80}, as it keeps one name a line and trims it. Rename the label"
                 )
-        name, text = labels_file(path), "\n".join(labels) + "\n"
+        name = labels_file(path)
+        text = "\n".join(labels) + "\n"
         if "\0" in name or len(name.encode()) > _FILE_NAME_BYTES or self.files.setdefault(name, text) != text:
             raise SchemaError(f"its labels from a file named {name!r:.300}. Rename the field")
 

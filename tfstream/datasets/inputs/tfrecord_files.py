@@ -1,4 +1,4 @@
-"""TFRecord files and datasets as an input. Images are passed on as the files that they are."""
+"""TFRecord files as an input. Encoded images are passed on without being decoded."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.datasets import metadata
-from tfstream.datasets.inputs.field_choice import TRAIN, Input
-from tfstream.errors import CorruptionError, SchemaError
+from tfstream.datasets.inputs.base import TRAIN, Input
+from tfstream.datasets.inputs.request import InputRequest
+from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
 from tfstream.schema.encodings.images import SIGNATURES
@@ -21,44 +21,33 @@ from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import stream_folder
 from tfstream.tfrecord.discovery.paths import FoundFiles
 from tfstream.tfrecord.io import scan
-from tfstream.tfrecord.tfds import tfds_features, tfds_folder
+from tfstream.tfrecord.tfds import tfds_features
 
 _PROBED = 64  # records of a file that tell what kind of message it holds
 
 
-def of_dataset(dataset: tfds_folder.TfdsFolder) -> Input:
-    source = _Files({split: dataset.files(split) for split in dataset.splits}, dataset.schema)
-    for split, shards in dataset.splits.items():
-        if source.counts[split] != sum(shards.values()):
-            raise CorruptionError(
-                f"{dataset.folder}: split {split} has {source.counts[split]} records, and {tfds_folder.INFO} lists "
-                f"{sum(shards.values())}. Copy the dataset again, or name its shards to convert them as they are"
-            )
-    stated = metadata.info(dataset.folder)
-    kept = ("description", "homepage", "citation", "license", "supervised_keys")
-    source.info = {**stated.extended, **{key: getattr(stated, key) for key in kept}}
+def open_files(request: InputRequest) -> Input:
+    source = TfrecordFiles({TRAIN: request.files}, FoundFiles(request.files, None).common_schema())
+    source.first_offset = stream_folder.first_offset(request.files[0]) or 0
+    request.note_files(source)
     return source
 
 
-def of_files(files: list[str]) -> Input:
-    source = _Files({TRAIN: files}, FoundFiles(files, None).common_schema())
-    source.first_offset = stream_folder.first_offset(files[0]) or 0
-    return source
+class TfrecordFiles(Input):
+    """`splits` lists the files of each split. With no `schema`, one is inferred from all of the records."""
 
-
-class _Files(Input):
     def __init__(self, splits: dict[str, list[str]], schema: Schema | None) -> None:
         super().__init__()
         self._splits = splits
         for split, files in splits.items():
             self.counts[split] = sum(len(block.records) for path in files for block in scan.blocks(path))
-        every = [path for files in splits.values() for path in files]
+        all_files = [path for files in splits.values() for path in files]
         if schema is None:
-            schema = _surveyed(every) if all(map(_holds_examples, every)) else Schema(())
+            schema = _inferred_schema(all_files) if all(map(_holds_examples, all_files)) else Schema(())
             optional = [key for key, field in schema.fields.items() if field.default is not ...]
             self.note("Features that became lists, which are empty where a record has no value", optional)
         else:
-            self.skip("features that the schema does not name", _unnamed(every, schema))
+            self.skip("features that the schema does not name", _features_outside(all_files, schema))
         self.schema = Schema(schema.items(), (), schema.empty.items())
         self._stored = tfds_features.with_image_files(schema)
         if isinstance(schema, tfds_features.Assembled):
@@ -70,27 +59,27 @@ class _Files(Input):
             yield from (records for path in self._splits[split] for records in scan.checked_blocks(path))
             return
         decoder = tfds_features.decoder_for(self._stored)
-        pictures = {key: f for key, f in self.schema.fields.items() if f.encoding in IMAGES and not is_text(f)}
+        image_fields = {key: f for key, f in self.schema.fields.items() if f.encoding in IMAGES and not is_text(f)}
         for path in self._splits[split]:
             for columns in reading.columns_in(path, decoder):
-                for key, field in pictures.items():
+                for key, field in image_fields.items():
                     note = f"{key} is declared as {field.encoding}, so its images of another format were encoded again"
                     if note not in self.notes and any(_is_other_format(field, value) for value in columns[key]):
                         self.notes.append(note)
-                    columns[key] = objects(_in_format(field, value) for value in columns[key])
+                    columns[key] = objects(_in_declared_format(field, value) for value in columns[key])
                 yield columns
 
 
 def _is_other_format(field: Field, value: object) -> bool:
-    """TFDS stores an image file as it came, whatever format its feature names."""
+    """TFDS stores an image file unchanged, whatever format its feature names."""
     return isinstance(value, bytes) and not value.startswith(SIGNATURES[str(field.encoding)])
 
 
-def _in_format(field: Field, value: Any) -> object:
+def _in_declared_format(field: Field, value: Any) -> object:
     return tfds_features.unpack(field, value, field.shape) if _is_other_format(field, value) else value
 
 
-def _unnamed(files: list[str], schema: Schema) -> list[str]:
+def _features_outside(files: list[str], schema: Schema) -> list[str]:
     """The features of each file's first record that belong to no field. A field may be stored as KEY/PART."""
     found: set[str] = set()
     for path in files:
@@ -104,15 +93,18 @@ def _holds_examples(path: str) -> bool:
     return all(untyped.message_of(payload) == "example" for payload in itertools.islice(first.payloads(), _PROBED))
 
 
-def _surveyed(files: list[str]) -> Schema:
-    """The schema that reads every record, so that a feature which comes late is not lost."""
-    decode, fields, filled = untyped.Untyped().decode, None, set[str]()
+def _inferred_schema(files: list[str]) -> Schema:
+    """Reads all_files record, so that a feature which first appears late is not lost."""
+    decode = untyped.Untyped().decode
+    fields = None
+    filled: set[str] = set()  # keys that have had a value, so that their dtype is known
     for part in (part for path in files for block in scan.blocks(path) for part in block.apply(decode)):
         columns = untyped.columns_of([part])
         found = {key: guess_schema.field_of(column) for key, column in columns.items()}
         fields = dict(found) if fields is None else fields
         for key in {**fields, **found}:
-            before, here = fields.get(key), found.get(key)
+            before = fields.get(key)
+            here = found.get(key)
             has_values = key in columns and any(map(len, columns[key]))
             if before and here and has_values and key in filled and before.dtype != here.dtype:
                 raise SchemaError(f"{key}: some records hold {before.dtype.name}, and others {here.dtype.name}")

@@ -14,31 +14,33 @@ from tfstream.errors import SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field
 
-Read = Callable[[int, int], Array]
+ReadRows = Callable[[int, int], Array]
+"""Reads the rows from `start` up to `stop`. Ranges must be read in order, with none left out."""
 Skip = Callable[[str, str], None]
-"""Notes what kind of thing is left out, and its name."""
+"""Reports something that is left out: its kind, and its name."""
 
 
 @dataclass(frozen=True)
 class DiskArray:
-    """`opened()` gives a function that reads its rows, range after range."""
+    """`where` names the array in messages. `open` takes the stack that will close the file."""
 
     where: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    opened: Callable[[contextlib.ExitStack], Read]
+    open: Callable[[contextlib.ExitStack], ReadRows]
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def holds_keys(self) -> bool:
+    def can_be_ids(self) -> bool:
         """Whether each row is one number or one string."""
-        plain = self.dtype.kind in "iufSU" or _marks(self.dtype).get("vlen") in (str, bytes)
+        plain = self.dtype.kind in "iufSU" or _h5py_marks(self.dtype).get("vlen") in (str, bytes)
         return plain and all(size == 1 for size in self.shape[1:])
 
     def field(self) -> Field:
-        dtype, shape = self.dtype, self.shape[1:]
-        marks = _marks(dtype)
+        dtype = self.dtype
+        shape = self.shape[1:]
+        marks = _h5py_marks(dtype)
         varying = marks.get("vlen")
         try:
             if varying in (str, bytes) or dtype.kind in "SU":
@@ -55,24 +57,24 @@ class DiskArray:
 
 
 def members(key: str, column: DiskArray) -> Iterator[tuple[str, DiskArray]]:
-    """The column, or one for each member of a structured dtype."""
+    """The array itself, or an array for each member of its structured dtype. Each comes with its key."""
     if column.dtype.names is None:
         yield key, column
     for name in column.dtype.names or ():
         dtype = column.dtype[name]
-        opened = functools.partial(_open_member, column, name)
-        member = DiskArray(f"{name} of {column.where}", dtype.base, (*column.shape, *dtype.shape), opened)
+        opener = functools.partial(_open_member, column, name)
+        member = DiskArray(f"{name} of {column.where}", dtype.base, (*column.shape, *dtype.shape), opener)
         yield from members(f"{key}/{name}", member)
 
 
-def _marks(dtype: np.dtype[Any]) -> dict[str, Any]:
+def _h5py_marks(dtype: np.dtype[Any]) -> dict[str, Any]:
     """How h5py marks strings and ragged rows ("vlen"), and references ("ref")."""
     return dict(dtype.metadata or {})
 
 
-def _open_member(column: DiskArray, name: str, stack: contextlib.ExitStack) -> Read:
-    read = column.opened(stack)
-    if _marks(column.dtype[name].base).get("vlen") is str:  # h5py decodes only whole datasets of strings
+def _open_member(column: DiskArray, name: str, stack: contextlib.ExitStack) -> ReadRows:
+    read = column.open(stack)
+    if _h5py_marks(column.dtype[name].base).get("vlen") is str:  # h5py decodes only whole datasets of strings
         decode = np.frompyfunc(bytes.decode, 1, 1)
         return lambda start, stop: decode(read(start, stop)[name])
     return lambda start, stop: read(start, stop)[name]
