@@ -8,7 +8,7 @@ The commands parse arguments and print. Their work is done by the packages below
     locations   tells whether arguments name a stream, a source, a dataset or files
     printing    escaped lines, tables and JSON
 
-To add a command, write a module with a click command named `command`, and list it in `_COMMANDS`. A command lets
+To add a command, write NAME.py with a click command called `command`, and list NAME in `_COMMANDS`. A command lets
 `tfstream.Error` and `OSError` propagate: they are printed as one line. `tfstream --help` imports every command's
 module, so import an optional or slow package inside the function that needs it.
 """
@@ -26,21 +26,21 @@ from tfstream.text import printable
 
 __all__ = ["main"]
 
-# The module of each command, in the order of `--help`. A module is imported only when its command is needed.
+# Each command and its package, in the order of `--help`. A command's module is imported only when it is needed.
 _COMMANDS = {
-    "serve": "serve",
-    "demo": "data.demo",
-    "ls": "data.ls",
-    "inspect": "data.inspect",
-    "tail": "data.tail",
-    "verify": "verify",
-    "repair": "repair",
-    "finish": "admin.finish",
-    "forward": "forward",
-    "index": "index",
-    "convert": "data.convert",
-    "export": "data.export",
-    "keygen": "admin.keygen",
+    "serve": "admin",
+    "demo": "data",
+    "ls": "data",
+    "inspect": "data",
+    "tail": "data",
+    "verify": "admin",
+    "repair": "admin",
+    "finish": "admin",
+    "forward": "admin",
+    "index": "admin",
+    "convert": "data",
+    "export": "data",
+    "keygen": "admin",
 }
 
 
@@ -51,7 +51,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"tfstream.cli.{_COMMANDS[cmd_name]}").command
+        command: click.Command = importlib.import_module(f"tfstream.cli.{_COMMANDS[cmd_name]}.{cmd_name}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

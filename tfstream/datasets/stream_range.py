@@ -35,12 +35,10 @@ class StreamRange:
     """
 
     def __init__(self, source: PathLike, stream: str, start: Bound, stop: Bound, keys: PathLike | None) -> None:
-        sources = SourceSet(source, stream, None, keys, *waits_of(None, follow=False))
+        # Each record is read once. Mapped pages would stay in the process until the export ends.
+        sources = SourceSet(source, stream, None, keys, *waits_of(None, follow=False), mapped=False)
         self.close = sources.close
         self.feed = sources.all[0]
-        if isinstance(view := self.feed.source, RootSource):
-            # Each record is read once, and mapped pages would stay in the process until the export ends.
-            self.feed.source = RootSource(view.folder.root, stream, mapped=False)
         state = self.feed.refresh()
         if state is None:
             raise sources.missing()
@@ -162,12 +160,12 @@ class StreamRange:
         return shard.fields <= len(stored) and set(stored[: shard.fields]) == self._schema.fields.keys()
 
     def _is_here(self, shard: Shard) -> bool:
-        """A daemon's paths are those of its own host, where this host may have another stream or nothing."""
-        if isinstance(self.feed.source, RootSource):
+        """Whether the shard's path leads to this stream. A daemon reports paths on its own host."""
+        if self.feed.source.is_local:
             return True
         folder = Path(shard.path).parent
-        with contextlib.suppress(Error, OSError), contextlib.closing(RootSource(folder.parent, folder.name)) as view:
-            state = view.refresh() if folder.is_absolute() else None
+        with contextlib.suppress(Error, OSError), contextlib.closing(RootSource(folder.parent, folder.name)) as local:
+            state = local.refresh() if folder.is_absolute() else None
             return state is not None and state.identity == self.state.identity
         return False
 

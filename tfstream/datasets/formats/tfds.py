@@ -7,7 +7,8 @@ from typing import Any
 
 from tfstream.datasets.formats.base import FileContents, Format
 from tfstream.errors import SchemaError
-from tfstream.schema.field import IMAGES, Field, Shape, is_text
+from tfstream.schema.encoding_table import IMAGES
+from tfstream.schema.field import Field, Shape, is_text
 from tfstream.schema.rows import kind_of
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of

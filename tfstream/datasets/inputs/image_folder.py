@@ -20,6 +20,7 @@ from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
+from tfstream.schema.encoding_table import encoding_of
 from tfstream.schema.encodings import images
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
@@ -268,7 +269,7 @@ class ImageFolder(Input):
                 image = image.resize(resize[::-1], self._pillow.Resampling[self._resampling(header).upper()])
             pixels = np.asarray(image).reshape(image.height, image.width, channels)
         pixels = (pixels.round() if field.dtype == np.uint16 else pixels).astype(field.dtype, copy=False)
-        return pixels if field.encoding == "raw" else images.pack(field, pixels)
+        return pixels if field.encoding == "raw" else encoding_of(field).pack(field, pixels)
 
     @contextlib.contextmanager
     def _opened(self, name: str, data: bytes | None) -> Iterator[Any]:

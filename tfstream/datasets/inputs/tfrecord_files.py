@@ -13,8 +13,9 @@ from tfstream.datasets.inputs.request import InputRequest
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
-from tfstream.schema.encodings.images import SIGNATURES
-from tfstream.schema.field import IMAGES, Field, is_text
+from tfstream.schema.encoding_table import IMAGES
+from tfstream.schema.encodings import images
+from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import guess_schema, reading, untyped
 from tfstream.tfrecord.codec.framing import Records
@@ -72,7 +73,7 @@ class TfrecordFiles(Input):
 
 def _is_other_format(field: Field, value: object) -> bool:
     """TFDS stores an image file unchanged, whatever format its feature names."""
-    return isinstance(value, bytes) and not value.startswith(SIGNATURES[str(field.encoding)])
+    return isinstance(value, bytes) and images.format_of(value) != field.encoding
 
 
 def _in_declared_format(field: Field, value: Any) -> object:

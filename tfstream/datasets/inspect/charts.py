@@ -11,8 +11,8 @@ import numpy as np
 
 from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.batch import Array
-from tfstream.schema.encodings import images
-from tfstream.schema.field import IMAGES, Field
+from tfstream.schema.encoding_table import IMAGES, encoding_of
+from tfstream.schema.field import Field
 
 _BINS = 40
 _DOTS = 400
@@ -84,7 +84,7 @@ def thumbnail(field: Field, value: Any, title: str) -> str:
         if isinstance(value, bytes):
             deep = field.encoding == "png" and value[24:25] == b"\x10"
             encoded = Field("uint16" if deep else "uint8", (None, None, None), encoding=field.encoding or "png")
-            value = images.unpack(encoded, value)
+            value = encoding_of(encoded).unpack(encoded, value, encoded.shape)
         pixels = _frame(np.asarray(value), 1 if field.encoding in IMAGES else 8 if field.dtype == np.uint8 else 16)
         if pixels is None:
             return ""
@@ -92,7 +92,8 @@ def thumbnail(field: Field, value: Any, title: str) -> str:
         pixels = pixels[::stride, ::stride]
         if pixels.dtype != np.uint8:
             pixels = (255 * _scaled(np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0))).astype(np.uint8)
-        data = images.pack(Field("uint8", pixels.shape, encoding="png"), pixels)
+        png = Field("uint8", pixels.shape, encoding="png")
+        data = encoding_of(png).pack(png, pixels)
     except (SchemaError, CorruptionError) as error:
         return f"<span class=bad>{text(title)}: {text(error)}</span>" if field.encoding in IMAGES else ""
     return (

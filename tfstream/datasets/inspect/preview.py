@@ -11,7 +11,7 @@ import numpy as np
 from tfstream import limits
 from tfstream.client.episodes import episodes_in
 from tfstream.client.episodes import scan as scan_steps
-from tfstream.client.sources.source_set import Feed
+from tfstream.client.sources.feed import Feed
 from tfstream.errors import CorruptionError, ExpiredError, SchemaError
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.schema import Schema

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from tfstream.cli.verify import subjects
+from tfstream.cli.admin.verify import subjects
 from tfstream.errors import CorruptionError
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.repair import repair_file, verify
