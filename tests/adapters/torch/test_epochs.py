@@ -410,3 +410,22 @@ def test_an_assignment_holds_or_is_refused(tmp_path):
     own = Own(tmp_path / "part-0.tfrecord")
     own.set_epoch(3)
     assert (own.label, own.epoch, len(list(own))) == ("mine", 3, 24)
+
+
+@pytest.mark.parametrize("kind", ["stream", "files"])
+@apart
+def test_a_copy_starts_at_the_next_loop_and_has_its_own_epoch(tmp_path, kind):
+    from tests.adapters.torch.torch_recipes import loader_of, write
+
+    loader = loader_of(kind, write(tmp_path))
+    steps(loader)
+    steps(itertools.islice(loader, 7))
+    dataset = loader.dataset
+    state = dataset.state_dict()
+    for make_copy in copy.copy, copy.deepcopy, lambda original: pickle.loads(pickle.dumps(original)):
+        other = make_copy(dataset)
+        assert other.epoch == 1
+        other.load_state_dict(state)
+        other.set_epoch(5)
+        assert dataset.state_dict() == state
+    assert len(steps(loader)) == 20

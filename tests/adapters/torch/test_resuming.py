@@ -191,6 +191,36 @@ def test_a_wrapper_with_no_state_drops_batches_only_of_the_saved_epoch(tmp_path)
         assert len(steps(loader)) == count
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@apart
+def test_torchdata_resumes_a_subclass_whose_state_has_its_own_format(tmp_path, workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from tests.adapters.torch.torch_recipes import BATCH, write
+    from tfstream.adapters.torch import TFRecordDataset
+
+    class Nesting(TFRecordDataset):
+        def __iter__(self):
+            return map(dict, super().__iter__())
+
+        def state_dict(self):
+            return {"base": super().state_dict()}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state["base"])
+
+    def make():
+        dataset = Nesting(tmp_path / "part-*.tfrecord", schema=True, shuffle_queue_size=6, seed=1)
+        return StatefulDataLoader(dataset, BATCH, num_workers=workers)
+
+    write(tmp_path)
+    loader, resumed = make(), make()
+    batches = iter(loader)
+    steps(itertools.islice(batches, 7))
+    resumed.load_state_dict(loader.state_dict())
+    assert steps(resumed) == steps(batches)
+
+
 FIRST_IMPORT_IN_A_HOOK = """
 import inspect, sys, lightning
 from torch.utils.data import DataLoader

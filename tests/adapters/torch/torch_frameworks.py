@@ -33,7 +33,7 @@ from tests.adapters.torch.torch_recipes import (
 )
 from tests.support import wait_until
 from tfstream.adapters.torch import ReplayDataset, TFRecordDataset, TFRecordMapDataset, processes
-from tfstream.adapters.torch.frameworks import Callers, DispatchCheck
+from tfstream.adapters.torch.frameworks import DispatchCheck, FrameworkContext
 
 LOADERS = [{}, {"workers": 2}, {"workers": 2, "persistent": True}]
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "devices": 2}
@@ -288,7 +288,7 @@ def batches_that_accelerate_cannot_send_are_refused(folder):
     if dist.get_rank() == 0:
         with pytest.raises(tfstream.RefusedError, match=r"only tensors.*dispatch_batches=False"):
             next(iter(loader))
-    dispatch = DispatchCheck(Callers(prepared=loader))
+    dispatch = DispatchCheck(FrameworkContext(prepared=loader))
     for rows in 4, 4, 4, 3:
         dispatch.check({"t": torch.zeros(rows)})
     with pytest.raises(tfstream.RefusedError, match=r"short batch.*dispatch_batches=False"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tfstream.adapters.torch.tensors import TensorBatch, batched_twice, tensor_of
+from tfstream.adapters.torch.tensors import TensorBatch, refuse_second_batching, tensor_of
 from tfstream.errors import SchemaError
 from tfstream.schema import dtypes
 from tfstream.schema.arrays import as_array
@@ -39,47 +39,49 @@ def pad_collate(samples: Any, *, value: float | Mapping[str, float] = 0, lengths
             raise SchemaError(f"{key_of(path) or 'the samples'}: {error}") from None
 
     if isinstance(samples, Mapping):
-        columns, sizes = _over_columns(samples, (), leaf)
+        columns, sizes = _pad_columns(samples, (), leaf)
         batch: Any = copy.copy(samples)
         batch.update(columns)
     elif not len(samples):
         raise SchemaError("there are no samples to stack")
     elif isinstance(samples[0], TensorBatch):
-        batched_twice()
+        refuse_second_batching()
     else:
-        batch, sizes = _over_samples(samples, (), leaf)
+        batch, sizes = _stack_samples(samples, (), leaf)
     return (batch, sizes) if lengths else batch
 
 
 def _unzipped(like: Any, pairs: list[tuple[Any, Any]]) -> tuple[Any, Any]:
-    first, second = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    """Splits each child's (batch, lengths) pair, and returns two containers of the same kind as `like`."""
+    batches = [batch for batch, _ in pairs]
+    lengths = [length for _, length in pairs]
     if isinstance(like, Mapping):
-        return dict(zip(like, first, strict=True)), dict(zip(like, second, strict=True))
-    make = getattr(like, "_make", tuple)
-    return make(first), make(second)
+        return dict(zip(like, batches, strict=True)), dict(zip(like, lengths, strict=True))
+    make = getattr(like, "_make", tuple)  # the documented constructor of a named tuple
+    return make(batches), make(lengths)
 
 
-def _places(node: Any) -> Any:
+def _child_keys(node: Any) -> Any:
     return node.keys() if isinstance(node, Mapping) else range(len(node)) if isinstance(node, tuple) else None
 
 
-def _over_samples(items: Sequence[Any], path: Path, leaf: Any) -> tuple[Any, Any]:
-    places = _places(items[0])
+def _stack_samples(items: Sequence[Any], path: Path, leaf: Any) -> tuple[Any, Any]:
+    keys = _child_keys(items[0])
     for number, item in enumerate(items):
-        if _places(item) != places:
+        if _child_keys(item) != keys:
             raise SchemaError(
-                f"{key_of(path) or 'the samples'}: sample {number} has {list(_places(item) or ())!r:.400}, "
-                f"and sample 0 has {list(places or ())!r:.400}. Choose keys with a description, or defaults in a schema"
+                f"{key_of(path) or 'the samples'}: sample {number} has {list(_child_keys(item) or ())!r:.400}, "
+                f"and sample 0 has {list(keys or ())!r:.400}. Choose keys with a description, or defaults in a schema"
             )
-    if places is None:
+    if keys is None:
         return (None, None) if items[0] is None else leaf(items, path)
-    return _unzipped(items[0], [_over_samples([item[p] for item in items], (*path, p), leaf) for p in places])
+    return _unzipped(items[0], [_stack_samples([item[key] for item in items], (*path, key), leaf) for key in keys])
 
 
-def _over_columns(node: Any, path: Path, leaf: Any) -> tuple[Any, Any]:
-    places = _places(node)
-    if places is not None:
-        return _unzipped(node, [_over_columns(node[place], (*path, place), leaf) for place in places])
+def _pad_columns(node: Any, path: Path, leaf: Any) -> tuple[Any, Any]:
+    keys = _child_keys(node)
+    if keys is not None:
+        return _unzipped(node, [_pad_columns(node[key], (*path, key), leaf) for key in keys])
     if not isinstance(node, np.ndarray) or not node.dtype.hasobject or not node.size:
         return tensor_of(node), None
     padded, sizes = leaf(list(node.flat), path)

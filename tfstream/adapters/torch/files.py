@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from tfstream.adapters.torch.file_passes import FilePasses, Transform, checked_transform, finisher, settable
+from tfstream.adapters.torch.epoch_dataset import EpochDataset
+from tfstream.adapters.torch.file_passes import FilePasses
+from tfstream.adapters.torch.frameworks import FrameworkContext
+from tfstream.adapters.torch.loop_tracker import LoopTracker
+from tfstream.adapters.torch.passes import LoopSetup, WorkerCursor
 from tfstream.adapters.torch.processes import Ranks
+from tfstream.adapters.torch.tensors import collatable, map_leaves, needs_conversion
 from tfstream.attributes import StrictAttributes
+from tfstream.client.arguments import integer
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.tfrecord.described import Described, Description, Form, Typed
 from tfstream.tfrecord.discovery import paths
@@ -22,27 +29,65 @@ from tfstream.tfrecord.loaders import mixing
 from tfstream.tfrecord.shares import Files, Indexed
 
 Fields = Mapping[str, Any] | bool | None
+Transform = Callable[[Any], Any] | None
 
-_OPEN_FILES = 128  # of one map-style dataset in one process
-
-
-def _form(files: Any, description: Description, steps: Description, schema: Fields, split: str | None = None) -> Form:
-    if schema is None or schema is False:
-        return Described(description, steps)
-    if description is not None or steps is not None:
-        raise BadArgument("give a description or a schema, not both")
-    found = paths.select(files, None if schema is True else schema, split).common_schema()
-    if found is None:
-        raise SchemaError(f"no schema lies beside {files!s:.200}. Pass one: `tfstream inspect` suggests it")
-    return Typed(found)
+_OPEN_FILES = 128  # the most that one map-style dataset keeps open in one process
 
 
-def _stamps(files: Sequence[str], schema: Fields) -> dict[str, int | None]:
-    """For `require_same_schema`, if the schema is the one beside the files."""
-    return {path: paths.schema_stamp(path) for path in files} if schema is True else {}
+def _settable(name: str, check: Callable[[Any], Any]) -> Any:
+    """A public attribute that stores `check(value)`."""
+
+    def write(self: Any, value: Any) -> None:
+        vars(self)[name] = check(value)
+
+    return property(lambda self: vars(self)[name], write)
 
 
-class TFRecordDataset(FilePasses):
+def _checked_transform(value: Transform) -> Transform:
+    if value is not None and not callable(value):
+        raise BadArgument(f"transform is a function of a sample, or None; got {value!r:.80}")
+    return value
+
+
+def _checked_queue_size(value: Any) -> int | None:
+    return None if value is None else integer("shuffle_queue_size", value or 0)
+
+
+class _FileDataset(EpochDataset[Any]):
+    transform = _settable("transform", _checked_transform)
+    shuffle_queue_size = _settable("shuffle_queue_size", _checked_queue_size)
+
+    def __init__(
+        self,
+        splits: list[tuple[Files, float]],
+        form: Form,
+        stamps: Mapping[str, int | None],
+        ranks: Ranks,
+        seed: int | None,
+        drop_last: bool | None,
+    ) -> None:
+        seed = None if seed is None else integer("seed", seed, 0, 2**128)
+        super().__init__(FilePasses(ranks, splits, form, seed, stamps, drop_last is not None and not drop_last))
+        if drop_last:
+            for files, _ in splits:
+                files.count()
+
+    def begin_loop(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopTracker:
+        self._passes.queue_size = self.shuffle_queue_size or 0
+        return super().begin_loop(setup, frameworks)
+
+    @property
+    def _passes(self) -> FilePasses:
+        return cast(FilePasses, self._epoch_tracker.passes)
+
+    def _read_items(self, cursor: WorkerCursor) -> Iterator[Any]:
+        return _transformed(self._passes.read(cursor), self._passes.form, self.transform)
+
+    def _take_released_passes(self, state: dict[str, Any]) -> FilePasses:
+        return FilePasses(state.pop("_ranks"), state.pop("_splits"), state.pop("_form"), state.pop("_seed"), {})
+
+
+class TFRecordDataset(_FileDataset):
     """Each record once in a pass, over all ranks and workers. CRCs are checked.
 
     Args:
@@ -86,14 +131,11 @@ class TFRecordDataset(FilePasses):
         vars(self).update(data_path=data_path, index_path=index_path)
         self.shuffle_queue_size = shuffle_queue_size
         self.transform = transform
-        data_path = _kept(data_path)
-        files = Files(paths.select(data_path, None, split).files, index_path)
-        self._stamps = _stamps(files.paths, schema)
-        form = _form(data_path, description, sequence_description, schema, split)
-        super().__init__([(files, 1.0)], form, Ranks(rank, world_size), seed, drop_last)
+        files, form, stamps = _find(data_path, index_path, description, sequence_description, schema, split)
+        super().__init__([(files, 1.0)], form, stamps, Ranks(rank, world_size), seed, drop_last)
 
 
-class MultiTFRecordDataset(FilePasses):
+class MultiTFRecordDataset(_FileDataset):
     """Mixes splits by their weights. The other arguments are those of `TFRecordDataset`.
 
     Args:
@@ -106,7 +148,7 @@ class MultiTFRecordDataset(FilePasses):
     data_pattern: PathLike
     index_pattern: PathLike | None
     splits: Mapping[Any, float]
-    infinite = settable("infinite", bool)
+    infinite = _settable("infinite", bool)
 
     def __init__(
         self,
@@ -132,13 +174,14 @@ class MultiTFRecordDataset(FilePasses):
         self.transform = transform
         self.infinite = infinite
         found = mixing.splits_of(data_pattern, index_pattern, splits)
-        every = [path for files, _ in found for path in files.paths]
-        self._stamps = _stamps(every, schema)
-        form = _form(every, description, sequence_description, schema)
-        super().__init__(found, form, Ranks(rank, world_size), seed, drop_last)
+        every_path = [path for files, _ in found for path in files.paths]
+        stamps = _schema_stamps(every_path, schema)
+        form = _form(every_path, description, sequence_description, schema)
+        super().__init__(found, form, stamps, Ranks(rank, world_size), seed, drop_last)
 
-    def _endless(self) -> bool:
-        return bool(self.infinite)
+    def begin_loop(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopTracker:
+        self._passes.infinite = bool(self.infinite)
+        return super().begin_loop(setup, frameworks)
 
 
 class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
@@ -147,8 +190,8 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
     A file with no index is read through once. A compressed one is inflated into a temporary file.
     """
 
-    transform = settable("transform", checked_transform)
-    _stamps: Mapping[str, int | None] = MappingProxyType({})
+    transform = _settable("transform", _checked_transform)
+    _stamps: Mapping[str, int | None] = MappingProxyType({})  # the first release's pickles have none
 
     def __init__(
         self,
@@ -162,10 +205,7 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         split: str | None = None,
     ) -> None:
         self.transform = transform
-        data_path = _kept(data_path)
-        files = Files(paths.select(data_path, None, split).files, index_path)
-        self._stamps = _stamps(files.paths, schema)
-        self._form = _form(data_path, description, sequence_description, schema, split)
+        files, self._form, self._stamps = _find(data_path, index_path, description, sequence_description, schema, split)
         self._files: list[Indexed] = []
         for path, index in zip(files.paths, files.named, strict=True):
             self._files.append(Indexed(path, {}, index))
@@ -189,7 +229,8 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         return {**self.__dict__, "_open": {}}
 
     def _samples(self, numbers: Sequence[int]) -> list[Any]:
-        count, wanted = len(self), [operator.index(number) for number in numbers]
+        count = len(self)
+        wanted = [operator.index(number) for number in numbers]
         for number in (min(wanted), max(wanted)) if wanted else ():
             if not -count <= number < count:
                 raise IndexError(f"the dataset has {count} records, and no record {number}")
@@ -201,14 +242,13 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
             found = self._file(owner).samples((chosen[places] - self._edges[owner]).tolist(), self._form)
             for place, sample in zip(places.tolist(), found, strict=True):
                 samples[place] = sample
-        finish = finisher(self._form, self.transform)
-        return samples if finish is None else list(map(finish, samples))
+        return list(_transformed(iter(samples), self._form, self.transform))
 
     def _file(self, number: int) -> Indexed:
         file = self._open.get(number)
         if file is None:
             if len(self._open) >= _OPEN_FILES:
-                self._open = {}  # each closes once no thread reads it
+                self._open = {}  # each file closes when the last thread that reads it lets go
             file = self._files[number].awake()
             if file.path in self._stamps:
                 paths.require_same_schema(file.path, self._stamps[file.path])
@@ -216,6 +256,41 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         return file
 
 
-def _kept(data_path: Paths) -> Paths:
-    """The paths in a form that can be gone through twice."""
-    return list(data_path) if isinstance(data_path, Iterator) else data_path
+def _find(
+    data_path: Paths,
+    index_path: Paths | None,
+    description: Description,
+    sequences: Description,
+    schema: Fields,
+    split: str | None,
+) -> tuple[Files, Form, Mapping[str, int | None]]:
+    """The files, how to decode their records, and the stamps of their schema files."""
+    if isinstance(data_path, Iterator):
+        data_path = list(data_path)
+    files = Files(paths.select(data_path, None, split).files, index_path)
+    stamps = _schema_stamps(files.paths, schema)
+    return files, _form(data_path, description, sequences, schema, split), stamps
+
+
+def _form(
+    files: Any, description: Description, sequences: Description, schema: Fields, split: str | None = None
+) -> Form:
+    if schema is None or schema is False:
+        return Described(description, sequences)
+    if description is not None or sequences is not None:
+        raise BadArgument("give a description or a schema, not both")
+    found = paths.select(files, None if schema is True else schema, split).common_schema()
+    if found is None:
+        raise SchemaError(f"no schema lies beside {files!s:.200}. Pass one: `tfstream inspect` suggests it")
+    return Typed(found)
+
+
+def _schema_stamps(files: Sequence[str], schema: Fields) -> dict[str, int | None]:
+    """For `require_same_schema`. Take them before reading the schema, so that no replacement goes unnoticed."""
+    return {path: paths.schema_stamp(path) for path in files} if schema is True else {}
+
+
+def _transformed(samples: Iterator[Any], form: Form, transform: Transform) -> Iterator[Any]:
+    if isinstance(form, Typed) and any(map(needs_conversion, form.schema.fields.values())):
+        samples = map(functools.partial(map_leaves, collatable), samples)
+    return samples if transform is None else map(transform, samples)

@@ -1,4 +1,7 @@
-"""What the copies of one dataset, in ranks and in loader workers, have to know of each other."""
+"""Ranks and loader workers: which of them this process is, and the little that they share.
+
+Users' pickles hold `Ranks` and `Shared`, so these keep their names and their attributes.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tfstream.adapters.torch.private_apis import collective_count
 from tfstream.client.arguments import rank_of
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument
@@ -20,19 +24,19 @@ from tfstream.errors import BadArgument
 T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5
-_QUIET_SECONDS = 10.0  # that a rank waits for the others before it says so
+_QUIET_SECONDS = 10.0  # how long a rank waits for the others before it logs a warning
 _WAITING = (
     "tfstream: rank %d is waiting for the other ranks to make this StreamDataset too, or for rank 0 to find its range. "
     "All ranks must make it together: not inside main_process_first(), and not on one rank only. "
     "For one rank alone, give it world_size=1"
 )
-_watched: set[int] = set()  # process ids, because a fork copies this set and not the thread
+_watched: set[int] = set()  # the ids of processes with a watchdog; a fork copies this set but not the thread
 
 
 class Ranks:
     """The rank and the world size that were given, or else those of `torch.distributed`."""
 
-    _group: Any = None  # the default group; a copy in another process has no other
+    _group: Any = None  # None is the default group. A group cannot be pickled, so every copy has None
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any = None) -> None:
         self._group = group
@@ -40,28 +44,23 @@ class Ranks:
         if rank is not None and world_size is None:
             raise BadArgument("rank needs a world_size. Leave out both to take them from torch.distributed")
         if rank is None and world_size not in (None, 1):
-            found = _found(group)
+            found = _distributed_ranks(group)
             if found is None or found[1] != world_size:
                 raise BadArgument(f"world_size={world_size!r:.80} needs a rank")
             rank = found[0]
         self._pair = rank_of(rank or 0, 1 if world_size is None else world_size)
         if group is not None and not self._given:
-            self._given, self._pair = True, _found(group) or self._pair
+            self._given = True
+            self._pair = _distributed_ranks(group) or self._pair
 
     def now(self) -> tuple[int, int]:
         if not self._given:
-            self._pair = _found(None) or self._pair
+            self._pair = _distributed_ranks(None) or self._pair
         return self._pair
 
     def collectives(self) -> int:
         """How many collective calls, such as DDP's all-reduce, this rank has made with the others. 0 if unknown."""
-        if not in_process_group():
-            return 0
-        group = dist.group.WORLD if self._group is None else self._group
-        try:
-            return int(group._get_sequence_number_for_group())  # type: ignore[union-attr]
-        except (AttributeError, RuntimeError):  # PyTorch has no public count, and not every backend has this one
-            return 0
+        return collective_count(self._group or dist.group.WORLD) if in_process_group() else 0
 
     def __getstate__(self) -> dict[str, Any]:
         self.now()  # a spawned worker has no process group to ask
@@ -72,15 +71,18 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def _found(group: Any) -> tuple[int, int] | None:
+def _distributed_ranks(group: Any) -> tuple[int, int] | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     return dist.get_rank(group), dist.get_world_size(group)
 
 
-def agreed(decide: Callable[[bool], T], ranks: tuple[int, int], group: Any) -> T:
-    """What rank 0 decides, or its error, on every rank of the group; `decide` is told whether it speaks for all."""
-    if ranks[1] == 1 or ranks != _found(group):
+def decided_by_rank_0(decide: Callable[[bool], T], ranks: tuple[int, int], group: Any) -> T:
+    """Runs `decide(True)` on rank 0, and returns its result or raises its error on every rank of the group.
+
+    If `ranks` are not those of a process group, each rank runs `decide(False)` for itself.
+    """
+    if ranks[1] == 1 or ranks != _distributed_ranks(group):
         return decide(False)
     answer: list[Any] = [None, None]
     if ranks[0] == 0:
@@ -102,22 +104,24 @@ def agreed(decide: Callable[[bool], T], ranks: tuple[int, int], group: Any) -> T
 
 
 def worker_of() -> tuple[int, int]:
+    """The number of this loader worker, and how many there are. The trainer counts as the only worker."""
     info = get_worker_info()
     return (0, 1) if info is None else (info.id, info.num_workers)
 
 
-def end_with_trainer() -> None:
+def exit_with_trainer() -> None:
     """In a loader worker, ends the process once its trainer is gone.
 
-    A worker itself looks for its trainer only between batches, and the next one may never come.
+    PyTorch checks for that only between batches, and the next batch of a live stream may never come.
     """
-    trainer, parent = multiprocessing.parent_process(), os.getppid()
+    trainer = multiprocessing.parent_process()
+    parent = os.getppid()
     if get_worker_info() is None or trainer is None or os.getpid() in _watched:
         return
     _watched.add(os.getpid())
 
     def watch() -> None:
-        # Forked siblings keep `is_alive` true, and a fork server outlives the trainer as the parent.
+        # Neither test is enough: forked siblings keep `is_alive` true, and a fork server outlives the trainer.
         while os.getppid() == parent and trainer.is_alive():
             time.sleep(_WATCH_SECONDS)
         os._exit(1)
@@ -126,7 +130,7 @@ def end_with_trainer() -> None:
 
 
 class Shared:
-    """Integers that a process shares with its loader workers, persistent ones too. Any other copy has its own."""
+    """Integers in memory that the trainer shares with its loader workers. Any other pickle or copy gets its own."""
 
     def __init__(self, values: Sequence[int]) -> None:
         self.values: Any = RawArray("q", list(values))

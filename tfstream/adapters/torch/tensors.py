@@ -1,4 +1,4 @@
-"""Batches of tensors, which keep their bits and their attributes on the way through a DataLoader."""
+"""Converts numpy values and batches to tensors. Every bit, and a batch's attributes, survive a DataLoader."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tfstream import limits
+from tfstream.adapters.torch.private_apis import default_collate_fn_map
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Batch
 
@@ -17,17 +17,17 @@ from tfstream.schema.batch import Batch
 _PIPED_BYTES = 256 * limits.KIB
 
 
-def mapped(function: Callable[[Any], Any], node: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     """The same nesting, with `function` of each leaf."""
     if isinstance(node, dict):
-        return {key: mapped(function, value) for key, value in node.items()}
+        return {key: map_leaves(function, value) for key, value in node.items()}
     if type(node) in (tuple, list):
-        return type(node)(mapped(function, value) for value in node)
+        return type(node)(map_leaves(function, value) for value in node)
     return function(node)
 
 
 def tensor_of(value: Any) -> Any:
-    """Numbers as a tensor on the same memory, and times as their counts. Anything else stays as it is."""
+    """Numbers as a tensor that shares their memory, and times as int64. Anything else stays as it is."""
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OSU":
         return value
     array = np.asarray(value)
@@ -38,12 +38,36 @@ def tensor_of(value: Any) -> Any:
     return torch.from_numpy(array)
 
 
+def needs_conversion(value: Any) -> bool:
+    """Whether `default_collate` would refuse or alter this value, or the values of this field."""
+    return _has_unsupported_dtype(value) or _is_narrow_float(value)
+
+
+def collatable(leaf: Any) -> Any:
+    """The leaf in a form that `default_collate` keeps exactly."""
+    if _has_unsupported_dtype(leaf):
+        return tensor_of(leaf)
+    return np.asarray(leaf) if _is_narrow_float(leaf) else leaf
+
+
+def _is_narrow_float(value: Any) -> bool:
+    """`default_collate` passes such a scalar through a double, which changes the bits of a NaN."""
+    return hasattr(value, "dtype") and value.dtype.char in "efF" and not value.shape
+
+
+def _has_unsupported_dtype(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and (
+        dtype.isbuiltin == 2 or dtype.kind in "mM" or (dtype == np.uint64 and not value.shape)
+    )
+
+
 class TensorBatch(Batch):
     """A Batch of tensors. Columns of strings, and those with an axis that varies, are numpy arrays of objects."""
 
     @classmethod
     def of(cls, batch: Batch, function: Callable[[Any], Any] = tensor_of) -> TensorBatch:
-        result = cls(mapped(function, batch))
+        result = cls(map_leaves(function, batch))
         for name, value in vars(batch).items():
             setattr(result, name, value if name == "position" else function(value))
         return result
@@ -59,12 +83,12 @@ class TensorBatch(Batch):
         return self.copy()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        sent = self.of(self, _Piped.of) if torch.utils.data.get_worker_info() else self
+        sent = self.of(self, _PipedTensor.of) if torch.utils.data.get_worker_info() else self
         return TensorBatch, (dict(sent),), vars(sent)
 
 
-class _Piped:
-    """A small tensor, which is pickled as its bytes."""
+class _PipedTensor:
+    """A small tensor that goes from a worker to the trainer as bytes, and not through shared memory."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -87,9 +111,9 @@ def _unpiped(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def batched_twice(*_: Any, **__: Any) -> NoReturn:
+def refuse_second_batching(*_: Any, **__: Any) -> NoReturn:
     raise BadArgument("this dataset yields whole batches. Give the DataLoader batch_size=None")
 
 
-# Stacked batches would carry the position of the first alone.
-default_collate_fn_map[TensorBatch] = batched_twice
+# A stack of batches would keep only the first batch's position.
+default_collate_fn_map[TensorBatch] = refuse_second_batching
