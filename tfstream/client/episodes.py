@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfstream.client.arguments import integer
-from tfstream.client.sources.source_set import Feed
+from tfstream.client.sources.feed import Feed
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, CorruptionError, ExpiredError, SchemaError
 from tfstream.schema.batch import Array

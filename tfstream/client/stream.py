@@ -37,15 +37,15 @@ class Stream(StrictAttributes):
     ) -> None:
         if isinstance(source, list | tuple):
             raise BadArgument("a Stream has one source. Open each, or give the list to Reader or Replay")
-        self._feeds = SourceSet(source, stream, None, keys, seconds(timeout))
-        self._feed = self._feeds.all[0]
+        self._sources = SourceSet(source, stream, None, keys, seconds(timeout))
+        self._feed = self._sources.all[0]
         self._state()
 
     def _state(self) -> StreamState:
-        self._feeds.contact()
+        self._sources.contact()
         state = self._feed.refresh()
         if state is None:
-            raise self._feeds.missing()
+            raise self._sources.missing()
         return state
 
     def __reduce__(self) -> NoReturn:
@@ -92,7 +92,7 @@ class Stream(StrictAttributes):
         if parts and parts[0].keys() != parts[-1].keys():
             return self.read(start, stop)  # a field joined meanwhile
         batch = self._batch(parts, np.arange(start, max(start, stop), dtype=np.int64))
-        position = Position(self._feeds.stream, starts={state.identity.hex(): min(start, stop)})
+        position = Position(self._sources.stream, starts={state.identity.hex(): min(start, stop)})
         position.move_to(state, stop)
         batch.position = position.dump()
         return batch
@@ -102,7 +102,7 @@ class Stream(StrictAttributes):
         wanted = np.asarray(offsets)
         if wanted.ndim != 1 or (wanted.size and wanted.dtype.kind not in "iu"):
             raise BadArgument(f"offsets must be a list of integers, got {offsets!r:.80}")
-        self._feeds.contact()
+        self._sources.contact()
         if not wanted.size:
             return self._batch([], np.empty(0, np.int64))
         low, high, state = int(wanted.min()), int(wanted.max()), self._feed.state
@@ -112,11 +112,11 @@ class Stream(StrictAttributes):
             bad = low if low < 0 else high
             raise NoSuchOffset(f"{self._feed} has no offset {bad}: it holds {state.first} up to {state.end}")
         wanted = wanted.astype(np.int64)
-        return self._batch([self._feeds.gather(wanted)], wanted)
+        return self._batch([self._sources.gather(wanted)], wanted)
 
     def _batch(self, parts: list[Columns], offsets: Array) -> Batch:
         columns = join(parts or [self._feed.decode(Records.join([]), offsets)])
-        batch = Batch(self._feeds.view.schema.nest(columns))
+        batch = Batch(self._sources.chosen.schema.nest(columns))
         batch.offsets = offsets
         return batch
 
@@ -162,7 +162,7 @@ class Stream(StrictAttributes):
 
     def close(self) -> None:
         """Frees the connection and files. Dropping the stream does the same."""
-        self._feeds.close()
+        self._sources.close()
 
     def __enter__(self) -> Stream:
         return self

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import tracemalloc
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.client.reading import counters, lose, numbers, steps, write
 from tests.support import wait_until
 from tfstream import Replay
 from tfstream.client.producer.finish import finish
+from tfstream.client.replay.replay import WorkerReplay
 from tfstream.client.replay.sumtree import SPAN, SumTree
 
 
@@ -109,8 +111,7 @@ def test_min_size_and_max_ratio_wait_for_samples(place):
     place.count(1)
     place.finish()
     assert len(list(replay)) == 1
-    shared = place.replay(batch_size=5, max_ratio=4, world_size=2)
-    shared._as_worker(1, 2)
+    shared = WorkerReplay(place.source, place.stream, batch_size=5, max_ratio=4, world_size=2, worker=1, workers=2)
     assert len(list(shared)) == 7
     with pytest.raises(tfstream.RefusedError, match="finished"):
         list(place.replay(batch_size=1, min_size=36))
@@ -118,15 +119,14 @@ def test_min_size_and_max_ratio_wait_for_samples(place):
 
 def test_a_seed_repeats_the_draws_and_ranks_and_workers_differ(hundred):
     def draws(rank=0, worker=None, seed=1):
-        replay = Replay(hundred, "s", batch_size=16, rank=rank, world_size=2, seed=seed)
-        if worker is not None:
-            replay._as_worker(worker, 2)
+        make = Replay if worker is None else partial(WorkerReplay, worker=worker, workers=2)
+        replay = make(hundred, "s", batch_size=16, rank=rank, world_size=2, seed=seed)
         return tuple(numbers(islice(replay, 2)))
 
     assert draws() == draws() and draws(1, 1) == draws(1, 1)
     assert len({draws(), draws(1), draws(0, 1), draws(1, 1), draws(seed=2), draws(seed=None), draws(seed=None)}) == 7
     with pytest.raises(ValueError, match="num_workers=0"):
-        Replay(hundred, "s", batch_size=1, alpha=0.5)._as_worker(0, 1)
+        WorkerReplay(hundred, "s", batch_size=1, alpha=0.5, worker=0, workers=1)
 
 
 @pytest.mark.parametrize("alpha", [0, 0.7])

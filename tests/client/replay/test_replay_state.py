@@ -133,6 +133,15 @@ def test_a_pickle_loads_and_saves_again_while_the_daemon_is_down(daemon):
     assert next_draws(other) == next_draws(replay)
 
 
+def test_a_pickle_reaches_a_relative_socket_from_another_folder(serve, tmp_path, monkeypatch):
+    daemon = serve(reader=f"ipc://{tmp_path}/socket")
+    write(daemon.ingest, "s", counters(0, 30))
+    monkeypatch.chdir(tmp_path)
+    pickled = pickle.dumps(Replay("ipc://socket", "s", batch_size=5))
+    monkeypatch.chdir(daemon.folder)
+    assert len(pickle.loads(pickled).sample()["n"]) == 5
+
+
 class Labelled(Replay):
     def __init__(self, root, label):
         self.label = label

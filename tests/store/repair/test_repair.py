@@ -250,7 +250,7 @@ def test_a_reader_that_was_open_during_a_repair_keeps_its_offsets(originals, tmp
     folder = shutil.copytree(originals[False], tmp_path / "s")
     flip(min(folder.glob("*.tfrecord")), 20)
     reader, stream = tfstream.Reader(tmp_path, "s", start=5, stop=8), tfstream.open(tmp_path, "s")
-    reader._feeds.all[0].source.read(1, 2)
+    reader._sources.all[0].source.read(1, 2)
     assert stream.take([3])["n"].tolist() == [3]
     mend(folder)
     assert (next(reader) if how == "read" else stream.take([5, 6, 7]))["n"].tolist() == [5, 6, 7]

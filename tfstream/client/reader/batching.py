@@ -15,7 +15,9 @@ from tfstream.client.reader.permutation import Permutation, WindowedPermutation
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.share import ReaderShare
 from tfstream.client.reader.source_range import SourceRange
-from tfstream.client.sources.source_set import Feed, SourceSet, Widened
+from tfstream.client.sources.chosen_fields import Widened
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array, Columns
@@ -80,7 +82,7 @@ class RoundPass(Pass):
         """This reader's batches of the next rounds before place `end`. With `final`, the pass ends there."""
         share = self._share
         while True:
-            affordable = self._sources.view.affordable()
+            affordable = self._sources.chosen.affordable()
             size = share.batch_size or affordable
             round_size = size * share.world_size
             left = max(0, end - self.next)
@@ -118,7 +120,7 @@ class RoundPass(Pass):
     def _fetch(self, offsets: Array, batch_size: int, round_stops: Array) -> DecodedBatches | None:
         """Fetches and decodes one batch for each round. Returns None if all of `offsets` lie in gaps."""
         batch_of = np.arange(len(offsets)) // batch_size
-        planned = self._sources.view.schema
+        planned = self._sources.chosen.schema
         while True:
             for start, stop in self._gaps:
                 kept = (offsets < start) | (offsets >= stop)

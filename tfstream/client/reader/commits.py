@@ -12,7 +12,8 @@ from typing import Any
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.resume_checks import check_history
 from tfstream.client.reader.share import ReaderShare
-from tfstream.client.sources.source_set import Feed, SourceSet
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, RefusedError, StorageError, Timeout
 from tfstream.store.fs import rank_entries

@@ -19,7 +19,8 @@ from tfstream.client.reader.position import Position
 from tfstream.client.reader.resume_checks import check_seed, not_the_owner, position_in, unplaced
 from tfstream.client.reader.share import ReaderShare
 from tfstream.client.reader.source_range import NO_END, SourceRange, source_ranges
-from tfstream.client.sources.source_set import Feed, SourceSet
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
 from tfstream.schema.schema import Schema
@@ -283,7 +284,7 @@ class RangePlan:
 
     def awaited(self) -> str:
         """What a wait is for, in words that follow "waiting for"."""
-        exists = self.sources.view.whole is not None
+        exists = self.sources.chosen.whole is not None
         return self.sources.describe(f"more samples in {self.sources}" if exists else f"{self.sources} to be created")
 
     def _wait_until_resolved(self, or_until: Callable[[], bool] = lambda: False) -> None:
@@ -294,8 +295,8 @@ class RangePlan:
 
     def schema(self) -> Schema:
         """The fields of the batches."""
-        self._wait_until_resolved(lambda: self.sources.view.whole is not None)
-        return self.sources.view.schema
+        self._wait_until_resolved(lambda: self.sources.chosen.whole is not None)
+        return self.sources.chosen.schema
 
     def batch_count(self) -> int | None:
         """The batches of this rank, over all its workers. None without an end or a batch size."""

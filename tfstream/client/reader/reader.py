@@ -115,7 +115,7 @@ class Reader(StrictAttributes):
     def __next__(self) -> Batch:
         if self._index == len(self._decoded.ends):
             self._decoded, self._index = self._wait_for_batches(), 0
-            self._schema = self._sources.view.schema
+            self._schema = self._sources.chosen.schema
         decoded = self._decoded
         index = self._index
         columns, offsets = decoded.columns, decoded.offsets

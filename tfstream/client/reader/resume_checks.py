@@ -5,7 +5,8 @@ from __future__ import annotations
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.share import ReaderShare
 from tfstream.client.reader.source_range import SourceRange
-from tfstream.client.sources.source_set import Feed, SourceSet
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, StorageError
 from tfstream.store.state import StreamState

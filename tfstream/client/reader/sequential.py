@@ -82,7 +82,7 @@ class SequentialPass(Pass):
     def _decode(self) -> DecodedBatches:
         """Takes whole batches from the buffer. If a record is damaged, takes the batches before it."""
         head = self._runs[0][1]
-        allowed = self._sources.view.allowance.count
+        allowed = self._sources.chosen.allowance.count
         size = self._share.batch_size or min(len(head), allowed)
         fitting = min(self._buffered, allowed, DECODE_BYTES * len(head) // len(head.data))
         count = min(self._buffered, max(1, fitting // size) * size)

@@ -8,7 +8,8 @@ from typing import Any
 
 from tfstream.client.arguments import integer
 from tfstream.client.reader.position import Position
-from tfstream.client.sources.source_set import Feed, SourceSet
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
 

@@ -1,1 +1,16 @@
-"""`Replay`: random batches from a growing stream."""
+"""`Replay`: random batches from a growing stream. Start at `replay`, which checks the arguments and saves the state.
+
+A batch is made in stages:
+
+1. Choose offsets. `pools` tracks which offsets of one source can be drawn, under the replay's `rules`, and `pool_set`
+   keeps a pool for each source up to date. `sumtree` holds the priorities.
+2. Draw. `sampler` decides whether a batch must wait, and draws from the pools with a seeded generator.
+3. Widen each draw to its window. `step_links` knows each step's neighbours in its episode.
+4. Fetch and decode, also in `sampler`. Samples that turn out to be gone leave their pool, and the batch is drawn again.
+
+`saved_state` is the JSON form of `state_dict()`. Samples are drawn in proportion to their *mass*,
+which is `priority ** alpha`.
+
+A replay starts no thread. One thread may draw while another updates priorities, so `Replay` holds its lock around
+every use of the sampler and the pools.
+"""

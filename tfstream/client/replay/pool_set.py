@@ -1,10 +1,15 @@
-"""A Replay's pools, one for each source that has shown its stream, and the saved state of those that have not yet."""
+"""A Replay's pools: one for each source that has answered with its stream.
+
+A source that has not answered yet keeps its saved state here, so saving again loses none of its priorities.
+"""
 
 from __future__ import annotations
 
-from tfstream.client.replay.sampling import Pool, PriorityPool, Rules
+from tfstream.client.replay.pools import Pool, PriorityPool, UniformPool
+from tfstream.client.replay.rules import DrawRules
 from tfstream.client.replay.saved_state import SourceState
-from tfstream.client.sources.source_set import OFFSET_BITS, Feed, SourceSet
+from tfstream.client.sources.feed import OFFSET_BITS, Feed
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import BadArgument, StorageError, Timeout
 from tfstream.schema.batch import Array
 from tfstream.store.state import StreamState
@@ -13,12 +18,12 @@ from tfstream.store.state import StreamState
 class PoolSet:
     """Not thread-safe: the replay's lock guards it."""
 
-    def __init__(self, feeds: SourceSet, rules: Rules, saved: dict[str, SourceState]) -> None:
+    def __init__(self, sources: SourceSet, rules: DrawRules, saved: dict[str, SourceState]) -> None:
         self.by_source: dict[int, Pool] = {}
-        self._feeds = feeds
+        self._sources = sources
         self._rules = rules
         self._saved = dict(saved)  # by identity; an entry leaves when its pool is made
-        self._unmatched = bool(saved)  # no source has turned out to be one of the saved ones
+        self._unmatched = bool(saved)  # there is a saved state, and no source has matched it yet
 
     @property
     def held(self) -> int:
@@ -27,15 +32,15 @@ class PoolSet:
 
     @property
     def stored(self) -> int:
-        """The samples that `max_ratio` counts. Saved sources are among them, since their draws are counted too."""
+        """The samples that `max_ratio` counts. It includes sources with only a saved state, whose draws count too."""
         known: list[Pool | SourceState] = [*self.by_source.values(), *self._saved.values()]
         return sum(source.stop - source.origin for source in known)
 
     def refresh(self) -> list[Pool]:
         """Catches up with the sources. Returns the pools that can be drawn from now."""
-        self._feeds.contact()
+        self._sources.contact()
         ready = []
-        for feed in self._feeds:
+        for feed in self._sources:
             try:
                 if feed.up() and (state := feed.refresh()) is not None:
                     pool = self.by_source.get(feed.index)
@@ -45,27 +50,28 @@ class PoolSet:
                     if pool.count:
                         ready.append(pool)
             except Timeout as error:
-                self._feeds.lose(feed, error)
+                self._sources.lose(feed, error)
         return ready
 
     def _build(self, feed: Feed, state: StreamState, previous: Pool | None) -> Pool:
-        """A pool only moves forward, so a capacity that reaches further back takes a new one."""
-        pool = (PriorityPool if self._rules.prioritized or self._rules.episodic else Pool)(feed, state, self._rules)
+        """Makes a source's first pool, or replaces the `previous` one after the capacity has grown."""
+        kind = PriorityPool if self._rules.alpha or self._rules.episodic else UniformPool
+        pool = kind(feed, state, self._rules)
         saved = self._saved_for(feed, state) if previous is None else previous.save()
         if saved is not None:
             pool.follow(state)
             pool.restore(saved)
             self._saved.pop(pool.identity, None)
             self._unmatched = False
-        elif self._unmatched and len(self.by_source) + 1 == len(self._feeds):
+        elif self._unmatched and len(self.by_source) + 1 == len(self._sources):
             raise self._foreign()
         self.by_source[feed.index] = pool
         return pool
 
     def check_saved(self) -> None:
         """Raises if the sources that answer show that the saved state is not theirs. `refresh` checks the others."""
-        self._feeds.contact()
-        states = [(feed, feed.peek() if self._feeds.many else feed.refresh()) for feed in self._feeds]
+        self._sources.contact()
+        states = [(feed, feed.peek() if self._sources.many else feed.refresh()) for feed in self._sources]
         matches = [self._saved_for(feed, state) for feed, state in states if state is not None]
         if self._unmatched and len(matches) == len(states) and not any(matches):
             raise self._foreign()
@@ -84,7 +90,7 @@ class PoolSet:
         return saved
 
     def _foreign(self) -> StorageError:
-        return StorageError(f"this state was not saved from {self._feeds}, but from another stream")
+        return StorageError(f"this state was not saved from {self._sources}, but from another stream")
 
     def save(self) -> dict[str, SourceState]:
         return {**self._saved, **{pool.identity: pool.save() for pool in self.by_source.values()}}
@@ -94,21 +100,20 @@ class PoolSet:
         owners = offsets >> OFFSET_BITS
         parts = [(index, offsets[owners == index] - (index << OFFSET_BITS)) for index in set(owners.tolist())]
         for index, own in parts:
-            if not self._reached(index, own[-1]) or self._outgrown(index):
+            if not self._reached(index, own[-1]) or self._outgrown(self.by_source[index]):
                 self.refresh()
             if not self._reached(index, own[-1]):
-                missing = f"{self._feeds} has no offset {own[-1] + (index << OFFSET_BITS)}"
-                raise BadArgument(self._feeds.describe(missing))
+                missing = f"{self._sources} has no offset {own[-1] + (index << OFFSET_BITS)}"
+                raise BadArgument(self._sources.describe(missing))
         for index, own in parts:
             pool = self.by_source[index]
             assert isinstance(pool, PriorityPool)
-            theirs = masses[owners == index]
-            pool.update(own, theirs)
-            self._rules.highest = float(theirs[own >= pool.remembered].max(initial=self._rules.highest))
+            own_masses = masses[owners == index]
+            pool.update(own, own_masses)
+            self._rules.highest = float(own_masses[own >= pool.retained_from].max(initial=self._rules.highest))
 
     def _reached(self, index: int, offset: int) -> bool:
         return index in self.by_source and offset < self.by_source[index].stop
 
-    def _outgrown(self, index: int) -> bool:
-        pool = self.by_source[index]
+    def _outgrown(self, pool: Pool) -> bool:
         return pool.feed.state is not None and pool.outgrown(pool.feed.state)

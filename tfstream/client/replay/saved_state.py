@@ -19,7 +19,7 @@ MAX_MASS = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class Capacity:
-    """A replay's capacity as it was made, as it is, and the largest that it has been. None is no limit."""
+    """A replay's first, present and largest capacity. None means no limit."""
 
     initial: int | None
     current: int | None

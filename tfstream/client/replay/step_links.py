@@ -10,23 +10,26 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfstream.client.replay.sumtree import Sliding
+from tfstream.client.replay.sumtree import SlidingArray
 from tfstream.schema.batch import Array
 
-_RUNNING, _ENDED, _MIXED = 0, 1, 2
+_RUNNING, _ENDED, _MIXED = 0, 1, 2  # the state of an episode id; the first two are the values of `is_last`
 _TAIL = np.dtype([("step", "<i8"), ("offset", "<i8"), ("state", "u1")])
 _FARTHEST = 2**32 - 1
 
 
 class NewestSteps:
-    """The newest step of every episode, by id. New ids gather in a small table, so that adding one is cheap."""
+    """The newest step (the *tail*) of every episode, by id, in two sorted tables.
+
+    New ids go into the small table 1, where inserting is cheap. When it has grown, it is merged into table 0.
+    """
 
     def __init__(self) -> None:
         self._ids: list[Array] = [np.empty(0, np.int64), np.empty(0, np.int64)]
         self._tails: list[Array] = [np.empty(0, _TAIL), np.empty(0, _TAIL)]
 
     def get(self, ids: Array) -> Array:
-        """The tails of these episodes. That of an unknown one has the offset -1."""
+        """The tails of these episodes. The tail of an unknown episode has the offset -1."""
         tails = np.zeros(len(ids), _TAIL)
         tails["offset"] = -1
         for known, table in zip(self._ids, self._tails, strict=True):
@@ -55,10 +58,11 @@ class NewestSteps:
 
 
 class StepLinks:
-    """Distances in offsets; 0 where there is no such step."""
+    """For each offset, the distance to the next and to the previous step of its episode. 0 means no link."""
 
     def __init__(self) -> None:
-        self._ahead, self._behind = Sliding(np.uint32), Sliding(np.uint32)
+        self._ahead = SlidingArray(np.uint32)
+        self._behind = SlidingArray(np.uint32)
         self._tails = NewestSteps()
         self._oldest = 0
 
@@ -68,47 +72,52 @@ class StepLinks:
         self._behind.cover(start, stop)
 
     def add(self, offsets: Array, steps: Array) -> tuple[Array, Array]:
-        """Links these steps, the newest so far.
+        """Links these steps, which are newer than all earlier ones.
 
-        Returns the rows that repeat a step or go back behind one, and the ends of chains that may mix two episodes.
+        Returns the rows whose step number does not rise, and the sorted offsets that were unlinked because their
+        chain may mix two episodes.
         """
+        # Group the rows by id. `before` is the previous step of each row's id, from these rows or from earlier ones.
         order = np.argsort(steps["episode_id"], kind="stable")
         ids = steps["episode_id"][order]
-        now = np.empty(len(ids), _TAIL)
-        now["step"], now["offset"], now["state"] = steps["step"][order], offsets[order], steps["is_last"][order]
-        opens = np.concatenate(([True], ids[1:] != ids[:-1]))
-        heads = np.flatnonzero(opens)
-        before = np.concatenate((now[:1], now[:-1]))
+        rows = np.empty(len(ids), _TAIL)
+        rows["step"] = steps["step"][order]
+        rows["offset"] = offsets[order]
+        rows["state"] = steps["is_last"][order]
+        is_head = np.concatenate(([True], ids[1:] != ids[:-1]))
+        heads = np.flatnonzero(is_head)
+        before = np.concatenate((rows[:1], rows[:-1]))
         before[heads] = self._tails.get(ids[heads])
 
+        # A step number that does not rise within a running episode is a clash. Its id stays mixed from then on.
         known = before["offset"] >= self._oldest
-        repeats = known & (now["step"] <= before["step"])
+        repeats = known & (rows["step"] <= before["step"])
         clashes = (repeats & (before["state"] == _RUNNING)) | (known & (before["state"] == _MIXED))
         earlier = np.cumsum(clashes) - clashes
-        earlier -= earlier[heads][np.cumsum(opens) - 1]  # the clashes of each row's id before that row
+        earlier -= earlier[heads][np.cumsum(is_head) - 1]  # the clashes of each row's id before that row
         mixed = clashes | (earlier > 0)
-        distances = now["offset"] - before["offset"]
-        linked = known & ~mixed & (before["state"] == _RUNNING) & (now["step"] == before["step"] + 1)
+        distances = rows["offset"] - before["offset"]
+        linked = known & ~mixed & (before["state"] == _RUNNING) & (rows["step"] == before["step"] + 1)
         linked &= distances <= _FARTHEST
         self._ahead.array[before["offset"][linked] - self._ahead.base] = distances[linked]
-        self._behind.array[now["offset"][linked] - self._behind.base] = distances[linked]
+        self._behind.array[rows["offset"][linked] - self._behind.base] = distances[linked]
 
-        # A second episode that shows itself at step 0 has only just begun. Any other may be among the linked steps.
-        unsure = before["offset"][clashes & (earlier == 0) & (before["state"] == _RUNNING) & (now["step"] != 0)]
+        # A second episode that clashes at step 0 has only just begun. Any other may already be among the linked steps.
+        unsure = before["offset"][clashes & (earlier == 0) & (before["state"] == _RUNNING) & (rows["step"] != 0)]
 
-        now["state"][mixed] = _MIXED
-        self._tails.put(ids[heads], now[np.append(heads[1:], len(ids)) - 1], self._oldest)
-        return np.sort(order[repeats]), unsure
+        rows["state"][mixed] = _MIXED
+        self._tails.put(ids[heads], rows[np.append(heads[1:], len(ids)) - 1], self._oldest)
+        return np.sort(order[repeats]), self._unlink(unsure) if len(unsure) else unsure
 
-    def unlink(self, newest: Array) -> Array:
-        """Takes apart the chains of steps that end in these. Returns all their offsets, sorted."""
+    def _unlink(self, newest: Array) -> Array:
+        """Removes all links of the chains that end at these offsets. Returns all their offsets, sorted."""
         offsets = np.sort(np.concatenate([newest, *self.back(newest, _FARTHEST)]))
         self._ahead.array[offsets - self._ahead.base] = 0
         self._behind.array[offsets - self._behind.base] = 0
         return offsets
 
     def back(self, offsets: Array, count: int) -> Iterator[Array]:
-        """The steps 1, 2, ... `count` before these, of those that have one."""
+        """Yields the offsets 1, 2, ... `count` steps before these, leaving out those that have no such step."""
         for _ in range(count):
             distances = self._behind.array[offsets - self._behind.base]
             offsets = offsets - distances
@@ -130,8 +139,8 @@ class StepLinks:
         places[0] = starts - self._ahead.base
         for step in range(1, length):
             np.add(places[step - 1], self._ahead.array.take(places[step - 1]), out=places[step])
-        rows: Array = places.T + self._ahead.base
-        return rows
+        result: Array = places.T + self._ahead.base
+        return result
 
 
 def find(known: Array, wanted: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Numbers for a sliding range of offsets, and draws in proportion to them.
+"""A sum tree over a sliding range of offsets, for draws in proportion to their masses.
 
 Nodes cover fixed spans of offsets and are always summed afresh from their children. So the tree depends on
 its leaves alone, not on their history: rounding never builds up, and a restored tree draws the same.
@@ -15,36 +15,41 @@ FAN_BITS, LEVELS = 4, 3
 FAN = 1 << FAN_BITS
 SPAN = FAN**LEVELS  # offsets under one node of the top level
 
-FLOOR = np.float32(1e-35)
-"""The mass of a priority of 0: it is drawn only when there is nothing else."""
+MIN_MASS = np.float32(1e-35)  # of a priority of 0, which is drawn only when there is nothing else
 
 
-class Sliding:
+class SlidingArray:
     """An array with one item for every `unit` offsets. Item 0 is that of offset `base`."""
 
     def __init__(self, dtype: npt.DTypeLike, unit: int = 1, fill: float = 0) -> None:
         self.array: Array = np.empty(0, dtype)
         self.base = 0
-        self._unit, self._fill = unit, fill
+        self._unit = unit
+        self._fill = fill
 
     def cover(self, start: int, stop: int) -> None:
         """Makes room for these offsets. Those before `start` may be forgotten."""
-        held, base = len(self.array) * self._unit, start - start % SPAN
+        held = len(self.array) * self._unit
+        base = start - start % SPAN
         size = ((stop - base) * 5 // 4 // SPAN + 1) * SPAN
         if stop > self.base + held or held > 2 * size:
             kept = self.array[(base - self.base) // self._unit :][: size // self._unit]
             self.array, self.base = np.full(size // self._unit, self._fill, self.array.dtype), base
             self.array[: len(kept)] = kept
 
+    def between(self, start: int, stop: int) -> Array:
+        """A view of these offsets' items. `unit` must be 1."""
+        return self.array[start - self.base : stop - self.base]
+
 
 class SumTree:
-    """A mass for each offset; 0 for those that cannot be drawn. `count` is the number of the others."""
+    """A mass for each offset, 0 if it cannot be drawn. `count` is the number of masses above 0."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._leaves = Sliding(np.float32)
-        self._sums = [Sliding(np.float64, FAN**level) for level in range(1, LEVELS + 1)]
-        self._least = [Sliding(np.float32, FAN**level, np.inf) for level in range(1, LEVELS + 1)]
+        self._leaves = SlidingArray(np.float32)
+        self._sums = [SlidingArray(np.float64, FAN**level) for level in range(1, LEVELS + 1)]
+        self._least = [SlidingArray(np.float32, FAN**level, np.inf) for level in range(1, LEVELS + 1)]
 
     @property
     def total(self) -> float:
@@ -52,7 +57,7 @@ class SumTree:
 
     @property
     def least(self) -> float:
-        """The smallest mass above the floor, or infinity."""
+        """The smallest mass above `MIN_MASS`, or infinity."""
         return float(self._least[-1].array.min(initial=np.inf))
 
     def cover(self, start: int, stop: int) -> None:
@@ -65,12 +70,13 @@ class SumTree:
         return masses
 
     def between(self, start: int, stop: int) -> Array:
-        return self._leaves.array[start - self._leaves.base : stop - self._leaves.base]
+        return self._leaves.between(start, stop)
 
     def set(self, offsets: Array, masses: Array | float) -> None:
         """`offsets` are sorted and distinct."""
         if len(offsets):
-            leaves, places = self._leaves.array, offsets - self._leaves.base
+            leaves = self._leaves.array
+            places = offsets - self._leaves.base
             self.count -= int(np.count_nonzero(leaves[places]))
             leaves[places] = masses
             self.count += int(np.count_nonzero(leaves[places]))
@@ -81,12 +87,13 @@ class SumTree:
             self.set(np.arange(low, min(low + 16 * SPAN, stop)), mass)
 
     def _sum_above(self, nodes: Array) -> None:
+        """Recomputes the sums and minimums of the ancestors of these sorted leaves."""
         for level, (sums, least) in enumerate(zip(self._sums, self._least, strict=True)):
             nodes = nodes >> FAN_BITS
             nodes = nodes[np.concatenate(([True], nodes[1:] != nodes[:-1]))]
             if level == 0:
                 below = self._leaves.array.reshape(-1, FAN)[nodes]
-                smallest = np.where(below > FLOOR, below, np.float32(np.inf))
+                smallest = np.where(below > MIN_MASS, below, np.float32(np.inf))
             else:
                 below = self._sums[level - 1].array.reshape(-1, FAN)[nodes]
                 smallest = self._least[level - 1].array.reshape(-1, FAN)[nodes]
@@ -94,7 +101,7 @@ class SumTree:
             least.array[nodes] = smallest.min(axis=1)
 
     def draw(self, random: np.random.Generator, count: int) -> Array:
-        # A fresh number at each level: what is left of a single one would be too coarse beside a large mass.
+        # Each level gets its own random number. The remainder of a single number is too coarse beside a large mass.
         dice = random.random((LEVELS + 1, count))
         running = np.cumsum(self._sums[-1].array)
         nodes = np.searchsorted(running, (1 - dice[0]) * running[-1])

@@ -1,0 +1,225 @@
+"""What a Replay can draw from one source: the offsets from `start` up to `stop`, less those that are gone.
+
+`UniformPool` stores only bounds and gaps. `PriorityPool` stores a float32 mass per sample, and for windows
+8 more bytes. A pool's bounds only move forward.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from tfstream.client.episodes import report_repeats, require_steps, scan
+from tfstream.client.replay.rules import DrawRules
+from tfstream.client.replay.saved_state import SourceState
+from tfstream.client.replay.step_links import StepLinks, find
+from tfstream.client.replay.sumtree import SlidingArray, SumTree
+from tfstream.client.sources.feed import Feed
+from tfstream.schema.batch import Array
+from tfstream.store.state import StreamState
+
+STEPS_AT_ONCE = 1 << 15  # bounds the temporary arrays
+
+
+class Pool(ABC):
+    def __init__(self, feed: Feed, state: StreamState, rules: DrawRules) -> None:
+        self.feed = feed
+        self.identity = state.identity.hex()
+        self.origin = state.first  # the source's oldest offset when it was first seen; `max_ratio` counts from here
+        self._rules = rules
+        self.start = self.stop = self._evicted = _oldest(state, rules.capacity.current)
+
+    @property
+    @abstractmethod
+    def count(self) -> int:
+        """How many offsets can be drawn."""
+
+    @property
+    def mass(self) -> float:
+        """The sum of the samples' masses."""
+        return self.count
+
+    @abstractmethod
+    def draw(self, random: np.random.Generator, count: int) -> Array: ...
+
+    @abstractmethod
+    def drop(self, start: int, stop: int) -> None:
+        """Stops drawing these offsets."""
+
+    def follow(self, state: StreamState) -> None:
+        """Evicts the samples that have left the capacity or the stream, and adds the new ones."""
+        self._evicted = _oldest(state, self._rules.capacity.current)
+        self.drop(0, self._evicted)
+        if state.end > self.stop:
+            self._extend(state.end)
+            self.stop = state.end
+
+    def _extend(self, end: int) -> None:  # noqa: B027
+        """Prepares the offsets from `stop` up to `end` for drawing."""
+
+    def outgrown(self, state: StreamState) -> bool:
+        """Whether the capacity has grown to include offsets that this pool has evicted."""
+        return _oldest(state, self._rules.capacity.current) < self._evicted
+
+    def save(self) -> SourceState:
+        assert self.feed.state is not None
+        return SourceState(self.origin, self.stop, self.feed.state.terms.before(self.stop))
+
+    def restore(self, saved: SourceState) -> None:
+        """Call `follow` first."""
+        self.origin = saved.origin
+
+
+class UniformPool(Pool):
+    """Draws single samples, each equally likely."""
+
+    _gaps: tuple[tuple[int, int], ...] = ()  # sorted, not touching, and within the bounds
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start - (sum(stop - start for start, stop in self._gaps) if self._gaps else 0)
+
+    def draw(self, random: np.random.Generator, count: int) -> Array:
+        offsets = random.integers(self.start, self.start + self.count, count)
+        for start, stop in self._gaps:
+            offsets[offsets >= start] += stop - start
+        return offsets
+
+    def drop(self, start: int, stop: int) -> None:
+        if stop <= self.start:
+            return
+        others = []
+        for gap in self._gaps:
+            if gap[1] < start or gap[0] > stop:
+                others.append(gap)
+            else:  # merge a gap that touches the new one
+                start, stop = min(start, gap[0]), max(stop, gap[1])
+        if start <= self.start:
+            self.start, self.stop = stop, max(self.stop, stop)
+        else:
+            others.append((start, min(stop, self.stop)))
+        self._gaps = tuple(sorted(others))
+
+
+class PriorityPool(Pool):
+    """Draws in proportion to a mass per sample. The mass is 0 for an excluded step, and for one that starts no window.
+
+    After the capacity has shrunk, the masses from `retained_from` up to `start` are kept for when it grows again.
+    """
+
+    def __init__(self, feed: Feed, state: StreamState, rules: DrawRules) -> None:
+        super().__init__(feed, state, rules)
+        if rules.episodic:
+            require_steps(feed, state)
+        self.tree = SumTree()
+        self.links = StepLinks()
+        self.retained_from = _oldest(state, rules.capacity.largest)
+        self._retained = SlidingArray(np.float32)
+        self._steps_after = rules.steps_needed - 1  # the later steps that a window's first step waits for
+        self._repeats = 0
+
+    @property
+    def count(self) -> int:
+        return self.tree.count
+
+    @property
+    def mass(self) -> float:
+        return self.tree.total
+
+    def draw(self, random: np.random.Generator, count: int) -> Array:
+        if self._rules.alpha or 2 * self.count < self.stop - self.start:
+            return self.tree.draw(random, count)
+        # All masses are 0 or 1, and most are 1: rejection sampling is faster than descending the tree.
+        offsets: Array = np.empty(0, np.int64)
+        while len(offsets) < count:
+            tried = random.integers(self.start, self.stop, 2 * (count - len(offsets)))
+            offsets = np.concatenate([offsets, tried[self.tree.get(tried) > 0]])
+        return offsets[:count]
+
+    def drop(self, start: int, stop: int) -> None:
+        if stop <= self.start:
+            return
+        self.tree.fill(max(start, self.start), min(stop, self.stop), 0.0)
+        if start <= self.start:
+            self.start, self.stop = stop, max(self.stop, stop)
+        elif self._rules.window:  # no window may run into the gap
+            gone = np.arange(start, min(stop, self.stop))
+            for earlier in self.links.back(gone, self._steps_after):
+                self.tree.set(np.sort(earlier), 0.0)
+            self.links.cut(gone)
+
+    def follow(self, state: StreamState) -> None:
+        if self._rules.alpha:  # keep the masses that are about to be evicted, as far as the largest capacity reaches
+            self.retained_from = max(self.retained_from, _oldest(state, self._rules.capacity.largest))
+            start = max(self.retained_from, self.start)
+            stop = min(_oldest(state, self._rules.capacity.current), self.stop)
+            if start < stop:
+                self._retained_until(stop)[start - self.retained_from :] = self.tree.between(start, stop)
+        super().follow(state)
+
+    def _retained_until(self, stop: int) -> Array:
+        """A writable view of the masses from `retained_from` up to `stop`."""
+        self._retained.cover(self.retained_from, stop)
+        return self._retained.between(self.retained_from, stop)
+
+    def _extend(self, end: int) -> None:
+        self.tree.cover(self.start, end)
+        if self._rules.window:
+            self.links.cover(self.start, end)
+        if not self._rules.episodic:
+            self.tree.fill(self.stop, end, self._rules.highest)
+            return
+        for start, steps in scan(self.feed, self.stop, end):
+            for row in range(0, len(steps), STEPS_AT_ONCE):
+                self._add_steps(start + row, steps[row : row + STEPS_AT_ONCE])
+
+    def _add_steps(self, start: int, steps: Array) -> None:
+        """Gives a mass to every step that these new steps make drawable."""
+        stop = start + len(steps)
+        offsets = np.arange(start, stop)
+        if len(self._rules.exclude):
+            kept = ~find(self._rules.exclude, steps["episode_id"])[0]
+            offsets, steps = offsets[kept], steps[kept]
+        if self._rules.window and len(offsets):
+            repeats, unlinked = self.links.add(offsets, steps)
+            reported = self._repeats
+            self._repeats += len(repeats)
+            if self._repeats.bit_length() > reported.bit_length():  # at powers of two, so ever more rarely
+                step = steps[repeats[0]]
+                report_repeats(self.feed, self._repeats, step["episode_id"], step["step"], offsets[repeats[0]])
+            if self._steps_after:  # the new steps complete the windows that start so many steps earlier
+                self.tree.set(unlinked, 0.0)
+                offsets = np.sort(deque(self.links.back(offsets, self._steps_after), 1)[0])
+        self.tree.set(offsets, self._rules.highest)
+        self.stop = stop
+
+    def update(self, offsets: Array, masses: Array) -> None:
+        """Sets the masses of sorted offsets. Ignores those that no capacity so far would let be drawn."""
+        if self.retained_from < self.start:
+            evicted = (offsets >= self.retained_from) & (offsets < self.start)
+            self._retained_until(self.start)[offsets[evicted] - self.retained_from] = masses[evicted]
+        held = (offsets >= self.start) & (offsets < self.stop)
+        offsets, masses = offsets[held], masses[held]
+        eligible = self.tree.get(offsets) > 0
+        self.tree.set(offsets[eligible], masses[eligible])
+
+    def save(self) -> SourceState:
+        if not self._rules.alpha:
+            return super().save()
+        masses = np.concatenate([self._retained_until(self.start), self.tree.between(self.start, self.stop)])
+        return replace(super().save(), masses=masses)
+
+    def restore(self, saved: SourceState) -> None:
+        super().restore(saved)
+        if saved.masses is not None:
+            start = saved.stop - len(saved.masses)
+            for row in range(0, len(saved.masses), STEPS_AT_ONCE):
+                known = row + np.flatnonzero(saved.masses[row : row + STEPS_AT_ONCE])
+                self.update(start + known, saved.masses[known])
+
+
+def _oldest(state: StreamState, capacity: int | None) -> int:
+    return max(state.first, state.end - (capacity or state.end))

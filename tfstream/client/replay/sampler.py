@@ -1,0 +1,214 @@
+"""Draws a Replay's batches from its pools, and fetches them.
+
+A batch's draws follow from the seed, the rank, the worker, the batch's number and what the pools hold. They do not
+depend on earlier draws, so the two counters here are all that a saved state needs of the random generator.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+
+import numpy as np
+
+from tfstream.client.replay.pool_set import PoolSet
+from tfstream.client.replay.pools import Pool, PriorityPool
+from tfstream.client.replay.rules import DrawRules
+from tfstream.client.sources.source_set import SourceSet
+from tfstream.client.waiting import log
+from tfstream.errors import ExpiredError, RefusedError, Timeout
+from tfstream.schema.batch import Array, Batch, Columns
+from tfstream.schema.field import Field, is_text
+
+_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # how far apart two batches start in the generator's cycle
+
+
+class Exhausted(RefusedError):
+    """The stream is finished, and `max_ratio` allows no further batch."""
+
+
+class Sampler:
+    """Not thread-safe: the replay's lock guards it. Call `reseed` after changing `seed` or `worker`."""
+
+    def __init__(self, sources: SourceSet, rules: DrawRules, seed: int | None) -> None:
+        self.pools = PoolSet(sources, rules, {})
+        self.seed = secrets.randbits(63) if seed is None else seed
+        self.worker: tuple[int, int] | None = None  # in a loader worker: its number, and how many the rank has
+        self.batches = 0
+        self.draws = 0
+        self._sources = sources
+        self._rules = rules
+        self._seed_given = seed is not None
+        self._reported_absent: set[int] = set()
+        self.reseed()
+
+    def reseed(self, forked: bool = False) -> None:
+        """Without a seed from the user, a copy in another process draws differently from the original."""
+        self.pid = os.getpid()
+        branch = [self._rules.rank, self.worker[0] if self.worker else 0]
+        if forked and not self._seed_given:
+            branch.append(self.pid)
+        self._bits = np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=branch))
+        self._first_state = self._bits.state
+        self._random = np.random.Generator(self._bits)
+
+    def sample(self) -> Batch | str | None:
+        """A batch; or what a batch has to wait for; or None if the drawn samples were gone, to be called again."""
+        pools = self.pools.refresh()
+        if weights := self._rules.weights:
+            pools = [pool for pool in pools if weights[pool.feed.index]]
+        if (awaited := self._awaited_for_weights(pools) or self._awaited(pools)) is not None:
+            return awaited
+        batch = self._batch_of(*self._draw(pools))
+        if batch is not None:
+            if len(pools) < len(self._sources) and not weights:
+                self._report_absent()
+            self.batches += 1
+            self.draws += self._rules.batch_size
+        return batch
+
+    # Whether a batch must wait. Both methods return words that follow "waiting for", and raise if the wait cannot end.
+
+    def _awaited(self, pools: list[Pool]) -> str | None:
+        rules = self._rules
+        if pools and self.draws and rules.max_ratio is None:
+            return None
+        if not self.pools.by_source:
+            return f"{self._sources} to be created"
+        held = self.pools.held
+        stored = self.pools.stored
+        draws = (self.draws + rules.batch_size) * rules.world_size * (self.worker[1] if self.worker else 1)
+        error = RefusedError
+        if held < rules.min_size and not self.draws:
+            awaited = f"min_size={rules.min_size} samples in {self._sources}, which has {held}"
+        elif not pools:
+            awaited = f"{self._one_draw()} to draw from {self._sources}"
+        elif rules.max_ratio is not None and draws > rules.max_ratio * stored:
+            limit = f"max_ratio={rules.max_ratio:g} allows no more draws from {stored}"
+            awaited = f"more samples in {self._sources}: {limit}"
+            error = Exhausted
+        else:
+            return None
+        if all(feed.up() and feed.state and feed.state.finished for feed in self._sources):
+            raise error(f"the stream is finished, so it is no use waiting for {awaited}")
+        return awaited
+
+    def _awaited_for_weights(self, pools: list[Pool]) -> str | None:
+        """Every source with a weight above 0 must have something to draw."""
+        weights = self._rules.weights
+        if not weights or not self._sources.many:
+            return None
+        ready = {pool.feed.index for pool in pools}
+        awaited = []
+        for feed in self._sources:
+            if feed.index in ready or not weights[feed.index]:
+                continue
+            if not feed.up():
+                awaited.append(f"{feed} to answer")
+            elif feed.state is None:
+                awaited.append(f"{feed} to be created")
+            elif feed.state.finished:
+                raise RefusedError(f"{feed} is finished without {self._one_draw()} to draw. Give it the weight 0")
+            else:
+                awaited.append(f"{self._one_draw()} to draw from {feed}")
+        reason = "since weights gives each source a share of every batch"
+        return f"{' and '.join(awaited):.800}, {reason}" if awaited else None
+
+    def _one_draw(self) -> str:
+        window = self._rules.window
+        return f"{window} consecutive steps of one episode" if window else "a sample"
+
+    def _report_absent(self) -> None:
+        for feed in self._sources:
+            if feed.state is None and feed.index not in self._reported_absent and feed.up():
+                self._reported_absent.add(feed.index)
+                log.warning("tfstream: there is no %s. Drawing from the other sources until it is created", feed)
+
+    # Drawing offsets, and widening them to windows.
+
+    def _draw(self, pools: list[Pool]) -> tuple[Array, Array]:
+        """The drawn offsets (with windows, a row of them for each draw), and their importance weights."""
+        if self.pid != os.getpid():
+            self.reseed(forked=True)
+        self._bits.state = self._first_state
+        self._bits.advance(self.batches * _STRIDE % 2**128)
+        rules = self._rules
+        least = 0.0
+        if rules.alpha:
+            least = min(pool.tree.least * self._scale(pool) for pool in pools if isinstance(pool, PriorityPool))
+        if len(pools) == 1:
+            return self._draw_from(pools[0], rules.batch_size, least)
+        shares = np.array([rules.weights[p.feed.index] if rules.weights else p.mass for p in pools], np.float64)
+        counts = self._random.multinomial(rules.batch_size, shares / shares.sum()).tolist()
+        parts = [self._draw_from(pool, count, least) for pool, count in zip(pools, counts, strict=True) if count]
+        order = self._random.permutation(rules.batch_size)
+        offsets, weights = (np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True))
+        return offsets, weights
+
+    def _draw_from(self, pool: Pool, count: int, least: float) -> tuple[Array, Array]:
+        """`least` is the smallest scaled mass in any pool, whose sample has the importance weight 1."""
+        offsets = pool.draw(self._random, count)
+        weights = np.ones(count, np.float32)
+        if isinstance(pool, PriorityPool):
+            if self._rules.alpha:
+                masses = pool.tree.get(offsets).astype(np.float64) * self._scale(pool)
+                weights[:] = np.minimum(least / masses, 1.0) ** self._rules.beta
+            if self._rules.window:
+                offsets = pool.links.windows(offsets, self._rules.window)
+        return offsets + pool.feed.base, weights
+
+    def _scale(self, pool: Pool) -> float:
+        """Makes the masses of all pools comparable. With fixed shares, each counts against its own pool's mean."""
+        return pool.count / pool.mass if self._rules.weights else 1.0
+
+    # Fetching and decoding.
+
+    def _batch_of(self, offsets: Array, weights: Array) -> Batch | None:
+        mask = None
+        if self._rules.window:
+            mask = np.ones(offsets.shape, bool)
+            np.not_equal(offsets[:, 1:], offsets[:, :-1], out=mask[:, 1:])  # a repeated offset is padding
+        try:
+            columns = self._fetch(offsets if mask is None else offsets[mask])
+        except Timeout as error:
+            self._sources.lose(self._sources.asked, error)
+            return None
+        if columns is None:
+            return None
+        schema = self._sources.chosen.schema
+        if mask is not None:
+            columns = {key: _padded(column, mask, schema.fields[key]) for key, column in columns.items()}
+            offsets = offsets[:, 0].copy()
+        batch = Batch(schema.nest(columns))
+        batch.offsets = offsets
+        batch.mask = mask
+        batch.weights = weights
+        if mask is not None and not self._rules.pad:
+            vars(batch)["_unpadded"] = True  # for n_step_returns, which cannot tell that from a mask of ones
+        return batch
+
+    def _fetch(self, offsets: Array) -> Columns | None:
+        """Returns None if some of the samples are gone, after taking those out of their pool."""
+        try:
+            return self._sources.gather(offsets)
+        except ExpiredError as error:
+            feed = self._sources.asked
+            start, stop = feed.gap(error)
+            if start > 0:
+                log.warning("tfstream: drawing around offsets %d up to %d of %s, which are lost", start, stop, feed)
+            self.pools.by_source[feed.index].drop(start, stop)
+            return None
+
+
+def _padded(column: Array, mask: Array, field: Field) -> Array:
+    """The steps of `column` in their windows, with zeros or empty values where `mask` is False."""
+    shape = mask.shape + column.shape[1:]
+    if len(column) == mask.size:
+        return column.reshape(shape)
+    padded = np.zeros(shape, column.dtype)
+    if None in field.shape:
+        padded.fill(np.empty([n or 0 for n in field.shape], object if is_text(field) else field.dtype))
+    elif is_text(field):
+        padded.fill(b"" if field.dtype.kind == "S" else "")
+    padded[mask] = column
+    return padded
