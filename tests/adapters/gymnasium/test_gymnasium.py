@@ -1,3 +1,6 @@
+import dataclasses
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -375,3 +378,16 @@ def test_an_environment_that_is_a_vector_by_itself(tmp_path):
     episodes = stored(tmp_path)
     assert sum(episode["reward"].sum() for episode in episodes) == total
     assert all((np.diff(episode["observation"][:, 1]) > 0.19).all() for episode in episodes)
+
+
+def test_specs_and_pickles_name_the_public_module(tmp_path):
+    with Producer(tmp_path, "s") as producer:
+        env = Record(gymnasium.make("CartPole-v1"), producer)
+        assert env.spec.additional_wrappers[-1].entry_point == "tfstream.adapters.gymnasium:Record"
+        assert b"gymnasium.record" not in pickle.dumps([Record, RecordVector])
+        spec = dataclasses.replace(env.spec, additional_wrappers=(Record.wrapper_spec(producer=producer),))
+        rebuilt = gymnasium.make(spec)
+        rebuilt.reset(seed=0)
+        rebuilt.step(0)
+        rebuilt.close()
+    assert [episode["step"].tolist() for episode in stored(tmp_path)] == [[0, 1]]

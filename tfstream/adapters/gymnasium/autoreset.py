@@ -13,17 +13,17 @@ from typing import Any
 from gymnasium.spaces import Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from tfstream.adapters.gymnasium.infos import VectorInfo, share_of
+from tfstream.adapters.gymnasium.info_fields import VectorInfo, info_of_env
 from tfstream.adapters.gymnasium.row_fields import same_values
 from tfstream.errors import BadArgument
 
 _FINAL_OBSERVATION = ("final_obs", "final_observation")
 _FINAL = ("final_info", *_FINAL_OBSERVATION)
-_OVERWRITTEN_ENDS = 5  # so many in a row are no coincidence
+_OVERWRITTEN_ENDS = 5  # this many in a row are no coincidence
 
 
-class Autoreset:
-    """`mode` is next-step for an environment that declares none, until it shows otherwise."""
+class VectorAutoreset:
+    """If an environment declares no `mode`, it is assumed to be next-step until a step shows otherwise."""
 
     def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
         base = envs.unwrapped
@@ -38,10 +38,10 @@ class Autoreset:
         # Counts the final observations that look overwritten. None once it is known that they are not.
         at_risk = isinstance(base, AsyncVectorEnv) and not isinstance(base.single_observation_space, Discrete)
         self._overwritten = 0 if at_risk else None
-        self.install()
+        self.install_hooks()
 
-    def install(self) -> None:
-        """Hooks the `step` of the environments below. A pickled environment may come back without its hook."""
+    def install_hooks(self) -> None:
+        """Hooks `step` in the wrapped environments. Call it after unpickling too, which may have dropped the hooks."""
         if self.declared and self.mode is not AutoresetMode.SAME_STEP:
             return
         if self._wrapped:
@@ -66,7 +66,7 @@ class Autoreset:
 
     def split(self, info: VectorInfo, names: set[str], index: int) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         """For an environment that has just ended: its final observation, the info of that, and the reset's info."""
-        own = share_of(info, [*names, *_FINAL], index, self._base.num_envs)
+        own = info_of_env(info, [*names, *_FINAL], index, self._base.num_envs)
         found = [own[name] for name in _FINAL_OBSERVATION if name in own]
         if not found:
             raise BadArgument(
@@ -86,7 +86,7 @@ class Autoreset:
         return isinstance(hook, _NameRecorder) and name not in hook.names and name not in self._reset_names
 
     @property
-    def doubts_finals(self) -> bool:
+    def may_overwrite_finals(self) -> bool:
         return self._overwritten is not None
 
     def check_final(self, previous: Any, final: Any, following: Any) -> None:
@@ -109,7 +109,7 @@ class Autoreset:
 
 
 class _StepHook:
-    """Stands in for the `step` method of one environment."""
+    """Replaces the `step` method of one environment."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -125,7 +125,7 @@ class _StepHook:
 
 
 class _FinalCopier(_StepHook):
-    """Gymnasium resets right after it has put a final observation aside, which overwrites a reused buffer."""
+    """Copies an episode's last step. Gymnasium resets right after it, which overwrites a reused buffer."""
 
     def __call__(self, action: Any) -> Any:
         result = self._step(action)

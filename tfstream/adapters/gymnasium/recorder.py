@@ -1,4 +1,7 @@
-"""What `Record` and `RecordVector` share: closing, and going on in a copy or in a child of `fork`."""
+"""The base class of `Record` and `RecordVector`: closing, and continuing in a copy or in a child of `fork`.
+
+No step is stored twice: a copy records under new episode ids, and never ends the original's episodes.
+"""
 
 from __future__ import annotations
 
@@ -10,26 +13,27 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from tfstream.adapters.gymnasium.row_fields import RowFields
 from tfstream.attributes import StrictAttributes
+from tfstream.client.producer.producer import close_hooks, is_closed
 
 
-class Pending(Protocol):
-    """The observations that wait for their rows."""
-
-    def end(self, layout: RowFields) -> None:
+class PendingObservations(Protocol):
+    def end(self, fields: RowFields) -> None:
         """Sends the final row of each episode that is under way, as truncated."""
 
-    def branch(self) -> Any:
+    def with_new_ids(self) -> Any:
         """A copy with new episode ids."""
 
 
-_P = TypeVar("_P", bound=Pending)
+_P = TypeVar("_P", bound=PendingObservations)
+
+_recorders: weakref.WeakValueDictionary[int, Recorder[Any]] = weakref.WeakValueDictionary()  # by `id`
 
 
 class Recorder(StrictAttributes, Generic[_P]):
-    _layout: RowFields
+    _fields: RowFields
     _pending: _P
 
-    @property
+    @property  # because `StrictAttributes` lets only properties be set
     def env(self) -> Any:
         return self._env
 
@@ -37,39 +41,38 @@ class Recorder(StrictAttributes, Generic[_P]):
     def env(self, env: Any) -> None:
         self._env = env
 
+    def close(self, **kwargs: Any) -> None:
+        """Ends the episodes that are under way as if they had been truncated, and closes the environment."""
+        try:
+            close_hooks(self._fields.producer).pop(self._fields, None)
+            _end_episodes(self._pending, self._fields, os.getpid())
+        finally:
+            self._env.close(**kwargs)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._branch()
+        self._become_copy()
 
-    def _attach(self, layout: RowFields) -> None:
-        self._layout = layout
+    def _attach(self, fields: RowFields) -> None:
+        self._fields = fields
         _recorders[id(self)] = self
-        # The producer holds no reference to the environment, and ends the episodes even if that has been dropped.
-        layout.producer._before_close[layout] = functools.partial(_end_episodes, self._pending, layout, os.getpid())
+        # The hook does not keep the environment alive, and ends the episodes even after that has been collected.
+        close_hooks(fields.producer)[fields] = functools.partial(_end_episodes, self._pending, fields, os.getpid())
 
-    def _branch(self) -> None:
-        """Makes this a copy: it goes on under new episode ids, so that it repeats no step of the original."""
-        self._pending = self._pending.branch()
-        self._attach(copy.copy(self._layout))
+    def _become_copy(self) -> None:
+        self._pending = self._pending.with_new_ids()
+        self._attach(copy.copy(self._fields))
 
-    def _finish(self) -> None:
-        self._layout.producer._before_close.pop(self._layout, None)
-        _end_episodes(self._pending, self._layout, os.getpid())
+    @staticmethod
+    def _after_fork() -> None:
+        for recorder in list(_recorders.values()):
+            Recorder._become_copy(recorder)
+
+    os.register_at_fork(after_in_child=_after_fork)
 
 
-def _end_episodes(pending: Pending, layout: RowFields, pid: int) -> None:
+def _end_episodes(pending: PendingObservations, fields: RowFields, pid: int) -> None:
     """Does nothing in a child of `fork`, where the episodes are the parent's."""
-    if pid == os.getpid() and layout.sent and not layout.producer._closed:
-        pending.end(layout)
-        layout.infos.report_missing()
-
-
-_recorders: weakref.WeakValueDictionary[int, Recorder[Any]] = weakref.WeakValueDictionary()
-
-
-def _branch_all() -> None:
-    for recorder in list(_recorders.values()):
-        recorder._branch()
-
-
-os.register_at_fork(after_in_child=_branch_all)
+    if pid == os.getpid() and fields.sent and not is_closed(fields.producer):
+        pending.end(fields)
+        fields.infos.report_missing()

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfstream.adapters.gymnasium.infos import Infos, Values, blank
-from tfstream.client.producer import Producer
+from tfstream.adapters.gymnasium.info_fields import InfoFields, InfoValues, blank
+from tfstream.client.producer.producer import Producer, declare_fields
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema import tree
 from tfstream.schema.arrays import as_array
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
 
-_EPISODE = {
+_EPISODE_FIELDS = {
     "reward": Field("float64"),
     "episode_id": Field("int64"),
     "step": Field("int64"),
@@ -24,29 +24,28 @@ _EPISODE = {
     "is_last": Field("bool"),
     "is_terminal": Field("bool"),
 }
-_OWN = frozenset({"observation", "action", "info", "has_info", *_EPISODE})
+_RESERVED_NAMES = frozenset({"observation", "action", "info", "has_info", *_EPISODE_FIELDS})
 _IMMUTABLE = frozenset({int, float, bool, str, np.int64, np.int32, np.float32, np.float64})
 
 
 class RowFields:
-    """One recorder's fields in one producer. A copy of it has declared and sent nothing."""
+    """One recorder's fields in one producer. A copy starts afresh: it has not declared its fields or sent a row."""
 
     def __init__(self, observations: Any, actions: Any, producer: Producer, info_keys: Iterable[str]) -> None:
         if not isinstance(producer, Producer):
             raise BadArgument(f"producer must be a tfstream.Producer, got {producer!r:.80}")
-        fields = {"observation": _fields(observations, "observation"), "action": _fields(actions, "action")}
-        self._implied = Schema.of({**fields, **_EPISODE})
+        fields = {"observation": _space_fields(observations, "observation"), "action": _space_fields(actions, "action")}
+        self._implied = Schema.of({**fields, **_EPISODE_FIELDS})
         self._spaces = observations, actions
         self._extras: set[str] = set()
         self._blanks: dict[str, Any] | None = None
         self.producer = producer
-        self.infos = Infos(info_keys)
+        self.infos = InfoFields(info_keys)
         self.copy_observation = _copier(observations, "observation")
-        self.copy_observations = _copier(observations, "observation", batched=True)
         self.copy_action = _copier(actions, "action")
-        self.copy_actions = _copier(actions, "action", batched=True)
         self.scalar_reward = True
-        self.declared = self.sent = False
+        self.declared = False
+        self.sent = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowFields, (*self._spaces, self.producer, self.infos.keys)
@@ -55,26 +54,28 @@ class RowFields:
         """Copies `extras` into `row`."""
         for name, value in extras.items():
             if name not in self._extras:
-                if name in _OWN:
+                if name in _RESERVED_NAMES:
                     raise SchemaError(f"{name}: the recorder writes this itself. Give the extra another name")
                 self._extras.add(name)
                 self._blanks = None
             row[name] = value if type(value) in _IMMUTABLE else _snapshot(value)
 
-    def declare(self, seen: Iterable[Values]) -> None:
+    def declare(self, seen: Iterable[InfoValues]) -> None:
+        """Adds the fields that the producer and its stream lack. The `seen` infos give the types of the info fields."""
+
         def lacking(known: Schema) -> Schema:
             wanted = self._implied.items() + (self.infos.lacking(known, seen) if self.infos.keys else [])
             return Schema((path, field) for path, field in wanted if tree.key_of(path) not in known.fields)
 
-        schema = self.producer._declare(lacking)
-        self.infos.adopt(schema)
+        schema = declare_fields(self.producer, lacking)
+        self.infos.use_schema(schema)
         self.scalar_reward = "reward" in schema.fields and not schema.fields["reward"].shape
         self.declared = True
 
     def blanks(self) -> dict[str, Any]:
-        """The action, reward and extras of a final row. Call it once a row was sent."""
+        """The action, reward and extras of a final row. Their fields are known only after a row was sent."""
         if self._blanks is None:
-            schema = self.producer._declare(lambda known: Schema(()))
+            schema = declare_fields(self.producer, lambda known: Schema(()))
             names = {"action", "reward", *self._extras}
             self._blanks = tree.build((path, blank(field)) for path, field in schema.items() if path[0] in names)
         return self._blanks
@@ -98,11 +99,11 @@ def _snapshot(value: Any) -> Any:
         return value
 
 
-def _fields(space: Any, key: str) -> Any:
+def _space_fields(space: Any, key: str) -> Any:
     if isinstance(space, spaces.Dict):
-        return {name: _fields(inner, f"{key}/{name}") for name, inner in space.spaces.items()}
+        return {name: _space_fields(inner, f"{key}/{name}") for name, inner in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_fields(inner, f"{key}/{index}") for index, inner in enumerate(space.spaces))
+        return tuple(_space_fields(inner, f"{key}/{index}") for index, inner in enumerate(space.spaces))
     if isinstance(space, spaces.Text):
         return Field(str)
     if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
@@ -113,14 +114,14 @@ def _fields(space: Any, key: str) -> Any:
     )
 
 
-def _copier(space: Any, key: str, *, batched: bool = False) -> Callable[[Any], Any]:
+def _copier(space: Any, key: str) -> Callable[[Any], Any]:
     """A function that copies a value of `space`, or a batch of them, into plain dicts, tuples and arrays."""
     if not isinstance(space, (spaces.Dict, spaces.Tuple)):
 
         def leaf(value: Any) -> Any:
-            if type(value) is np.ndarray and not batched:
+            if type(value) is np.ndarray and not value.dtype.hasobject:
                 return value.copy()
-            if type(value) in _IMMUTABLE and not batched:
+            if type(value) in _IMMUTABLE:
                 return value
             try:
                 return as_array(value).copy()
@@ -130,7 +131,7 @@ def _copier(space: Any, key: str, *, batched: bool = False) -> Callable[[Any], A
         return leaf
     named = isinstance(space, spaces.Dict)
     members: Any = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    inner = {name: _copier(member, f"{key}/{name}", batched=batched) for name, member in members}
+    inner = {name: _copier(member, f"{key}/{name}") for name, member in members}
 
     def branch(value: Any) -> Any:
         try:
@@ -161,7 +162,8 @@ def same_values(one: Any, other: Any) -> bool:
     equal = []
 
     def compare(left: Any, right: Any) -> None:
-        left, right = as_array(left), as_array(right)
+        left = as_array(left)
+        right = as_array(right)
         if left.dtype.kind == right.dtype.kind == "f":  # a final observation has not been cast to its space's dtype
             equal.append(np.array_equal(left.astype(right.dtype), right, equal_nan=True))
         else:

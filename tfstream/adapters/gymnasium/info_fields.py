@@ -23,7 +23,7 @@ from tfstream.schema.infer import infer
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 
-Values = dict[Path, Any]
+InfoValues = dict[Path, Any]
 VectorInfo = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """The `info` of a vector environment: columns, or a dict for each environment as from `DictInfoToList`."""
 
@@ -37,11 +37,11 @@ def blank(field: Field) -> Any:
 
 
 def _absent(field: Field) -> Any:
-    """What stands for a value that was not given."""
+    """The value that a row holds if the info lacks the key."""
     return blank(field) if field.default is ... else default_value(field)[()]
 
 
-class Infos:
+class InfoFields:
     def __init__(self, keys: str | Iterable[str]) -> None:
         self.keys = list(dict.fromkeys([keys] if isinstance(keys, str) else keys))
         if not all(isinstance(key, str) and key for key in self.keys):
@@ -50,55 +50,56 @@ class Infos:
             if inside := [other for other in self.keys if other.startswith(f"{key}/")]:
                 raise BadArgument(f"info_keys has both {key} and {inside[0]}, which is part of it. Leave one out")
         self.names = {name for key in self.keys for name in (key, key.partition("/")[0])}
-        self._absent: Values = {}
-        self._numbers: set[Path] = set()
-        self._missing = set(self.keys)  # those that no info has had, until that is reported
-        self._offered: set[str] = set()  # the keys that the environment was seen to give
+        self._absent: InfoValues = {}  # `_absent` of each field, once the schema is known
+        self._float_paths: set[Path] = set()
+        self._missing = set(self.keys)  # the keys that no info has had; emptied once they are logged
+        self._seen_keys: set[str] = set()
 
-    def pick(self, info: Mapping[str, Any]) -> Values:
+    def copy_chosen(self, info: Mapping[str, Any]) -> InfoValues:
         """Copies of the chosen values."""
         values = {path: value for key in self.keys for path, value in _copies((key,), _find(info, key))}
         if self._missing:
             self._missing.difference_update(path[0] for path in values)
         return values
 
-    def pick_each(self, infos: VectorInfo, count: int) -> Array:
-        """`pick` for each environment in the `info` of a vector environment."""
-        return objects(self.pick(share_of(infos, self.names, index, count)) for index in range(count))
+    def copy_chosen_per_env(self, infos: VectorInfo, count: int) -> Array:
+        """`copy_chosen` for each environment in the `info` of a vector environment."""
+        return objects(self.copy_chosen(info_of_env(infos, self.names, index, count)) for index in range(count))
 
-    def notice(self, info: VectorInfo) -> None:
-        """Notes which keys there are, in case a chosen one is misspelt."""
+    def note_keys(self, info: VectorInfo) -> None:
+        """Remembers the info's keys, to suggest them if a chosen key is misspelt."""
         if self._missing:
-            self._offered.update(key.removeprefix("final_info/") for key in _keys_of(info))
+            self._seen_keys.update(key.removeprefix("final_info/") for key in _keys_of(info))
 
     def report_missing(self, info: VectorInfo = ()) -> None:
-        """Logs the chosen keys that have never come, once. They are not refused: some come only in rare episodes."""
+        """Logs the chosen keys that no info has had, once. This is no error: some keys come only rarely."""
         if self._missing:
-            self.notice(info)
+            self.note_keys(info)
             log.warning(
                 "tfstream: no info has had %s so far, so has_info is False on every row. The keys seen are: %.400s. "
                 "Check info_keys, and that the wrapper which adds the key lies inside the recorder",
                 ", ".join(sorted(self._missing)),
-                ", ".join(sorted(self._offered)) or "none",
+                ", ".join(sorted(self._seen_keys)) or "none",
             )
             self._missing.clear()
 
     def _refuse_misspelt(self, key: str) -> None:
-        for other in sorted(self._offered - {*self.keys}):
+        for other in sorted(self._seen_keys - {*self.keys}):
             if _is_misspelling(key, other):
                 raise BadArgument(
                     f"info_keys has {key!r}, but info has {other!r}. Correct it, or if {key!r} comes in later steps, "
                     f"declare it: Producer(..., schema={{'info': {{{key!r}: Field('float64')}}}})"
                 )
 
-    def lacking(self, known: Schema, seen: Iterable[Values]) -> list[tuple[Path, Field]]:
-        """The fields to add to `known`. A key that was not `seen` yet is taken for a number."""
-        examples: Values = {}
+    def lacking(self, known: Schema, seen: Iterable[InfoValues]) -> list[tuple[Path, Field]]:
+        """The fields to add to `known`. A key that none of the `seen` infos has is assumed to be a number."""
+        examples: InfoValues = {}
         for values in seen:
             for path, value in values.items():
                 if not _is_huge(examples.get(path)) or (_is_huge(value) and value > examples[path]):
                     examples[path] = value
-        fields, paths = [], self._paths(known)
+        fields = []
+        paths = self._paths(known)
         for key in self.keys:
             own = {path: _field(path, value) for path, value in examples.items() if path[0] == key}
             if not own and not any(path[0] == key for path in paths):
@@ -109,18 +110,18 @@ class Infos:
             paths += own
         return fields + [(("has_info", *path), Field("bool", default=False)) for path in dict.fromkeys(paths)]
 
-    def adopt(self, schema: Schema) -> None:
+    def use_schema(self, schema: Schema) -> None:
         self._absent = {path: _absent(schema.fields[key_of(("info", *path))]) for path in self._paths(schema)}
-        self._numbers = {path for path, other in self._absent.items() if isinstance(other, np.float64)}
+        self._float_paths = {path for path, other in self._absent.items() if isinstance(other, np.float64)}
 
-    def row(self, values: Values) -> dict[str, Any]:
+    def row(self, values: InfoValues) -> dict[str, Any]:
         self._check(values)
         return {
             "info": tree.build((path, values.get(path, other)) for path, other in self._absent.items()),
             "has_info": tree.build((path, path in values) for path in self._absent),
         }
 
-    def columns(self, rows: Sequence[Values]) -> dict[str, Any]:
+    def columns(self, rows: Sequence[InfoValues]) -> dict[str, Any]:
         for values in rows:
             self._check(values)
         items = self._absent.items()
@@ -132,15 +133,15 @@ class Infos:
     def _paths(self, schema: Schema) -> list[Path]:
         return [path[1:] for path in schema.paths.values() if path[0] == "info" and path[1:] and path[1] in self.keys]
 
-    def _check(self, values: Values) -> None:
+    def _check(self, values: InfoValues) -> None:
         for path, value in values.items():
-            if type(value) is float and path in self._numbers:
+            if type(value) is float and path in self._float_paths:
                 continue
             if path not in self._absent:
                 fault = "has no field, as it was absent from the first step"
-            elif path in self._numbers and (isinstance(value, (str, bytes)) or getattr(value, "shape", ()) != ()):
+            elif path in self._float_paths and (isinstance(value, (str, bytes)) or getattr(value, "shape", ()) != ()):
                 fault = "is not a number, which a key is taken for if the first step lacks it"
-            elif path in self._numbers and _is_huge(value) and float(value) != int(value):
+            elif path in self._float_paths and _is_huge(value) and float(value) != int(value):
                 fault = f"{value} does not fit float64, which a number is stored as unless the first one is as large"
             else:
                 continue
@@ -170,8 +171,8 @@ def _copies(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
             raise SchemaError(f"info/{key_of(path)}: {error}") from None
 
 
-def share_of(infos: VectorInfo, names: Iterable[str], index: int, count: int) -> dict[str, Any]:
-    """What one of `count` environments has under `names`. Beside each key, `_key` says which environments have it."""
+def info_of_env(infos: VectorInfo, names: Iterable[str], index: int, count: int) -> dict[str, Any]:
+    """One environment's part of a vector's info. Gymnasium's mask `_key` says which environments have `key`."""
     if type(infos) is not dict and not isinstance(infos, Mapping):
         return {name: infos[index][name] for name in names if name in infos[index]}
     own = {}
@@ -181,7 +182,7 @@ def share_of(infos: VectorInfo, names: Iterable[str], index: int, count: int) ->
             if type(value) is np.ndarray:
                 own[name] = value[index] if value.shape[:1] == (count,) else value
             elif isinstance(value, Mapping):
-                own[name] = share_of(value, _unmasked(value), index, count)
+                own[name] = info_of_env(value, _unmasked(value), index, count)
             else:
                 own[name] = value[index] if _is_column(value, count) else value
     return own
@@ -198,11 +199,11 @@ def _unmasked(info: Mapping[str, Any]) -> list[str]:
 
 def _keys_of(info: VectorInfo) -> Iterator[str]:
     """Every key, the nested ones too."""
-    for one in [info] if isinstance(info, Mapping) else info:
-        for name in _unmasked(one):
+    for mapping in [info] if isinstance(info, Mapping) else info:
+        for name in _unmasked(mapping):
             yield str(name)
-            if isinstance(one[name], Mapping):
-                yield from (f"{name}/{inner}" for inner in _keys_of(one[name]))
+            if isinstance(mapping[name], Mapping):
+                yield from (f"{name}/{inner}" for inner in _keys_of(mapping[name]))
 
 
 def _is_misspelling(key: str, other: str) -> bool:
@@ -226,7 +227,7 @@ def _field(path: Path, value: Any) -> Field:
     if type(value) is int and value >= 2**63:
         return _optional(Field("uint64"))
     field = infer({key: value}, Schema(())).fields[key]
-    # An environment gives 0 on one step and 0.5 on the next. Only a huge integer would not survive as a float.
+    # An environment may give 0 on one step and 0.5 on the next. Only a huge integer would not survive as a float.
     if not field.shape and (field.dtype.kind == "f" or (field.dtype.kind in "iu" and not _is_huge(int(value)))):
         field = Field("float64")
     return _optional(field)
