@@ -197,7 +197,7 @@ def test_a_shuffle_of_more_than_the_cache_holds_costs_few_requests(tmp_path, chu
     monkeypatch.setattr(batching, "WINDOWED_FROM", 16 * CHUNK)
     monkeypatch.setattr(batching, "RUN_BYTES", 2 * CHUNK)
     monkeypatch.setattr(batching, "WINDOW_RUNS", 8)
-    monkeypatch.setattr("tfstream.client.sources.source_set.FETCH_BYTES", 4 * CHUNK)
+    monkeypatch.setattr("tfstream.client.sources.chosen_fields.FETCH_BYTES", 4 * CHUNK)
     batches = list(tfstream.Reader(url, "s", shuffle=3, batch_size=100, follow=False))
     order = checked(batches)
     assert sorted(order) == list(range(count))

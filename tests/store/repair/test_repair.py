@@ -398,3 +398,41 @@ def test_a_name_with_terminal_escapes_is_printed_escaped(tmp_path):
     flip(path, 20)
     said += [CliRunner().invoke(main, [command, str(tmp_path)]).output for command in ("verify", "repair")]
     assert all("a\\x1b]0;title\\x07" in text and "\x1b" not in text for text in said)
+
+
+def test_a_repair_without_hard_links_does_what_its_plan_says(originals, tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError
+
+    folder = shutil.copytree(originals[False], tmp_path / "s")
+    shard = min(folder.glob("*.tfrecord"))
+    size = len(_framed(shard)[0])
+    shard.with_suffix(".journal").unlink()
+    for record in (3, 4):
+        flip(shard, record * size)
+    monkeypatch.setattr(os, "link", refuse)
+    assert [(plan.lost, plan.unplaced) for plan in mend(folder)] == [([(3, 5)], 0)]
+    assert survivors(folder) == [n for n in range(COUNT) if n not in (3, 4)]
+
+
+def test_repairing_a_lone_file_touches_no_other_file(tmp_path):
+    path = tmp_path / "data.tfrecord"
+    tfrecord.write(path, {"n": np.arange(3)})
+    flip(path, 20)
+    (tmp_path / "data.tfrecord.tmp").write_text("mine")
+    assert CliRunner().invoke(main, ["repair", "--yes", str(path)]).exit_code == 0
+    assert (tmp_path / "data.tfrecord.tmp").read_text() == "mine"
+
+
+def test_a_problem_states_its_file_its_byte_and_its_reason_apart(originals, tmp_path):
+    folder = shutil.copytree(originals[False], tmp_path / "a: b, byte 7: c" / "s")
+    journal, shard = min(folder.glob("*.journal")), max(folder.glob("*.tfrecord"))
+    flip(journal, 20)
+    flip(shard, 20)
+    shard.with_suffix(".tfindex").write_text("5 50\n")
+    problems = verify.verify_stream(str(folder)).problems[:1] + verify.verify_file(str(shard)).problems
+    assert [(problem.file, problem.byte, problem.what) for problem in problems] == [
+        (str(journal), 0, "its header is damaged"),
+        (str(shard.with_suffix(".tfindex")), None, "it is damaged at line 1. Run `tfstream index` on its file"),
+        (str(shard), 0, "its CRC does not match"),
+    ]

@@ -1,14 +1,15 @@
-"""`tfstream index`."""
+"""`tfstream index`: writes the index of each file that has no damage."""
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 
 import click
 from tqdm import tqdm
 
+from tfstream.cli.options import json_option
+from tfstream.cli.printing import counted, echo, echo_json
 from tfstream.errors import Error
 from tfstream.text import printable
 from tfstream.tfrecord.discovery import paths
@@ -20,7 +21,7 @@ from tfstream.tfrecord.tfds import tfds_folder
 @click.command("index")
 @click.argument("sources", metavar="FILE|FOLDER...", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="INDEX", help="Where to write the index of one file. Default: beside it.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@json_option()
 def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None:
     """Write the index of each TFRecord file.
 
@@ -31,7 +32,7 @@ def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None
     files = paths.files_of(found.folder if found else source for found, source in zip(datasets, sources, strict=True))
     for path in files:
         if isinstance(path, OpenShard):
-            click.echo(f"{printable(path)} is open, and gets its index when it is sealed", err=True)
+            echo(f"{path} is open, and gets its index when it is sealed", err=True)
     files = [path for path in files if not isinstance(path, OpenShard)]
     if output is not None and len(files) != 1:
         raise click.UsageError(f"--output takes the index of one file, but there are {len(files)}")
@@ -48,8 +49,8 @@ def command(sources: tuple[str, ...], output: str | None, as_json: bool) -> None
         else:
             results.append({"path": path, "index": index, "records": count})
             if not as_json:
-                tqdm.write(f"{printable(index)}: {count} record{'' if count == 1 else 's'}")
+                tqdm.write(f"{printable(index)}: {counted(count, 'record')}")
     if as_json:
-        click.echo(json.dumps(results, indent=2))
+        echo_json(results)
     if any("error" in result for result in results):
         raise SystemExit(1)

@@ -1,11 +1,9 @@
-"""`tfstream repair`."""
+"""`tfstream repair`: shows a plan, and changes nothing until the user agrees."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,17 +12,21 @@ from pathlib import Path
 
 import click
 
-from tfstream.cli.admin.verify import subjects
+from tfstream.cli.admin.verify import progress_bar, targets_of
+from tfstream.cli.options import json_option
+from tfstream.cli.printing import echo, echo_json
 from tfstream.errors import CorruptionError
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.repair import repair_file, verify
-from tfstream.store.repair.repair_stream import Repair
-from tfstream.store.repair.salvage_plan import Borrowed
+from tfstream.store.repair.repair_stream import Repair, RepairPlan
+from tfstream.store.repair.salvage_plan import BorrowedSchema
 from tfstream.text import printable
 
 
 @dataclass(frozen=True)
 class _Step:
+    """The repair of one shard or file. `lost` holds ranges of offsets."""
+
     path: str
     problems: list[verify.Problem]
     action: str
@@ -37,7 +39,7 @@ class _Step:
 @click.argument("places", metavar="ROOT|STREAM_FOLDER|FILE...", nargs=-1, required=True)
 @click.option("-y", "--yes", is_flag=True, help="Carry out the plan without asking.")
 @click.option("--dry-run", is_flag=True, help="Only show the plan.")
-@click.option("--json", "as_json", is_flag=True, help="Print the plan, and whether it was carried out, as JSON.")
+@json_option("Print the plan, and whether it was carried out, as JSON.")
 def command(places: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) -> None:
     """Save every whole record of a damaged stream or file. Shows its plan, and asks before it changes anything.
 
@@ -45,58 +47,54 @@ def command(places: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) ->
     """
     if any("://" in place for place in places):
         raise click.UsageError("repair works on local files. Run it on the host that has the root")
-    streams, shards, files, bar = subjects(places)
-    # A shard cannot be mended apart from its journal.
-    streams += shards
+    targets = targets_of(places)
+    # A shard can be repaired only as part of its stream, and each stream's lock can be taken only once.
+    streams = {os.path.realpath(path): path for path in (*targets.streams, *targets.shards)}
     with contextlib.ExitStack() as locks:
-        with bar:
-            steps = [
-                step
-                for path in {os.path.realpath(path): path for path in streams}.values()
-                for step in _stream_steps(path, locks, bar.update)
-            ]
-            steps += [step for path in files for step in _file_steps(path, bar.update)]
+        with progress_bar(targets) as bar:
+            steps = [step for path in streams.values() for step in _stream_steps(path, locks, bar.update)]
+            steps += [step for path in targets.files for step in _file_steps(path, bar.update)]
         for step in () if as_json else steps:
-            click.echo("\n".join(map(printable, [*step.problems, f"  plan: {step.action}"])))
+            echo(*step.problems, f"  plan: {step.action}")
         asks = steps and not (yes or dry_run or as_json) and sys.stdin.isatty()
         agreed = not dry_run and (yes or bool(asks and click.confirm("Carry out this plan?")))
         for step in steps if agreed else ():
             step.run()
     if as_json:
-        plan = [
-            {**vars(step), "problems": list(map(dataclasses.asdict, step.problems)), "run": agreed} for step in steps
-        ]
-        click.echo(json.dumps(plan, indent=2))
+        echo_json([{**vars(step), "problems": list(map(vars, step.problems)), "run": agreed} for step in steps])
     else:
-        click.echo("nothing to repair" if not steps else "repaired" if agreed else "nothing was changed. Add --yes")
+        echo("nothing to repair" if not steps else "repaired" if agreed else "nothing was changed. Add --yes")
     if steps and not agreed:
         raise SystemExit(1)
 
 
-def _stream_steps(path: str, locks: contextlib.ExitStack, progress: verify.Progress) -> Iterator[_Step]:
+def _stream_steps(path: str, locks: contextlib.ExitStack, progress: verify.OnProgress) -> Iterator[_Step]:
     folder = Path(path).resolve()
-    # A sound stream needs no lock, so a daemon can go on writing it while another is repaired.
+    # An undamaged stream is not locked, so a daemon can go on writing it while another is repaired.
     interrupted = any(StreamFolder(folder.parent, folder.name).staged.glob("*"))
     if not verify.verify_stream(path, progress).problems and not interrupted:
         return
     repair = locks.enter_context(contextlib.closing(Repair(folder)))
     if interrupted:
-        click.echo(f"{printable(path)}: completing a repair that was interrupted", err=True)
+        echo(f"{path}: completing a repair that was interrupted", err=True)
     for plan in repair.plan():
-        action = f"rebuild the index of shard {plan.first}"
-        if plan.rewrite:
-            gaps = ", ".join(f"{start} to {stop}" for start, stop in plan.lost[:10]) + (", ..." * (len(plan.lost) > 10))
-            action = f"rewrite shard {plan.first} with its {plan.kept} whole records"
-            action += f"; offsets {gaps} become a gap" if gaps else "; no offset is lost"
-        if plan.unplaced:
-            action += f"; {plan.unplaced} whole records whose offsets are not certain go to unplaced.tfrecord"
-        action += f"; keep the originals in {repair.originals}"
-        if plan.borrowed:
-            action += _borrowing(plan.borrowed)
+        action = _action(plan, repair.originals)
         yield _Step(path, plan.problems, action, plan.kept, plan.lost, functools.partial(repair.carry_out, plan))
 
 
-def _borrowing(borrowed: Borrowed) -> str:
+def _action(plan: RepairPlan, originals: Path) -> str:
+    action = f"rebuild the index of shard {plan.first}"
+    if plan.rewrite:
+        gaps = ", ".join(f"{start} to {stop}" for start, stop in plan.lost[:10]) + (", ..." * (len(plan.lost) > 10))
+        action = f"rewrite shard {plan.first} with its {plan.kept} whole records"
+        action += f"; offsets {gaps} become a gap" if gaps else "; no offset is lost"
+    if plan.unplaced:
+        action += f"; {plan.unplaced} whole records whose offsets are not certain go to unplaced.tfrecord"
+    action += f"; keep the originals in {originals}"
+    return action + _borrowing(plan.borrowed) if plan.borrowed else action
+
+
+def _borrowing(borrowed: BorrowedSchema) -> str:
     text = "; take its schema from another shard"
     if borrowed.absent:
         text += f". But its records lack {printable(', '.join(borrowed.absent)):.1000}, so they may be another stream's"
@@ -109,7 +107,7 @@ def _borrowing(borrowed: Borrowed) -> str:
     return text
 
 
-def _file_steps(path: str, progress: verify.Progress) -> Iterator[_Step]:
+def _file_steps(path: str, progress: verify.OnProgress) -> Iterator[_Step]:
     report = verify.verify_file(path, progress)
     if any(problem.file == path for problem in report.problems):
         kept = sum(count for _, count in repair_file.whole_records(path))

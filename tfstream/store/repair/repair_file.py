@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tfstream import atomic
 from tfstream.errors import CorruptionError
 from tfstream.schema.rows import Buffer
 from tfstream.store.fs.disk import Disk
@@ -20,30 +21,28 @@ from tfstream.tfrecord.io import compression, salvage, scan
 
 def whole_records(path: str) -> Iterator[tuple[Buffer, int]]:
     """Pieces of framed records, each with its count. Compressed data cannot be read past its first damage."""
-    data = salvage.mapped(path)
-    if compression.detect(bytes(data[: framing.HEAD.size])):
+    if _compression_of(path):
         with contextlib.suppress(CorruptionError):
             yield from ((records.data.data, len(records)) for records in scan.checked_blocks(path))
         return
+    data = salvage.mapped(path)
     for whole, group in itertools.groupby(salvage.stretches(data), lambda stretch: stretch.whole):
         while whole and (run := list(itertools.islice(group, 4096))):
             yield data[run[0].position : run[-1].position + run[-1].size], len(run)
 
 
-def rewrite(path: str) -> Path:
-    """Replaces the file by its whole records. Returns where the original is."""
-    file, disk = Path(path).resolve(), Disk()
-    # The name begins with a dot, so that reading the folder, or a glob, passes it over.
-    names = (file.with_name(f".{file.name}.damaged{number or ''}") for number in itertools.count())
-    kept = next(name for name in names if not name.exists())
+def rewrite(path: str) -> None:
+    """Replaces the file by its whole records, with the same compression, mode and owner."""
+    file = Path(path).resolve()
     before = file.stat()
-    keep_original(file, kept, disk)
-    disk.replace(file, _content(path))
-    with contextlib.suppress(PermissionError):
-        file.chmod(before.st_mode & 0o777)
-        os.chown(file, before.st_uid, before.st_gid)
+    # The name begins with a dot, so that readers of the folder and globs skip it.
+    names = (file.with_name(f".{file.name}.damaged{number or ''}") for number in itertools.count())
+    keep_original(file, next(name for name in names if not name.exists()), Disk())
+    atomic.write_file(file, _content(path), mode=before.st_mode & 0o777)
+    with contextlib.suppress(PermissionError):  # a member of the group may set the group, and only root the owner
+        os.lchown(file, -1, before.st_gid)
+        os.lchown(file, before.st_uid, -1)
     reindex(path)
-    return kept
 
 
 def reindex(path: str) -> None:
@@ -51,9 +50,13 @@ def reindex(path: str) -> None:
         write_index(path, index)
 
 
+def _compression_of(path: str) -> str | None:
+    return compression.detect(bytes(salvage.mapped(path)[: framing.HEAD.size]))
+
+
 def _content(path: str) -> Iterator[Buffer]:
-    packed = compression.detect(bytes(salvage.mapped(path)[: framing.HEAD.size]))
-    deflater = compression.deflater(packed) if packed else None
+    kind = _compression_of(path)
+    deflater = compression.deflater(kind) if kind else None
     for piece, _ in whole_records(path):
         yield deflater.compress(piece) if deflater else piece
     if deflater:
