@@ -1,3 +1,0 @@
-from tfstream.atomic import PendingFile
-
-__all__ = ["PendingFile"]
