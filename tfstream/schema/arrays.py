@@ -1,4 +1,4 @@
-"""Turns what users hand over into arrays, changing no value."""
+"""Converts users' values into numpy arrays. A value is never changed: a lossy conversion is refused."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tfstream.schema.batch import Array
 BYTES_LIKE = (bytes, bytearray, memoryview)
 _LISTS = (list, tuple, deque)
 _TIMES = (datetime.date, datetime.timedelta)
-_SAME_SIZE = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # torch gives numpy none of these
+_SAME_SIZE = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # torch cannot export these to numpy
 
 
 def objects(items: Iterable[Any]) -> Array:
@@ -54,7 +54,7 @@ def as_array(value: Any) -> Array:
 
 
 def element_count(value: Any, depth: int = 0) -> int:
-    """How many numbers `value` holds at least, found without copying or converting it."""
+    """A lower bound on the numbers in `value`, found without copying or converting it."""
     if isinstance(value, _LISTS):
         if not value or depth > limits.AXES:
             return 0
@@ -66,7 +66,7 @@ def element_count(value: Any, depth: int = 0) -> int:
 
 
 def text_bytes(value: Any, depth: int = 0) -> int:
-    """How many bytes the strings in `value` hold at least, found without copying them."""
+    """A lower bound on the bytes of the strings in `value`, found without copying them."""
     if isinstance(value, (str, *BYTES_LIKE)):
         return value.nbytes if isinstance(value, memoryview) else len(value)
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
@@ -88,7 +88,7 @@ def _from_lists(value: Any) -> Array:
     if array.dtype.kind in "SU":
         return np.array(value, object)
     if array.dtype.kind in "fc" and array.size:
-        # numpy makes floats of integers that stand beside a float, or beside one of the other sign.
+        # numpy converts integers to floats in a list that has a float, or that mixes int64 and uint64.
         with np.errstate(all="ignore"):
             large = np.abs(array.astype(np.complex128)) >= 2.0**53
         if large.any():
@@ -99,7 +99,7 @@ def _from_lists(value: Any) -> Array:
 
 
 def _with_arrays(value: Any, depth: int) -> Any:
-    """Nested lists whose tensors and masked arrays have been through `as_array`, as they would be on their own."""
+    """Nested lists, with `as_array` applied to the tensors and masked arrays in them."""
     if not isinstance(value, _LISTS):
         return as_array(value) if hasattr(value, "__array__") else _plain(value)
     if depth > limits.AXES:
@@ -110,7 +110,7 @@ def _with_arrays(value: Any, depth: int) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """`value` in a form that numpy takes: it would keep a time or a path as an object, and refuse a GPU's tensor."""
+    """Converts what numpy would keep as an object (a time, a path) or refuse (a tensor on a GPU)."""
     if isinstance(value, _TIMES):
         return _from_time(value)
     if isinstance(value, PurePath):

@@ -14,8 +14,8 @@ Columns = dict[str, Array]
 class _Unset:
     """Stands in for an attribute that was never set on a batch.
 
-    Whatever makes a batch gives it `offsets`. So one that has none was rebuilt from its columns, as by
-    `type(batch)(columns)`, and None would be a wrong answer.
+    Every batch that tfstream makes has `offsets`. A batch with none was rebuilt from its columns, as by
+    `type(batch)(columns)`, and has lost its attributes: None would be a wrong answer.
     """
 
     def __set_name__(self, owner: type, name: str) -> None:

@@ -45,7 +45,7 @@ def resolve(spec: Any) -> DType:
 
 @functools.lru_cache(maxsize=1024)
 def opaque(size: int) -> DType:
-    """One item of `size` bytes. With it numpy copies a row at a time, not a byte at a time."""
+    """A dtype of `size` opaque bytes. With it, numpy copies a strided row in one step and not byte by byte."""
     return np.dtype((np.void, size))
 
 

@@ -20,7 +20,8 @@ def infer(sample: Any, declared: Schema, *, batched: bool = False) -> Schema:
     """`declared`, completed from a sample or a batch, in the sample's order."""
     known = dict(declared.items())
     fields: list[tuple[tree.Path, Field]] = []
-    inferred, empty = [], dict(declared.empty)
+    inferred = []
+    empty = dict(declared.empty)
     for path, value in tree.leaves(sample, set(known)):
         if len(fields) + len(empty) > limits.FIELDS:
             raise SchemaError(f"more fields than the limit of {limits.FIELDS}. Put them in arrays")

@@ -38,7 +38,8 @@ def loads(text: str | bytes) -> Schema:
                 f"schema version {document['version']!r:.20} is not the version that this tfstream reads "
                 f"({VERSION}). Upgrade tfstream"
             )
-        entries, empty = document["fields"], document.get("empty", [])
+        entries = document["fields"]
+        empty = document.get("empty", [])
         if len(entries) + len(empty) > limits.FIELDS:
             raise SchemaError(f"more fields than the limit of {limits.FIELDS}. Put them in arrays")
         return Schema(

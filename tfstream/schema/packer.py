@@ -13,11 +13,11 @@ import numpy as np
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import BYTES_LIKE, as_array, element_count, text_bytes
 from tfstream.schema.batch import Array
-from tfstream.schema.compiled_packer import shortcut
+from tfstream.schema.compiled_packer import compile_row_function
 from tfstream.schema.dtypes import opaque
-from tfstream.schema.encoding_table import encoding_of, is_packed
+from tfstream.schema.encoding_table import encoding_of
 from tfstream.schema.field import Field, check_value_size, default_value, fit, is_text
-from tfstream.schema.rows import LENGTH, RowLayout, Rows
+from tfstream.schema.rows import LENGTH, RowLayout, Rows, is_plain_bytes, is_plain_vector
 from tfstream.schema.schema import Schema, stores_shape
 
 Parts = tuple[bytes, bytes]
@@ -29,25 +29,28 @@ _LONGEST_VALUE = (1 << 31) - 1
 class Packer:
     """Makes the rows of one schema. `row(sample)` gives one row, `rows(batch)` many.
 
-    A sample whose values show that its row would be over `limit` bytes is refused before any of them is copied.
+    A sample whose row would clearly be over `limit` bytes is refused before any value is copied.
     """
 
     def __init__(self, schema: Schema, limit: int | None = None) -> None:
         schema.check_writable()
         self.schema = schema
         self.layout = RowLayout(schema)
-        self._last_slots = {slot.key: slot for slot in self.layout.slots}
+        self._value_slots = {slot.key: slot for slot in self.layout.slots}  # of the values, not of stored shapes
         self._defaults: dict[str, Parts] = {}
         self._limit = limit
-        self._share = _LONGEST_VALUE  # values of varying size that all stay within this cannot pass the limit together
+        # If no value of varying size is larger than this, the row is within the limit.
+        self._value_limit = _LONGEST_VALUE
         if limit is not None:
             if self.layout.head_size > limit:
                 raise too_large(self.layout.head_size, limit)
-            self._share = (limit - self.layout.head_size) // max(1, len(self.layout.tail))
-        self.row: Callable[[Any], bytes] = shortcut(self.layout, self._small_value, self.general_row, self._share)
+            self._value_limit = (limit - self.layout.head_size) // max(1, len(self.layout.tail))
+        self.row: Callable[[Any], bytes] = compile_row_function(
+            self.layout, self._small_value, self.general_row, self._value_limit
+        )
 
     def general_row(self, sample: Any) -> bytes:
-        """What `row` gives, with no shortcut for the usual types."""
+        """The reference for `row`: the same result, with no fast path."""
         flat = self.schema.flatten(sample)
         self._check_size(flat)
         parts = [self._value(key, flat[key]) if key in flat else self.default(key) for key in self.schema.fields]
@@ -63,7 +66,7 @@ class Packer:
         heads = np.empty((count, self.layout.head_size), np.uint8)
         tails: list[list[bytes]] = []
         start = 0
-        for key, slot in self._last_slots.items() if count else ():
+        for key, slot in self._value_slots.items() if count else ():
             place = heads[:, start : slot.offset + slot.size]
             start = slot.offset + slot.size
             if key in flat and slot.count is not None:
@@ -95,7 +98,7 @@ class Packer:
     def _usual_columns(self, flat: dict[str, Any]) -> dict[str, bool]:
         """For each column of varying size, whether its values are small and need no conversion. Checks the sizes."""
         keys = [slot.key for slot in self.layout.tail if slot.key in flat]
-        usual = {key: _is_usual(self.schema.fields[key], flat[key], self._share) for key in keys}
+        usual = {key: _is_usual(self.schema.fields[key], flat[key], self._value_limit) for key in keys}
         if self._limit is not None and not all(usual.values()):
             for values in zip(*(flat[key] for key in keys), strict=False):
                 self._check_size(dict(zip(keys, values, strict=True)))
@@ -110,7 +113,7 @@ class Packer:
             raise SchemaError(f"{max(sizes, key=sizes.__getitem__)}: {too_large(total, self._limit)}")
 
     def _least_bytes(self, key: str, value: Any) -> int:
-        """What a value of varying size adds to a row at least. A compressed one may add next to nothing."""
+        """A lower bound on the bytes that a value of varying size adds to a row. It is 0 if compressed."""
         field = self.schema.fields[key]
         encoding = encoding_of(field)
         if isinstance(value, BYTES_LIKE) or (is_text(field) and not encoding.takes_files):
@@ -125,9 +128,9 @@ class Packer:
         return 0
 
     def _small_value(self, key: str, value: Any) -> Parts:
-        """`_value` for the shortcut, which leaves a sample to `general_row` after any `SchemaError`."""
-        measured = self._limit is not None and self._last_slots[key].count is None
-        if measured and self._least_bytes(key, value) > self._share:
+        """`_value` for the compiled function. Any `SchemaError` makes that fall back to `general_row`."""
+        measured = self._limit is not None and self._value_slots[key].count is None
+        if measured and self._least_bytes(key, value) > self._value_limit:
             raise SchemaError(f"{key}: may make the sample too large")
         return self._value(key, value)
 
@@ -139,7 +142,7 @@ class Packer:
             and value.shape[1:] == field.shape
             and not field.labels
         ):
-            return value
+            return value  # skipping `fit` takes a third off a small batch
         try:
             return fit(field, value, rounds=key not in self.schema.inferred, batched=True)
         except SchemaError as error:
@@ -164,7 +167,7 @@ class Packer:
                 shape = np.array(array.shape, np.int64).tobytes() if stores_shape(field) else b""
         except SchemaError as error:
             raise self.schema.blame(key, error) from None
-        if self._last_slots[key].count is not None:
+        if self._value_slots[key].count is not None:
             return data, b""
         if len(data) > _LONGEST_VALUE:
             raise SchemaError(f"{key}: {len(data)} bytes are more than a record can hold")
@@ -182,9 +185,9 @@ def too_large(size: int, limit: int) -> SchemaError:
 
 def _is_usual(field: Field, column: Any, most: int) -> bool:
     """Whether every value in a column of varying size is stored as it is, in at most `most` bytes."""
-    if field.encoding is None and field.dtype.kind == "S" and not field.shape:
+    if is_plain_bytes(field):
         return all(type(item) is bytes and len(item) <= most for item in column)
-    if field.shape == (None,) and not (is_text(field) or field.labels or is_packed(field)):
+    if is_plain_vector(field):
         dtype = field.dtype
         return all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == 1 and v.nbytes <= most for v in column)
     return False
@@ -215,7 +218,7 @@ def batch_length(flat: dict[str, Any]) -> int:
 
 
 def copy_column(place: Array, column: Array) -> None:
-    """Copies each sample's bytes into its row of `place`, a uint8 array whose rows may lie apart."""
+    """Copies each sample's bytes into its row of `place`, a uint8 array whose rows need not be contiguous."""
     if place.size:
         item = opaque(place.shape[1])
         place.view(item)[:] = np.ascontiguousarray(column).reshape(len(place), -1).view(item)

@@ -89,7 +89,7 @@ class Rows:
 
 
 class RowLayout:
-    """The slots of a schema."""
+    """Where each of a schema's features lies in a row. `tail` lists the slots of varying size."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -102,7 +102,8 @@ class RowLayout:
             count = None if opaque else math.prod(n or 0 for n in field.shape)
             self._add(key, f"{key}/value" if stores_shape(field) else key, kind_of(field), field.dtype, count)
         self.tail = [slot for slot in self.slots if slot.count is None]
-        lengths, position = "<", 0
+        lengths = "<"  # the struct format that reads the tail's lengths out of a head
+        position = 0
         for slot in self.tail:
             lengths += f"{slot.offset - position}xI"
             position = slot.offset + slot.size
@@ -135,12 +136,14 @@ class RowLayout:
         return heads
 
     def parse(self, data: Buffer, count: int) -> Rows:
-        """Rows from outside, checked so that whatever passes can be encoded."""
+        """Validates untrusted rows. Whatever passes can be encoded as records."""
         if count * self.head_size > len(data) or (not self.tail and count * self.head_size < len(data)):
             raise SchemaError(f"{len(data)} bytes are not {count} rows with a head of {self.head_size} bytes")
         if not self.tail:
             return Rows(data, count)
-        view, edges, position = memoryview(data), [0], 0
+        view = memoryview(data)
+        edges = [0]
+        position = 0
         checked = [not self._takes_any_bytes(slot) for slot in self.tail]
         for row in range(count):
             head = position
@@ -166,14 +169,16 @@ class RowLayout:
         field = self.schema.fields[slot.key]
         if is_text(field):
             items = split_strings(value) if field.shape else [value]
-            size, unit = len(items), 1
+            size = len(items)
+            unit = 1
             try:
                 for item in items if field.dtype == STR else ():
                     str(item, "utf-8")
             except UnicodeDecodeError:
                 raise SchemaError(f"{slot.key}: not valid UTF-8") from None
         else:
-            size, unit = len(value), field.dtype.itemsize
+            size = len(value)
+            unit = field.dtype.itemsize
         shape = field.shape
         if stores_shape(field):
             shape = struct.unpack_from(f"<{len(shape)}q", head, slot.offset - 8 * len(shape))
@@ -198,9 +203,20 @@ def kind_of(field: Field) -> Kind:
     return "raw"
 
 
+def is_plain_bytes(field: Field) -> bool:
+    """Whether the field is one `bytes` value that a row holds unchanged."""
+    return field.dtype.kind == "S" and not field.shape and field.encoding is None
+
+
+def is_plain_vector(field: Field) -> bool:
+    """Whether the field is a vector of varying length that a row holds unchanged, if it has the field's dtype."""
+    return field.shape == (None,) and not (is_text(field) or field.labels or is_packed(field))
+
+
 def split_strings(value: memoryview) -> list[memoryview]:
     """The values of a "strings" slot."""
-    items, position = [], 0
+    items = []
+    position = 0
     while position < len(value):
         start = position + LENGTH.size
         position = start + (LENGTH.unpack_from(value, position)[0] if start <= len(value) else 0)

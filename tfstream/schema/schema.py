@@ -1,7 +1,7 @@
 """The tree of a stream's fields.
 
 Fields keep the order in which they joined, and a schema only ever grows at its end. So every earlier
-schema of a stream is a prefix of the present one, and its number of fields names it.
+schema of a stream is a prefix of the present one, and is identified by its number of fields.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Schema:
     """Fields by key, and the nesting that they came in.
 
     `inferred` holds the keys that nobody declared: their floats are never rounded.
-    `empty` holds the dicts and tuples that have no field, so that they too come back.
+    `empty` holds the dicts and tuples that have no field, so that readers get them back too.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Schema:
         self.empty = {path: kind for path, kind in empty if path not in branches}
         self._keys = {path: key for key, path in self.paths.items()}
         self.is_flat = not branches and not self.empty
-        self.nested()
+        self.nested()  # raises if the paths do not form a tree
         for key, field in self.fields.items():
             if stores_shape(field) and {f"{key}/shape", f"{key}/value"} & self.fields.keys():
                 raise SchemaError(f"{key}: is stored as {key}/shape and {key}/value, which another field uses")
@@ -60,7 +60,8 @@ class Schema:
         """The schema that a nested dict of `Field` declares."""
         if isinstance(declared, Schema):
             return declared
-        fields, empty = [], []
+        fields = []
+        empty = []
         if not isinstance(declared, Mapping | None):
             raise SchemaError(f"expected a dict of fields, got {type(declared).__name__}")
         for path, leaf in tree.leaves({} if declared is None else declared):
@@ -83,12 +84,12 @@ class Schema:
 
     @functools.cached_property
     def sample_bytes(self) -> int:
-        """What a decoded sample can take however small its record is: the fixed shapes, and the defaults."""
+        """The memory that a decoded sample takes however small its record is: for fixed shapes and defaults."""
         return sum(map(_value_bytes, self.fields.values()))
 
     @property
     def affordable(self) -> int:
-        """How many records to make rows of at once. For columns, which also inflate values, see `Allowance`."""
+        """How many records to turn into rows at once, within `DECODED_BYTES`. Compressed values are not counted."""
         return max(1, DECODED_BYTES // max(1, self.sample_bytes))
 
     def items(self) -> list[tuple[Path, Field]]:
@@ -135,7 +136,8 @@ class Schema:
 
     def extend(self, other: Schema) -> Schema:
         """This schema with the fields that only `other` has. Any other difference is refused."""
-        added, differences = [], []
+        added = []
+        differences = []
         for key, field in other.fields.items():
             own = self.fields.get(key)
             if own is None:
@@ -156,7 +158,7 @@ class Schema:
         return Schema(self.items() + added, self.inferred | (other.inferred - self.fields.keys()), self.empty.items())
 
     def declaring(self, keys: Iterable[str]) -> Schema:
-        """This schema, for a writer that has declared `keys` itself."""
+        """This schema with `keys` not counted as inferred, for a writer that has declared them."""
         return Schema(self.items(), self.inferred.difference(keys), self.empty.items())
 
     def check_writable(self) -> None:
@@ -165,7 +167,7 @@ class Schema:
                 raise SchemaError(f"{key}: shape_from is only for reading. Leave it out: a writer stores the shape")
 
     def blame(self, key: str, error: SchemaError) -> SchemaError:
-        """`error` with the name of its field, and with the cure if the field was only inferred."""
+        """`error` with its field's key. For an inferred field, it also suggests a declaration."""
         if not isinstance(error, Misfit) or key not in self.inferred:
             return SchemaError(f"{key}: {error}")
         message = f"{key}: {error}, which comes from the first sample"
@@ -187,7 +189,7 @@ class Schema:
 
 
 def stores_shape(field: Field) -> bool:
-    """Whether a value's shape does not follow from its length, so that it is stored beside it."""
+    """Whether a value's shape must be stored beside the value, because its length does not imply the shape."""
     if field.shape_from or encoding_of(field).holds_shape:
         return False
     varying = field.shape.count(None)

@@ -13,7 +13,7 @@ from tfstream import limits
 from tfstream.errors import SchemaError
 
 Path = tuple[str | int, ...]
-"""The way to a leaf: a str for each dict on it, an int for each tuple."""
+"""The path to a leaf: a str key for each dict on the way, and an int index for each tuple."""
 
 
 def key_of(path: Path) -> str:
@@ -58,7 +58,7 @@ def _as_group(value: Any) -> Any:
 
 
 def as_sample(value: Any) -> Any:
-    """At the top only a dict can stand, so there a named tuple and a pandas table are known by their names too."""
+    """A whole sample or batch as a dict. At the top level, named tuples and pandas tables count as dicts too."""
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
     pandas = sys.modules.get("pandas")
@@ -89,7 +89,7 @@ def _with_index(frame: Any) -> Any:
             )
     if kept:
         frame = frame.reset_index(kept)
-    # Some versions of pandas take a slice of an index of floats by its labels.
+    # Some versions of pandas slice a float index by label, not by position.
     return frame if frame.index.dtype.kind in "iu" else frame.reset_index(drop=True)
 
 
@@ -119,5 +119,5 @@ def _finish(node: Any) -> Any:
         return {name: _finish(value) for name, value in node.items()}
     if not all(isinstance(name, int) for name in node):
         raise SchemaError(f"one group is both a dict and a tuple: it has the keys {list(node)!r:.200}")
-    # A selection of fields may leave out some of a tuple's places.
+    # A selection of fields may leave out some of a tuple's items. They become None.
     return tuple(_finish(node.get(index)) for index in range(max(node) + 1))
