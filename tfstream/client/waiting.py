@@ -1,4 +1,4 @@
-"""Waits that end on time, never pass in silence, and bear with signal handlers."""
+"""Waiting with a timeout and a log of long waits, and the means to wait safely beside signal handlers."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from tfstream.text import logger
 
 log = logger()
 
-FIRST_NOTICE = 3.0
-LONGEST_SILENCE = 300.0
+FIRST_NOTICE = 3.0  # seconds before a wait is first logged
+LONGEST_SILENCE = 300.0  # between two such notices
 
 
 class Wait:
@@ -42,7 +42,7 @@ class Wait:
 
 
 class Flag:
-    """A `threading.Event` that signal handlers and finalizers may use. That one holds a lock while Python code runs."""
+    """An event that signal handlers and finalizers may use. They could deadlock on `threading.Event`'s inner lock."""
 
     def __init__(self) -> None:
         self._gate = threading.Lock()  # held while the flag is clear
@@ -62,9 +62,9 @@ class Flag:
 
 
 def from_signal_handler(error: BaseException) -> bool:
-    """Whether `error` has escaped from a signal handler, so that it says nothing about the code that caught it.
+    """Whether `error` was raised by a signal handler, and so says nothing about the code that it interrupted.
 
-    A handler is known by its argument: Python passes it the frame that it interrupts.
+    A handler is recognised by its argument: Python passes it the frame that it interrupts.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for value in frame.f_locals.values():

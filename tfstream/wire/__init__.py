@@ -1,3 +1,14 @@
-"""The messages between clients and the daemon, and the one place that opens sockets."""
+"""The protocol between clients and the daemon, and the one place that opens sockets. See docs/protocol.md.
+
+    messages.proto, messages   the headers, and their conversion to and from bytes, errors and records. Start here
+    ingest_client              the producer's side of ingest: a state machine with no I/O
+    ingest_server, turns       the daemon's side of ingest, also with no I/O
+    sockets                    ZeroMQ: a client's `Connection` and the daemon's `Listener`
+    keys, curve                key files, and the CurveZMQ handshake
+    hosts, listening           host names in IPv4 and IPv6, and a probe for whether anything listens
+
+Nothing here has a lock: each object is used by one thread at a time. The only thread that this package starts is
+`tfstream-gate`, in a daemon with keys, which decides whether to admit each new peer.
+"""
 
 __all__: list[str] = []

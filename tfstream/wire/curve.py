@@ -1,7 +1,7 @@
-"""CurveZMQ's handshake: the daemon's check of a key, and a client's search for why it gets no answer.
+"""CurveZMQ's handshake: the daemon's check of a client's key, and a client's diagnosis of a failed handshake.
 
-ZeroMQ reports a failed handshake only to a monitor, which takes two more sockets. So a connection has none, and a
-`Probe` repeats the handshake for one that stays silent.
+ZeroMQ reports a failed handshake only to a monitor, which takes two more sockets. So a `Connection` has no monitor.
+If it gets no answer, a `Probe` repeats the handshake with one.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from tfstream.errors import RefusedError
 from tfstream.wire.keys import VARIABLE, Keys
 
 _DOMAIN = b"tfstream"
-_SUCCEEDED, _DENIED = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_HANDSHAKE_FAILED_AUTH
-_MISMATCH, _CUT = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_SUCCEEDED = zmq.EVENT_HANDSHAKE_SUCCEEDED
+_DENIED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_MISMATCH = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_CUT = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _OPENING = b"\xff" + bytes(7) + b"\x01\x7f\x03"  # of a ZMTP greeting: the signature, and the major version
-_MECHANISM = slice(12, 32)  # of a whole one
-_CUTS = 2
+_MECHANISM = slice(12, 32)  # its place in a whole greeting
+_CUTS = 2  # so many unexplained failures count as a refusal
 
 _Dial = Callable[[int, Keys | None, Callable[["zmq.Socket[bytes]"], None]], "zmq.Socket[bytes]"]
 
@@ -30,16 +32,16 @@ _names = itertools.count()
 
 
 def as_client(socket: zmq.Socket[bytes], keys: Keys, address: str) -> None:
-    socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = (
-        keys.daemon(address),
-        keys.public,
-        keys.secret,
-    )
+    socket.curve_serverkey = keys.daemon(address)
+    socket.curve_publickey = keys.public
+    socket.curve_secretkey = keys.secret
 
 
 def as_daemon(socket: zmq.Socket[bytes], keys: Keys) -> None:
-    socket.curve_secretkey, socket.curve_server, socket.zap_domain = keys.secret, True, _DOMAIN
-    # Not every build has this option. It matters only without a gate, and a peer then has no user and so no grants.
+    socket.curve_secretkey = keys.secret
+    socket.curve_server = True
+    socket.zap_domain = _DOMAIN
+    # Not every build has this option. It matters only with no ZAP handler, and then no peer has any grant.
     with contextlib.suppress(zmq.ZMQError):
         socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
@@ -66,7 +68,8 @@ class Greeting:
     """
 
     def __init__(self, dial: _Dial) -> None:
-        self._socket, self._heard = dial(zmq.STREAM, None, lambda socket: None), b""
+        self._socket = dial(zmq.STREAM, None, lambda socket: None)
+        self._heard = b""
 
     def mechanism(self) -> bytes | None:
         while self._socket.poll(0):
@@ -83,11 +86,12 @@ class Greeting:
         self._socket.close()
 
 
-class _Attempt:
-    """A handshake with keys, and what ZeroMQ says of it."""
+class _TrialHandshake:
+    """A trial handshake with keys, watched by a monitor."""
 
     def __init__(self, dial: _Dial, keys: Keys) -> None:
-        self._socket, self._failures = dial(zmq.DEALER, keys, self._watch), 0
+        self._socket = dial(zmq.DEALER, keys, self._watch)
+        self._failures = 0
 
     def _watch(self, socket: zmq.Socket[bytes]) -> None:
         # ZeroMQ's own thread would block on a full monitor, so this one has no bound.
@@ -119,13 +123,16 @@ class Probe:
     """`dial(kind, keys, prepare)` returns a socket that it has connected after a call of `prepare`."""
 
     def __init__(self, address: str, keys: Keys | None, dial: _Dial) -> None:
-        self._address, self._keys, self._dial = address, keys, dial
-        self._locked = False  # a daemon that wants keys has been seen there
-        self._step: Greeting | _Attempt = Greeting(dial) if keys is None else _Attempt(dial, keys)
+        self._address = address
+        self._keys = keys
+        self._dial = dial
+        self._uses_curve = False  # a greeting has shown that the daemon uses CURVE
+        self._step: Greeting | _TrialHandshake = Greeting(dial) if keys is None else _TrialHandshake(dial, keys)
 
     def passed(self) -> bool:
-        """Whether keys are not what stands in the way. Never waits, and raises once it is clear that they are."""
-        daemon, keys = f"the daemon at {self._address}", self._keys
+        """True if keys are not the problem, and False until that is known. Raises if they are. Never waits."""
+        daemon = f"the daemon at {self._address}"
+        keys = self._keys
         if isinstance(self._step, Greeting):
             mechanism = self._step.mechanism()
             if keys is None:
@@ -141,7 +148,8 @@ class Probe:
                 )
             if mechanism == b"CURVE":
                 self.close()
-                self._locked, self._step = True, _Attempt(self._dial, keys)
+                self._uses_curve = True
+                self._step = _TrialHandshake(self._dial, keys)
             return False
         assert keys is not None
         outcome = self._step.outcome()
@@ -150,8 +158,8 @@ class Probe:
                 f"{daemon} does not allow the key in {keys.path}. Add {keys.public.hex()} to its auth.clients"
             )
         if outcome == _CUT:
-            # A daemon with another key just hangs up. So does a proxy whose daemon is down, but that one never greets.
-            if self._locked:
+            # A daemon with another key just hangs up. So does a proxy whose daemon is down, but a proxy never greets.
+            if self._uses_curve:
                 raise RefusedError(
                     f"{daemon} does not have the key that {keys.path} expects of it. "
                     "Check the address, or put that daemon's public key on the file's daemon line"

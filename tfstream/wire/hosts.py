@@ -20,13 +20,13 @@ class HostRoute:
 
 
 def routes_to(address: str) -> list[HostRoute]:
-    """The ways to try: one, or for a host's name two. IPv4 is the first."""
+    """The routes to try: one for a numeric address, and for a host name IPv4 and then IPv6."""
     if not address.startswith("tcp://"):
         return [HostRoute(address, False)]
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     if "[" in host or is_numeric(host):
         return [HostRoute(address, "[" in host)]
-    if host.lower() == "localhost":  # many a hosts file lacks its IPv6 address, and no name server should be asked
+    if host.lower() == "localhost":  # many hosts files lack its IPv6 address, and DNS should not be asked
         return [HostRoute(address, False), HostRoute(f"tcp://[::1]:{port}", True)]
     return [HostRoute(address, False), HostRoute(address, True)]
 

@@ -1,11 +1,16 @@
 """The producer's side of the ingest protocol, with no I/O: replies and the time go in, messages come out.
 
-A message is kept until the daemon says that it is durable. Whatever goes wrong (a lost message, a restart, a full
-disk), the cure is the same: say Hello again, and go on from the number that the Welcome names.
+A message stays queued until the daemon confirms that it is durable. Every fault (a lost message, a restart, a full
+disk) has the same cure: send Hello again, and resume from the sample number in the Welcome.
+
+An `Outbox` has no lock and no thread. Its owner makes one call at a time; for a `Producer`, under `Sender.lock`.
+A signal handler that has interrupted a call may only read the counters and call `copy`.
 """
 
 from __future__ import annotations
 
+import enum
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,19 +24,56 @@ from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 
 FIRST_WINDOW = 256 * limits.KIB
-_HELLO_AGAIN = 0.25
-_PING_WAITING = 0.5
-_PING_IDLE = 10.0
-_OUT_OF_TOUCH = 30.0
+
+# In seconds:
+_REPEAT_HELLO = 0.25
+_PING_WHEN_WAITING = 0.5
+_PING_WHEN_IDLE = 10.0
+_WINDOW_LIFETIME = 2.0
+_SESSION_LIFETIME = 30.0
 
 
-class _Message(NamedTuple):
+class OutboxState(enum.IntEnum):
+    GREETING = enum.auto()  # repeats Hello, and holds samples back
+    READY = enum.auto()  # sends samples as the window allows
+    REJECTED = enum.auto()  # `error` is a SchemaError. Sends nothing until the next proposal
+    FAILED = enum.auto()  # `error` is final. Sends nothing
+
+
+class OutboxEvent(enum.IntEnum):
+    PROPOSAL = enum.auto()  # the owner has called `propose`
+    WELCOME = enum.auto()  # the daemon has answered the latest Hello
+    SESSION_LOST = enum.auto()  # the daemon asks for a retry, the link was reset, or it has been silent for long
+    SCHEMA_ERROR = enum.auto()
+    OTHER_ERROR = enum.auto()
+
+
+_CHANGES = {
+    OutboxState.GREETING: {
+        OutboxEvent.WELCOME: OutboxState.READY,
+        OutboxEvent.SCHEMA_ERROR: OutboxState.REJECTED,
+        OutboxEvent.OTHER_ERROR: OutboxState.FAILED,
+    },
+    OutboxState.READY: {
+        OutboxEvent.PROPOSAL: OutboxState.GREETING,
+        OutboxEvent.SESSION_LOST: OutboxState.GREETING,
+        OutboxEvent.SCHEMA_ERROR: OutboxState.REJECTED,
+        OutboxEvent.OTHER_ERROR: OutboxState.FAILED,
+    },
+    OutboxState.REJECTED: {OutboxEvent.PROPOSAL: OutboxState.GREETING},
+    OutboxState.FAILED: {},
+}
+TRANSITIONS = {state: dict.fromkeys(OutboxEvent, state) | changes for state, changes in _CHANGES.items()}
+"""The next state, by state and event. An event that `_CHANGES` does not list leaves the state as it is."""
+
+
+class _QueuedMessage(NamedTuple):
     end: int  # one past the number of its last sample
     data: bytes
 
 
 class Outbox:
-    """`vet` sees every Welcome before anything in it is believed, and may raise."""
+    """One producer's unconfirmed messages. `vet` sees each Welcome first, and may raise to refuse it."""
 
     def __init__(
         self,
@@ -41,41 +83,53 @@ class Outbox:
         forwarder: bool = False,
         vet: Callable[[pb.Welcome], None] = lambda welcome: None,
     ) -> None:
-        self.stream, self._vet = stream, vet
-        self._hello = pb.Hello(producer=producer, forwarder=forwarder)
-        self._queue: deque[_Message] = deque()
-        self._next = 0  # the place in the queue of the first message that was not sent since the Welcome
-        self._flying_bytes = 0
-        self._greeting = 1  # a Welcome counts only if it answers this greeting; 0 once it has come
-        self._greetings = 1
+        self.stream = stream
+        self._vet = vet
+        self.state = OutboxState.GREETING
+        self.error: Error | None = None  # set through `fail`
+
+        # The samples. They are numbered from 0, and these fields outlast any session.
+        self._queue: deque[_QueuedMessage] = deque()
+        self.bytes = 0  # in the queue
+        self.number = 0  # of the next sample to be added
+        self.sent = 0  # one past the greatest number that was ever sent
+        self.confirmed = 0  # every sample below this number is durable
+        self.dropped = 0  # the owner counts these, and the daemon reports them
+
+        # The handshake.
+        self._hello = pb.Hello(producer=producer, forwarder=forwarder)  # its `dropped` is what the daemon has counted
+        self._hello_id = 1  # a Welcome or a refusal with another id is stale
         self._proposal = ""
-        self._spoke = self._greeted = self._acked = float("-inf")
-        self._window = 0
-        self._through = 0  # one past the last number sent since the Welcome
-        self._asked = self._turn = 0  # `_through` + 1 when a turn was last asked for, and given
-        self.identity = b""
-        self.schema: Schema | None = None
-        """The stream's, as of the last Welcome. None if there is no such stream."""
+
+        # What the daemon has said.
         self.welcome: pb.Welcome | None = None
+        self.identity = b""  # of the stream
+        self.schema: Schema | None = None  # of the stream; None if it does not exist
         self.finished = False
-        self.number = self.sent = self.confirmed = self.seen = self.dropped = self.bytes = 0
-        self.pause = ""
-        """What the daemon last said that it is waiting for."""
-        self.heard: float | None = None
-        self.error: Error | None = None
+        self.seen = 0  # the stream's greatest end so far
+        self.pause = ""  # what the daemon is waiting for
+        self._window = 0  # how many bytes may be in flight
+
+        # The session. Each Welcome resets these.
+        self.flying = 0  # how many messages at the front of the queue are sent and unconfirmed
+        self._flying_bytes = 0
+        self._session_end = 0  # one past the last number sent
+        # A message that is larger than the window needs a turn. A turn is named by `_session_end + 1`.
+        self._turn_asked = 0
+        self._turn_granted = 0
+
+        # Times, by the owner's clock.
+        self.heard: float | None = None  # of the last reply
+        self._sent_at = self._hello_at = self._acked_at = -math.inf
 
     @property
     def ready(self) -> bool:
-        return not self._greeting
-
-    @property
-    def flying(self) -> int:
-        """How many messages are sent and not confirmed."""
-        return self._next
+        return self.state is OutboxState.READY
 
     @property
     def unsent(self) -> int:
-        return len(self._queue) - self._next
+        """How many messages wait for the window or for a Welcome."""
+        return len(self._queue) - self.flying
 
     @property
     def message_bytes(self) -> int:
@@ -83,35 +137,42 @@ class Outbox:
         return max(16 * limits.KIB, min(limits.MIB, self._window // 2))
 
     def copy(self) -> Outbox:
-        """An outbox for a new link, with the same producer and messages. Safe while another call is under way."""
+        """An outbox for a new link, with the same producer id and messages. Safe while another call is under way."""
         twin = Outbox(self.stream, self._hello.producer, forwarder=self._hello.forwarder, vet=self._vet)
         twin._queue = deque(self._queue)
-        twin._hello.dropped = twin.dropped = self.dropped  # this outbox reports them
+        twin._hello.dropped = twin.dropped = self.dropped  # the original reports them
         twin.bytes = sum(len(message.data) for message in twin._queue)
         for name in ("identity", "schema", "welcome", "number", "sent", "confirmed", "seen"):
             setattr(twin, name, getattr(self, name))
         return twin
 
     def propose(self, schema: Schema | None) -> None:
-        """Greets again, to have the stream take on `schema`, or with None to learn the stream's."""
+        """Sends a new Hello, which asks the stream to take on `schema`. None only asks for the stream's schema."""
         self._proposal = "" if schema is None else json_form.dumps(schema)
-        self._greeted = float("-inf")
+        self._hello_id += 1
+        self._hello_at = -math.inf
+        self._apply(OutboxEvent.PROPOSAL)
         if isinstance(self.error, SchemaError):
             self.error = None
-        self.regreet(force=True)
 
-    def regreet(self, *, force: bool = False) -> None:
-        if force or not self._greeting:
-            self._greetings += 1
-            self._greeting = self._greetings
+    def regreet(self) -> None:
+        """Starts a new session, because messages may have been lost."""
+        self._apply(OutboxEvent.SESSION_LOST)
+
+    def fail(self, error: Error) -> None:
+        """Stops sending. The first error is the one that is kept."""
+        self.error = self.error or error
+        self._apply(OutboxEvent.SCHEMA_ERROR if isinstance(self.error, SchemaError) else OutboxEvent.OTHER_ERROR)
 
     def add(self, rows: Sequence[Buffer], count: int, fields: int, *, skipped: int = 0, mark: bytes = b"") -> None:
+        """Queues one message of `count` rows. The other arguments are as in `Append` in messages.proto."""
         number = self.number + skipped
         append = pb.Append(number=number, count=count, skipped=skipped, dropped=self.dropped, mark=mark)
         data = b"".join([messages.request_head(pb.Request(fields=fields, append=append)), *rows])
-        message, size = _Message(number + count, data), len(data)
-        # No call comes between these, so Ctrl-C cannot leave one done without the others.
-        self.number, self.bytes = number + count, self.bytes + size
+        message = _QueuedMessage(number + count, data)
+        # No call follows `len`, so KeyboardInterrupt cannot come between these three changes.
+        self.bytes += len(data)
+        self.number = number + count
         self._queue += (message,)
 
     def receive(self, data: Buffer, now: float) -> None:
@@ -122,85 +183,108 @@ class Outbox:
             if isinstance(error, Busy):
                 self.pause = str(error)
                 self.regreet()
-            elif reply.id in (0, self._greeting):
-                self.error = self.error or error
+            elif reply.id in (0, self._hello_id):
+                self.fail(error)
             return
         if reply.HasField("welcome"):
-            self._vet(reply.welcome)  # a late one too, since the Acks that follow it count
-            if reply.id != self._greeting:
+            self._vet(reply.welcome)  # even a stale Welcome, since the Acks that follow it count
+            if reply.id != self._hello_id:
                 return
-            self._welcomed(reply)
+            self._on_welcome(reply)
         if reply.HasField("ack") and self.identity:
-            self._acknowledged(reply.ack, now)
+            self._on_ack(reply.ack, now)
         if self.finished and self._queue and self.ready:
-            self.error = self.error or RefusedError(f"{self.stream} is finished, and takes no more samples")
+            self.fail(self.finished_error())
 
     def due(self, now: float) -> list[bytes]:
         """The messages to send now."""
         if self.error is not None:
             return []
-        if not self._next and self.heard is not None and now - self.heard > _OUT_OF_TOUCH:
-            self.regreet()  # the stream may have forgotten this producer, which is harmless while nothing is in doubt
-        if self._greeting:
-            if now - self._greeted < _HELLO_AGAIN:
-                return []
-            self._greeted = self._spoke = now
-            return [self._greet()]
-        # A window is for a producer that is sending. After a rest it starts small, as the others may have grown.
-        window = self._window if now - self._acked < 2 else min(self._window, FIRST_WINDOW)
-        out, wants = [], 0
-        while window and self._next < len(self._queue):
-            message = self._queue[self._next]
-            size = len(message.data)
-            if size > max(window, FIRST_WINDOW):
-                if self._turn != self._through + 1:
-                    wants = size
-                    break
-            elif self._next and self._flying_bytes + size > window:
-                break
-            self.sent = max(self.sent, message.end)
-            self._next, self._flying_bytes, self._through = self._next + 1, self._flying_bytes + size, message.end
-            out.append(message.data)
-        waiting = self._queue or self.dropped > self._hello.dropped
-        silent = not out and now - self._spoke >= (_PING_WAITING if waiting else _PING_IDLE)
-        if silent or (wants and self._asked != self._through + 1):
-            self._asked = self._through + 1 if wants else 0
-            ping = pb.Ping(sent=self._through, dropped=self.dropped, wants=wants)
-            out.append(messages.request_head(pb.Request(ping=ping)))
-        if out:
-            self._spoke = now
-        return out
+        if not self.flying and self.heard is not None and now - self.heard > _SESSION_LIFETIME:
+            self.regreet()  # the stream may have forgotten this producer, which is harmless with nothing in flight
+        due = self._due_in_session(now) if self.ready else self._due_hello(now)
+        if due:
+            self._sent_at = now
+        return due
 
     def bye(self) -> bytes:
         return messages.request_head(pb.Request(bye=pb.Ping(dropped=self.dropped)))
 
-    def _greet(self) -> bytes:
-        hello = self._hello
-        hello.schema, hello.confirmed, hello.sent, hello.seen = self._proposal, self.confirmed, self.sent, self.seen
-        known = len(self.schema) if self.schema is not None else 0
-        request = pb.Request(id=self._greeting, stream=self.stream, identity=self.identity, fields=known, hello=hello)
-        return messages.request_head(request)
+    def finished_error(self) -> Error:
+        return RefusedError(f"{self.stream} is finished, and takes no more samples")
 
-    def _welcomed(self, reply: pb.Reply) -> None:
+    def _apply(self, event: OutboxEvent) -> None:
+        self.state = TRANSITIONS[self.state][event]
+
+    def _due_hello(self, now: float) -> list[bytes]:
+        if now - self._hello_at < _REPEAT_HELLO:
+            return []
+        self._hello_at = now
+        self._hello.schema = self._proposal
+        self._hello.confirmed = self.confirmed
+        self._hello.sent = self.sent
+        self._hello.seen = self.seen
+        request = pb.Request(id=self._hello_id, stream=self.stream, identity=self.identity, hello=self._hello)
+        request.fields = len(self.schema or ())
+        return [messages.request_head(request)]
+
+    def _due_in_session(self, now: float) -> list[bytes]:
+        # After a rest the window starts small again, since the daemon may have given that credit to other producers.
+        window = self._window if now - self._acked_at < _WINDOW_LIFETIME else min(self._window, FIRST_WINDOW)
+        due = []
+        oversized = 0  # the size of the next message, if it has to wait for a turn
+        while window and self.flying < len(self._queue):
+            message = self._queue[self.flying]
+            size = len(message.data)
+            if size > max(window, FIRST_WINDOW):
+                if self._turn_granted != self._session_end + 1:
+                    oversized = size
+                    break
+            elif self.flying and self._flying_bytes + size > window:
+                break
+            self.sent = max(self.sent, message.end)
+            self.flying += 1
+            self._flying_bytes += size
+            self._session_end = message.end
+            due.append(message.data)
+        waiting = self._queue or self.dropped > self._hello.dropped
+        silent = not due and now - self._sent_at >= (_PING_WHEN_WAITING if waiting else _PING_WHEN_IDLE)
+        if silent or (oversized and self._turn_asked != self._session_end + 1):
+            self._turn_asked = self._session_end + 1 if oversized else 0
+            ping = pb.Ping(sent=self._session_end, dropped=self.dropped, wants=oversized)
+            due.append(messages.request_head(pb.Request(ping=ping)))
+        return due
+
+    def _on_welcome(self, reply: pb.Reply) -> None:
         if reply.state.schema:
             self.schema = json_form.loads(reply.state.schema)
-        self.identity, self.finished, self.welcome = reply.state.identity, reply.state.finished, reply.welcome
-        # What the daemon has taken but not yet synced stays in the queue, as if it had just been sent.
-        taken = [len(message.data) for message in self._queue if message.end <= reply.welcome.expected]
-        self._next, self._flying_bytes, self._through = len(taken), sum(taken), reply.welcome.expected
-        self._greeting, self._proposal, self.pause = 0, "", ""
-        self._asked = self._turn = 0
+        self.identity = reply.state.identity
+        self.finished = reply.state.finished
+        self.welcome = reply.welcome
+        # Messages that the daemon has received but not yet synced stay queued, and count as in flight.
+        received = [len(message.data) for message in self._queue if message.end <= reply.welcome.expected]
+        self.flying = len(received)
+        self._flying_bytes = sum(received)
+        self._session_end = reply.welcome.expected
+        self._turn_asked = self._turn_granted = 0
+        self._proposal = self.pause = ""
+        self._hello_id += 1  # Hello is repeated, so this Welcome may come again
+        self._apply(OutboxEvent.WELCOME)
 
-    def _acknowledged(self, ack: pb.Ack, now: float) -> None:
-        self.confirmed, self.seen = max(self.confirmed, ack.durable), max(self.seen, ack.end)
+    def _on_ack(self, ack: pb.Ack, now: float) -> None:
+        self.confirmed = max(self.confirmed, ack.durable)
+        self.seen = max(self.seen, ack.end)
         self._hello.dropped = max(self._hello.dropped, ack.dropped)
-        self._through = max(self._through, ack.durable)  # a copy of this outbox may have sent more
-        self._window, self._acked, self._turn = ack.window, now, max(self._turn, ack.turn)
+        self._session_end = max(self._session_end, ack.durable)  # a copy of this outbox may have sent more
+        self._turn_granted = max(self._turn_granted, ack.turn)
+        self._window = ack.window
+        self._acked_at = now
         if self.ready:
             self.pause = ack.pause
         while self._queue and self._queue[0].end <= self.confirmed:
             size = len(self._queue[0].data)
-            if self._next:
-                self._next, self._flying_bytes = self._next - 1, self._flying_bytes - size
+            if self.flying:
+                self.flying -= 1
+                self._flying_bytes -= size
             self.bytes -= size
             del self._queue[0]

@@ -7,11 +7,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tfstream import atomic
 from tfstream.errors import RefusedError
-from tfstream.objects.folder_backend import sync_folder
 from tfstream.text import logger
-
-__all__ = ["VARIABLE", "Keys", "client_keys", "read_keys", "read_public", "write_keys"]
 
 VARIABLE = "TFSTREAM_KEYS"
 
@@ -58,7 +56,8 @@ def client_keys(keys: str | os.PathLike[str] | Keys | None) -> Keys | None:
 
 def read_keys(path: Path) -> Keys:
     lines, mode = _lines(path)
-    secret, daemons = None, {}
+    secret = None
+    daemons = {}
     for number, words in lines:
         match words:
             case ["secret", key] if _KEY.fullmatch(key) and secret is None:
@@ -98,13 +97,9 @@ def write_keys(keys: Keys, secret_path: Path, public_path: Path) -> None:
     made = []
     try:
         for path, mode, text in ((secret_path, 0o600, "\n".join(lines)), (public_path, 0o644, keys.public.hex())):
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            path.touch(mode, exist_ok=False)  # reserves the name, even where there are no hard links
             made.append(path)
-            with open(descriptor, "w", encoding="utf-8") as file:
-                os.fchmod(descriptor, mode)
-                print(text, file=file, flush=True)
-                os.fsync(descriptor)
-        sync_folder(secret_path.parent)
+            atomic.write_file(path, [f"{text}\n".encode()], mode=mode)
     except BaseException as error:
         for written in made:
             written.unlink()
@@ -118,7 +113,8 @@ def _lines(path: Path) -> tuple[list[tuple[int, list[str]]], int]:
     """The words of each line that has any, by line number, and the file's mode."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text, mode = file.read(_FILE_BYTES), os.fstat(file.fileno()).st_mode
+            text = file.read(_FILE_BYTES)
+            mode = os.fstat(file.fileno()).st_mode
     except OSError as error:
         # Someone may have given the key itself, where its file belongs.
         raise RefusedError(f"cannot read the key file {_KEY.sub('...', str(path))}: {error.strerror}") from None

@@ -68,15 +68,15 @@ def parse_reply(message: Buffer) -> pb.Reply:
 
 
 def as_text(message: object) -> str:
-    """Protobuf takes only valid Unicode, which a file's name need not be."""
+    """`message` as valid Unicode, which protobuf requires and which a file name need not be."""
     return str(message).encode(errors="replace").decode()
 
 
 def refusal(error: Error, request_id: int) -> bytes:
-    kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), pb.Refusal.REFUSED)
-    reply = pb.Reply(id=request_id, refusal=pb.Refusal(kind=kind, message=as_text(error)))
+    reply = pb.Reply(id=request_id, refusal=pb.Refusal(kind=_kind_of(error), message=as_text(error)))
     if isinstance(error, ExpiredError):
-        reply.refusal.start, reply.refusal.stop = error.start, error.stop
+        reply.refusal.start = error.start
+        reply.refusal.stop = error.stop
     return reply.SerializeToString()
 
 
@@ -90,8 +90,11 @@ def reason_of(error: Error) -> str:
     """One of a few fixed words, for a metric's label."""
     if isinstance(error, (Busy, Refused)):
         return error.reason
-    kind = next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), pb.Refusal.REFUSED)
-    return str(pb.Refusal.Kind.Name(kind)).lower()
+    return str(pb.Refusal.Kind.Name(_kind_of(error))).lower()
+
+
+def _kind_of(error: Error) -> pb.Refusal.Kind:
+    return next((kind for kind, cls in _ERRORS.items() if isinstance(error, cls)), pb.Refusal.REFUSED)
 
 
 def block_of(records: Records) -> pb.Block:
@@ -101,7 +104,8 @@ def block_of(records: Records) -> pb.Block:
 
 
 def records_of(block: pb.Block, body: Buffer) -> Records:
-    data, count = np.frombuffer(body, np.uint8), block.count
+    data = np.frombuffer(body, np.uint8)
+    count = block.count
     if count * OVERHEAD <= len(data) and len(block.sizes) in (0, 4 * count):
         stated = np.frombuffer(block.sizes, "<u4").astype(np.int64)
         sizes = stated if len(stated) else np.full(count, len(data) // max(count, 1), np.int64)

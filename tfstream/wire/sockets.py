@@ -15,22 +15,23 @@ from functools import partial
 from typing import Any
 
 import zmq
+import zmq.utils.garbage  # registers its exit hook now, so that it runs after those of the modules that import this one
 
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.rows import Buffer
 from tfstream.wire import curve, hosts
 from tfstream.wire.keys import Keys, client_keys
 
-_COPY_BELOW = 64 << 10
+_COPY_BELOW = 64 << 10  # larger messages pass to and from ZeroMQ with no copy
 _PROBE_AFTER = 0.25  # seconds with no first reply
-_USER_CHARACTERS = 64
+_USER_CHARACTERS = 64  # a public key in hex
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 _contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}
-_routes: dict[str, hosts.HostRoute] = {}  # by address, where the first route to try has proved to be the wrong one
+_routes: dict[str, hosts.HostRoute] = {}  # by address: the route that answered, if the first one did not
 
 
 def is_address(place: object) -> bool:
-    """Whether `place` names a daemon's socket. A mistyped address is refused, lest it become a folder's name."""
+    """Whether `place` names a daemon's socket. A mistyped address raises, or it would be taken for a folder."""
     if not isinstance(place, str):
         return False
     if re.fullmatch(r"tcp://(\[[^\]]+\]|[^:/*\s]+):[0-9]{1,5}|ipc://.+", place):
@@ -53,16 +54,24 @@ def _socket(kind: int) -> zmq.Socket[bytes]:
 
 
 class Connection:
-    """A DEALER socket. Calls come from one thread at a time, except that `wait` needs no turn.
+    """A DEALER socket. One thread calls it at a time, except that any thread may `wait`.
 
-    While a daemon that is named by its host has not answered, it is also sought in the other family of addresses.
+    If the first reply is late, it probes for the reason: keys that do not match, or a host name whose daemon listens
+    in the other IP family.
+    """
+
+    zero_copy = True
+    """False on a signal handler's connection, and on the class once the process exits.
+
+    Zero-copy sends need a thread of pyzmq's, which starts under a lock and which pyzmq's exit hook stops for good.
     """
 
     def __init__(self, address: str, keys: str | os.PathLike[str] | None = None) -> None:
         self.name = f"the daemon at {address}"
-        self._address, self._keys = address, client_keys(keys)
-        self._probe: curve.Probe | None = None
-        self._seeker: curve.Greeting | None = None
+        self._address = address
+        self._keys = client_keys(keys)
+        self._key_probe: curve.Probe | None = None
+        self._route_probe: curve.Greeting | None = None
         self._open()
 
     def _open(self) -> None:
@@ -70,9 +79,10 @@ class Connection:
         self._route = _routes.get(self._address, routes[0])
         self._other_route = next((route for route in routes if route != self._route), None)
         self._unanswered: list[bytes] = []  # what must be sent again if the other route is taken
-        dealer = self._dial(self._route, zmq.DEALER, self._keys)
-        self._socket, self._fd, self._pid = dealer, int(dealer.fileno()), os.getpid()
-        self._doubt: float | None = time.monotonic() + _PROBE_AFTER  # None once the handshake is known to work
+        self._socket = self._dial(self._route, zmq.DEALER, self._keys)
+        self._fd = int(self._socket.fileno())
+        self._pid = os.getpid()
+        self._probe_at: float | None = time.monotonic() + _PROBE_AFTER  # None once the handshake is known to work
 
     def _dial(
         self,
@@ -99,35 +109,35 @@ class Connection:
         if self._other_route is not None:
             self._unanswered.append(message)
         try:
-            self._socket.send(message, _NOW, len(message) < _COPY_BELOW)
+            self._socket.send(message, _NOW, len(message) < _COPY_BELOW or not self.zero_copy)
         except zmq.Again:
-            # ZeroMQ has given up after a failed handshake. The message is lost, which every request allows for.
-            self._doubt = self._doubt or time.monotonic()
+            # ZeroMQ has given up after a failed handshake. The message is lost, and the protocol will resend it.
+            self._probe_at = self._probe_at or time.monotonic()
 
     def receive(self) -> tuple[Buffer, Buffer] | None:
         """A reply's header and body, if one has come. Raises if the daemon and this client disagree on keys."""
         if not self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
-            if self._doubt is not None and time.monotonic() >= self._doubt:
+            if self._probe_at is not None and time.monotonic() >= self._probe_at:
                 self._check_handshake()
             return None
-        if self._doubt is not None:
-            self._end_doubt()
+        if self._probe_at is not None:
+            self._stop_probing()
         header = last = self._socket.recv(_NOW, False)
         while last.more:
             last = self._socket.recv(_NOW, False)
         return header.bytes, b"" if last is header else last.buffer
 
     def _check_handshake(self) -> None:
-        self._probe = self._probe or curve.Probe(self._address, self._keys, partial(self._dial, self._route))
+        self._key_probe = self._key_probe or curve.Probe(self._address, self._keys, partial(self._dial, self._route))
         try:
-            if self._probe.passed():
-                self._end_doubt()
+            if self._key_probe.passed():
+                self._stop_probing()
         except RefusedError:
             self.reset()
             raise
         if self._other_route is not None:
-            self._seeker = self._seeker or curve.Greeting(partial(self._dial, self._other_route))
-            if self._seeker.mechanism() is not None:
+            self._route_probe = self._route_probe or curve.Greeting(partial(self._dial, self._other_route))
+            if self._route_probe.mechanism() is not None:
                 self._take_route(self._other_route)
 
     def _take_route(self, route: hosts.HostRoute) -> None:
@@ -138,28 +148,28 @@ class Connection:
         for message in unanswered:
             self.send(message)
 
-    def _end_doubt(self) -> None:
-        if self._probe is not None:
-            self._probe.close()
-        if self._seeker is not None:
-            self._seeker.close()
-        self._doubt = self._probe = self._seeker = self._other_route = None
+    def _stop_probing(self) -> None:
+        if self._key_probe is not None:
+            self._key_probe.close()
+        if self._route_probe is not None:
+            self._route_probe.close()
+        self._probe_at = self._key_probe = self._route_probe = self._other_route = None
         self._unanswered = []
 
     def wait(self, seconds: float) -> None:
         """Returns early if a reply may have come. Call it only right after `receive` has found none."""
         poller = select.poll()
         poller.register(self._fd, select.POLLIN)
-        poller.poll(1000 * (seconds if self._doubt is None else min(seconds, 0.05)))
+        poller.poll(1000 * (seconds if self._probe_at is None else min(seconds, 0.05)))
 
     def reset(self) -> None:
-        """Starts afresh: a connection that a partition has cut can stay open for many minutes."""
+        """Reconnects. After a network partition, a dead TCP connection can stay open for many minutes."""
         self.close()
         self._open()
 
     def close(self, linger: float = 0.0) -> None:
         if self._pid == os.getpid():
-            self._end_doubt()
+            self._stop_probing()
             self._socket.close(int(linger * 1000))
 
 
@@ -169,15 +179,18 @@ class Listener:
     def __init__(
         self, address: str, setting: str, *, largest: int, queued: int, ipc_mode: int, keys: Keys | None = None
     ) -> None:
-        """`setting` names the address in errors. `queued` bounds each peer's waiting messages, each way.
+        """`setting` names the address in errors. `largest` bounds a message, and `queued` each peer's queues.
 
         With `keys`, call `guard` first.
         """
         self._keyed = keys is not None
         self._path = address.removeprefix("ipc://") if address.startswith("ipc://") else None
         self.socket = _socket(zmq.ROUTER)
-        self.socket.maxmsgsize, self.socket.hwm, self.socket.backlog = largest, queued, 4096
-        self.socket.tcp_keepalive, self.socket.tcp_keepalive_idle = 1, 120  # frees what a vanished host holds
+        self.socket.maxmsgsize = largest
+        self.socket.hwm = queued
+        self.socket.backlog = 4096
+        self.socket.tcp_keepalive = 1  # frees the connections of hosts that have vanished
+        self.socket.tcp_keepalive_idle = 120
         if keys is not None:
             curve.as_daemon(self.socket, keys)
         try:
@@ -191,7 +204,7 @@ class Listener:
             ) from None
 
     def _bind(self, address: str, ipc_mode: int) -> str:
-        """Returns the address with the port that it got."""
+        """Returns the address, with the port that was bound."""
         if self._path is None:
             return self._bind_tcp(address)
         if self._path.startswith("@"):
@@ -224,7 +237,7 @@ class Listener:
         return bound[0]
 
     def messages(self, most: int, most_bytes: int) -> Iterator[tuple[bytes, Buffer, str]]:
-        """Those that are waiting, within both bounds: the peer, the message, and the user who sent it."""
+        """Yields the peer, the bytes and the user of each waiting message, until either bound is reached."""
         receive = self.socket.recv
         for _ in range(most):
             try:
@@ -235,7 +248,8 @@ class Listener:
             message: Buffer = frame.bytes if len(frame) < _COPY_BELOW else frame.buffer
             user = str(frame.get("User-Id")) if self._keyed else ""
             while frame.more:
-                frame, message = receive(_NOW, False), b""  # a request is one frame, so this one is malformed
+                frame = receive(_NOW, False)
+                message = b""  # a request is one frame, so this one is malformed
             # A peer chooses its own routing id. With its key in front, it cannot take over another user's session.
             yield user.encode() + peer, message, user
             most_bytes -= len(message)

@@ -281,7 +281,7 @@ def test_a_main_thread_that_is_stuck_in_c_does_not_hold_up_sigterm(start):
 
 
 _STALLED = """
-    from tfstream.client import signals
+    from tfstream.client.producer import signals
     signals.FLUSH_SECONDS = float(sys.argv[3])
     producer = tfstream.Producer(TARGET, STREAM)
     producer.send(one(-1))

@@ -129,7 +129,7 @@ def test_the_last_samples_of_a_burst_arrive_with_no_flush(place):
 
 def test_a_lone_sample_leaves_in_its_own_call(place, monkeypatch):
     target, source, name = place
-    monkeypatch.setattr("tfstream.client.producer.sender.Sender._cover", lambda self: setattr(self, "_dozing", True))
+    monkeypatch.setattr("tfstream.client.producer.timer.SenderTimer._run", lambda self: setattr(self, "_idle", True))
     with Producer(target, name) as producer:
         calls = [lambda: producer.send({"t": 0}), lambda: producer.send_batch({"t": [0]})]
         for count, call in enumerate(2 * calls, 1):
@@ -147,7 +147,7 @@ def test_the_timer_does_not_spin_beside_a_busy_sender(shared, monkeypatch):
             looks.append(None)
         return time.monotonic()
 
-    monkeypatch.setattr("tfstream.client.producer.sender.monotonic", clock)
+    monkeypatch.setattr("tfstream.client.producer.timer.monotonic", clock)
     began = time.monotonic()
     with Producer(shared.ingest, "busy") as producer:
         for _ in range(3):

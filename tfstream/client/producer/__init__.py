@@ -1,4 +1,21 @@
-"""`Producer`: sends samples, and keeps each until it is on disk."""
+"""The writing client. A `Producer` sends samples, and keeps each one until it is on disk.
+
+A sample passes through these parts. Start with `sender`, which says which thread touches what:
+
+    Producer.send -> row -> RowBuffer -> Outbox -> IngestChannel -> a daemon, a root or a Spool
+
+    producer                the public class: checks arguments and samples
+    sender, states          the state behind a producer, and its life cycle
+    schema_handshake        the first contact
+    row_buffer, timer       gather rows into messages
+    backpressure, flushing  wait for room, and for confirmation
+    exit_hooks, signals     flush when the process ends; `main_thread` helps to install the handlers
+    spool, forwarder        a local root that takes samples first, and the copying of one stream into another
+    finish                  ends a stream
+
+The caller's own thread does the sending. There is also a `tfstream-producer` thread for each producer (`timer`), a
+`tfstream-spool` thread for each spool, and one `tfstream-signals` thread while any producer is open.
+"""
 
 from tfstream.client.producer.producer import Producer, Stats
 

@@ -1,7 +1,8 @@
 """However a process ends, its open producers are flushed, or its exit status says that they were not.
 
-At a normal end there are two steps. `_flush_at_exit` is an ordinary exit hook, and leaves the producers usable for the
-hooks and threads that outlast it. `_close_at_exit` runs after all of those. `signals` covers SIGTERM and SIGHUP.
+A normal exit has two steps. `_flush_at_exit` is an ordinary `atexit` hook, and leaves the producers open for the hooks
+and threads that run later. `_close_at_exit` runs after all of those. A child of `multiprocessing` that skips `atexit`
+takes the same steps from finalizers. `_on_signal` covers SIGTERM and SIGHUP, which `signals` catches.
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from tfstream.client.producer import signals
-from tfstream.client.transport.ingest_channel import IngestChannel
+from tfstream.client.producer.flushing import flush, flush_while_progressing
 from tfstream.client.waiting import Wait, from_signal_handler
 from tfstream.errors import Error, RefusedError, Timeout
 from tfstream.text import logger
+from tfstream.wire.sockets import Connection
 
 if TYPE_CHECKING:
     from tfstream.client.producer.sender import Sender
@@ -28,29 +30,36 @@ log = logger()
 
 LOSS_STATUS = 120  # Python's own status for buffered data that it could not write at exit
 _LAST_THREAD = "tfstream-exit"
-_SECOND_CHANCE = 0.5  # seconds, for a target that has let one wait at exit run out
+_SECOND_CHANCE = 0.5  # seconds to wait at exit for a target that has timed out there before
 _SPOOL_SECONDS = 5.0  # after a signal, for delivering samples that are safe in a spool
 
 
-class _Process:
-    """What a child of `fork` does not inherit."""
+class _ExitState:
+    """This process's senders, and how far its exit has come. A child of `fork` starts with a new one.
+
+    There is no lock, since signal handlers use it. Flags are only ever set, and `open` is copied before any loop.
+    """
 
     def __init__(self) -> None:
-        self.open: dict[Sender, None] = {}
-        self.hooked = False
-        self.exiting = False
-        self.closing = False  # the last step of a normal end has begun
-        self.dying = False  # of a signal
-        self.lost = False
-        self.ctrl_c = False  # during the flush at exit
-        self.timed_out: dict[object, Timeout] = {}  # for each target, the first wait at exit that it let run out
+        # Written by any thread.
+        self.open: dict[Sender, None] = {}  # an ordered set, which keeps orphans alive
+        self.hooked = False  # the exit hooks are registered
+        self.lost = False  # samples may be lost, so the exit status must say so
+
+        # Written by the thread that ends the process.
+        self.exiting = False  # `_flush_at_exit` has begun
+        self.closing = False  # `_close_at_exit` has begun
+        self.dying = False  # a signal will end the process after the flush
+        self.ctrl_c = False  # the user has interrupted the flush at exit
+        self.timed_out: dict[object, Timeout] = {}  # by target: the first timeout at exit
 
 
-_process = _Process()
-_senders: weakref.WeakSet[Sender] = weakref.WeakSet()  # with those that this process has inherited, and not used
+_process = _ExitState()
+_senders: weakref.WeakSet[Sender] = weakref.WeakSet()  # includes inherited senders that a child has not used yet
 
 
 def watch(sender: Sender) -> None:
+    """Has `sender` flushed when the process ends, until `forget`."""
     _senders.add(sender)
     _process.open[sender] = None
     halt_if_ending()
@@ -70,7 +79,7 @@ def forget(sender: Sender) -> None:
 
 
 def halt_if_ending() -> None:
-    """Never returns to a thread that the process is about to end. Call it with no lock held.
+    """Blocks for ever a thread that is about to be killed with the process. Call it with no lock held.
 
     After the last flush a `send` must not return, and an error would only print a traceback.
     """
@@ -79,7 +88,7 @@ def halt_if_ending() -> None:
 
 
 def note_failed_close() -> None:
-    """Python only prints the error of a `close` that an exit hook has called."""
+    """If an exit hook called `close`, Python only prints the error. So the exit status has to be set here."""
     if _process.exiting or _in_exit_hook():
         _process.lost = True
 
@@ -106,7 +115,7 @@ def conclude(sender: Sender, failure: Error | None) -> None:
 def _flush_at_exit() -> None:
     halt_if_ending()
     _process.exiting = True
-    IngestChannel.copies = True
+    Connection.zero_copy = False
     for sender in list(_process.open):
         _flush_to_the_end(sender)
 
@@ -114,7 +123,7 @@ def _flush_at_exit() -> None:
 def _close_at_exit() -> None:
     halt_if_ending()
     _process.closing = True
-    IngestChannel.copies = True
+    Connection.zero_copy = False
     senders = list(_process.open)
     for sender in senders:
         sender.seal()
@@ -127,14 +136,14 @@ def _anything_lost() -> bool:
 
 
 def _flush_to_the_end(sender: Sender) -> Error | None:
-    """Only Ctrl-C cuts this short: whatever else a signal handler raises asks for the exit that is under way."""
+    """Only Ctrl-C cuts this short. Any other exception from a signal handler asks for an exit, which is under way."""
     settings = sender.settings
     while not _process.ctrl_c:
         try:
             if settings.spool is not None:
-                sender.flush_while_progressing(settings.patience, local=True)
+                flush_while_progressing(sender, settings.stall_timeout, local=True)
             hurried = settings.target in _process.timed_out
-            sender.flush_while_progressing(_SECOND_CHANCE if hurried else settings.patience)
+            flush_while_progressing(sender, _SECOND_CHANCE if hurried else settings.stall_timeout)
             break
         except KeyboardInterrupt:
             _process.ctrl_c = True
@@ -148,7 +157,7 @@ def _flush_to_the_end(sender: Sender) -> Error | None:
 
 
 class _AfterExitHooks:
-    """`atexit` lets go of the arguments of its hooks once all of them have run, while threads are still alive."""
+    """Runs after every exit hook, while daemon threads still live: that is when `atexit` frees its hooks' arguments."""
 
     def __init__(self) -> None:
         self._process = _process
@@ -191,9 +200,9 @@ def _hook_into_multiprocessing() -> None:
     from multiprocessing import util
 
     _add_finalizers()
-    util.register_after_fork(_process, lambda _: _add_finalizers())  # a child clears them after it has run its imports
+    util.register_after_fork(_process, lambda _: _add_finalizers())  # a child clears its finalizers after its imports
     if util.is_exiting() and _leaves_by_os_exit() and not _in_exit_hook():
-        _start_last_thread()  # the finalizers have had their turn
+        _start_last_thread()  # the finalizers have run already
 
 
 def _add_finalizers() -> None:
@@ -230,7 +239,7 @@ def _start_last_thread() -> None:
 
 
 def _other_threads() -> list[threading.Thread]:
-    """Those that the process waits for, apart from the main one."""
+    """The threads that the process waits for, apart from the main thread and `_LAST_THREAD`."""
     threads = [thread for thread in threading.enumerate() if thread.is_alive() and not thread.daemon]
     return [thread for thread in threads if thread is not threading.main_thread() and thread.name != _LAST_THREAD]
 
@@ -264,7 +273,7 @@ def _on_signal(seconds: float, dying: bool) -> bool:
     if dying:
         for sender in senders:
             sender.seal()
-    # The others' own threads keep them going meanwhile, but not one whose call the signal has interrupted.
+    # A sender whose call the signal has interrupted goes first. The others' timer threads keep sending meanwhile.
     senders.sort(key=lambda sender: not sender.interrupted)
     flushed = [sender for sender in senders if _flush_by(sender, deadline, local=True)]
     deadline = min(deadline, time.monotonic() + _SPOOL_SECONDS)
@@ -281,7 +290,7 @@ def _flush_by(sender: Sender, deadline: float, *, local: bool) -> bool:
     seconds = max(0.0, deadline - time.monotonic())
     timeout = sender.settings.timeout
     try:
-        sender.flush(Wait(seconds if timeout is None else min(seconds, timeout)), local=local)
+        flush(sender, Wait(seconds if timeout is None else min(seconds, timeout)), local=local)
     except Error as error:
         log.error("tfstream: flushing %s after a signal: %s", sender.settings.stream, error)
         return False
@@ -290,7 +299,7 @@ def _flush_by(sender: Sender, deadline: float, *, local: bool) -> bool:
 
 def _forget_parent() -> None:
     global _process
-    _process = _Process()
+    _process = _ExitState()
     for sender in list(_senders):
         sender.detach()
 

@@ -18,8 +18,10 @@ def finish(target: PathLike, stream: str, *, keys: PathLike | None = None, timeo
     """Returns the stream's end. A root that a daemon is serving is finished through that daemon."""
     if not is_address(target) and (ingest := holder_of(root_lock(Path(target).expanduser())).get("ingest")):
         target = str(ingest).replace("//*:", "//127.0.0.1:").replace("//0.0.0.0:", "//127.0.0.1:")
-    caller = Requester(lambda: link_to(target, stream, keys, Policy()), None, timeout if is_address(target) else None)
+    requester = Requester(
+        lambda: link_to(target, stream, keys, Policy()), None, timeout if is_address(target) else None
+    )
     try:
-        return int(caller.call(pb.Request(stream=stream, finish=pb.Empty()))[0].state.end)
+        return int(requester.call(pb.Request(stream=stream, finish=pb.Empty()))[0].state.end)
     finally:
-        caller.close()
+        requester.close()

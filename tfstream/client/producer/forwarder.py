@@ -1,9 +1,11 @@
 """Copies one stream into another, once each and in order, across any restart of either side.
 
-The source's identity is the producer's id, and its offsets are the samples' numbers. So the target itself knows where
-to go on, and what it has already. A source that was restored or copied gives its next offsets to other samples. To
-notice that, each message is marked with the offset, the CRC and the term of its last record, and the target keeps the
-last mark. The term stands for the whole history up to that record: see `store/terms.py`.
+The source's identity serves as the producer's id, and its offsets as the sample numbers. So the target knows which
+samples it has, and the forwarder needs no state of its own.
+
+A restored or copied source reuses offsets for different samples. To detect that, each message carries a mark: the
+offset, CRC and term of its last record. The target stores the last mark, and returns it in each Welcome. A term
+identifies the stream's whole history up to a record: see `store/terms.py`.
 """
 
 from __future__ import annotations
@@ -16,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.transport.ingest_channel import IngestChannel
-from tfstream.client.transport.local_link import LocalLink
+from tfstream.client.transport.ingest_channel import IngestChannel, Link
 from tfstream.client.waiting import Wait
 from tfstream.errors import CorruptionError, ExpiredError, RefusedError, SchemaError
 from tfstream.schema.schema import Schema
@@ -29,50 +30,57 @@ from tfstream.tfrecord.codec.framing import FOOT, BadRecord, Records
 from tfstream.tfrecord.codec.projection import Decoder
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import Outbox
-from tfstream.wire.sockets import Connection
 
 log = logger()
 
 _BUFFER_BYTES = 32 * limits.MIB
 _SAVE_SECONDS = 1.0
-_NEVER = 1 << 62
+_UNBOUNDED = 1 << 62
 _MARK = struct.Struct("<Q4sI")
 
 
 class Forwarder:
-    """Made once the source stream exists. `step` does a little work, and waits only briefly for the target.
+    """Forwards a source stream that exists. One thread calls `step`, which does a little work and waits briefly.
 
-    With a `name`, progress is also committed at the source, as that named reader. Then retention can wait for it, and
-    a target that has lost samples is an error instead of a fresh start. `saved` hears of each such commit.
+    With a `name`, progress is also committed at the source, as that named reader. Retention can then wait for it, and
+    a target that has lost samples is an error instead of a fresh start. `saved` is called with each committed offset.
     """
 
     def __init__(
         self,
         source: Source,
         state: StreamState,
-        link: Connection | LocalLink,
+        link: Link,
         stream: str,
         *,
         name: str | None = None,
         skip_gaps: bool = False,
         saved: Callable[[int], None] = lambda offset: None,
     ) -> None:
-        self._source, self._name, self._skip_gaps, self._on_saved = source, name, skip_gaps, saved
-        self._origin = state.identity
-        self.outbox = outbox = Outbox(stream, state.identity, forwarder=True, vet=self._check_past)
-        self.channel = IngestChannel(link, outbox)
+        self._source = source
+        self._source_identity = state.identity
+        self._name = name
+        self._skip_gaps = skip_gaps
+        self._on_saved = saved
+        self.outbox = Outbox(stream, state.identity, forwarder=True, vet=self._check_history)
+        self.channel = IngestChannel(link, self.outbox)
         self._proposed: Schema | None = None
-        self._decoder: Decoder | None = None
-        self._fields = self._skipped = 0
+        self._decoder: Decoder | None = None  # None until the target has accepted the proposed schema
+        self._skipped = 0  # expired offsets that the next message must tell the target of
         self._saved: int | None = None
         self._saved_at = 0.0
         if name is not None and (stored := source.committed().get(check_name(name, "reader"))) is not None:
-            try:
-                outbox.identity, outbox.seen = bytes.fromhex(stored[1]["target"]), int(stored[1]["seen"])
-            except (TypeError, KeyError, ValueError):
-                raise RefusedError(f"the position of {name} is not a forwarder's. Choose another name") from None
-            outbox.confirmed, outbox.sent, self._saved = stored[0], _NEVER, stored[0]
-            saved(stored[0])
+            self._resume(*stored)
+
+    def _resume(self, offset: int, position: Any) -> None:
+        try:
+            self.outbox.identity = bytes.fromhex(position["target"])
+            self.outbox.seen = int(position["seen"])
+        except (TypeError, KeyError, ValueError):
+            raise RefusedError(f"the position of {self._name} is not a forwarder's. Choose another name") from None
+        self.outbox.confirmed = self._saved = offset
+        self.outbox.sent = _UNBOUNDED  # the last run may have sent more than it saved
+        self._on_saved(offset)
 
     @property
     def delivered(self) -> int:
@@ -84,56 +92,62 @@ class Forwarder:
         outbox = self.outbox
         state = self._source.state
         assert state is not None
-        if self._proposed is None or len(state.schema) > len(self._proposed):
-            self._proposed, self._decoder = state.schema, None
+        if self._has_new_fields(state):
+            self._proposed = state.schema
+            self._decoder = None
             outbox.propose(state.schema)
         self.channel.pump()
         if outbox.error is not None:
             raise outbox.error
         if self._decoder is None and outbox.ready:
-            self._agreed(state)
+            self._decoder = self._decoder_for_target(state)
         if outbox.confirmed > outbox.number:
-            outbox.number, self._skipped = outbox.confirmed, 0
+            outbox.number = outbox.confirmed
+            self._skipped = 0
         if self._decoder is not None and time.monotonic() - self._saved_at >= _SAVE_SECONDS:
             self.save()
         start = outbox.number + self._skipped
         if self._decoder is None or outbox.bytes >= _BUFFER_BYTES or (stop is not None and start >= stop):
             self.channel.link.wait(wait)
         else:
-            self._copy(self._decoder, start, _NEVER if stop is None else stop, 0.002 if outbox.bytes else wait)
+            self._copy(self._decoder, start, _UNBOUNDED if stop is None else stop, 0.002 if outbox.bytes else wait)
 
     def save(self) -> None:
         outbox = self.outbox
         if self._name is not None and outbox.identity and self._saved != outbox.confirmed:
             position: dict[str, Any] = {"target": outbox.identity.hex(), "seen": outbox.seen}
             self._source.commit(self._name, outbox.confirmed, position)
-            self._saved, self._saved_at = outbox.confirmed, time.monotonic()
+            self._saved = outbox.confirmed
+            self._saved_at = time.monotonic()
             self._on_saved(outbox.confirmed)
 
-    def _agreed(self, state: StreamState) -> None:
+    def _has_new_fields(self, state: StreamState) -> bool:
+        return self._proposed is None or len(state.schema) > len(self._proposed)
+
+    def _decoder_for_target(self, state: StreamState) -> Decoder:
         outbox = self.outbox
         assert outbox.schema is not None
-        if outbox.identity == self._origin:
+        if outbox.identity == self._source_identity:
             raise RefusedError(f"the source and the target are one stream, {outbox.stream}")
         fields = outbox.schema.fields.items()
         if lacking := [key for key, field in fields if key not in state.schema.fields and field.default is ...]:
             raise SchemaError(
                 f"the target's stream {outbox.stream} needs {', '.join(lacking):.400}, which the source does not have"
             )
-        self._decoder, self._fields = Decoder(outbox.schema), len(outbox.schema)
+        return Decoder(outbox.schema)
 
-    def _check_past(self, welcome: pb.Welcome) -> None:
-        """Raises if the samples that the target has under this source's name are not this source's."""
+    def _check_history(self, welcome: pb.Welcome) -> None:
+        """Raises if the samples that the target has under this source's identity differ from the source's."""
         count = max(self.outbox.confirmed, welcome.expected)
         state = self._source.refresh() or self._source.state
-        if state is None or count > state.end or (welcome.mark and not self._fits(welcome.mark, state)):
+        if state is None or count > state.end or (welcome.mark and not self._has_mark(welcome.mark, state)):
             raise CorruptionError(
                 f"the target has {count} samples of this source, which has fewer or others. Was the source "
                 "restored or copied? Read what is new in it with a Reader, and send that with a Producer"
             )
 
-    def _fits(self, mark: bytes, state: StreamState) -> bool:
-        """Whether the source has the record that the target has marked. A stored mark may end before its term."""
+    def _has_mark(self, mark: bytes, state: StreamState) -> bool:
+        """Whether the source has the marked record. A mark from an earlier release has no term."""
         offset, crc, term = _MARK.unpack(mark.ljust(_MARK.size, b"\0"))
         if offset >= state.end or (len(mark) == _MARK.size and state.terms.contradict(offset + 1, term)):
             return False
@@ -147,14 +161,14 @@ class Forwarder:
         try:
             records = self._source.read(start, min(stop, start + decoder.schema.affordable), wait=wait)
         except ExpiredError as error:
-            # What had expired before anything was forwarded was never promised.
+            # Samples that had expired before the first one was forwarded are not a gap in the target.
             if outbox.number and not self._skip_gaps:
                 raise
             log.warning("tfstream: not forwarded: %s", error)
             self._skipped += error.stop - start
             return
         state = self._source.state
-        if not len(records) or state is None or self._proposed is None or len(state.schema) > len(self._proposed):
+        if not len(records) or state is None or self._has_new_fields(state):
             return  # if the source has gained fields, the target has to gain them first
         try:
             rows = decoder.rows(records)
@@ -165,7 +179,7 @@ class Forwarder:
         for part in rows.split(outbox.message_bytes, outbox.welcome.message_samples):
             done += part.count
             mark = _MARK.pack(start + done - 1, _last_crc(records.slice(0, done)), state.terms.before(start + done))
-            outbox.add([part.data], part.count, self._fields, skipped=self._skipped, mark=mark)
+            outbox.add([part.data], part.count, len(decoder.schema), skipped=self._skipped, mark=mark)
             self._skipped = 0
         self.channel.pump()
 
@@ -176,7 +190,7 @@ def _last_crc(records: Records) -> bytes:
 
 def forward(
     source: Source,
-    link: Connection | LocalLink,
+    link: Link,
     stream: str,
     *,
     follow: bool,
@@ -191,7 +205,8 @@ def forward(
             raise RefusedError("the source has no such stream. `tfstream ls SOURCE` lists its streams")
         wait.check("the source stream to be created")
     forwarder = Forwarder(source, state, link, stream, name=name, skip_gaps=skip_gaps)
-    stop, reached = None if follow else state.end, -1
+    stop = None if follow else state.end
+    reached = -1
     while True:
         forwarder.step(stop)
         state = source.state or state
@@ -199,7 +214,8 @@ def forward(
         if stop is not None and forwarder.delivered >= stop and forwarder.outbox.ready:
             break
         if forwarder.delivered != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
-            wait, reached = Wait(timeout), forwarder.delivered
+            wait = Wait(timeout)
+            reached = forwarder.delivered
         wait.check(forwarder.channel.explain())
     forwarder.save()
     link.send(forwarder.outbox.bye())

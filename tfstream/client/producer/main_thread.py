@@ -1,4 +1,4 @@
-"""Has the main thread call a function, on behalf of another thread. Only the main one can install a signal handler."""
+"""Lets any thread run a function on the main thread, which alone can install a Python signal handler."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-# Python's C API reads and sets the operating system's handler from any thread. `signal` does so only on the main one.
+# Python's C API reads and sets the operating system's handler from any thread. `signal` needs the main thread.
 get_native_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 set_native_handler = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(
     ("PyOS_setsig", ctypes.pythonapi)
@@ -23,7 +23,10 @@ def is_current() -> bool:
 
 
 class MainThreadCall:
-    """`function` runs between two bytecodes of the main thread, as a signal handler does. Keep the errand for ever."""
+    """`function` runs between two bytecodes of the main thread, as a signal handler does.
+
+    Never free an instance: the interpreter may still hold the address of its callback.
+    """
 
     def __init__(self, function: Callable[[], None]) -> None:
         self._function = function
@@ -31,7 +34,7 @@ class MainThreadCall:
         self._pending = False
 
     def request(self) -> None:
-        """Returns at once. It is one request until the main thread has taken it."""
+        """Returns at once. Requests that come before the function has started count as one."""
         if self._pending or not threading.main_thread().is_alive():
             return
         self._pending = True
@@ -47,7 +50,7 @@ class MainThreadCall:
 
 
 def _wake() -> None:
-    """A thread that waits for a lock, another thread or a future runs pending calls when a signal interrupts it.
+    """Interrupts the main thread if it waits for a lock, a thread or a future, so that it runs pending calls.
 
     SIGURG is ignored by default, so a handler that does nothing changes nothing else.
     """

@@ -1,4 +1,7 @@
-"""`Producer`: checks samples, and hands them to a `Sender`, which keeps them until they are on disk."""
+"""`Producer`: checks samples, and hands them to a `Sender`, which keeps them until they are on disk.
+
+Only callers' threads and signal handlers use a `Producer`. All shared state, and its lock, are in the `Sender`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ from typing import Any, Literal
 from tfstream import limits
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import seconds
+from tfstream.client.producer.backpressure import admit
+from tfstream.client.producer.flushing import flush
 from tfstream.client.producer.sender import Sender, SenderSettings
+from tfstream.client.producer.states import SenderState
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument
@@ -25,7 +31,7 @@ from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.sockets import is_address
 
-_PATIENCE = 30.0
+_STALL_TIMEOUT = 30.0
 _LOCAL_MIN_FREE = 64 * limits.MIB
 
 
@@ -85,13 +91,13 @@ class Producer(StrictAttributes):
         if not isinstance(spool, str | os.PathLike | None):
             raise BadArgument(f"spool must be a folder, not {spool!r}")
         timeout = timeout if timeout is ... else seconds(timeout)
-        # The folders are opened later, by when the working directory may be another.
+        # These paths are opened later, when the working directory may have changed.
         target = target if is_address(target) else Path(target).expanduser().absolute()
         spool = None if spool is None else Path(spool).expanduser().absolute()
         keys = Path(keys).expanduser().absolute() if keys and isinstance(keys, str | os.PathLike) else keys
         options: dict[str, Any] = {"schema": schema, "buffer_bytes": buffer_bytes, "when_full": when_full}
         options.update(spool=spool, timeout=timeout, keys=keys, spool_bytes=spool_bytes, shard_bytes=shard_bytes)
-        self._again = functools.partial(Producer, target, stream, **options)
+        self._remake = functools.partial(Producer, target, stream, **options)
         settings = SenderSettings(
             target=target,
             stream=stream,
@@ -102,10 +108,10 @@ class Producer(StrictAttributes):
             spool=spool,
             spool_bytes=int(spool_bytes),
             timeout=None if timeout is ... else timeout,
-            patience=_PATIENCE if timeout is ... else timeout,
+            stall_timeout=_STALL_TIMEOUT if timeout is ... else timeout,
         )
         self._sender = Sender(settings, Schema.of(schema), self._id or os.urandom(16))
-        self._before_close: dict[object, Callable[[], None]] = {}  # for adapters that hold samples back
+        self._before_close: dict[object, Callable[[], None]] = {}  # see `close_hooks`
         self._when_dropped = weakref.finalize(self, self._sender.orphan)
         self._when_dropped.atexit = False
         if spool is not None:
@@ -114,36 +120,38 @@ class Producer(StrictAttributes):
     def send(self, sample: Mapping[str, Any]) -> None:
         """Checks and copies one sample. A wrong one raises `SchemaError`, and leaves no trace."""
         sender = self._sender
-        row, tray = sender.row(sample), sender.tray
+        row = sender.row(sample)
+        buffer = sender.buffer
         size = len(row)
-        if size > tray.room:
+        if size > buffer.room:
             assert sender.packer is not None
-            sender.admit(sender.packer.layout.collect([row]))
+            admit(sender, sender.packer.layout.collect([row]))
             return
-        tray.room -= size
-        tray.rows.append(row)
-        if monotonic() >= tray.due:
+        # No lock is taken here. `row_buffer` says why that is safe, and why the order of these steps matters.
+        buffer.room -= size
+        buffer.rows.append(row)
+        if monotonic() >= buffer.due:
             sender.ship(row)
 
     def send_batch(self, columns: Mapping[str, Any]) -> None:
         """Checks and copies samples that are given as columns. If any is wrong, none is sent."""
         sender = self._sender
-        packer = sender.packer or sender.agree(columns, batched=True)
+        packer = sender.packer if sender.state is SenderState.SENDING else sender.agree(columns, batched=True)
         if packer is not None:
-            sender.admit(packer.rows(columns))
+            admit(sender, packer.rows(columns))
 
     def flush(self, timeout: Any = ..., local: bool = False) -> None:
         """Returns once every sample sent so far is on the target's disk, or with `local` on the spool's."""
         sender = self._sender
         sender.require_open()
-        sender.flush(Wait(sender.settings.timeout if timeout is ... else seconds(timeout)), local=local)
+        flush(sender, Wait(sender.settings.timeout if timeout is ... else seconds(timeout)), local=local)
 
     def close(self) -> None:
         """Flushes, and frees everything. If it cannot flush, it raises and says how many samples are unconfirmed."""
         sender = self._sender
         try:
             while self._before_close and not sender.closed:
-                # These last samples must not wait for room, or `close` would wait without its bound.
+                # These last samples must not wait for room, or `close` could outlast its timeout.
                 sender.settings = replace(sender.settings, buffer_bytes=sys.maxsize)
                 self._before_close.popitem()[1]()
         finally:
@@ -162,7 +170,7 @@ class Producer(StrictAttributes):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy in another process is a new producer with the same arguments."""
-        return self._again, ()
+        return self._remake, ()
 
     def _declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
         """Declares what the user's and the stream's fields are `lacking`, unless a sample was sent.

@@ -1,8 +1,11 @@
-"""The rows that wait for their message. Every sample passes through here, so this order decides the samples' numbers.
+"""The rows that wait to become a message. Every sample passes through here, so their order here numbers them.
 
-`send` adds to them without the producer's lock, which would cost a fifth of the call. So `rows` is always the same
-list, others take only from its front, and `room` is a hint that a thread may overrun. A sender appends first and then
-looks at `due`; `seal` clears `due` before `close` takes the rows. So the sender of a row that comes too late notices.
+`Producer.send` appends without the sender's lock, which would make it a quarter slower. Three rules keep that safe:
+
+- `rows` is always the same list, and rows are moved to the outbox only from its front.
+- `room` is only a hint, which racing threads may overrun.
+- `send` appends first, and then reads `due`. `seal` clears `due` before `close` takes the last rows. So a `send`
+  that comes too late always goes on to `Sender.ship`, which takes its row back.
 """
 
 from __future__ import annotations
@@ -17,22 +20,24 @@ from tfstream.wire.ingest_client import Outbox
 
 
 class RowBuffer:
-    """Its methods are called under the producer's lock."""
+    """Call its methods under `Sender.lock`."""
 
     def __init__(self, outbox: Outbox) -> None:
-        self.rows: list[Any] = []
-        """Single rows as `bytes`, and `Rows` that each make a message of their own."""
-        self.room = -1
-        """How many bytes of rows `send` may add with no further thought."""
-        self.due = 0.0
-        """When to ship them, by the monotonic clock."""
-        self.unloading = False
         self._outbox = outbox
-        self._mixed = False  # whether `rows` may hold a `Rows`
-        self._first: int | None = None  # the number of the first row, while rows are on their way to the outbox
-        self._moving = 0  # how many entries those are
-        self._sealed = False
-        self._closed = False
+        self.fields = 0  # how many fields each row has; set before the first row comes
+
+        # `Producer.send` uses these three with no lock.
+        self.rows: list[Any] = []  # single rows as `bytes`, and `Rows` that each make a whole message
+        self.room = -1  # how many bytes `send` may add without asking for admission
+        self.due = 0.0  # when to ship the rows, by the monotonic clock
+
+        # Guarded by the lock.
+        self.unloading = False
+        self._sealed = False  # takes no more rows
+        self._closed = False  # sealed, and moves no more rows to the outbox
+        # A move to the outbox, noted before it begins. It has happened once the outbox's number differs from this one.
+        self._move_number: int | None = None
+        self._move_length = 0  # in entries of `rows`
 
     @property
     def count(self) -> int:
@@ -43,28 +48,24 @@ class RowBuffer:
     def bytes(self) -> int:
         return sum(len(entry.data if type(entry) is Rows else entry) for entry in self._waiting())
 
-    def put(self, entries: Sequence[Any], *, whole_messages: bool) -> bool:
-        """Adds all of the entries, or none if the tray is sealed."""
-        if not self._sealed:
-            self._mixed |= whole_messages
-            self.rows += entries
-            return True
-        return False
+    def put(self, entries: Sequence[Any]) -> bool:
+        """Adds all of the entries, or none if the buffer is sealed."""
+        if self._sealed:
+            return False
+        self.rows += entries
+        return True
 
-    def unload(self, fields: int) -> None:
+    def unload(self) -> None:
         """Moves the rows to the outbox. If Ctrl-C ends this early, the next call completes it."""
-        outbox = self._outbox
         self.room = -1
         try:
             self.unloading = True
             while self.rows and not self._closed:
-                if self._first is None or self._first == outbox.number:
-                    self._move(fields)
-                # No call comes between these, so Ctrl-C cannot leave one done without the other.
-                del self.rows[: self._moving]
-                self._first = None
-            if not self.rows:
-                self._mixed = False
+                if not self._moved():
+                    self._move()
+                # No call comes between these two, so KeyboardInterrupt cannot either.
+                del self.rows[: self._move_length]
+                self._move_number = None
         finally:
             self.unloading = False
 
@@ -74,15 +75,15 @@ class RowBuffer:
             self.due = due
 
     def seal(self) -> None:
-        """Sends every later `send` to the lock. Safe in a signal handler that has interrupted `unload`."""
+        """Makes every later `send` take the lock. Safe in a signal handler that has interrupted `unload`."""
         self._sealed = True
         self.room = -1
         self.due = 0.0
 
-    def close(self, fields: int) -> None:
-        """Unloads for the last time. A row that comes later stays here, for its sender to take back."""
+    def close(self) -> None:
+        """Unloads for the last time. A row that comes later stays here, until its `send` takes it back."""
         self.seal()
-        self.unload(fields)
+        self.unload()
         self._closed = True
 
     def copy(self, outbox: Outbox) -> RowBuffer:
@@ -92,22 +93,27 @@ class RowBuffer:
         twin._outbox = outbox
         return twin
 
-    def _waiting(self) -> list[Any]:
-        moved = self._first is not None and self._first != self._outbox.number
-        return [] if self._closed else self.rows[self._moving if moved else 0 :]
+    def _moved(self) -> bool:
+        """Whether the front of `rows` is in the outbox already."""
+        return self._move_number not in (None, self._outbox.number)
 
-    def _move(self, fields: int) -> None:
+    def _waiting(self) -> list[Any]:
+        return [] if self._closed else self.rows[self._move_length if self._moved() else 0 :]
+
+    def _move(self) -> None:
+        """Makes one message of the front of `rows`."""
         outbox = self._outbox
         assert outbox.welcome is not None
         front = self.rows[0]
         if type(front) is Rows:
-            self._moving = 1
-            self._first = outbox.number
-            outbox.add([front.data], front.count, fields)
-            return
-        singles = self.rows[: outbox.welcome.message_samples]
-        if self._mixed:
-            singles = list(itertools.takewhile(lambda entry: type(entry) is not Rows, singles))
-        self._moving = len(singles)
-        self._first = outbox.number
-        outbox.add(singles, len(singles), fields)
+            parts = [front.data]
+            count = front.count
+        else:
+            parts = list(itertools.takewhile(_is_single, self.rows[: outbox.welcome.message_samples]))
+            count = len(parts)
+        self._move_length = len(parts)
+        self._move_number = outbox.number
+        outbox.add(parts, count, self.fields)
+
+
+_is_single = bytes.__instancecheck__  # `isinstance(entry, bytes)`, with no Python call for each row

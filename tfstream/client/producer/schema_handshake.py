@@ -1,4 +1,7 @@
-"""Settles a producer's schema: the stream's, with what the user declared, or else what the first sample implies."""
+"""Settles a producer's schema: the stream's fields, the declared ones, and for a new stream the first sample's.
+
+A stream is created or extended only for a sample that fits, so a refused sample leaves no trace.
+"""
 
 from __future__ import annotations
 
@@ -18,38 +21,41 @@ from tfstream.schema.tree import is_branch, key_of, leaves
 
 
 class SchemaHandshake:
-    """Threads take turns at it, and the first sample that fits settles it. `hint` is as for `_agree`."""
+    """Callers' threads take turns under `_lock`, which is taken before `Sender.lock` and held while waiting.
+
+    `fallback` may give a schema for a stream that does not exist yet. A spool gives that of its target.
+    """
 
     def __init__(
         self,
         declared: Schema,
-        patience: float | None,
+        timeout: float | None,
         connect: Callable[[], IngestChannel],
-        hint: Callable[[], Schema | None],
+        fallback: Callable[[], Schema | None],
     ) -> None:
         self.declared = declared
-        self._patience = patience
+        self._timeout = timeout
         self._connect = connect
-        self._hint = hint
+        self._fallback = fallback
         self._packer: Packer | None = None
         self._lock = threading.RLock()  # reentrant, so that a signal handler is refused and does not hang
         self._busy = False
 
     def settle(self, first: Any, *, batched: bool) -> Packer | None:
+        """The packer for the agreed schema, or None if `first` is an empty batch for a new stream."""
         with self._lock:
             if self._packer is None:
-                with self._alone():
-                    wait = Wait(self._patience)
-                    self._packer = _agree(self._connect(), self.declared, first, batched, wait, self._hint)
+                with self._not_reentered():
+                    self._packer = self._agree(first, batched)
             return self._packer
 
     def declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
-        """Adds what the known fields are `lacking`, unless the schema is settled. Returns all known fields."""
+        """Declares the fields that `lacking(known)` returns, unless the schema is settled. Returns all known fields."""
         with self._lock:
             if self._packer is not None:
                 return self._packer.schema
-            with self._alone():
-                stored = self._connect().greet(None, Wait(self._patience)) or self._hint()
+            with self._not_reentered():
+                stored = self._connect().greet(None, Wait(self._timeout)) or self._fallback()
                 own = self.declared
                 known = own if stored is None else stored.extend(own)
                 added = lacking(known).items()
@@ -57,7 +63,7 @@ class SchemaHandshake:
                 return Schema(known.items() + added)
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _not_reentered(self) -> Iterator[None]:
         if self._busy:
             raise RefusedError("a signal handler cannot send while the producer's first `send` is under way")
         try:
@@ -66,36 +72,32 @@ class SchemaHandshake:
         finally:
             self._busy = False
 
-
-def _agree(
-    channel: IngestChannel, declared: Schema, first: Any, batched: bool, wait: Wait, hint: Callable[[], Schema | None]
-) -> Packer | None:
-    """The packer for the agreed schema. The stream is created or extended only if `first` fits.
-
-    `hint` may give a schema to start a new stream from. An empty batch agrees nothing, and gives None.
-    """
-    stored = channel.greet(None, wait)
-    while True:
-        if channel.outbox.finished:
-            raise RefusedError(f"{channel.outbox.stream} is finished, and takes no more samples")
-        base = stored or hint()
-        if base is None and batched and _is_empty(first):
-            return None
-        proposal = infer(first, declared, batched=batched) if base is None else base.extend(declared)
-        packer = Packer(proposal.declaring(declared.fields), limit=limits.SAMPLE_BYTES)
-        largest = packer.rows(first).largest() if batched else len(packer.row(first))
-        if largest > limits.SAMPLE_BYTES:
-            raise too_large(largest, limits.SAMPLE_BYTES)
-        if proposal is stored:
-            return packer
-        before = stored
-        try:
-            stored = channel.greet(proposal, wait)
-        except SchemaError:
-            # Another producer may have got in first, with a schema that this sample also fits.
-            stored = channel.greet(None, wait)
-            if stored == before:
-                raise
+    def _agree(self, first: Any, batched: bool) -> Packer | None:
+        wait = Wait(self._timeout)
+        channel = self._connect()
+        declared = self.declared
+        stored = channel.greet(None, wait)
+        while True:
+            if channel.outbox.finished:
+                raise channel.outbox.finished_error()
+            base = stored or self._fallback()
+            if base is None and batched and _is_empty(first):
+                return None
+            proposal = infer(first, declared, batched=batched) if base is None else base.extend(declared)
+            packer = Packer(proposal.declaring(declared.fields), limit=limits.SAMPLE_BYTES)
+            largest = packer.rows(first).largest() if batched else len(packer.row(first))
+            if largest > limits.SAMPLE_BYTES:
+                raise too_large(largest, limits.SAMPLE_BYTES)
+            if proposal is stored:
+                return packer
+            before = stored
+            try:
+                stored = channel.greet(proposal, wait)
+            except SchemaError:
+                # Another producer may have created the stream first, with a schema that this sample also fits.
+                stored = channel.greet(None, wait)
+                if stored == before:
+                    raise
 
 
 def _is_empty(batch: Any) -> bool:

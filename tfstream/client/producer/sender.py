@@ -1,17 +1,21 @@
-"""The state behind a `Producer`: it keeps every sample until the target has it on disk.
+"""The state behind a `Producer`. It keeps every sample until the target has it on disk.
 
-It outlives a `Producer` that is dropped unclosed, so that its thread can flush and close it.
+A `Sender` outlives a `Producer` that is dropped unclosed, so that its timer can flush and close it. `states` has its
+life cycle. These may call it:
 
-The caller's own `send` ships what is due and takes acknowledgements. A thread would starve beside a busy simulation, so
-the one thread here only covers for a caller that has gone quiet.
+    the caller's threads    everything. `Producer.send` adds a row to `buffer` with no lock: see `row_buffer`
+    the timer thread        `serve` when callers have gone quiet; `seal`, a flush and `release` for an orphan
+    a signal handler        everything, possibly in the middle of another call: see `interrupted`
+    the signal watcher      `seal`, a flush and `release`, if the main thread is stuck in C code
+    exit hooks              a flush; then `seal`, another flush and `release`
+    the garbage collector   `orphan`, on any thread
+    a child of `fork`       `detach`, while it has no other thread
 
-`lock` guards the tray, the outbox and the channel. It is reentrant, so a signal handler gets in while the call that it
-interrupted is changing them. Such a handler only adds to the tray, and flushes a copy of the outbox.
+`lock` is never held during a wait for the target. It is reentrant, so that a signal handler cannot deadlock on it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 import threading
@@ -21,24 +25,21 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from tfstream import limits
-from tfstream.client.producer import exit_hooks, signals
+from tfstream.client.producer import exit_hooks
+from tfstream.client.producer.flushing import flush_while_progressing
 from tfstream.client.producer.row_buffer import RowBuffer
 from tfstream.client.producer.schema_handshake import SchemaHandshake
 from tfstream.client.producer.spool import Spool
-from tfstream.client.transport.ingest_channel import IngestChannel, link_to, pause_after
-from tfstream.client.waiting import Flag, Wait, from_signal_handler
-from tfstream.errors import Error, RefusedError, Timeout
-from tfstream.schema.packer import Packer, too_large
-from tfstream.schema.rows import Rows
+from tfstream.client.producer.states import TRANSITIONS, SenderEvent, SenderState
+from tfstream.client.producer.timer import SenderTimer
+from tfstream.client.transport.ingest_channel import IngestChannel, Link, link_to
+from tfstream.client.waiting import from_signal_handler
+from tfstream.errors import Error, RefusedError
+from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.ingest_client import Outbox
-
-_LINGER = 0.002
-_FEW_ROWS, _FEW_BYTES = 64, 256 * limits.KIB  # a larger batch is worth a message of its own
-_FAST_ROWS = 200  # in one linger
 
 
 @dataclass(frozen=True)
@@ -53,342 +54,151 @@ class SenderSettings:
     drops: bool
     spool: Path | None
     spool_bytes: int
-    timeout: float | None
-    """Of `send` and `flush`."""
-    patience: float | None
-    """Of the first contact and of `close`."""
+    timeout: float | None  # of `send` and `flush`
+    stall_timeout: float | None  # of the first contact and `close`: the seconds that may pass with no progress
+
+    def link(self, place: PathLike) -> Link:
+        return link_to(place, self.stream, self.keys, self.policy)
 
 
 class Sender:
     def __init__(self, settings: SenderSettings, declared: Schema, producer_id: bytes) -> None:
+        # Any thread may read these two. Each is replaced in one step, with no lock.
         self.settings = settings
-        self.closed = False
-        """Whether it refuses samples. It may still be flushing those that it has."""
-        self._released = False
-        self._start_afresh(declared, producer_id)
+        self.state = SenderState.UNCONNECTED
+        self._reset(declared, producer_id)
         exit_hooks.watch(self)
 
-    def detach(self) -> None:
-        """In a child of `fork`: becomes a new producer, and leaves the parent's samples, sockets and files alone."""
-        if not self._released:
-            self._start_afresh(self._agreement.declared, os.urandom(16))
-
-    def _start_afresh(self, declared: Schema, producer_id: bytes) -> None:
+    def _reset(self, declared: Schema, producer_id: bytes) -> None:
+        """Makes all that belongs to one process. A child of `fork` needs new locks too, as it may inherit them held."""
+        # Guarded by `lock`, as are the calls of `channel`. Counters may be read without it.
         self.lock = threading.RLock()
         self.outbox = Outbox(self.settings.stream, producer_id)
-        self.tray = RowBuffer(self.outbox)
-        self.packer: Packer | None = None
-        self._fields = 0
-        self.row: Callable[[Any], bytes] = self._first_row
-        self._agreement = SchemaHandshake(declared, self.settings.patience, self.connect, self._hint)
-        self._releasing = threading.RLock()
-        self._channel: IngestChannel | None = None
-        self._spool: Spool | None = None
-        self._last_shipment = 0.0
-        self._stirred = Flag()
-        self._dozing = False
-        self._orphaned = False
+        self.buffer = RowBuffer(self.outbox)
 
-    # The first contact
+        # Set by `connect`, under the handshake's lock or in the constructor.
+        self._handshake = SchemaHandshake(declared, self.settings.stall_timeout, self.connect, self._target_schema)
+        self.channel: IngestChannel | None = None  # None again after `release`
+        self.spool: Spool | None = None
+
+        # Set by `agree`, and then constant. Threads that race there all set the same values.
+        self.packer: Packer | None = None
+        self.row: Callable[[Any], bytes] = self._first_row
+
+        self.timer = SenderTimer(self)
+        self._release_lock = threading.RLock()  # makes a second `release` wait until the first has finished
+
+    def _apply(self, event: SenderEvent) -> None:
+        # This needs no lock. An IntEnum hashes in C, so neither a thread nor a signal handler can run in between.
+        self.state = TRANSITIONS[self.state][event]
+
+    @property
+    def closed(self) -> bool:
+        """Whether it refuses samples. It may still be flushing those that it has."""
+        return self.state >= SenderState.CLOSING
+
+    @property
+    def interrupted(self) -> bool:
+        """Under `lock`: whether this is a signal handler that has interrupted a change of the outbox.
+
+        Such a handler leaves the outbox and the channel alone. It may add rows to `buffer`, and flush a copy.
+        """
+        channel = self.channel
+        return self.buffer.unloading or (channel is not None and channel.pumping)
+
+    # UNCONNECTED and AGREEING
 
     def connect(self) -> IngestChannel:
-        if self._channel is not None:
-            return self._channel
-        exit_hooks.watch(self)
-        settings = self.settings
-        if settings.spool is None:
-            link = link_to(settings.target, settings.stream, settings.keys, settings.policy)
-        else:
-            place = settings.spool, settings.spool_bytes
-            self._spool = Spool(*place, settings.stream, settings.target, settings.keys, settings.policy)
-            link = self._spool.link
-        channel = self._channel = IngestChannel(link, self.outbox, self.lock)
-        if self.closed:  # meanwhile, by another thread or a signal handler
-            self.release()
-            self.require_open()
-        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit hook, where `close` follows
-            threading.Thread(target=self._cover, name="tfstream-producer", daemon=True).start()
+        """Opens the link and starts the timer. If Ctrl-C ends this early, the next call completes it."""
+        channel = self.channel
+        if channel is None:
+            exit_hooks.watch(self)  # a child of `fork` starts with no senders on its list
+            if self.settings.spool is not None:
+                self.spool = Spool(self.settings.spool, self.settings)
+            link = self.settings.link(self.settings.target) if self.spool is None else self.spool.link
+            channel = self.channel = IngestChannel(link, self.outbox, self.lock)
+            if self.closed:  # meanwhile, by another thread or a signal handler
+                self.release()
+                self.require_open()
+        if self.state is SenderState.UNCONNECTED:
+            self.timer.start()
+            self._apply(SenderEvent.CONNECT)
         return channel
-
-    def agree(self, first: Any, *, batched: bool) -> Packer | None:
-        """None for an empty batch, which says too little about a schema."""
-        self.require_open()
-        packer = self._agreement.settle(first, batched=batched)
-        if packer is not None:
-            self._fields = len(packer.schema)
-            self.packer = packer
-            self.row = packer.row
-        return packer
 
     def declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
         self.require_open()
-        return self._agreement.declare(lacking)
+        return self._handshake.declare(lacking)
+
+    def agree(self, first: Any, *, batched: bool) -> Packer | None:
+        """Settles the schema on the first sample or batch. Returns None for an empty batch that implies no schema."""
+        self.require_open()
+        packer = self._handshake.settle(first, batched=batched)
+        if packer is not None:
+            self.buffer.fields = len(packer.schema)
+            self.packer = packer
+            self._apply(SenderEvent.AGREE)
+            self.row = packer.row  # last, so that after Ctrl-C the next `send` comes here again
+        return packer
 
     def _first_row(self, sample: Any) -> bytes:
         packer = self.agree(sample, batched=False)
         assert packer is not None
         return packer.row(sample)
 
-    def _hint(self) -> Schema | None:
-        return None if self._spool is None else self._spool.target_schema(self.settings.patience)
+    def _target_schema(self) -> Schema | None:
+        return None if self.spool is None else self.spool.target_schema()
 
-    # Sending
+    # SENDING
 
     def ship(self, row: bytes) -> None:
-        """Called by `send` when the tray is due, after it has added `row`."""
+        """Called by `send` when the buffer is due, after it has added `row`. Raises if `row` came too late."""
         with self.lock:
             if not self.closed:
-                self._serve()
+                self.serve()
                 return
             if not self.interrupted:
-                self.tray.close(self._fields)
-            if row not in self.tray.rows:
+                self.buffer.close()
+            if row not in self.buffer.rows:
                 return
-            self.tray.rows.remove(row)
-        exit_hooks.halt_if_ending()
-        raise self._closed_error()
+            self.buffer.rows.remove(row)
+        self.require_open()
 
-    def admit(self, rows: Rows) -> None:
-        """Takes all of the rows, or drops those with no room, or raises having taken none."""
-        try:
-            self._admit(rows)
-        except Error as error:
-            exit_hooks.halt_if_ending()
-            raise self._counted(error) from None
-
-    def _admit(self, rows: Rows) -> None:
-        outbox, channel, size = self.outbox, self._channel, len(rows.data)
-        with self.lock:
-            if self._gathers(rows):
-                return
-            earlier = outbox.number + len(self.tray.rows)
-        if channel is None:
-            raise self._closed_error()
-        assert outbox.welcome is not None
-        if size > outbox.welcome.sample_bytes and rows.largest() > outbox.welcome.sample_bytes:
-            raise too_large(rows.largest(), outbox.welcome.sample_bytes)
-
-        def taken() -> bool:
-            if self.closed:
-                raise self._closed_error()
-            self._serve()
-            free = self.settings.buffer_bytes - outbox.bytes
-            if not outbox.bytes or (free >= 0 and outbox.confirmed >= earlier):
-                free = max(size, free)  # its turn has come, however large it is and whatever other threads send
-            if size <= free or self.interrupted:  # no room can come while a signal handler holds up the channel
-                self._take(rows)
-                return True
-            if self.settings.drops:
-                part = next(rows.split(max(0, free), rows.count), rows)
-                kept = part.count if len(part.data) <= free else 0
-                self._take(rows.slice(0, kept))
-                outbox.dropped += rows.count - kept
-                if self._spool is not None:
-                    self._spool.dropped = outbox.dropped
-            return self.settings.drops
-
-        with self.lock:
-            if taken():
-                return
-        channel.until(taken, Wait(self.settings.timeout), lambda: f"room: {self._unconfirmed_text()} by ")
-
-    def _gathers(self, rows: Rows) -> bool:
-        """Lets a few small rows wait for others, as `send` does. Call under the lock."""
-        tray = self.tray
-        if not 0 < rows.count <= _FEW_ROWS or len(rows.data) > min(tray.room, _FEW_BYTES):
-            return False
-        tray.room -= len(rows.data)
-        if not tray.put(rows.singles(), whole_messages=False):
-            return False
-        if monotonic() >= tray.due:
-            self._serve()
-        return True
-
-    def _take(self, rows: Rows) -> None:
-        outbox = self.outbox
-        assert outbox.welcome is not None
-        if self._gathers(rows):
+    def serve(self, *, raises: bool = True) -> None:
+        """Under `lock`: ships the buffered rows, takes replies, and tells `send` how much it may gather next."""
+        outbox, channel, buffer = self.outbox, self.channel, self.buffer
+        if channel is None or self.interrupted:
+            self.timer.wakeup.set()  # the timer ships the signal handler's rows
             return
-        self.tray.room = -1
-        parts = list(rows.split(outbox.message_bytes, outbox.welcome.message_samples))
-        if not self.tray.put(parts, whole_messages=True):
-            raise self._closed_error()
-        self._serve()
-
-    @property
-    def interrupted(self) -> bool:
-        """Under the lock: whether this is a signal handler, and the call that it interrupted is changing the outbox."""
-        channel = self._channel
-        return self.tray.unloading or (channel is not None and channel.pumping)
-
-    def _serve(self, *, raises: bool = True) -> None:
-        """Ships the waiting rows, and takes replies. Call under the lock."""
-        outbox, channel, tray = self.outbox, self._channel, self.tray
-        if channel is None or tray.unloading or channel.pumping:
-            self._stirred.set()  # this is a signal handler, so leave its rows to the timer
-            return
-        now, crowded, count, room = monotonic(), False, len(tray.rows), -1
-        if count:
-            crowded, self._last_shipment = now - self._last_shipment < _LINGER, now
-        tray.unload(self._fields)  # it leaves no room, so after Ctrl-C the next `send` comes here first
+        now = monotonic()
+        count = len(buffer.rows)
+        buffer.unload()  # it leaves no room, so after Ctrl-C the next `send` comes here first
         channel.pump()
-        if outbox.finished and outbox.error is None:
-            outbox.error = RefusedError(f"{outbox.stream} is finished, and takes no more samples")
-        error = outbox.error or (None if self._spool is None else self._spool.error)
-        if error is None and self.packer is not None and outbox.welcome is not None:
-            most = outbox.welcome.message_samples * self.packer.layout.head_size
-            room = min(outbox.message_bytes, most, self.settings.buffer_bytes - outbox.bytes)
-        # While the timer dozes, each row is shipped at once. It is woken when rows should gather.
-        if self._dozing and (crowded or outbox.unsent or outbox.flying > 2):
-            self._dozing = False
-            self._stirred.set()
-        due = 0.0
-        if not self._dozing:
-            # The faster the caller is, or the further the daemon is behind, the more they gain from larger messages.
-            due = now + _LINGER * min(10, max(1, min(5, count // _FAST_ROWS), outbox.flying + outbox.unsent - 1))
-        tray.reopen(room, due)
-        if error is not None and raises and self.packer is not None and not self.closed:
-            raise self._counted(error) if error is outbox.error else copy.copy(error)
+        if outbox.finished:
+            outbox.fail(outbox.finished_error())
+        error = outbox.error or (None if self.spool is None else self.spool.error)
+        sending = self.state is SenderState.SENDING
+        buffer.reopen(self._room() if sending and error is None else -1, self.timer.next_due(now, count))
+        if error is not None and raises and sending:
+            raise self.with_count(error) if error is outbox.error else copy.copy(error)
 
-    def _cover(self) -> None:
-        """The timer: ships the last rows of a burst, keeps the session alive, and closes an orphan."""
-        stirred = self._stirred
-        while self._channel is not None and not self._orphaned:
-            delay = self.tray.due - monotonic()
-            if delay <= 0 and self.lock.acquire(blocking=False):
-                try:
-                    delay = self._look()
-                except Error:
-                    delay = 1.0  # the caller's next call raises it
-                finally:
-                    self.lock.release()
-            signals.renew()
-            stirred.wait(max(delay, _LINGER))
-            stirred.clear()
-        if self._channel is not None:
-            self._close_orphan()
+    def _room(self) -> int:
+        """How many bytes of rows fit both the next message and `buffer_bytes`."""
+        outbox = self.outbox
+        assert self.packer is not None and outbox.welcome is not None
+        most = outbox.welcome.message_samples * self.packer.layout.head_size
+        return min(outbox.message_bytes, most, self.settings.buffer_bytes - outbox.bytes)
 
-    def _look(self) -> float:
-        """One visit of the timer. Returns how long it may sleep."""
-        outbox, channel = self.outbox, self._channel
-        if channel is None:
-            return 0.0
-        self._dozing = False
-        if self.tray.rows:
-            self._serve()
-            return 0.0
-        if not channel.waiters:  # it would take the reply that they are waiting for
-            channel.pump()
-        self._dozing, self.tray.due = True, 0.0
-        if self.tray.rows:
-            return 0.0  # its sender may have seen the earlier `due`
-        if outbox.unsent and not channel.waiters:
-            return pause_after(monotonic() - (outbox.heard or 0.0), _LINGER)
-        return 0.1 if outbox.bytes else 1.0
-
-    # Counting
-
-    def counts(self) -> tuple[int, int, int, int]:
-        """The fields of `Stats`."""
-        with self.lock:
-            outbox, channel = self.outbox, self._channel
-            if channel is not None and not self.interrupted:
-                channel.pump()
-            confirmed = outbox.confirmed
-            if self._spool is not None:
-                confirmed = max(0, confirmed - self._spool.undelivered())
-            return outbox.number + self.tray.count, confirmed, outbox.dropped, outbox.bytes + self.tray.bytes
-
-    @property
-    def unconfirmed(self) -> int:
-        """How many samples are on no disk: neither the target's nor the spool's."""
-        with self.lock:
-            return self.outbox.number + self.tray.count - self.outbox.confirmed
-
-    def _unconfirmed_text(self) -> str:
-        count = self.unconfirmed
-        return f"{count} sample{'' if count == 1 else 's'} unconfirmed"
-
-    def _counted(self, error: Error) -> Error:
-        if error is not self.outbox.error:
-            return error
-        error.__traceback__ = None  # its frames would keep a dropped `Producer` alive
-        counted = copy.copy(error)
-        counted.args = (f"{error} ({self._unconfirmed_text()})",)
-        return counted
-
-    def _closed_error(self) -> Error:
-        return RefusedError(f"this producer of {self.settings.stream} is closed. Make a new one")
-
-    # Flushing and closing
-
-    def flush(self, wait: Wait, *, local: bool) -> None:
-        with self.lock:
-            channel = self._channel
-            if channel is None:
-                return
-            twin = self._twin() if self.interrupted else None
-            if twin is None and self.tray.rows:
-                self._serve(raises=False)  # a spool still takes these rows if its forwarding has failed
-            channel = twin or channel
-            goal = channel.outbox.number
-        outbox = channel.outbox
-        try:
-            channel.until(lambda: outbox.confirmed >= goal, wait, lambda: f"{self._unconfirmed_text()} by ")
-        except Error as error:
-            raise self._counted(error) from None
-        finally:
-            if twin is not None:
-                self.outbox.confirmed = max(self.outbox.confirmed, outbox.confirmed)
-                twin.close()
-        if self._spool is not None and not local:
-            self._spool.drain(wait)
-
-    def _twin(self) -> IngestChannel:
-        """A new link for a copy of all that is unconfirmed. The numbers are the same, so nothing is stored twice."""
-        settings = self.settings
-        outbox = self.outbox.copy()
-        self.tray.copy(outbox).unload(self._fields)
-        link = link_to(settings.spool or settings.target, settings.stream, settings.keys, settings.policy)
-        twin = IngestChannel(link, outbox)
-        twin.copies = True
-        return twin
-
-    def flush_while_progressing(self, patience: float | None, *, local: bool = False) -> None:
-        """Gives up after `patience` seconds in which nothing was confirmed, or after the user's own timeout."""
-        while True:
-            before = self.outbox.confirmed, self.counts()[1]
-            try:
-                return self.flush(Wait(patience), local=local)
-            except Timeout as error:
-                stalled = (self.outbox.confirmed, self.counts()[1]) == before
-                if stalled or self.settings.timeout is not None or from_signal_handler(error):
-                    raise
-
-    def require_open(self) -> None:
-        if self.closed:
-            exit_hooks.halt_if_ending()
-            raise self._closed_error()
-
-    def seal(self) -> bool:
-        """Refuses further samples. False if the call that a signal handler has interrupted still needs the channel."""
-        with self.lock:
-            self.closed = True
-            if self.interrupted:
-                self.tray.seal()
-                return False
-            self.tray.close(self._fields)
-            return True
+    # CLOSING and CLOSED
 
     def close(self) -> None:
-        """If anything but a failure of the flush ends this early, the timer's thread takes over."""
-        if self._released:
+        """Seals, flushes and releases. If it is interrupted, the timer thread finishes the job."""
+        if self.state is SenderState.CLOSED:
             return
         releases = False
         try:
             idle = self.seal()
             try:
-                self.flush_while_progressing(self.settings.patience)
+                flush_while_progressing(self, self.settings.stall_timeout)
             except Error as error:
                 releases = idle and not from_signal_handler(error)
                 if releases and self.unconfirmed:
@@ -401,35 +211,82 @@ class Sender:
             else:
                 self.orphan()
 
-    def orphan(self) -> None:
-        """Has the timer's thread close this sender. It never waits, so the garbage collector may call it."""
-        self._orphaned = True
-        self._stirred.set()
-        if self._channel is None:
-            exit_hooks.forget(self)
-
-    def _close_orphan(self) -> None:
-        self.seal()
-        failure = None
-        try:
-            self.flush_while_progressing(self.settings.timeout, local=True)
-            self.flush_while_progressing(self.settings.patience)
-        except Error as error:
-            failure = error
-        exit_hooks.conclude(self, failure)
+    def seal(self) -> bool:
+        """Refuses further samples. False if a call that a signal handler has interrupted still needs the channel."""
+        with self.lock:
+            self._apply(SenderEvent.SEAL)
+            if self.interrupted:
+                self.buffer.seal()
+                return False
+            self.buffer.close()
+            return True
 
     def release(self) -> None:
-        """Frees the thread, the link and the spool. Call after `seal`."""
+        """Frees the thread, the link and the spool. Call it after `seal`."""
         with self.lock:
             if self.interrupted:
                 return
-            self.outbox.error = self.outbox.error or self._closed_error()  # ends the waits of other threads
-        with self._releasing:
-            if self._spool is not None:
-                self._spool.stop()
-            channel, self._channel = self._channel, None
-            self._stirred.set()
+            self.outbox.fail(self.closed_error())  # ends the waits of other threads
+        with self._release_lock:
+            if self.spool is not None:
+                self.spool.stop()
+            channel, self.channel = self.channel, None
+            self.timer.wakeup.set()
             if channel is not None:
                 channel.close()
-            self._released = True
+            self._apply(SenderEvent.RELEASE)
         exit_hooks.forget(self)
+
+    def orphan(self) -> None:
+        """Has the timer thread close this sender. It never waits, so the garbage collector may call it."""
+        self.timer.orphaned = True
+        self.timer.wakeup.set()
+        if self.channel is None:
+            exit_hooks.forget(self)
+
+    def detach(self) -> None:
+        """In a child of `fork`: becomes a new producer, and leaves the parent's samples, sockets and files alone."""
+        if self.state is not SenderState.CLOSED:
+            self._reset(self._handshake.declared, os.urandom(16))
+            self._apply(SenderEvent.FORK)
+
+    # Counts and errors, in any state
+
+    def counts(self) -> tuple[int, int, int, int]:
+        """The fields of `Stats`."""
+        with self.lock:
+            outbox, channel = self.outbox, self.channel
+            if channel is not None and not self.interrupted:
+                channel.pump()
+            confirmed = outbox.confirmed
+            if self.spool is not None:
+                confirmed = max(0, confirmed - self.spool.undelivered())
+            return outbox.number + self.buffer.count, confirmed, outbox.dropped, outbox.bytes + self.buffer.bytes
+
+    @property
+    def unconfirmed(self) -> int:
+        """How many samples are on neither the target's disk nor the spool's."""
+        with self.lock:
+            return self.outbox.number + self.buffer.count - self.outbox.confirmed
+
+    def unconfirmed_text(self) -> str:
+        count = self.unconfirmed
+        return f"{count} sample{'' if count == 1 else 's'} unconfirmed"
+
+    def with_count(self, error: Error) -> Error:
+        """If `error` has stopped the outbox, a copy that says how many samples are unconfirmed. Otherwise `error`."""
+        if error is not self.outbox.error:
+            return error
+        error.__traceback__ = None  # its frames would keep a dropped `Producer` alive
+        counted = copy.copy(error)
+        counted.args = (f"{error} ({self.unconfirmed_text()})",)
+        return counted
+
+    def require_open(self) -> None:
+        """Call it without `lock`: if the process is ending, it blocks the thread instead of raising."""
+        if self.closed:
+            exit_hooks.halt_if_ending()
+            raise self.closed_error()
+
+    def closed_error(self) -> Error:
+        return RefusedError(f"this producer of {self.settings.stream} is closed. Make a new one")

@@ -1,4 +1,4 @@
-"""While a producer is open, SIGTERM and SIGHUP flush it before they end the process, unless others handle them.
+"""While a producer is open, SIGTERM and SIGHUP flush it before they end the process, unless they have a handler.
 
 Python runs a handler only on the main thread, and only between two bytecodes. So a watcher thread also hears of each
 signal, through Python's wakeup descriptor, and acts if the main thread is stuck in a C call.
@@ -23,34 +23,38 @@ from tfstream.client.producer.main_thread import get_native_handler, set_native_
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 FLUSH_SECONDS = 20.0  # Kubernetes and Slurm send SIGKILL after 30
 _ECHO_SECONDS = 0.1  # a repeat within this time is the same request: timeout(1) signals a process and then its group
-_REFUSALS = (ValueError, OSError)  # an embedded Python may allow no handlers, even on what `threading` calls main
+_INSTALL_ERRORS = (ValueError, OSError)  # an embedded Python may allow no handlers, even on what `threading` calls main
 
 _DEFAULT = int(signal.SIG_DFL)
-_OURS = ctypes.cast(ctypes.pythonapi.PyErr_SetInterruptEx, ctypes.c_void_p).value or 0
-"""Does what Python's own native handler does. Any call of `signal.signal` replaces it. So while it is in place, the
-watcher knows that a signal was for `_handle`, and not for a handler that has run and then put `_handle` back."""
+_MARKED_HANDLER = ctypes.cast(ctypes.pythonapi.PyErr_SetInterruptEx, ctypes.c_void_p).value or 0
+"""A native handler that does what Python's own does, but that any call of `signal.signal` replaces.
+
+While it is installed, the watcher knows that a signal was meant for `_handle`, and not for a user's handler that has
+run and then restored `_handle`.
+"""
 
 
-class _State:
-    """`lock` guards the handlers, `pipe`, `watching` and `wanted`."""
-
+class _SignalState:
     def __init__(self) -> None:
+        # `lock` guards these fields, and changes of the process's handlers.
         self.lock = threading.RLock()
         self.flush: Callable[[float, bool], bool] = lambda seconds, dying: True
-        self.pipe: tuple[int, int] | None = None  # Python writes the number of each signal to it
-        self.watching = False
-        self.wanted = False
-        self.pythons = _DEFAULT  # the native handler that `signal.signal` installs
+        self.wanted = False  # a producer is open
+        self.watching = False  # the watcher thread is running
+        self.pipe: tuple[int, int] | None = None  # the wakeup descriptor: Python writes each signal's number to it
+        self.python_handler = _DEFAULT  # the native handler that `signal.signal` installs
+
+        # Written by the main thread, and read by the watcher.
         self.handled_at: float | None = None  # when the main thread began to flush
 
 
-_state = _State()
-_masks: dict[int, set[int | signal.Signals]] = {}  # of the threads that are forking
+_state = _SignalState()
+_masks: dict[int, set[int | signal.Signals]] = {}  # the saved signal mask of each thread that is in `fork`
 
 
 def take_over(flush: Callable[[float, bool], bool]) -> None:
-    """`flush(seconds, dying)` is called on a signal."""
-    with _state.lock, contextlib.suppress(*_REFUSALS):
+    """Handles the signals that have no handler. `flush(seconds, dying)` must return whether all is stored."""
+    with _state.lock, contextlib.suppress(*_INSTALL_ERRORS):
         _state.flush = flush
         _state.wanted = True
         if not main_thread.is_current():
@@ -62,12 +66,13 @@ def take_over(flush: Callable[[float, bool], bool]) -> None:
         for number in free:
             if main_thread.is_current():
                 signal.signal(number, _handle)
-                _state.pythons = get_native_handler(number)
-            set_native_handler(number, _OURS)
+                _state.python_handler = get_native_handler(number)
+            set_native_handler(number, _MARKED_HANDLER)
 
 
 def give_back(unless: Callable[[], bool]) -> None:
-    with _state.lock, contextlib.suppress(*_REFUSALS):
+    """Undoes `take_over`. `unless` is called under the lock, so it cannot miss a producer that is being made."""
+    with _state.lock, contextlib.suppress(*_INSTALL_ERRORS):
         if unless() or not _state.wanted:
             return
         _state.wanted = False
@@ -78,9 +83,9 @@ def give_back(unless: Callable[[], bool]) -> None:
 
 
 def renew() -> None:
-    """For any other thread than the main one: has that take over the signals that are at their default.
+    """Asks the main thread to handle the signals that are at their default. Call it from another thread.
 
-    They are if no producer was made there, or if a handler has come and gone, as one of asyncio's does.
+    They are at their default if no producer was made on the main thread, or if asyncio has removed its own handler.
     """
     at_default = (get_native_handler(n) == _DEFAULT and signal.getsignal(n) == signal.SIG_DFL for n in SIGNALS)
     if _state.wanted and any(at_default):
@@ -97,10 +102,11 @@ _renewal = main_thread.MainThreadCall(_renew_on_main_thread)
 
 
 def _is_free(number: int) -> bool:
+    """Whether installing a handler for this signal would displace nobody else's."""
     handler = signal.getsignal(number)
     native = get_native_handler(number)
     if handler is _handle:
-        return native in (_DEFAULT, _state.pythons)
+        return native in (_DEFAULT, _state.python_handler)
     # Python does not know of the handlers that C libraries install.
     return handler == signal.SIG_DFL and main_thread.is_current() and (native == _DEFAULT or _in_loader_worker())
 
@@ -113,8 +119,11 @@ def _in_loader_worker() -> bool:
 
 def _restore_defaults() -> None:
     for number in SIGNALS:
-        if get_native_handler(number) == _OURS and (other := set_native_handler(number, _DEFAULT)) != _OURS:
-            set_native_handler(number, other)  # the main thread has installed it just now
+        if (
+            get_native_handler(number) == _MARKED_HANDLER
+            and (other := set_native_handler(number, _DEFAULT)) != _MARKED_HANDLER
+        ):
+            set_native_handler(number, other)  # the main thread has just installed this one
     if not main_thread.is_current():
         return
     for number in SIGNALS:
@@ -125,19 +134,20 @@ def _restore_defaults() -> None:
 
 
 def _swap_wakeup(old: int, new: int) -> None:
-    """Leaves an event loop's descriptor in place. Such a loop wakes the main thread itself."""
+    """Replaces the wakeup descriptor, unless it is an event loop's. Such a loop wakes the main thread itself."""
     found = signal.set_wakeup_fd(new, warn_on_full_buffer=False)
     if found not in (old, new):
         signal.set_wakeup_fd(found, warn_on_full_buffer=False)
 
 
 def _listen() -> None:
+    """Points the wakeup descriptor at an empty pipe, and starts the watcher thread."""
     if _state.pipe is None:
         _state.pipe = os.pipe()
         for end in _state.pipe:
             os.set_blocking(end, False)
     while _arrived(_state.pipe[0]):
-        pass  # those were for other handlers
+        pass  # these signals were for other handlers
     if main_thread.is_current():
         _swap_wakeup(-1, _state.pipe[1])
     if not _state.watching:
@@ -154,6 +164,7 @@ def _arrived(pipe: int) -> bytes:
 
 
 def _watch(pipe: int) -> None:
+    """The watcher thread. After a signal it flushes if the main thread does not, and then enforces the deadline."""
     poller = select.poll()
     poller.register(pipe, select.POLLIN)
     numbers: list[int] = []
@@ -161,7 +172,7 @@ def _watch(pipe: int) -> None:
         poller.poll()
         with _state.lock:
             numbers = [number for number in _arrived(pipe) if number in SIGNALS and signal.getsignal(number) is _handle]
-            numbers = [number for number in numbers if get_native_handler(number) in (_OURS, _DEFAULT)]
+            numbers = [number for number in numbers if get_native_handler(number) in (_MARKED_HANDLER, _DEFAULT)]
             if not numbers and not _state.wanted:
                 _state.watching = False
                 return
@@ -175,7 +186,7 @@ def _watch(pipe: int) -> None:
 
 def _handle(number: int, frame: object) -> None:
     if signal.getsignal(number) is not _handle:
-        # Another handler calls the one that it found, as Lightning's does. It decides how the process goes on.
+        # A later handler has chained to this one, as Lightning's does. That handler decides whether to exit.
         _state.flush(FLUSH_SECONDS, False)
     elif _state.handled_at is None:
         _state.handled_at = time.monotonic()
@@ -187,7 +198,7 @@ def _handle(number: int, frame: object) -> None:
 def _flush_and_die(number: int) -> NoReturn:
     try:
         if _state.flush(FLUSH_SECONDS, True) and number == signal.SIGTERM and _in_loader_worker():
-            os._exit(0)  # the loader takes any other end for a crash
+            os._exit(0)  # the DataLoader reports any other status as a crash
     finally:
         _die(number)
 
@@ -199,7 +210,7 @@ def _die(number: int) -> NoReturn:
 
 
 def _before_fork() -> None:
-    """Until the child has its defaults back, a signal for it would be lost, and would wake its parent's watcher."""
+    """Blocks the signals until the child has its defaults back. Its signals would wake the parent's watcher instead."""
     if _state.pipe is not None:
         _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
@@ -216,7 +227,7 @@ def _in_child() -> None:
         for end in _state.pipe or ():
             os.close(end)
     finally:
-        _state = _State()
+        _state = _SignalState()
         _after_fork()
 
 

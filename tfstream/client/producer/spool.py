@@ -1,4 +1,7 @@
-"""A producer's spool: a local root, and the thread that forwards it and frees what has been delivered."""
+"""A producer's spool: a local root, and a thread that forwards it. Samples are deleted only once they are delivered.
+
+There is no lock. Each field that changes has one writing thread, and the other threads poll it.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +9,23 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tfstream import limits
 from tfstream.client.producer.forwarder import Forwarder
-from tfstream.client.transport.ingest_channel import IngestChannel, link_to
+from tfstream.client.transport.ingest_channel import IngestChannel
 from tfstream.client.transport.local_link import LocalLink
 from tfstream.client.waiting import Wait
 from tfstream.errors import Error, RefusedError, StorageError, Timeout
 from tfstream.schema.schema import Schema
-from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import StreamState
-from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.ingest_client import Outbox
-from tfstream.wire.sockets import Connection
+
+if TYPE_CHECKING:
+    from tfstream.client.producer.sender import SenderSettings
 
 READER = "forward"
 """The named reader under which a spool keeps its progress."""
@@ -32,46 +35,50 @@ _ASK_SECONDS = 1.0
 
 
 class Spool:
-    def __init__(
-        self, root: Path, bound: int, stream: str, target: PathLike, keys: PathLike | None, policy: Policy
-    ) -> None:
-        self._root, self._stream = root, stream
-        self._connect: Callable[[], Connection | LocalLink] = lambda: link_to(target, stream, keys, policy)
-        shard_bytes = max(1, min(_LARGEST_SHARD, bound // 8))
-        self.link = LocalLink(root, stream, replace(policy, shard_bytes=shard_bytes, shard_age=60, full_bytes=bound))
+    def __init__(self, root: Path, settings: SenderSettings) -> None:
+        self._root = root
+        self._settings = settings
+        shard_bytes = max(1, min(_LARGEST_SHARD, settings.spool_bytes // 8))
+        policy = replace(settings.policy, shard_bytes=shard_bytes, shard_age=60, full_bytes=settings.spool_bytes)
+        self.link = LocalLink(root, settings.stream, policy)
         self.link.open_existing()
-        self._view = RootSource(root, stream, trusted=self._durable)
-        self._forwarder: Forwarder | None = None
+
+        # Written by the producer's threads.
+        self.dropped = 0  # how many samples the producer has dropped, for the target's metrics
         self._stopping = False
-        self.dropped = 0
-        """How many samples the producer has dropped. The target counts them in its metrics."""
-        self.error: Error | None = None
-        """What has ended the forwarding. The samples stay in the spool."""
+
+        # Written by the spool's thread.
+        self._source = RootSource(root, settings.stream, trusted=self._durable)
+        self._forwarder: Forwarder | None = None
+        self.error: Error | None = None  # what has ended the forwarding. The samples stay in the spool
+
         self._thread = threading.Thread(target=self._run, name="tfstream-spool", daemon=True)
         self._thread.start()
 
-    def target_schema(self, patience: float | None) -> Schema | None:
-        """The schema of the target's stream, if it has one and answers at once. A new spool starts from it.
-
-        A target that is out of reach may use up only a part of the caller's `patience`.
-        """
-        channel = IngestChannel(self._connect(), Outbox(self._stream, os.urandom(16)))
+    def target_schema(self) -> Schema | None:
+        """The schema of the target's stream, if it exists and the target answers promptly."""
+        settings = self._settings
+        # A target that is out of reach must not use up the producer's whole timeout.
+        seconds = _ASK_SECONDS if settings.stall_timeout is None else min(_ASK_SECONDS, settings.stall_timeout / 4)
+        channel = IngestChannel(settings.link(settings.target), Outbox(settings.stream, os.urandom(16)))
         try:
-            return channel.greet(None, Wait(_ASK_SECONDS if patience is None else min(_ASK_SECONDS, patience / 4)))
+            return channel.greet(None, Wait(seconds))
         except Timeout:
             return None
         finally:
             channel.close()
 
     def undelivered(self) -> int:
-        state, forwarder = self._durable(), self._forwarder
+        state = self._durable()
+        forwarder = self._forwarder
         return 0 if state is None else max(0, state.end - (forwarder.delivered if forwarder else state.first))
 
     def drain(self, wait: Wait) -> None:
-        """Waits until the target has all that the spool has now."""
+        """Waits until the target has every sample that is now in the spool."""
         goal = None
         while self.error is None:
-            log, forwarder = self.link.log, self._forwarder
+            log = self.link.log
+            forwarder = self._forwarder
             if log is None:
                 return
             if goal is None and log.opened and not log.failure and not log.error:
@@ -105,24 +112,26 @@ class Spool:
             self.error = StorageError(f"forwarding the spool {self._root} failed: {error!r}")
             raise
         finally:
-            self._view.close()
+            self._source.close()
 
     def _opened(self) -> StreamState | None:
         log = self.link.log
         if log is not None and log.error is not None:
             raise log.error
-        return self._view.refresh() if self._durable() else None
+        return self._source.refresh() if self._durable() else None
 
     def _forward(self, state: StreamState) -> None:
-        log, link = self.link.log, self._connect()
+        log = self.link.log
         assert log is not None
+        stream = self._settings.stream
+        link = self._settings.link(self._settings.target)
 
         def release(offset: int) -> None:
             log.keeper.released = offset
             log.keeper.wake()
 
         try:
-            forwarder = Forwarder(self._view, state, link, self._stream, name=READER, skip_gaps=True, saved=release)
+            forwarder = Forwarder(self._source, state, link, stream, name=READER, skip_gaps=True, saved=release)
             self._forwarder = forwarder
             while not self._stopping:
                 forwarder.outbox.dropped = self.dropped

@@ -1,4 +1,4 @@
-"""An outbox on a link: the shell that gives the ingest protocol its socket and its clock."""
+"""Gives an `Outbox` its I/O: a link and a clock. A link that stays silent is reconnected."""
 
 from __future__ import annotations
 
@@ -16,18 +16,22 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
-from tfstream.wire.copying import copied
 from tfstream.wire.ingest_client import Outbox
 from tfstream.wire.sockets import Connection, is_address
 
-_SILENCE = 10.0  # after so long with no answer, connect again
-_GLANCE = 0.02  # another thread may take the reply that a waiting one is woken for
-_LONGEST_GLANCE = 0.25
+Link = Connection | LocalLink
+
+START_HINT = "Is it running? Start it with `tfstream serve`, or check the address"
+
+# In seconds:
+_RECONNECT_AFTER = 10.0
+_SHORTEST_POLL = 0.02  # a waiting thread must poll, since another thread may take the reply that would wake it
+_LONGEST_POLL = 0.25
 
 
-def pause_after(waited: float, shortest: float) -> float:
-    """How long to sleep between two looks. It grows, or a crowd of waiting producers would starve their daemon."""
-    return min(max(shortest, waited / 4), _LONGEST_GLANCE)
+def poll_interval(waited: float, shortest: float) -> float:
+    """How long to sleep between two polls. It grows, or many waiting producers would starve their daemon of CPU."""
+    return min(max(shortest, waited / 4), _LONGEST_POLL)
 
 
 def check_target(target: PathLike, stream: str) -> None:
@@ -36,7 +40,7 @@ def check_target(target: PathLike, stream: str) -> None:
         raise BadArgument(f"cannot write to {target!r}. Give a daemon's ingest address, or a folder")
 
 
-def link_to(target: PathLike, stream: str, keys: PathLike | None, policy: Policy) -> Connection | LocalLink:
+def link_to(target: PathLike, stream: str, keys: PathLike | None, policy: Policy) -> Link:
     check_target(target, stream)
     if is_address(target):
         return Connection(str(target), keys)
@@ -44,25 +48,23 @@ def link_to(target: PathLike, stream: str, keys: PathLike | None, policy: Policy
 
 
 class IngestChannel:
-    """Calls are made under `lock`, except for `until` and `greet`, which take it themselves."""
+    """Call its methods under `lock`, except for `until` and `greet`, which take it themselves."""
 
-    copies = False
-    """Whether ZeroMQ gets a copy of each message: in a signal handler, and for all channels once the process exits."""
-
-    def __init__(
-        self, link: Connection | LocalLink, outbox: Outbox, lock: AbstractContextManager[object] | None = None
-    ) -> None:
-        self.link, self.outbox = link, outbox
+    def __init__(self, link: Link, outbox: Outbox, lock: AbstractContextManager[object] | None = None) -> None:
+        self.link = link
+        self.outbox = outbox
         self._lock = lock or nullcontext()
-        self._asked: float | None = None  # when the oldest message that has had no answer was sent
-        self._silence = _SILENCE
+        self.waiters: set[int] = set()  # the threads in `until`, which add and remove themselves with no lock
+
+        # Guarded by the lock.
         self.pumping = False
-        self.waiters: set[int] = set()
-        """The threads that are in `until`."""
+        self._unanswered_since: float | None = None
+        self._reconnect_after = _RECONNECT_AFTER
 
     def pump(self) -> None:
         """Takes the replies that have come, and sends what is due. Never waits; an error is left in the outbox."""
-        outbox, link, now = self.outbox, self.link, time.monotonic()
+        outbox, link = self.outbox, self.link
+        now = time.monotonic()
         try:
             self.pumping = True
             if outbox.error is not None:
@@ -70,27 +72,31 @@ class IngestChannel:
             while True:
                 while (reply := link.receive()) is not None:
                     outbox.receive(reply[0], now)
-                    self._asked, self._silence = None, _SILENCE
-                if self._asked is not None and now - self._asked > self._silence:
+                    self._unanswered_since = None
+                    self._reconnect_after = _RECONNECT_AFTER
+                if self._unanswered_since is not None and now - self._unanswered_since > self._reconnect_after:
+                    self._unanswered_since = None
                     # Twice as long each time, or a large message on a slow link would never get through.
-                    self._asked, self._silence = None, min(2 * self._silence, 600 if outbox.ready else 2 * _SILENCE)
+                    self._reconnect_after = min(
+                        2 * self._reconnect_after, 600 if outbox.ready else 2 * _RECONNECT_AFTER
+                    )
                     link.reset()
                     outbox.regreet()
                 due = outbox.due(now)
                 if not due:
                     return
-                self._asked = self._asked or now
+                self._unanswered_since = self._unanswered_since or now
                 for message in due:
-                    link.send(copied(message) if self.copies and isinstance(link, Connection) else message)
+                    link.send(message)
         except Error as error:
             if from_signal_handler(error):
                 raise
-            outbox.error = error.with_traceback(None)  # its frames would keep the caller's objects alive
+            outbox.fail(error.with_traceback(None))  # its frames would keep the caller's objects alive
         finally:
             self.pumping = False
 
     def until(self, done: Callable[[], bool], wait: Wait, what: Callable[[], str]) -> None:
-        """Pumps until `done`, which is called under the lock. `what` is put before the name of the link."""
+        """Pumps until `done`, which is called under the lock. In messages, `what` precedes the link's name."""
         began = time.monotonic()
         try:
             self.waiters.add(threading.get_ident())
@@ -103,7 +109,7 @@ class IngestChannel:
                         raise self.outbox.error
                     why = self.explain()
                 wait.check(f"{what()}{why}")
-                self.link.wait(wait.remaining(pause_after(time.monotonic() - began, _GLANCE)))
+                self.link.wait(wait.remaining(poll_interval(time.monotonic() - began, _SHORTEST_POLL)))
         finally:
             self.waiters.discard(threading.get_ident())
 
@@ -115,11 +121,12 @@ class IngestChannel:
         return self.outbox.schema
 
     def explain(self) -> str:
-        """The link, and why it is slow, as far as is known."""
-        heard, name = self.outbox.heard, self.link.name
+        """The link's name, and why it is slow if that is known."""
+        heard = self.outbox.heard
+        name = self.link.name
         if isinstance(self.link, Connection):
             if heard is None:
-                return f"{name}. Is it running? Start it with `tfstream serve`, or check the address"
+                return f"{name}. {START_HINT}"
             if time.monotonic() - heard > 2:
                 return f"{name}, which has not answered for {time.monotonic() - heard:.0f} s"
         return f"{name}, which is waiting for {self.outbox.pause}" if self.outbox.pause else name
