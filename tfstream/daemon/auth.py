@@ -1,6 +1,6 @@
-"""Who may do what. A user is a client's public key in hex, which the handshake has proved that it owns.
+"""Checks which client may write or read which stream. A user is a client's public key in hex, proved by the handshake.
 
-Every request is checked against the grants of that moment, so a revoked key loses the connections that it has open.
+Every request is checked against the current grants, so revoking a key also affects its open connections.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
 
 
 class Grants:
-    """Safe on any thread. Whether keys are needed at all is fixed at the start."""
+    """Thread-safe, because `update` replaces the table whole. It cannot turn authentication on or off."""
 
     def __init__(self, auth: AuthSettings) -> None:
-        self._open = auth.keys is None
+        self._unauthenticated = auth.keys is None
         self.update(auth)
 
     def update(self, auth: AuthSettings) -> None:
@@ -38,7 +38,7 @@ class Grants:
         }
 
     def knows(self, user: str) -> bool:
-        return self._open or user in self._grants
+        return self._unauthenticated or user in self._grants
 
     def write(self, user: str, stream: str) -> None:
         self._permit(user, stream, "write")
@@ -48,12 +48,12 @@ class Grants:
         self._permit(user, stream, "read")
 
     def _permit(self, user: str, stream: str | None, action: str) -> None:
-        if self._open:
+        if self._unauthenticated:
             return
         grant = self._grants.get(user)
         if grant is None:
             raise Refused(f"the key {user} has been revoked. Add it to the daemon's auth.clients again", "denied")
-        # The answer is the same whether the stream exists or not. No name is long enough to be cut.
+        # The answer does not reveal whether the stream exists. The slice bounds the work; valid names are shorter.
         if stream is not None and not grant.streams[action].match(stream[:256]):
             raise Refused(
                 f"the client {grant.name} may not {action} {stream!r:.150}. "

@@ -1,4 +1,4 @@
-"""The HTTP endpoint: /metrics, /healthz and /readyz."""
+"""The HTTP endpoint: /metrics, /healthz and /readyz. Each request is served on a thread of its own."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from tfstream.wire.hosts import local_addresses
 
 
 class HttpEndpoint(socketserver.ThreadingTCPServer):
-    """Each of `checks` returns what is wrong, or an empty string."""
+    """`checks` maps a path to a function that returns a problem, or an empty string if there is none."""
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
 
     def __init__(self, address: tuple[str, int], registry: CollectorRegistry, checks: dict[str, Callable[[], str]]):
-        self.registry, self.checks = registry, checks
+        self.registry = registry
+        self.checks = checks
         try:
             host = local_addresses(address[0])[0]
             self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -46,21 +48,24 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        status, kind, body = 404, "text/plain; charset=utf-8", b"Try /metrics, /healthz or /readyz\n"
         if path == "/metrics":
-            encode, kind = choose_encoder(self.headers.get("Accept", ""))
-            status, body = 200, encode(self.server.registry)
+            encode, content_type = choose_encoder(self.headers.get("Accept", ""))
+            self._respond(200, encode(self.server.registry), content_type)
         elif path in self.server.checks:
             problem = self.server.checks[path]()
-            status, body = 503 if problem else 200, f"{problem or 'ok'}\n".encode()
+            self._respond(503 if problem else 200, f"{problem or 'ok'}\n".encode())
+        else:
+            self._respond(404, b"Try /metrics, /healthz or /readyz\n")
+
+    def _respond(self, status: int, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:
         self.send_response(status)
-        self.send_header("Content-Type", kind)
+        self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
 
-    do_HEAD = do_GET  # which some load balancers check with
+    do_HEAD = do_GET  # some load balancers check with HEAD
 
     def log_message(self, format: str, *args: Any) -> None:
         """Scrapes are not logged."""

@@ -1,4 +1,4 @@
-"""The daemon's log. One event is one line, whatever text it quotes, and no place in the code can flood it."""
+"""Configures the daemon's log. Each event is one line, whatever it quotes, and each call site is rate-limited."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from typing import TextIO
 
 from tfstream.text import printable
 
-__all__ = ["configure"]
-
-BURST = 50  # lines from one place in the code; after those, one for each PERIOD
+BURST = 50  # lines that one call site may log at once; after those, one in each PERIOD seconds
 PERIOD = 2.0
 
 _MESSAGE_CHARACTERS = 2000
@@ -24,33 +22,36 @@ _SYSLOG_PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, log
 
 
 @dataclass
-class _Allowance:
+class _TokenBucket:
     lines: float
-    at: float
+    refilled_at: float
     skipped: int = 0
 
 
-class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+class _LineHandler(logging.StreamHandler):  # type: ignore[type-arg]
     def __init__(self, stream: TextIO) -> None:
         super().__init__(stream)
         self.json = False
         self._journal = _is_journal(stream)
-        self._allowances: dict[tuple[str, int], _Allowance] = {}
+        self._buckets: dict[tuple[str, int], _TokenBucket] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         now = monotonic()
-        allowance = self._allowances.setdefault((record.pathname, record.lineno), _Allowance(BURST, now))
-        allowance.lines, allowance.at = min(BURST, allowance.lines + (now - allowance.at) / PERIOD), now
-        if allowance.lines < 1:
-            allowance.skipped += 1
+        bucket = self._buckets.setdefault((record.pathname, record.lineno), _TokenBucket(BURST, now))
+        bucket.lines = min(BURST, bucket.lines + (now - bucket.refilled_at) / PERIOD)
+        bucket.refilled_at = now
+        if bucket.lines < 1:
+            bucket.skipped += 1
             return
-        allowance.lines -= 1
-        record.skipped, allowance.skipped = allowance.skipped, 0
+        bucket.lines -= 1
+        record.skipped = bucket.skipped
+        bucket.skipped = 0
         super().emit(record)
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
-        level, message = record.levelname.lower(), record.getMessage()
+        level = record.levelname.lower()
+        message = record.getMessage()
         if len(message) > _MESSAGE_CHARACTERS:
             message = message[:_MESSAGE_CHARACTERS] + "..."
         skipped = getattr(record, "skipped", 0)
@@ -66,7 +67,7 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def _is_journal(stream: TextIO) -> bool:
-    """journald stamps the time itself, and takes the level from a prefix."""
+    """Whether the stream goes to journald, which adds the time itself and reads the level from a prefix."""
     try:
         status = os.fstat(stream.fileno())
     except (OSError, ValueError):
@@ -77,9 +78,9 @@ def _is_journal(stream: TextIO) -> bool:
 def configure(level: str, format: str) -> None:
     """Sends this process's log to standard error. Call it again to change the level or the format."""
     root = logging.getLogger()
-    handler = next((handler for handler in root.handlers if isinstance(handler, _Handler)), None)
+    handler = next((handler for handler in root.handlers if isinstance(handler, _LineHandler)), None)
     if handler is None:
-        handler = _Handler(sys.stderr)
+        handler = _LineHandler(sys.stderr)
         root.addHandler(handler)
         logging.captureWarnings(True)
     handler.json = format == "json"

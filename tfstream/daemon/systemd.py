@@ -1,4 +1,4 @@
-"""Tells systemd how the daemon is doing. Without systemd's variables it does nothing. It never blocks or raises."""
+"""Sends the daemon's status to systemd (sd_notify). It never blocks or raises, and does nothing without systemd."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Notifier:
         ours = environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._folder = environ.get("RUNTIME_DIRECTORY", "").partition(":")[0]
         self.active = bool(address)
-        #: The seconds without WATCHDOG=1 after which systemd kills the daemon.
+        # The seconds without WATCHDOG=1 after which systemd kills the daemon.
         self.watchdog = int(period) / 1e6 if self.active and ours and period.isdecimal() and int(period) else None
 
     def reloaded(self, taken: bool) -> None:
-        """Leaves the verdict for whoever asked: the unit's ExecReload, or a container's tfstream-reload."""
+        """Writes a reload's result to a file, for the unit's ExecReload or a container's tfstream-reload."""
         if self._folder:
             with contextlib.suppress(OSError):
                 Path(self._folder, "reload").write_text("ok\n" if taken else "refused\n")

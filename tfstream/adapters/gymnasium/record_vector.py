@@ -31,7 +31,7 @@ class _PendingRows:
     episodes: Array
     steps: Array
     in_episode: Array
-    step_values: dict[str, Any]  # the last actions, rewards and extras; a final row has zeros of their shapes
+    transition: dict[str, Any]  # the last actions, rewards and extras; a final row has zeros of their shapes
 
     def end(self, fields: RowFields, chosen: Array | np.bool_ = np.True_) -> None:
         truncated = chosen & self.in_episode & (self.steps > 0) & (fields.sent and self.observations is not None)
@@ -44,7 +44,7 @@ class _PendingRows:
 
     def final_rows(self, observations: Any, episodes: Array, steps: Array, terminal: Array) -> dict[str, Any]:
         count = len(steps)
-        rows = {"observation": observations, **map_leaves(lambda column: _zeros(column, count), self.step_values)}
+        rows = {"observation": observations, **map_leaves(lambda column: _zeros(column, count), self.transition)}
         rows.update(episode_id=episodes, step=steps)
         return {**rows, "is_first": np.zeros(count, bool), "is_last": np.ones(count, bool), "is_terminal": terminal}
 
@@ -106,31 +106,31 @@ class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-
         autoreset = self._autoreset
         if pending.observations is None:
             raise ResetNeeded("no episode is under way. Call reset() first")
-        step_values: dict[str, Any] = {}
+        transition: dict[str, Any] = {}
         if extras:
-            fields.add_extras(step_values, extras)
-            step_values = map_leaves(self._column, step_values)
-        step_values = {"action": fields.copy_action(actions), **step_values}
+            fields.add_extras(transition, extras)
+            transition = map_leaves(self._column, transition)
+        transition = {"action": fields.copy_action(actions), **transition}
         result: tuple[Any, Any, Any, Any, Any] = self._env.step(actions)
         observations, rewards, terminated, truncated, info = result
 
         before = _PendingRows(
-            pending.observations, pending.infos, pending.episodes, pending.steps, pending.in_episode, step_values
+            pending.observations, pending.infos, pending.episodes, pending.steps, pending.in_episode, transition
         )
         pending.observations = None  # ends the episodes if the new observations cannot be copied
         pending.observations = fields.copy_observation(observations)
-        step_values["reward"] = as_array(rewards)
+        transition["reward"] = as_array(rewards)
         terminated = as_array(terminated).astype(bool).ravel()
         over = terminated | as_array(truncated).astype(bool).ravel()
         ended = before.in_episode & over
         pending.infos = np.empty(self._count, object)
         pending.steps = before.steps + before.in_episode
         pending.in_episode = before.in_episode & ~over
-        pending.step_values = step_values
+        pending.transition = transition
         try:
             if not autoreset.declared:
                 idle = ~before.in_episode
-                autoreset.infer_mode(info, stepped_after_end=over[idle].any() or step_values["reward"][idle].any())
+                autoreset.infer_mode(info, stepped_after_end=over[idle].any() or transition["reward"][idle].any())
         finally:
             if autoreset.mode is not AutoresetMode.DISABLED:
                 self._begin(ended if autoreset.mode is AutoresetMode.SAME_STEP else ~before.in_episode)
@@ -148,16 +148,11 @@ class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-
         if not fields.declared:
             fields.infos.note_keys(info)
             fields.declare(filter(None, [*infos, *self._pending.infos, *final_infos]))
-        if before.step_values["reward"].shape[1:] == (1,) and fields.scalar_reward:
-            before.step_values["reward"] = before.step_values["reward"][:, 0]
+        if before.transition["reward"].shape[1:] == (1,) and fields.scalar_reward:
+            before.transition["reward"] = before.transition["reward"][:, 0]
 
-        rows = {
-            "observation": before.observations,
-            **before.step_values,
-            "episode_id": before.episodes,
-            "step": before.steps,
-        }
-        rows["is_first"] = before.steps == 0
+        rows = {"observation": before.observations, **before.transition}
+        rows.update(episode_id=before.episodes, step=before.steps, is_first=before.steps == 0)
         rows["is_last"] = rows["is_terminal"] = np.zeros(self._count, bool)
         if len(infos) < self._count:
             places = before.in_episode.nonzero()[0]

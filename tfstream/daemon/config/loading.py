@@ -1,7 +1,7 @@
-"""Settings from a file, the environment and flags, each over the one before. A mistake is one line with its place.
+"""Loads `Settings` from a file, the environment and flags; each overrides the one before.
 
-YAML gives the file its structure only. Every value stays text until its setting reads it, so `on`, `2024`, `1e9` and
-`0660` mean what they say.
+YAML gives the file its structure only. Every value stays text until its setting parses it, so YAML never turns
+`on`, `2024`, `1e9` or `0660` into something else. Every error is one line that names its file line, variable or flag.
 """
 
 from __future__ import annotations
@@ -18,20 +18,19 @@ import yaml
 from pydantic import ValidationError
 
 from tfstream.daemon.config.settings import BadSetting, FileText, Section, Settings
-from tfstream.daemon.config.units import parse_duration, parse_size
 from tfstream.errors import Error
 from tfstream.limits import MIB
 from tfstream.text import logger
 
-__all__ = ["ConfigError", "Settings", "load", "parse_duration", "parse_size"]
+__all__ = ["ConfigError", "Settings", "load"]
 
-_Place = tuple[str, ...]
+_KeyPath = tuple[str, ...]  # such as ("shard", "max_age")
 
-_FILE_BYTES = MIB
-_VALUES = 200_000  # once aliases are expanded
-_DEPTH = 16
+_MAX_FILE_BYTES = MIB
+_MAX_VALUES = 200_000  # once aliases are expanded
+_MAX_DEPTH = 16
 _PREFIX = "TFSTREAM_"
-_FLAGS = {"shard_bytes": "shard_max_bytes"}
+_ALIASES = {"shard_bytes": "shard_max_bytes"}
 
 log = logger("tfstream.config")
 
@@ -43,25 +42,25 @@ class ConfigError(Error):
 def load(path: Path | None, flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     """`flags` are named as on the command line, with underscores; one that is None was not given."""
     tree: dict[str, Any] = {}
-    origins: dict[_Place, str] = {}
+    origins: dict[_KeyPath, str] = {}
     if path is not None:
-        tree = _File(path, origins).read()
-        if not tree:  # as a failed copy or template leaves it
+        tree = _YamlFile(path, origins).read()
+        if not tree:  # often the result of a failed copy or template
             log.warning("%s holds no settings, so the defaults apply", path)
-    places = {"_".join(place): place for place in _single_settings(Settings)}
+    known = {"_".join(keys): keys for keys in _fixed_key_paths(Settings)}
     for variable, value in sorted(environ.items()):
         name = variable.removeprefix(_PREFIX).lower()
-        name = _FLAGS.get(name, name)
+        name = _ALIASES.get(name, name)
         if variable.startswith(_PREFIX) and value:
-            if name in places:
-                _put(tree, origins, places[name], value, variable)
-            elif near := difflib.get_close_matches(name, places, 1, 0.87):
+            if name in known:
+                _put(tree, origins, known[name], value, variable)
+            elif near := difflib.get_close_matches(name, known, 1, 0.87):
                 raise ConfigError(f"{variable!r} is no setting. Did you mean {_PREFIX + near[0].upper()}?")
-            elif near := difflib.get_close_matches(name, places, 1, 0.75):  # it may be meant for another program
+            elif near := difflib.get_close_matches(name, known, 1, 0.75):  # it may be meant for another program
                 log.warning("%r is no setting, and is ignored. Did you mean %s?", variable, _PREFIX + near[0].upper())
     for flag, value in flags.items():
         if value is not None:
-            _put(tree, origins, places[_FLAGS.get(flag, flag)], str(value), f"--{flag.replace('_', '-')}")
+            _put(tree, origins, known[_ALIASES.get(flag, flag)], str(value), f"--{flag.replace('_', '-')}")
     try:
         return Settings.model_validate(tree, context={"credentials": environ.get("CREDENTIALS_DIRECTORY")})
     except ValidationError as error:
@@ -69,39 +68,41 @@ def load(path: Path | None, flags: Mapping[str, Any], environ: Mapping[str, str]
     raise ConfigError(problem)
 
 
-def _put(tree: dict[str, Any], origins: dict[_Place, str], place: _Place, value: str, origin: str) -> None:
-    for depth, key in enumerate(place[:-1], 1):
+def _put(tree: dict[str, Any], origins: dict[_KeyPath, str], keys: _KeyPath, value: str, origin: str) -> None:
+    for depth, key in enumerate(keys[:-1], 1):
         if tree.get(key) is None:
             tree[key] = {}
-        origins.setdefault(place[:depth], origin)
+        origins.setdefault(keys[:depth], origin)
         tree = tree[key]
         if not isinstance(tree, dict):
-            return  # the file's mistake, which validation reports
-    tree[place[-1]] = value
-    origins[place] = origin
+            return  # the file has a value where a section belongs, which validation reports
+    tree[keys[-1]] = value
+    origins[keys] = origin
 
 
-class _File:
+class _YamlFile:
     """Reads a YAML file as dicts, lists, text and None, and notes the line of each key in `origins`."""
 
-    def __init__(self, path: Path, origins: dict[_Place, str]) -> None:
+    def __init__(self, path: Path, origins: dict[_KeyPath, str]) -> None:
         self._path = Path(os.path.abspath(os.path.expanduser(path)))
         self._origins = origins
-        self._left = _VALUES
+        self._values_left = _MAX_VALUES
 
     def read(self) -> dict[str, Any]:
         try:
             with open(self._path, "rb") as file:
-                data = file.read(_FILE_BYTES + 1)
-            if len(data) > _FILE_BYTES:
-                raise ConfigError(f"{self._path} is over {_FILE_BYTES // MIB} MiB, too large for a configuration file")
+                data = file.read(_MAX_FILE_BYTES + 1)
+            if len(data) > _MAX_FILE_BYTES:
+                raise ConfigError(
+                    f"{self._path} is over {_MAX_FILE_BYTES // MIB} MiB, too large for a configuration file"
+                )
             nodes = [node for node in yaml.compose_all(data, yaml.SafeLoader) if node.value != ""]
         except OSError as error:
             raise ConfigError(f"cannot read the configuration file {self._path}: {error.strerror}") from None
         except RecursionError:
             raise ConfigError(f"{self._path} is nested too deeply for a configuration file") from None
         except yaml.MarkedYAMLError as error:
-            raise ConfigError(self._syntax(error, data)) from None
+            raise ConfigError(self._explain_syntax(error, data)) from None
         except yaml.YAMLError:
             raise ConfigError(f"{self._path} is not plain text in UTF-8. Save it as UTF-8") from None
         if len(nodes) > 1:
@@ -111,7 +112,7 @@ class _File:
             raise self._error(nodes[0], "expected lines of the form 'key: value', with a space after the colon")
         return tree or {}
 
-    def _syntax(self, error: yaml.MarkedYAMLError, data: bytes) -> str:
+    def _explain_syntax(self, error: yaml.MarkedYAMLError, data: bytes) -> str:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = error.problem or ""
         if "'\\t'" in problem:
@@ -130,78 +131,78 @@ class _File:
     def _error(self, node: yaml.Node, problem: str) -> ConfigError:
         return ConfigError(f"{self._path}:{node.start_mark.line + 1}: {problem}")
 
-    def _value(self, node: yaml.Node, place: _Place, depth: int = 0) -> Any:
-        self._left -= 1
-        if self._left < 0 or depth > _DEPTH:
+    def _value(self, node: yaml.Node, keys: _KeyPath, depth: int = 0) -> Any:
+        self._values_left -= 1
+        if self._values_left < 0 or depth > _MAX_DEPTH:
             raise self._error(node, "this is nested too deeply, or its aliases expand too far")
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, place, depth)
+            return self._mapping(node, keys, depth)
         if isinstance(node, yaml.SequenceNode):
             # In a list, even `null` is a name.
-            items = [(self._value(item, place, depth + 1), item) for item in node.value]
+            items = [(self._value(item, keys, depth + 1), item) for item in node.value]
             return [item.value if value is None else value for value, item in items]
         if node.tag.endswith(":null"):
-            if node.value == "~" and place == ("root",):
+            if node.value == "~" and keys == ("root",):
                 raise self._error(node, "root: in YAML a bare ~ means no value. For the home folder, write ~/")
             return None
         text = FileText(node.value)
         text.folder = self._path.parent
         return text
 
-    def _mapping(self, node: yaml.MappingNode, place: _Place, depth: int) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, keys: _KeyPath, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(key, "a key must be a plain word")
-            name, line = key.value, key.start_mark.line + 1
+            name = key.value
             if name in lines:
-                raise self._error(key, f"{_dotted((*place, name))} is already set on line {lines[name]}. Keep one")
-            lines[name] = line
+                raise self._error(key, f"{_dotted((*keys, name))} is already set on line {lines[name]}. Keep one")
+            lines[name] = key.start_mark.line + 1
             if key.tag.endswith(":merge"):
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(keys := self._value(source, place, depth + 1), dict):
+                    if not isinstance(section := self._value(source, keys, depth + 1), dict):
                         raise self._error(key, "<< takes the alias of a section")
-                    merged = {**keys, **merged}
+                    merged = {**section, **merged}
             else:
-                own[name] = self._value(value, (*place, name), depth + 1)
-        self._origins.update({(*place, name): f"{self._path}:{line}" for name, line in lines.items()})
+                own[name] = self._value(value, (*keys, name), depth + 1)
+        self._origins.update({(*keys, name): f"{self._path}:{line}" for name, line in lines.items()})
         return {**merged, **own}
 
 
-def _dotted(place: _Place) -> str:
-    """A key that swallowed its value, for want of a space, is cut short: the value may be a secret."""
-    return ".".join(repr(re.sub(r"(?s)([:= ]).+", r"\1...", key)[:130])[1:-1] for key in place)
+def _dotted(keys: _KeyPath) -> str:
+    """Joins the keys. If a missing space made a value part of its key, that part is hidden: it may be a secret."""
+    return ".".join(repr(re.sub(r"(?s)([:= ]).+", r"\1...", key)[:130])[1:-1] for key in keys)
 
 
 def _is_section(kind: object) -> bool:
     return typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
 
 
-def _single_settings(section: Any) -> Iterator[_Place]:
-    """The places of the settings that need no name of a stream or a client."""
+def _fixed_key_paths(section: Any) -> Iterator[_KeyPath]:
+    """The key paths of all settings, except those under a stream's or a client's name."""
     for name, field in section.model_fields.items():
         if _is_section(field.annotation):
-            yield from ((name, *place) for place in _single_settings(field.annotation))
+            yield from ((name, *keys) for keys in _fixed_key_paths(field.annotation))
         elif typing.get_origin(field.annotation) is not dict:
             yield (name,)
 
 
-def _section_at(place: _Place) -> Any:
+def _section_at(keys: _KeyPath) -> Any:
     kind: Any = Settings
-    for key in place:
-        # Past a dict's key lies its value's type, inside an Annotated.
-        kind = kind.model_fields[key].annotation if _is_section(kind) else typing.get_args(kind)[1].__origin__
+    for key in keys:
+        kind = kind.model_fields[key].annotation if _is_section(kind) else typing.get_args(kind)[1]
     return kind
 
 
-def _suggest(place: _Place) -> str:
-    section, key = _section_at(place[:-1]), place[-1].lower()
+def _suggest(keys: _KeyPath) -> str:
+    section = _section_at(keys[:-1])
+    key = keys[-1].lower()
     known = list(section.model_fields)
     if re.search(r"[:=]", key):
         return "Write 'key: value', with a space after the colon"
-    elsewhere = [other for scope in (section, Settings) for other in _single_settings(scope) if other[-1] == key]
+    elsewhere = [other for scope in (section, Settings) for other in _fixed_key_paths(scope) if other[-1] == key]
     if key not in known and elsewhere:
         homes = dict.fromkeys(f"under {other[0]}" if other[1:] else "at the top level" for other in elsewhere)
         return f"It belongs {' or '.join(homes)}: check the indentation"
@@ -210,15 +211,15 @@ def _suggest(place: _Place) -> str:
     return f"The keys here are {', '.join(known)}"
 
 
-def _explain(error: ValidationError, origins: dict[_Place, str]) -> str:
-    # A misspelt key also makes the right one missing, so it goes first.
+def _explain(error: ValidationError, origins: dict[_KeyPath, str]) -> str:
+    # A misspelt key also makes the correct key missing, so unknown keys are reported first.
     first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    place = tuple(key for key in first["loc"] if isinstance(key, str) and key != "[key]")
+    keys = tuple(key for key in first["loc"] if isinstance(key, str) and key != "[key]")
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, BadSetting):
-        place = (cause.name,)
+        keys = (cause.name,)
     if first["type"] == "extra_forbidden":
-        problem = f"unknown key. {_suggest(place)}"
+        problem = f"unknown key. {_suggest(keys)}"
     elif first["type"] in ("model_type", "dict_type"):
         problem = "is a section. Put 'key: value' lines under it, indented"
     elif first["type"] == "missing":
@@ -229,5 +230,5 @@ def _explain(error: ValidationError, origins: dict[_Place, str]) -> str:
         problem = f"must be {first['ctx']['expected']}, not {first['input']!a:.60}"
     else:
         problem = str(cause or first["msg"].replace("Input should", "must"))
-    origin = next((origins[place[:end]] for end in range(len(place), 0, -1) if place[:end] in origins), "settings")
-    return f"{origin}: {_dotted(place)}: {problem}"
+    origin = next((origins[keys[:end]] for end in range(len(keys), 0, -1) if keys[:end] in origins), "settings")
+    return f"{origin}: {_dotted(keys)}: {problem}"

@@ -1,4 +1,4 @@
-"""What each setting means, and its default. A Settings that exists is valid, and prints no secret."""
+"""The settings, their defaults and their checks. Every `Settings` is valid, and never prints a secret."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from tfstream.errors import RefusedError
 from tfstream.objects.bucket import checked_url
 from tfstream.store.format.layout import check_name
 from tfstream.store.policy import Policy
-from tfstream.wire.keys import Keys, read_keys, read_public
+from tfstream.wire.keys import read_keys, read_public
 
 _DEFAULT = Policy()
 _OFF = ("none", "null", "off", "no", "false", "never", "unlimited")
@@ -34,7 +34,7 @@ _IPC_PATH_BYTES = 107
 
 
 class FileText(str):
-    """A value from a file. As a relative path, it starts at `folder`."""
+    """A value from a configuration file. If it is a relative path, it is relative to `folder`, the file's own."""
 
     folder: Path
 
@@ -49,7 +49,7 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def _base(value: object) -> Path:
+def _base_folder(value: object) -> Path:
     return value.folder if isinstance(value, FileText) else Path()
 
 
@@ -65,7 +65,7 @@ def _absolute(text: str, base: Path) -> Path:
 def _path(value: object) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+]*://", text := _text(value)):
         raise ValueError("must be a path on this host, not a URL. For an object store, set archive.url")
-    return _absolute(text, _base(value))
+    return _absolute(text, _base_folder(value))
 
 
 def _is_off(value: object) -> bool:
@@ -83,7 +83,7 @@ def _positive(parse: Callable[[object], float], *, optional: bool) -> BeforeVali
     return BeforeValidator(check)
 
 
-def _shown(show: Callable[[Any], str]) -> PlainSerializer:
+def _formatted(show: Callable[[Any], str]) -> PlainSerializer:
     # Older versions of pydantic ask for a signature, which a built-in function lacks.
     return PlainSerializer(lambda value: show(value), return_type=str, when_used="json-unless-none")
 
@@ -96,7 +96,7 @@ def _host_and_port(text: str, example: str) -> tuple[str, int]:
     return {"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(host.lower(), host), int(match[3])
 
 
-def _joined(address: tuple[str, int]) -> str:
+def _format_address(address: tuple[str, int]) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -105,12 +105,12 @@ def _address(value: object) -> str:
     scheme, _, rest = _text(value).strip().rpartition("://")
     example = "tcp://127.0.0.1:7450 or ipc:///run/tfstream/ingest"
     if scheme.lower() in ("tcp", ""):
-        return f"tcp://{_joined(_host_and_port(rest, example))}"
+        return f"tcp://{_format_address(_host_and_port(rest, example))}"
     if scheme.lower() != "ipc" or not rest:
         raise ValueError(f"is not a tcp or ipc address. Write it like {example}")
     if rest.startswith("@"):
         raise ValueError(f"is an abstract socket, which has no mode to guard it. Write it like {example}")
-    path = _absolute(rest, _base(value))
+    path = _absolute(rest, _base_folder(value))
     if len(os.fsencode(path)) > _IPC_PATH_BYTES:
         raise ValueError(f"{str(path)!r:.200} is longer than a socket's {_IPC_PATH_BYTES} bytes. Use a shorter path")
     return f"ipc://{path}"
@@ -132,7 +132,7 @@ def _metrics(value: object) -> tuple[str, int] | None:
     return _host_and_port(_text(value).strip().removeprefix("http://"), "127.0.0.1:7452, or off")
 
 
-def _mode(value: object) -> int:
+def _file_mode(value: object) -> int:
     if match := re.fullmatch(r"(?:0o?)?([67][0-7][0-7])", _text(value)):
         return int(match[1], 8)
     raise ValueError(f"{value!r:.60} is not an octal mode that lets the owner in. Write it like 660")
@@ -160,17 +160,10 @@ def _store_url(value: object) -> str | None:
 
 
 def _list(value: object) -> list[str]:
-    """A list, or one value with commas in it."""
+    """Accepts a YAML list, or one value whose items are separated by commas or spaces."""
     if isinstance(value, list):
         return [_text(item) for item in value]
     return [] if value is None else _text(value).replace(",", " ").split()
-
-
-def _name(value: object, what: str) -> str:
-    try:
-        return check_name(str(value), what)
-    except RefusedError as error:
-        raise ValueError(str(error)) from None
 
 
 def _patterns(value: object) -> tuple[str, ...]:
@@ -182,49 +175,56 @@ def _patterns(value: object) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _public_key(value: object) -> bytes:
+def _read_key(read: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return read_public(_text(value), _base(value))
+        return read(*arguments)
     except RefusedError as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(str(error)) from None  # pydantic reports only this type
 
 
-def _daemon_keys(value: object, info: ValidationInfo) -> Keys | None:
+def _public_key(value: object) -> Any:
+    return _read_key(read_public, _text(value), _base_folder(value))
+
+
+def _daemon_keys(value: object, info: ValidationInfo) -> Any:
     path = _path(value)
-    # Under systemd the file itself is closed to the daemon's user, who gets a copy of the same name.
+    # Under systemd the daemon's user cannot read the file itself, and gets a copy with the same name.
     credentials = (info.context or {}).get("credentials")
     if credentials and os.path.exists(copy := Path(credentials, path.name)):
         path = copy
-    try:
-        return read_keys(path)
-    except RefusedError as error:
-        raise ValueError(str(error)) from None
+    return _read_key(read_keys, path)
 
 
-def _word(value: object) -> str:
+def _keyword(value: object) -> str:
     word = _text(value).lower()
     return "warning" if word == "warn" else word
 
 
-_Section = BeforeValidator(lambda value: {} if value is None else value)
-_Size = Annotated[int, BeforeValidator(lambda value: parse_size(_text(value))), _shown(format_size)]
-_SizeBound = Annotated[int | None, _positive(parse_size, optional=True), _shown(format_size)]
-_AgeBound = Annotated[float | None, _positive(parse_duration, optional=True), _shown(format_duration)]
+_EmptyIfNone = BeforeValidator(lambda value: {} if value is None else value)
+_Size = Annotated[int, BeforeValidator(lambda value: parse_size(_text(value))), _formatted(format_size)]
+_SizeBound = Annotated[int | None, _positive(parse_size, optional=True), _formatted(format_size)]
+_AgeBound = Annotated[float | None, _positive(parse_duration, optional=True), _formatted(format_duration)]
 _Address = Annotated[str, BeforeValidator(_address)]
 _Url = Annotated[str | None, BeforeValidator(_url)]
 _Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
-_Optional = BeforeValidator(lambda value: None if value is None else _text(value))
-_StreamName = Annotated[str, BeforeValidator(lambda value: _name(value, "stream"))]
-_ClientName = Annotated[str, BeforeValidator(lambda value: _name(value, "client"))]
-_ReaderName = Annotated[str, BeforeValidator(lambda value: _name(value, "reader"))]
+_OptionalText = BeforeValidator(lambda value: None if value is None else _text(value))
+_StreamName = Annotated[str, BeforeValidator(lambda value: check_name(value, "stream"))]
+_ClientName = Annotated[str, BeforeValidator(lambda value: check_name(value, "client"))]
+_ReaderName = Annotated[str, BeforeValidator(lambda value: check_name(value, "reader"))]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_if_none(cls, value: Any) -> Any:
+        """In YAML, a section with nothing under it is None."""
+        return {} if value is None else value
+
 
 class ShardSettings(Section):
-    max_bytes: Annotated[int, _positive(parse_size, optional=False), _shown(format_size)] = _DEFAULT.shard_bytes
+    max_bytes: Annotated[int, _positive(parse_size, optional=False), _formatted(format_size)] = _DEFAULT.shard_bytes
     max_age: _AgeBound = _DEFAULT.shard_age
 
 
@@ -235,23 +235,23 @@ class RetentionSettings(Section):
 
 
 class StreamSettings(Section):
-    """Only the keys that were given count; the others are the daemon's."""
+    """Overrides for one stream. A key that is not given takes the daemon's value, not the default."""
 
     min_free: _Size = _DEFAULT.min_free
-    shard: Annotated[ShardSettings, _Section] = Field(default_factory=ShardSettings)
-    retention: Annotated[RetentionSettings, _Section] = Field(default_factory=RetentionSettings)
+    shard: ShardSettings = Field(default_factory=ShardSettings)
+    retention: RetentionSettings = Field(default_factory=RetentionSettings)
 
 
 class ArchiveSettings(Section):
     url: Annotated[str | None, BeforeValidator(_store_url)] = None
     endpoint: _Url = None
-    region: Annotated[str | None, _Optional] = None
-    access_key_id: Annotated[SecretStr | None, _Optional] = None
-    secret_access_key: Annotated[SecretStr | None, _Optional] = None
+    region: Annotated[str | None, _OptionalText] = None
+    access_key_id: Annotated[SecretStr | None, _OptionalText] = None
+    secret_access_key: Annotated[SecretStr | None, _OptionalText] = None
     allow_http: bool = False
 
     @model_validator(mode="after")
-    def _whole(self) -> ArchiveSettings:
+    def _check_together(self) -> ArchiveSettings:
         if self.url is None and (self.endpoint or self.access_key_id or self.secret_access_key):
             raise ValueError("has no url, so nothing would be archived. Add url: s3://bucket/prefix")
         if (self.access_key_id is None) != (self.secret_access_key is None):
@@ -260,23 +260,23 @@ class ArchiveSettings(Section):
 
 
 class LogSettings(Section):
-    level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_word)] = "info"
-    format: Annotated[Literal["text", "json"], BeforeValidator(_word)] = "text"
+    level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_keyword)] = "info"
+    format: Annotated[Literal["text", "json"], BeforeValidator(_keyword)] = "text"
 
 
 class ClientSettings(Section):
-    key: Annotated[bytes, BeforeValidator(_public_key), _shown(bytes.hex)]
+    key: Annotated[bytes, BeforeValidator(_public_key), _formatted(bytes.hex)]
     write: _Patterns = ()
     read: _Patterns = ()
 
 
 class AuthSettings(Section):
-    keys: Annotated[Any, PlainValidator(_daemon_keys), _shown(lambda keys: str(keys.path))] = None
-    clients: Annotated[dict[_ClientName, Annotated[ClientSettings, _Section]], _Section] = Field(default_factory=dict)
+    keys: Annotated[Any, PlainValidator(_daemon_keys), _formatted(lambda keys: str(keys.path))] = None
+    clients: Annotated[dict[_ClientName, ClientSettings], _EmptyIfNone] = Field(default_factory=dict)
     allow_unauthenticated_network: bool = False
 
     @model_validator(mode="after")
-    def _whole(self) -> AuthSettings:
+    def _check_together(self) -> AuthSettings:
         if self.clients and self.keys is None:
             raise ValueError(
                 "has clients, but the daemon has no keys. Run tfstream keygen daemon, add keys: daemon.key"
@@ -291,7 +291,7 @@ class AuthSettings(Section):
 
 
 class BadSetting(ValueError):
-    """The setting `name` is wrong only together with others."""
+    """A conflict between settings. It is reported at the setting `name`."""
 
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
@@ -302,22 +302,25 @@ class Settings(Section):
     root: Annotated[Path, BeforeValidator(_path)] = Field(default_factory=lambda: _path("tfstream-data"))
     ingest: _Address = "tcp://127.0.0.1:7450"
     reader: _Address = "tcp://127.0.0.1:7451"
-    metrics: Annotated[tuple[str, int] | None, BeforeValidator(_metrics), _shown(_joined)] = ("127.0.0.1", 7452)
-    ipc_mode: Annotated[int, BeforeValidator(_mode), _shown("{:o}".format)] = 0o660
+    metrics: Annotated[tuple[str, int] | None, BeforeValidator(_metrics), _formatted(_format_address)] = (
+        "127.0.0.1",
+        7452,
+    )
+    ipc_mode: Annotated[int, BeforeValidator(_file_mode), _formatted("{:o}".format)] = 0o660
     min_free: _Size = _DEFAULT.min_free
-    shard: Annotated[ShardSettings, _Section] = Field(default_factory=ShardSettings)
-    retention: Annotated[RetentionSettings, _Section] = Field(default_factory=RetentionSettings)
-    streams: Annotated[dict[_StreamName, Annotated[StreamSettings, _Section]], _Section] = Field(default_factory=dict)
-    archive: Annotated[ArchiveSettings, _Section] = Field(default_factory=ArchiveSettings)
-    auth: Annotated[AuthSettings, _Section] = Field(default_factory=AuthSettings)
-    log: Annotated[LogSettings, _Section] = Field(default_factory=LogSettings)
+    shard: ShardSettings = Field(default_factory=ShardSettings)
+    retention: RetentionSettings = Field(default_factory=RetentionSettings)
+    streams: Annotated[dict[_StreamName, StreamSettings], _EmptyIfNone] = Field(default_factory=dict)
+    archive: ArchiveSettings = Field(default_factory=ArchiveSettings)
+    auth: AuthSettings = Field(default_factory=AuthSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
 
     @model_validator(mode="after")
-    def _whole(self) -> Settings:
+    def _check_together(self) -> Settings:
         if self.ingest == self.reader:
             raise BadSetting("reader", f"{self.reader} is the ingest address too. Give each an address of its own")
         for name, address in (("ingest", self.ingest), ("reader", self.reader)):
-            if self.metrics and address == f"tcp://{_joined(self.metrics)}":
+            if self.metrics and address == f"tcp://{_format_address(self.metrics)}":
                 raise BadSetting(name, f"{address} is the metrics address too. Give each an address of its own")
             if not (_is_local(address) or self.auth.keys or self.auth.allow_unauthenticated_network):
                 raise BadSetting(
@@ -328,7 +331,7 @@ class Settings(Section):
         return self
 
     def policy(self, stream_name: str) -> Policy:
-        stream = self._stream(stream_name)
+        stream = self._stream_settings(stream_name)
         return Policy(
             shard_bytes=stream.shard.max_bytes,
             shard_age=stream.shard.max_age,
@@ -346,13 +349,13 @@ class Settings(Section):
 
     def document(self) -> dict[str, Any]:
         """Every setting in force, as a file would spell it, with secrets masked."""
-        streams = {name: self._stream(name) for name in self.streams}
+        streams = {name: self._stream_settings(name) for name in self.streams}
         document = self.model_copy(update={"streams": streams}).model_dump(mode="json")
         if self.auth.keys is None:
             del document["auth"]["keys"]
         return document
 
-    def _stream(self, name: str) -> StreamSettings:
+    def _stream_settings(self, name: str) -> StreamSettings:
         own = self.streams.get(name) or StreamSettings()
         return StreamSettings.model_construct(
             min_free=own.min_free if "min_free" in own.model_fields_set else self.min_free,

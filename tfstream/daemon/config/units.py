@@ -1,15 +1,13 @@
-"""Sizes and durations as people write them. What could be read in two ways raises ValueError."""
+"""Sizes and durations as people write them. Ambiguous text raises ValueError."""
 
 from __future__ import annotations
 
 import re
 from decimal import Decimal
 
-__all__ = ["format_duration", "format_size", "parse_duration", "parse_size"]
-
 _NUMBER = r"(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?"
 _AMOUNT = re.compile(rf"({_NUMBER})\s*([A-Za-z]*)\s*")
-_LONGEST = 100
+_MAX_CHARACTERS = 100
 
 _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgtp", 1):
@@ -31,11 +29,12 @@ _MILLISECONDS = {
 
 
 def _amounts(value: object) -> list[tuple[Decimal, str]]:
-    """The numbers and their units, or nothing if anything else is in the text."""
+    """The numbers and their units, or an empty list if the text holds anything else."""
     text = str(value).strip()
-    if len(text) > _LONGEST:
+    if len(text) > _MAX_CHARACTERS:
         return []
-    found, at = [], 0
+    found = []
+    at = 0
     while match := _AMOUNT.match(text, at):
         found.append((Decimal(match[1]), match[2]))
         at = match.end()
@@ -79,7 +78,8 @@ def format_duration(seconds: float) -> str:
     """Text that `parse_duration` reads as exactly `seconds`."""
     if not seconds or seconds % 1:
         return f"{seconds}s"
-    text, left = "", int(seconds)
+    text = ""
+    left = int(seconds)
     for unit in "dhms":
         count, left = divmod(left, _MILLISECONDS[unit] // 1000)
         text += f"{count}{unit}" if count else ""
