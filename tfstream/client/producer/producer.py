@@ -172,17 +172,6 @@ class Producer(StrictAttributes):
         """A copy in another process is a new producer with the same arguments."""
         return self._remake, ()
 
-    def _declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
-        """Declares what the user's and the stream's fields are `lacking`, unless a sample was sent.
-
-        Returns all the fields that are known.
-        """
-        return self._sender.declare(lacking)
-
-    @property
-    def _closed(self) -> bool:
-        return self._sender.closed
-
 
 # What adapters need of a producer, beyond its public interface.
 

@@ -69,6 +69,7 @@ class Spool:
             channel.close()
 
     def undelivered(self) -> int:
+        """How many samples are on the spool's disk, and not yet on the target's."""
         state = self._durable()
         forwarder = self._forwarder
         return 0 if state is None else max(0, state.end - (forwarder.delivered if forwarder else state.first))
@@ -81,7 +82,7 @@ class Spool:
             forwarder = self._forwarder
             if log is None:
                 return
-            if goal is None and log.opened and not log.failure and not log.error:
+            if goal is None and log.writable:
                 goal = log.state.end if log.state else 0
             if goal == 0 or (goal is not None and forwarder is not None and forwarder.delivered >= goal):
                 return
@@ -115,6 +116,7 @@ class Spool:
             self._source.close()
 
     def _opened(self) -> StreamState | None:
+        """The state of the spool's stream, once it has been created or recovered."""
         log = self.link.log
         if log is not None and log.error is not None:
             raise log.error
@@ -125,18 +127,16 @@ class Spool:
         assert log is not None
         stream = self._settings.stream
         link = self._settings.link(self._settings.target)
-
-        def release(offset: int) -> None:
-            log.keeper.released = offset
-            log.keeper.wake()
-
+        housekeeper = log.housekeeper
         try:
-            forwarder = Forwarder(self._source, state, link, stream, name=READER, skip_gaps=True, saved=release)
+            forwarder = Forwarder(
+                self._source, state, link, stream, name=READER, skip_gaps=True, saved=housekeeper.release_below
+            )
             self._forwarder = forwarder
             while not self._stopping:
                 forwarder.outbox.dropped = self.dropped
                 forwarder.step()
-                if log.pause() and forwarder.outbox.confirmed >= log.keeper.sealed_end > log.keeper.released:
+                if log.pause() and forwarder.outbox.confirmed >= housekeeper.sealed_end > housekeeper.released:
                     forwarder.save()  # the producer is waiting for this room
             forwarder.save()
             forwarder.outbox.dropped = self.dropped
