@@ -1,6 +1,7 @@
 """Where `tfstream convert` writes: a file, a dataset or a stream.
 
 A constructor refuses a bad target before any input is read. `write` returns the count of samples in each split.
+`name` is the target as the report shows it.
 """
 
 from __future__ import annotations
@@ -27,21 +28,18 @@ class FileTarget:
     """One TFRecord file, with its index and its schema."""
 
     def __init__(self, path: str, compression: str | None, overwrite: bool) -> None:
-        self._path = paths.as_text(path)
+        self.name = paths.as_text(path)
         self._compression = compression or ("gzip" if path.lower().endswith(".gz") else None)
         if "://" in path:
             raise BadArgument(f"a file is written to a local disk, got {path!r:.200}")
-        if os.path.lexists(self._path) and not overwrite:
+        if os.path.lexists(self.name) and not overwrite:
             raise RefusedError(f"{path} exists. To replace it, give --overwrite")
-
-    def __str__(self) -> str:
-        return self._path
 
     def write(self, conversion: Conversion) -> dict[str, int]:
         split = conversion.only_split("a file")
-        folder = os.path.dirname(os.path.abspath(self._path))
+        folder = os.path.dirname(os.path.abspath(self.name))
         os.makedirs(folder, exist_ok=True)
-        with Writer(self._path, schema=conversion.schema, compression=self._compression) as writer:
+        with Writer(self.name, schema=conversion.schema, compression=self._compression) as writer:
             for records in conversion.records(split, folder):
                 for payload in records.payloads():
                     writer.write_record(payload)
@@ -55,14 +53,11 @@ class DatasetTarget:
         self, folder: str, splits: Mapping[str, float] | None, seed: int, info: dict[str, Any] | None, **options: Any
     ) -> None:
         self._fractions = None if splits is None else SplitFractions(splits, seed)
-        self._given = folder
+        self._folder = folder
         self._info = info or {}
         self._options = {**options, "format": FORMATS[options["format"]]}
         # The input decides the final splits and info, so this first writer only checks the arguments.
-        self._folder = DatasetWriter(folder, list(splits or ()), info=info, **self._options).folder
-
-    def __str__(self) -> str:
-        return self._folder
+        self.name = DatasetWriter(folder, list(splits or ()), info=info, **self._options).folder
 
     def write(self, conversion: Conversion) -> dict[str, int]:
         fractions = self._fractions
@@ -71,7 +66,7 @@ class DatasetTarget:
         if fractions is not None:
             conversion.only_split("--splits")
         names = list(conversion.splits) if fractions is None else fractions.names
-        output = DatasetWriter(self._given, names, info={**conversion.info, **self._info}, **self._options)
+        output = DatasetWriter(self._folder, names, info={**conversion.info, **self._info}, **self._options)
         with output.open(conversion.schema) as writers:
             stage = writers[names[0]].stage
             for split in conversion.splits:
@@ -93,9 +88,7 @@ class StreamTarget:
         self._target = target
         self._stream = stream
         self._keys = keys
-
-    def __str__(self) -> str:
-        return f"stream {self._stream} at {self._target}"
+        self.name = f"stream {stream} at {target}"
 
     def write(self, conversion: Conversion) -> dict[str, int]:
         split = conversion.only_split("a stream")

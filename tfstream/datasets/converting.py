@@ -63,6 +63,7 @@ class Conversion:
             )
 
     def only_split(self, output: str) -> str:
+        """For an output that takes one split. `output` names it in the error."""
         if len(self.splits) > 1:
             raise BadArgument(
                 f"the input has the splits {', '.join(self.splits)}, and {output} takes one. "
@@ -137,7 +138,7 @@ class Conversion:
 
 
 def _without_suffix(name: str) -> str:
-    """So that a photo 7.jpg and its mask 7.png get one split."""
+    """A photo 7.jpg and its mask 7.png must get the same split."""
     return os.path.splitext(name)[0] if is_image(name) else name
 
 

@@ -1,4 +1,4 @@
-"""Seeded shuffles and splits. A shuffle follows from the seed and the count alone, never from sizes or memory."""
+"""Seeded shuffles and splits. An order depends only on the seed and the count, never on record sizes or memory."""
 
 from __future__ import annotations
 

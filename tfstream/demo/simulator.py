@@ -24,7 +24,8 @@ def swing(env: gymnasium.Env[Any, Any], episodes: int, seed: int) -> Iterator[tu
     for _ in range(episodes):
         observation, _info = env.reset(seed=int(random.integers(2**31)))
         for torque in random.uniform(-2, 2, (STEPS, 1)).astype(np.float32):
-            before, observation = observation, env.step(torque)[0]
+            before = observation
+            observation = env.step(torque)[0]
             yield before, torque, observation
 
 

@@ -121,5 +121,5 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
         target = target_class(output, **{name: options[name] for name in accepted})
         source = open_input(InputRequest(inputs, choice, images))
         splits = target.write(Conversion(source, choice, options["split"], options["shuffle"]))
-    facts = {"output": str(target), "kind": kind, "splits": splits, "skipped": source.skipped, "notes": source.notes}
+    facts = {"output": target.name, "kind": kind, "splits": splits, "skipped": source.skipped, "notes": source.notes}
     report(facts, "sample", as_json)

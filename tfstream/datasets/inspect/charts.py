@@ -68,7 +68,8 @@ def histogram(title: str, values: Array) -> str:
 def dots(title: str, places: Array, values: Array) -> str:
     """A scatter plot of the first few hundred values over their places."""
     finite = np.isfinite(values)
-    places, values = places[finite], values[finite]
+    places = places[finite]
+    values = values[finite]
     if len(values) < 2:
         return ""
     xs = 1 + 98 * _scaled(places)

@@ -27,8 +27,8 @@ from tfstream.tfrecord.io.storage import storage_of
 from tfstream.tfrecord.tfds import tfds_features
 
 SAMPLES = 2000
-SAMPLE_BYTES = 32 * limits.MIB  # stored, and again decoded
-_READ_BYTES = 256 * limits.MIB  # to find records in files with no index, and again for the returns of episodes
+SAMPLE_BYTES = 32 * limits.MIB  # bounds the sample both as stored and as decoded
+_READ_BYTES = 256 * limits.MIB  # bounds a scan of files with no index, and also the reading of rewards
 _MOST_STEPS = 200_000
 _MOST_FILES = 32
 _PERIODS = 60
@@ -57,10 +57,10 @@ class Preview:
             try:
                 columns = decode(part)
             except (CorruptionError, SchemaError, ExpiredError) as error:
-                if step == 1 and not isinstance(error, ExpiredError) and not self.problems:
-                    self.problems.append(str(error))
                 if step == 1:  # otherwise the same samples are tried again, one by one
                     start += 1
+                    if not isinstance(error, ExpiredError) and not self.problems:
+                        self.problems.append(str(error))
                 step = 1
                 continue
             size = sum(map(_size, columns.values())) + 1
@@ -80,9 +80,8 @@ def of_stream(feed: Feed) -> Preview:
         return preview
     first = shards[0].first
     end = shards[-1].first + shards[-1].count
-    preview.collect(
-        first + _random_numbers(end - first, SAMPLES), lambda offsets: feed.decode(feed.take(offsets, False), offsets)
-    )
+    places = first + _random_numbers(end - first, SAMPLES)
+    preview.collect(places, lambda offsets: feed.decode(feed.take(offsets, False), offsets))
     started = shards[0].started
     span = shards[-1].ended + 1 - started
     preview.times = [started + max(span, _PERIODS) * n // _PERIODS for n in range(_PERIODS + 1)]
@@ -102,6 +101,7 @@ def of_stream(feed: Feed) -> Preview:
 
 
 def _add_returns(preview: Preview, feed: Feed, decoder: Decoder, episodes: list[Array], step: int) -> None:
+    """`episodes` holds the offsets of each episode. Rewards are fetched `step` at a time."""
     if not episodes:
         return
     offsets = np.concatenate(episodes)
@@ -119,10 +119,10 @@ def of_files(counts: dict[str, int], schema: Schema | None) -> Preview:
     """`counts` gives the number of records in each file."""
     preview = Preview()
     firsts = dict(zip(counts, itertools.accumulate([0, *counts.values()]), strict=False))
-    files = [path for path, count in counts.items() if count and storage_of(path).size(path)]
-    if schema is None or not files:
+    readable = [path for path, count in counts.items() if count and storage_of(path).size(path)]
+    if schema is None or not readable:
         return preview
-    files = [files[n] for n in sorted(_random_numbers(len(files), _MOST_FILES))]
+    files = [readable[n] for n in sorted(_random_numbers(len(readable), _MOST_FILES))]
     total = sum(counts[path] for path in files)
     size = sum(storage_of(path).size(path) or 0 for path in files)
     share = min(SAMPLES / total, SAMPLE_BYTES / size, 1)
@@ -147,9 +147,7 @@ def of_files(counts: dict[str, int], schema: Schema | None) -> Preview:
         if _has_reward(schema, "steps/reward"):
             preview.returns = list(map(_total, preview.values["steps/reward"]))
     elif has_steps(schema) and "is_last" in schema.fields and not preview.problems:
-        _add_first_episodes(
-            preview, [path for path in counts if storage_of(path).size(path)], schema, size // total + 1
-        )
+        _add_first_episodes(preview, readable, schema, size // total + 1)
     return preview
 
 
@@ -177,6 +175,7 @@ def _sample_file(path: str, count: int, share: float, files: int, preview: Previ
 
 
 def _add_first_episodes(preview: Preview, files: list[str], schema: Schema, record_bytes: int) -> None:
+    """Files have no journal, so episodes come from a scan of their first records."""
     rewarded = _has_reward(schema, "reward")
     decoder = Decoder(schema.select([*(STEP.names or ()), *["reward"] * rewarded]))
     runs = []
