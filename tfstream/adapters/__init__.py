@@ -1,3 +1,11 @@
-"""Other frameworks. Each module imports its framework only when it is imported itself."""
+"""tfstream in other frameworks. Importing this package imports none of them: each adapter imports its own.
+
+- `torch` and `tensorflow` give datasets over streams and over TFRecord files. Their stream datasets hold a
+  `ranges.Range`: a Reader's arguments, pinned so that every rank, worker and epoch reads the same range.
+- `ray` reads and writes Ray datasets. `arrow` converts its tables.
+- `gymnasium` records environments through a Producer.
+
+An adapter uses no private member of a client. `WorkerReader` and `WorkerReplay` exist for what the public classes lack.
+"""
 
 __all__: list[str] = []

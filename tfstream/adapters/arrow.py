@@ -17,11 +17,13 @@ from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 
+_ARROW_UNITS = {(unit, 1) for unit in ("s", "ms", "us", "ns")}
+
 
 class ArrowColumn(NamedTuple):
     path: Path
     values: Array
-    field: Field | None = None  # where the type says more than the values can: that an axis varies
+    field: Field | None = None  # set if the Arrow type says more than the values do, such as that an axis varies
 
 
 def to_table(schema: Schema, columns: Columns) -> Any:
@@ -31,12 +33,12 @@ def to_table(schema: Schema, columns: Columns) -> Any:
 def empty_table(schema: Schema) -> Any:
     """No rows, with the types that `to_table` gives."""
 
-    def one(field: Field) -> Array:
+    def one_row(field: Field) -> Array:
         value = np.zeros([1 if n is None else n for n in field.shape], field.dtype)
         value = value.astype(object) if is_text(field) else value
         return objects([value]) if None in field.shape else value[None]
 
-    return to_table(schema, {key: one(field) for key, field in schema.fields.items()}).slice(0, 0)
+    return to_table(schema, {key: one_row(field) for key, field in schema.fields.items()}).slice(0, 0)
 
 
 def _to_array(field: Field, column: Array) -> Any:
@@ -53,9 +55,6 @@ def _to_array(field: Field, column: Array) -> Any:
     return pa.array(column) if column.ndim == 1 else ArrowTensorArray.from_numpy(column)
 
 
-_ARROW_UNITS = {(unit, 1) for unit in ("s", "ms", "us", "ns")}
-
-
 def _numbers(array: Array) -> Array:
     """The same values in a dtype that Arrow has."""
     if array.dtype.kind == "c":
@@ -67,9 +66,10 @@ def _numbers(array: Array) -> Array:
 
 def from_table(table: Any, above: Path = ()) -> Iterator[ArrowColumn]:
     for name, chunks in zip(table.column_names, table.columns, strict=True):
-        path, kind = (*above, name), chunks.type
-        if pa.types.is_dictionary(kind):
-            chunks, kind = chunks.cast(kind.value_type), kind.value_type
+        path = (*above, name)
+        if pa.types.is_dictionary(chunks.type):
+            chunks = chunks.cast(chunks.type.value_type)
+        kind = chunks.type
         _refuse_nulls(path, chunks)
         if pa.types.is_struct(kind):
             yield from from_table(pa.table(chunks.flatten(), names=[member.name for member in kind]), path)
@@ -89,7 +89,8 @@ def _is_list(kind: Any) -> bool:
 
 
 def _from_lists(path: Path, lists: Any) -> ArrowColumn:
-    shape, leaves = [], lists
+    shape = []
+    leaves = lists
     while _is_list(leaves.type):
         shape.append(getattr(leaves.type, "list_size", None))
         leaves = leaves.flatten()

@@ -17,7 +17,6 @@ from tfstream.client.reader.share import ReaderShare
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Batch
-from tfstream.schema.schema import Schema
 
 _EXTRAS = ("common_end", "began", "token")  # kept beside a Reader's arguments: see `RangePlan` and `Commits`
 
@@ -38,12 +37,18 @@ class Range:
     def changed(self, **arguments: Any) -> Range:
         return Range({**self.arguments, **arguments})
 
+    @contextmanager
+    def plan(self, epoch: int | None = None) -> Iterator[RangePlan]:
+        """Connects to the sources, for questions about the range."""
+        with closing(self._reader(epoch=epoch)) as reader:
+            yield reader.plan
+
     def bounds(self) -> dict[str, Any]:
         """Arguments for `changed` that pin this range: they mean the same at any later moment, in any worker.
 
         The bounds of a range without ranks hold for every rank too.
         """
-        with self._plan() as plan:
+        with self.plan() as plan:
             bounds = {**plan.pinned(), "common_end": plan.common_end, "began": plan.began().dump()}
         if self.arguments.get("world_size", 1) == 1:
             # All ranks will get these bounds, so a stream that was found finished has an end for all of them.
@@ -59,28 +64,19 @@ class Range:
         Whether a position holds in another epoch depends on whether the stream is finished, which may change
         while the workers start.
         """
-        with self._plan(epoch) as plan:
+        with self.plan(epoch) as plan:
             return plan.pinned()["start"]
-
-    def schema(self) -> Schema:
-        with self._plan() as plan:
-            return plan.schema()
 
     def epoch(self) -> int:
         """The epoch that `start` lies in."""
-        with self._plan() as plan:
+        with self.plan() as plan:
             plan.resolve_all()  # looks up "committed"
             return plan.epoch
 
     def count(self, epoch: int | None) -> int | None:
         """The number of batches in an epoch, if that is known."""
-        with self._plan(epoch) as plan:
+        with self.plan(epoch) as plan:
             return plan.batch_count()
-
-    def stored(self) -> bool:
-        """Whether all of the range has been written, so that its count cannot change."""
-        with self._plan() as plan:
-            return plan.is_stored()
 
     def batches(self, epoch: int | None, worker: int = 0, workers: int = 1) -> Generator[Batch | None, None, None]:
         """One worker's batches of an epoch. Yields None after every moment of waiting, so that the caller can stop."""
@@ -103,8 +99,3 @@ class Range:
         reader = WorkerReader(**{key: value for key, value in self.arguments.items() if key not in _EXTRAS}, **options)
         reader.plan.common_end = self.arguments.get("common_end", reader.plan.common_end)
         return reader
-
-    @contextmanager
-    def _plan(self, epoch: int | None = None) -> Iterator[RangePlan]:
-        with closing(self._reader(epoch=epoch)) as reader:
-            yield reader.plan

@@ -1,7 +1,8 @@
 """Streams as Ray datasets, and datasets into streams.
 
 Ray may run any task again. A read task names a fixed range of one stream identity, and gives the same rows in the same
-tables. A write task is a producer whose id follows from its rows, so the stream knows which of them it has already.
+tables on every attempt. A write task is a producer whose id is a hash of its rows, so the stream drops those that an
+earlier attempt has stored.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,15 @@ from ray.data.block import BlockAccessor, BlockMetadata
 
 from tfstream import limits
 from tfstream.adapters.arrow import ArrowColumn, empty_table, from_table, to_table
-from tfstream.client.arguments import field_names, seconds
+from tfstream.client.arguments import absolute, field_names, seconds, skips_gaps
 from tfstream.client.producer.producer import NamedProducer, declare_fields
-from tfstream.client.sources.opening import open_source
-from tfstream.client.sources.source_set import Feed, SourceSet, View
+from tfstream.client.sources.chosen_fields import ChosenFields
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.opening import addresses_of, open_source
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import log
-from tfstream.errors import BadArgument, CorruptionError, ExpiredError, StorageError
+from tfstream.errors import CorruptionError, ExpiredError, StorageError
 from tfstream.schema import tree
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
@@ -66,17 +68,15 @@ def read(
         keys: the key file for a daemon that encrypts, at the same path on every node.
         options: passed on to `ray.data.read_datasource`, such as `override_num_blocks` and `concurrency`.
     """
-    if on_gap not in ("raise", "skip"):
-        raise BadArgument(f"on_gap must be 'raise' or 'skip', got {on_gap!r:.80}")
-    places: list[Any] = list(sources) if isinstance(sources, list | tuple) else [sources]
-    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
-        raise BadArgument(f"a source is a reader address, a root, a URL or a list of those, got {sources!r:.200}")
-    access = _Access(check_name(stream), _absolute(keys) if keys else None, seconds(timeout), on_gap == "skip")
-    addresses, chosen, view = [_absolute(place) for place in places], field_names(fields), View(None)
-    spans = [_span_at(address, access, view) for address in addresses]
-    schema = view.schema if chosen is None else view.schema.select(chosen)
-    pinned = any(os.fspath(place).startswith((_LOCAL, *_THIS_HOST)) for place in places)
-    dataset: ray.data.Dataset = ray.data.read_datasource(_Source(spans, schema, access, pinned), **options)
+    places = addresses_of(sources)
+    keys = _for_tasks(keys) if keys else None
+    access = _Access(check_name(stream), keys, seconds(timeout), skips_gaps(on_gap))
+    names = field_names(fields)
+    merged = ChosenFields(None)
+    extents = [_extent_at(_for_tasks(place), access, merged) for place in places]
+    schema = merged.schema if names is None else merged.schema.select(names)
+    on_driver = any(os.fspath(place).startswith((_LOCAL, *_THIS_HOST)) for place in places)
+    dataset: ray.data.Dataset = ray.data.read_datasource(_Source(extents, schema, access, on_driver), **options)
     return dataset
 
 
@@ -103,32 +103,34 @@ def write(
         concurrency: the most tasks to run at once. A root takes only one.
         ray_remote_args: Ray's options for each task.
     """
-    place = _absolute(target)
+    place = _for_tasks(target)
     check_target(place, stream)
-    sink = _Sink(place, Schema.of(schema), _Access(stream, _absolute(keys) if keys else None, seconds(timeout)))
+    sink = _Sink(place, Schema.of(schema), _Access(stream, _for_tasks(keys) if keys else None, seconds(timeout)))
     concurrency = concurrency if is_address(place) else 1
     dataset.write_datasink(sink, concurrency=concurrency, ray_remote_args=dict(ray_remote_args or {}))
     return sink.written
 
 
-def _absolute(place: PathLike) -> str:
-    """A task does not run in the caller's folder."""
-    text = os.fspath(place).removeprefix(_LOCAL)
-    if text.startswith("ipc://") and not text.startswith("ipc://@"):
-        return f"ipc://{Path(text.removeprefix('ipc://')).absolute()}"
-    return text if not text or "://" in text or is_address(text) else str(Path(text).expanduser().absolute())
+def _for_tasks(place: PathLike) -> str:
+    """A task runs in another working directory, and tfstream would take Ray's `local://` for an object store."""
+    return absolute(os.fspath(place).removeprefix(_LOCAL))
 
 
 @dataclass(frozen=True)
 class _Access:
+    """What a task needs, besides an address, to open the stream."""
+
     stream: str
-    keys: str | None
+    keys: PathLike | None
     timeout: float | None
     skips_gaps: bool = False
 
+    def open(self, address: str) -> Source:
+        return open_source(address, self.stream, keys=self.keys, timeout=self.timeout, patience=self.timeout)
+
 
 @dataclass(frozen=True)
-class _Span:
+class _Extent:
     """What one source had when `read` was called."""
 
     address: str
@@ -136,29 +138,28 @@ class _Span:
     first: int
     end: int
     sample_bytes: float
-    whole: bool  # no offset is known to lack its sample
+    complete: bool  # it has no known gap
 
 
-def _span_at(address: str, access: _Access, view: View) -> _Span:
-    """Also adds the source's fields to `view`."""
-    with closing(Feed(_open(address, access), address, access.stream, 0, view)) as feed:
+def _extent_at(address: str, access: _Access, merged: ChosenFields) -> _Extent:
+    """Also adds the source's fields to `merged`."""
+    with closing(Feed(access.open(address), address, access.stream, 0, merged)) as feed:
         if (state := feed.refresh()) is None:
             raise SourceSet(address, access.stream, None, access.keys).missing()
         shards = feed.source.shards(state.first)
     size = sum(shard.size for shard in shards) / max(1, sum(shard.count - shard.lost for shard in shards))
     # The stream may have grown since `state`, and an archive may lack a shard in its middle.
     present = sum(max(0, min(shard.count, state.end - shard.first)) - shard.lost for shard in shards)
-    return _Span(address, state.identity, state.first, state.end, size, present == state.end - state.first)
-
-
-def _open(address: str, access: _Access) -> Source:
-    return open_source(address, access.stream, keys=access.keys, timeout=access.timeout, patience=access.timeout)
+    return _Extent(address, state.identity, state.first, state.end, size, present == state.end - state.first)
 
 
 class _Source(ray.data.Datasource):
-    def __init__(self, spans: list[_Span], schema: Schema, access: _Access, pinned: bool) -> None:
+    def __init__(self, extents: list[_Extent], schema: Schema, access: _Access, on_driver: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._spans, self._schema, self._access, self._pinned = spans, schema, access, pinned
+        self._extents = extents
+        self._schema = schema
+        self._access = access
+        self._on_driver = on_driver
         self._projection_map: dict[str, str] | None = None
 
     def get_name(self) -> str:
@@ -166,86 +167,81 @@ class _Source(ray.data.Datasource):
 
     @property
     def supports_distributed_reads(self) -> bool:
-        return not self._pinned
+        return not self._on_driver
 
     def supports_projection_pushdown(self) -> bool:
         return True
 
     def estimate_inmemory_data_size(self) -> int:
-        inflated = self._inflated_bytes()
-        return sum(int((span.end - span.first) * max(span.sample_bytes, inflated)) for span in self._spans)
+        return sum(int((extent.end - extent.first) * self._row_bytes(extent)) for extent in self._extents)
 
     def _names(self) -> list[str]:
         return list(self._schema.fields if self._projection_map is None else self._projection_map)
 
-    def _inflated_bytes(self) -> int:
-        """What a row is known to take in memory. With compression or defaults, that is far more than on disk."""
-        return self._schema.select(self._names()).sample_bytes
+    def _row_bytes(self, extent: _Extent) -> float:
+        """A row's size in memory, as far as it is known. Compression and defaults make it far larger than on disk."""
+        return max(extent.sample_bytes, self._schema.select(self._names()).sample_bytes)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ray.data.ReadTask]:
-        names, inflated = self._names(), self._inflated_bytes()
+        names = self._names()
         # Rows with no column still have to be counted, so one field is always read.
         schema = self._schema.select(names or list(self._schema.fields)[:1])
         empty = empty_table(schema).select(names)
-        size, tasks = self.estimate_inmemory_data_size(), []
-        for span in self._spans:
-            count, row_bytes = span.end - span.first, max(span.sample_bytes, inflated)
+        size = self.estimate_inmemory_data_size()
+        tasks = []
+        for extent in self._extents:
+            count = extent.end - extent.first
+            row_bytes = self._row_bytes(extent)
             parts = min(count, math.ceil(parallelism * count * row_bytes / max(1, size)) or 1)
             step = math.ceil(_TABLE_BYTES / max(1, row_bytes))
             for part in range(parts):
-                start, stop = span.first + count * part // parts, span.first + count * (part + 1) // parts
-                rows = stop - start if span.whole and not self._access.skips_gaps else None
+                start, stop = extent.first + count * part // parts, extent.first + count * (part + 1) // parts
+                rows = stop - start if extent.complete and not self._access.skips_gaps else None
                 metadata = BlockMetadata(
                     num_rows=rows, size_bytes=int((stop - start) * row_bytes), input_files=None, exec_stats=None
                 )
-                tables = functools.partial(_tables, span, range(start, stop, step), schema, names, self._access)
+                tables = functools.partial(_tables, extent, range(start, stop, step), schema, names, self._access)
                 functools.update_wrapper(tables, _tables)  # Ray asks a task of over 1 MiB for its function's name
                 tasks.append(ray.data.ReadTask(tables, metadata, empty.schema, per_task_row_limit))
         nothing = BlockMetadata(num_rows=0, size_bytes=0, input_files=None, exec_stats=None)
         return tasks or [ray.data.ReadTask(lambda: [empty], nothing, empty.schema)]
 
 
-def _tables(span: _Span, cuts: range, schema: Schema, names: list[str], access: _Access) -> Iterator[Any]:
-    source, decoder, where = _open(span.address, access), Decoder(schema), f"stream {access.stream} at {span.address}"
-    try:
+def _tables(extent: _Extent, cuts: range, schema: Schema, names: list[str], access: _Access) -> Iterator[Any]:
+    """The body of a read task: the offsets from `cuts.start` up to `cuts.stop`, `cuts.step` at most in a table."""
+    where = f"stream {access.stream} at {extent.address}"
+    with closing(access.open(extent.address)) as source:
         state = source.refresh()
-        if state is None or state.identity != span.identity or state.end < cuts.stop:
+        if state is None or state.identity != extent.identity or state.end < cuts.stop:
             raise StorageError(
                 f"{where} is not the one that the driver saw. Was it replaced? If only the driver's node has this "
                 f"folder, put {_LOCAL} before it"
             )
         keys = [key for key in schema.fields if key in state.schema.fields]
         wanted = keys if 0 < len(keys) < len(state.schema) else None
+        decoder = Decoder(schema)
         allowance = Allowance(schema)
-        for first, records in _allowed(_pieces(source, cuts, wanted, access.skips_gaps), allowance):
-            try:
-                columns = decoder.decode(records)
-            except BadRecord as error:
-                raise CorruptionError(
-                    f"{where}: the sample at offset {first + error.index} is damaged: {error}. Run `tfstream verify`"
-                ) from None
-            allowance.measure(columns)
-            yield to_table(schema, columns).select(names)
-    finally:
-        source.close()
+        for first, records in _pieces(source, cuts, wanted, access.skips_gaps):
+            # Values that inflate need smaller tables. The allowance depends only on the samples, so attempts agree.
+            row = 0
+            while len(part := records.slice(row, row + allowance.count)):
+                try:
+                    columns = decoder.decode(part)
+                except BadRecord as error:
+                    damaged = f"the sample at offset {first + row + error.index} is damaged"
+                    raise CorruptionError(f"{where}: {damaged}: {error}. Run `tfstream verify`") from None
+                allowance.measure(columns)
+                row += len(part)
+                yield to_table(schema, columns).select(names)
 
 
-def _allowed(pieces: Iterator[tuple[int, Records]], allowance: Allowance) -> Iterator[tuple[int, Records]]:
-    """Cuts further, where values inflate. The allowance follows from the samples alone, so attempts still agree."""
-    for first, records in pieces:
-        stop = 0
-        while stop < len(records):
-            start, stop = stop, stop + allowance.count
-            yield first + start, records.slice(start, stop)
-
-
-def _pieces(source: Source, cuts: range, keys: list[str] | None, skips_gaps: bool) -> Iterator[tuple[int, Records]]:
+def _pieces(source: Source, cuts: range, keys: list[str] | None, skip: bool) -> Iterator[tuple[int, Records]]:
     """The records, cut only at `cuts` and at gaps, each piece with its first offset.
 
-    Of a second attempt, Ray drops as many blocks as it has from the first. So both must cut in the same places, while
-    the size of a source's replies depends on its load.
+    When Ray retries a task, it skips as many tables as the first attempt gave. So every attempt must cut in the same
+    places, although the size of a source's replies depends on its load.
     """
     first = start = cuts.start
     held: list[Records] = []
@@ -253,25 +249,30 @@ def _pieces(source: Source, cuts: range, keys: list[str] | None, skips_gaps: boo
         try:
             records = source.read(start, cuts.stop, keys)
         except ExpiredError as error:
-            if not skips_gaps:
+            if not skip:
                 raise
             log.warning("tfstream: skipped: %s", error)
             if held:
                 yield first, Records.join(held)
-            first, start, held = error.stop, error.stop, []
+            first = start = error.stop
+            held = []
             continue
         while len(records):
             end = min(start + cuts.step - (start - cuts.start) % cuts.step, cuts.stop)
             held.append(records.slice(0, end - start))
-            start, records = start + len(held[-1]), records.slice(len(held[-1]), len(records))
+            start += len(held[-1])
+            records = records.slice(len(held[-1]), len(records))
             if start == end:
                 yield first, Records.join(held)
-                first, held = start, []
+                first = start
+                held = []
 
 
 class _Sink(ray.data.Datasink[int]):
     def __init__(self, target: str, declared: Schema, access: _Access) -> None:
-        self._target, self._declared, self._access = target, declared, access
+        self._target = target
+        self._declared = declared
+        self._access = access
         self._job = os.urandom(16)
         self.written = 0
 
@@ -293,9 +294,9 @@ class _Sink(ray.data.Datasink[int]):
         if not batches:
             return 0
         name = _digest(self._job + ctx.task_idx.to_bytes(8, "little"), batches)
-        access, count = self._access, 0
-        options: dict[str, Any] = {"schema": self._declared, "timeout": access.timeout, "keys": access.keys}
-        producer = NamedProducer(name, self._target, access.stream, **options)
+        options: dict[str, Any] = {"schema": self._declared, "timeout": self._access.timeout, "keys": self._access.keys}
+        count = 0
+        producer = NamedProducer(name, self._target, self._access.stream, **options)
         with producer:
             typed = [(column.path, column.field) for column in batches[0] if column.field is not None]
             known = declare_fields(
@@ -315,7 +316,7 @@ class _Sink(ray.data.Datasink[int]):
 
 
 def _digest(task: bytes, batches: list[list[ArrowColumn]]) -> bytes:
-    """Other rows get another id, so none is ever mistaken for one that is stored."""
+    """A task's producer id. An attempt with other rows gets another id, so none of them is dropped as stored."""
     digest = hashlib.sha256(task)
     for column in (column for columns in batches for column in columns):
         for value in column.values if column.values.dtype == object else [column.values]:

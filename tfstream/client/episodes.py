@@ -1,6 +1,6 @@
-"""Episodes, told from the journal's copy of `episode_id`, `step` and `is_last`.
+"""Episodes, found from the journal's copy of `episode_id`, `step` and `is_last`.
 
-No shard is read, unless `is_last` is compressed or has several elements: the journal has no copy of such a one.
+No shard is read, unless `is_last` is compressed or has several elements: the journal has no copy of it then.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def require_steps(feed: Feed, state: StreamState) -> None:
 
 
 def scan(feed: Feed, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    """The steps that are left from `start` up to `stop`, in runs, each with its first offset."""
+    """The steps from `start` up to `stop`, in runs, each with its first offset. Skips samples that are gone."""
     while start < stop:
         try:
             steps = feed.source.steps(start, stop)
@@ -87,27 +87,29 @@ def report_repeats(feed: Feed, count: int, episode: int, step: int, offset: int)
 
 
 def episodes_in(runs: Iterable[tuple[int, Array]]) -> Iterator[Episode]:
-    """Each episode once its last step has come, and then those whose last step never came.
+    """Yields each episode once its last step is seen, and at the end those that have no last step.
 
-    `is_last` ends an episode, so later steps with its id are another one.
+    `is_last` ends an episode, so later steps with its id are another episode.
     """
-    waiting: dict[int, list[tuple[Array, Array]]] = {}
+    unfinished: dict[int, list[tuple[Array, Array]]] = {}
     for first, steps in runs:
         order = np.argsort(steps["episode_id"], kind="stable")
         ids, numbers, lasts = (steps[key][order] for key in ("episode_id", "step", "is_last"))
+        # Cut the sorted rows into pieces: the steps of one episode within this run.
         stops = np.flatnonzero(np.append((ids[1:] != ids[:-1]) | lasts[:-1], True)) + 1
-        starts, offsets = np.append(0, stops[:-1]), order + first
+        starts = np.append(0, stops[:-1])
+        offsets = order + first
         counted = np.logical_and.reduceat(numbers == np.arange(len(ids)) - np.repeat(starts, stops - starts), starts)
         by_end = np.argsort(order[stops - 1])
         parts = (column[by_end].tolist() for column in (ids[starts], starts, stops, lasts[stops - 1], counted))
         for episode, start, stop, ended, from_zero in zip(*parts, strict=True):
-            if ended and from_zero and episode not in waiting:
+            if ended and from_zero and episode not in unfinished:
                 yield Episode(episode, offsets[start:stop], True)
                 continue
-            waiting.setdefault(episode, []).append((offsets[start:stop].copy(), numbers[start:stop].copy()))
+            unfinished.setdefault(episode, []).append((offsets[start:stop].copy(), numbers[start:stop].copy()))
             if ended:
-                yield _joined(episode, waiting.pop(episode), ended=True)
-    for episode, pieces in waiting.items():
+                yield _joined(episode, unfinished.pop(episode), ended=True)
+    for episode, pieces in unfinished.items():
         yield _joined(episode, pieces, ended=False)
 
 
@@ -134,7 +136,8 @@ def _look_for_repeats(feed: Feed, runs: list[tuple[int, Array]]) -> None:
     order = np.lexsort((numbers, ids))
     repeats = order[1:][(np.diff(ids[order]) == 0) & (np.diff(numbers[order]) == 0)]
     if len(repeats):
-        row, offsets = repeats.min(), np.concatenate([np.arange(start, start + len(run)) for start, run in runs])
+        row = repeats.min()
+        offsets = np.concatenate([np.arange(start, start + len(run)) for start, run in runs])
         report_repeats(feed, len(repeats), ids[row], numbers[row], offsets[row])
 
 

@@ -1,6 +1,6 @@
 """A number in [0, 1) for an id or a name, which looks random and depends on nothing else.
 
-Users' test sets rest on these exact numbers, so they can never change.
+Users' test sets depend on these exact numbers, so they can never change.
 """
 
 from __future__ import annotations

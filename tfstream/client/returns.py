@@ -87,7 +87,7 @@ def _flags(column: Any) -> Array:
 
 
 def _refuse_last_rewards(reward: Array, last: Array) -> None:
-    """Looks at every last row in the batch, wherever it lies in its window, so that the first one seen decides."""
+    """Raises if any episode's last row has a reward, at any place in a window, so that no such reward is dropped."""
     rewards = reward[last]
     if np.count_nonzero(rewards):
         raise BadArgument(

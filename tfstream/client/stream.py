@@ -1,4 +1,4 @@
-"""Stream: a look at one stream, and its samples by offset. Every call sees the stream as it is now."""
+"""Stream: one stream's extent, shards and episodes, and its samples by offset. Every call sees its present state."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Stream(StrictAttributes):
             parts.append(self._feed.decode(records, np.arange(offset, offset + len(records))))
             offset += len(records)
         if parts and parts[0].keys() != parts[-1].keys():
-            return self.read(start, stop)  # a field joined meanwhile
+            return self.read(start, stop)  # the stream gained a field meanwhile
         batch = self._batch(parts, np.arange(start, max(start, stop), dtype=np.int64))
         position = Position(self._sources.stream, starts={state.identity.hex(): min(start, stop)})
         position.move_to(state, stop)
@@ -105,7 +105,8 @@ class Stream(StrictAttributes):
         self._sources.contact()
         if not wanted.size:
             return self._batch([], np.empty(0, np.int64))
-        low, high, state = int(wanted.min()), int(wanted.max()), self._feed.state
+        low, high = int(wanted.min()), int(wanted.max())
+        state = self._feed.state
         if state is None or low < 0 or high >= state.end:
             state = self._state()
         if low < 0 or high >= state.end:
@@ -132,7 +133,8 @@ class Stream(StrictAttributes):
         return [shard for shard in self._feed.source.shards() if shard.sealed and shard.lost < shard.count]
 
     def _follow_shards(self) -> Iterator[Shard]:
-        offset, wait = None, Wait(None)
+        offset = None  # where the next shard should begin
+        wait = Wait(None)
         while True:
             try:
                 state = self._state()
@@ -148,9 +150,10 @@ class Stream(StrictAttributes):
                 if offset is not None and offset < min(shard.first, first):
                     message = f"{self._feed}: the shards of offsets {offset} up to {shard.first} were deleted unseen"
                     raise ExpiredError(message, offset, shard.first)
-                if shard.lost < shard.count:  # or it has no file
+                if shard.lost < shard.count:  # a shard that is wholly lost has no file
                     yield shard
-                offset, wait = shard.first + shard.count, Wait(None)
+                offset = shard.first + shard.count
+                wait = Wait(None)
             if state.finished and max(offset or 0, state.first) >= state.end:
                 return
             wait.check(f"the next shard of {self._feed} to be sealed")

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfstream.adapters.tensorflow.parsing import parser_with
-from tfstream.client.arguments import integer
+from tfstream.client.arguments import integer, seed_of
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.objects.backend import is_url
 from tfstream.objects.bucket import checked_url
@@ -51,17 +51,19 @@ def file_dataset(
         shuffle_buffer: how many records are held for shuffling.
         split: which split to read, where `paths` is the folder of a TensorFlow Datasets dataset.
     """
-    selection = files.select(_readable(paths), schema, split)
+    selection = files.select(_checked_urls(paths), schema, split)
     known = selection.common_schema() or Schema.of(suggest_schema(selection.files))
     if not len(known):
         raise SchemaError(f"{selection.files[0]}: there is no feature to guess a schema from. Pass one")
     parse = parser_with(known, _other_kinds(selection.files, known))
-    names = tf.data.Dataset.from_tensor_slices(tuple(map(list, zip(*map(_described, selection.files), strict=True))))
+    names = tf.data.Dataset.from_tensor_slices(
+        tuple(map(list, zip(*map(_file_arguments, selection.files), strict=True)))
+    )
     read = tf.autograph.experimental.do_not_convert(_records)
     if shuffle is None or shuffle is False:
         records = names.flat_map(read)
     else:
-        seed = integer("shuffle is a seed: it", shuffle, 0, 2**128) % (2**31 - 1)
+        seed = seed_of(shuffle) % (2**31 - 1)
         records = names.shuffle(len(selection.files), seed).interleave(read, _INTERLEAVED)
         records = records.shuffle(integer("shuffle_buffer", shuffle_buffer, 1), seed)
     if batch_size is not None:
@@ -69,8 +71,8 @@ def file_dataset(
     return records.map(parse, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
 
 
-def _readable(paths: Paths) -> Paths:
-    """The same paths, unless one is a URL that TensorFlow would fail on in the first pass."""
+def _checked_urls(paths: Paths) -> Paths:
+    """Returns the paths. Refuses a URL that TensorFlow cannot read, which would fail only in the first pass."""
     single = isinstance(paths, str | bytes | os.PathLike) or hasattr(paths, "read")
     listed: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
     for path in listed:
@@ -84,7 +86,7 @@ def _readable(paths: Paths) -> Paths:
     return paths if single else listed
 
 
-def _described(path: str) -> tuple[str, str, int, str, str]:
+def _file_arguments(path: str) -> tuple[str, str, int, str, str]:
     """The arguments of `_records` for a file."""
     if not isinstance(path, OpenShard):
         return path, _compression(path), -1, "", ""
@@ -92,7 +94,7 @@ def _described(path: str) -> tuple[str, str, int, str, str]:
 
 
 def _records(name: Any, kind: Any, count: Any, open_pattern: Any, sealed_name: Any) -> Any:
-    """The first `count` records of a file, or with -1 all. An open shard can have been sealed by the time of a pass."""
+    """The first `count` records of a file, or all for -1. An open shard may be sealed and renamed before a pass."""
     is_sealed = tf.cond(count < 0, lambda: False, lambda: tf.size(tf.io.matching_files(open_pattern)) == 0)
     records = tf.data.TFRecordDataset(tf.where(is_sealed, sealed_name, name), kind, _BUFFER_BYTES)
     return records.take(tf.cast(count, tf.int64))
@@ -103,8 +105,8 @@ def _compression(path: str) -> str:
         return (compression.detect(file.read(framing.HEAD.size)) or "").upper()
 
 
-def _require(path: str, first: Collection[str], schema: Schema) -> None:
-    """TensorFlow would fail only in the first pass, or give a misspelt list as empty."""
+def _require_features(path: str, first: Collection[str], schema: Schema) -> None:
+    """Refuses a field that the first record lacks. TensorFlow would fail later, or give a misspelt list as empty."""
     for key, field in schema.fields.items():
         if field.default is ... and not any(name == key or name.startswith(f"{key}/") for name in first):
             raise SchemaError(
@@ -114,12 +116,12 @@ def _require(path: str, first: Collection[str], schema: Schema) -> None:
 
 
 def _other_kinds(paths: list[str], schema: Schema) -> dict[str, Kind]:
-    """Other writers keep small integers, and floats of every width, in lists. The first record shows it."""
+    """The fields that the first record holds as int or float lists. Other writers use those for any number."""
     for path in paths:
         with contextlib.closing(scan.blocks(path)) as blocks:  # type: ignore[type-var]
             for block in blocks:
                 first = next(block.slice(0, 1).apply(Untyped().decode)).samples()[0]
-                _require(path, first, schema)
+                _require_features(path, first, schema)
                 kinds: dict[str, Kind] = {}
                 for key, field in schema.fields.items():
                     if len(first.get(key, ())) and not (is_text(field) or field.encoding or stores_shape(field)):

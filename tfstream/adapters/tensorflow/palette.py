@@ -1,4 +1,4 @@
-"""Makes TensorFlow read a mask's classes from a PNG with a palette. By itself it gives the colours' brightness."""
+"""Makes TensorFlow read a mask's classes from a PNG with a palette. Left alone, it gives the colours' brightness."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _GREY_CHUNK = struct.pack(">I", 3 * 256) + _GREYS + struct.pack(">I", zlib.crc32
 
 
 def with_grey_palette(png: Any) -> Any:
-    """The file with a palette in which index n is the grey n. As in `schema.images`, a palette of greys stays."""
+    """The file with a palette in which index n is the grey n. As in our own decoder, a palette of greys stays."""
 
     def replaced() -> Any:
         # A chunk is the size of its data, its type, the data and a CRC.

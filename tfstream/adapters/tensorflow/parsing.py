@@ -27,10 +27,10 @@ def parser(schema: Mapping[str, Any] | Schema) -> Callable[[Any], dict[str, Any]
 
 
 def parser_with(schema: Schema, kinds: Mapping[str, Kind]) -> Callable[[Any], dict[str, Any]]:
-    """`parser`, for files in which the fields in `kinds` are stored in another kind of list than we would choose."""
+    """`parser`, for files in which the fields in `kinds` are stored in another kind of list than tfstream writes."""
     if not len(schema):
         raise SchemaError("the schema has no fields. Pass `tfstream.open(...).schema`, or a dict of Field")
-    readers = {key: _Column(key, field, kinds.get(key) or kind_of(field)) for key, field in schema.fields.items()}
+    readers = {key: _FieldParser(key, field, kinds.get(key) or kind_of(field)) for key, field in schema.fields.items()}
     features = {name: spec for reader in readers.values() for name, spec in reader.features().items()}
 
     def parse(serialized: Any) -> dict[str, Any]:
@@ -44,23 +44,27 @@ def parser_with(schema: Schema, kinds: Mapping[str, Kind]) -> Callable[[Any], di
     return result
 
 
-class _Column:
-    """Reads one field."""
+class _FieldParser:
+    """Builds the ops that parse one field."""
 
     def __init__(self, key: str, field: Field, kind: Kind) -> None:
-        self._key, self._field, self._kind = key, field, kind
+        self._key = key
+        self._field = field
+        self._kind = kind
         self._feature = tf_snippet.value_key(key, field)
-        self._dtype, self._listed = dtype_of(field), tf.as_dtype(tf_snippet.LIST_TYPES[kind])
+        self._dtype = dtype_of(field)
+        self._list_dtype = tf.as_dtype(tf_snippet.LIST_TYPES[kind])
         self._varies = None in field.shape
 
     def features(self) -> dict[str, Any]:
-        field, has_default = self._field, self._field.default is not ...
+        field = self._field
+        has_default = field.default is not ...
         if self._kind == "raw":
             spec = tf.io.FixedLenFeature([], tf.string, tf_snippet.raw_default(field) if has_default else None)
         elif self._varies or 0 in field.shape:  # a FixedLenFeature cannot be empty
-            spec = tf.io.RaggedFeature(self._listed, row_splits_dtype=tf.int64)
+            spec = tf.io.RaggedFeature(self._list_dtype, row_splits_dtype=tf.int64)
         else:
-            spec = tf.io.FixedLenFeature(field.shape, self._listed, self._listed_default() if has_default else None)
+            spec = tf.io.FixedLenFeature(field.shape, self._list_dtype, self._listed_default() if has_default else None)
         features = {self._feature: spec}
         if stores_shape(field):
             default = field.default.shape if has_default else None
@@ -68,7 +72,9 @@ class _Column:
         return features
 
     def tensor(self, parsed: dict[str, Any], records: Any, single: bool) -> Any:
-        field, stored, count = self._field, parsed[self._feature], records.shape[0]
+        field = self._field
+        stored = parsed[self._feature]
+        count = records.shape[0]
         if not self._varies:
             column = self._fixed(stored, tf.size(records))
             return tf.ensure_shape(column[0], field.shape) if single else tf.ensure_shape(column, [count, *field.shape])
@@ -95,14 +101,16 @@ class _Column:
             return tf.map_fn(self._decoded, stored, fn_output_signature=tf.TensorSpec(field.shape, self._dtype))
         if is_text(field):
             return stored
-        stored, size = self._inflated(stored), math.prod(n or 0 for n in field.shape) * field.dtype.itemsize
+        stored = self._inflated(stored)
+        size = math.prod(n or 0 for n in field.shape) * field.dtype.itemsize
         fits = tf.reduce_all(tf.strings.length(stored) == size)
         stored = self._checked(stored, fits, f"its bytes do not make {field.dtype.name} of shape {field.shape}")
         return tf.reshape(self._numbers(stored), [count, *field.shape])
 
     def _joined(self, stored: Any) -> tuple[Any, Any]:
-        """The values in raw strings, and how many each record has."""
-        stored, size = self._inflated(stored), self._field.dtype.itemsize
+        """The values of all raw byte strings as one flat tensor, and how many each record has."""
+        stored = self._inflated(stored)
+        size = self._field.dtype.itemsize
         lengths = tf.cast(tf.strings.length(stored), tf.int64)
         fits = tf.reduce_all(lengths % size == 0)
         stored = self._checked(stored, fits, f"its bytes do not make {self._field.dtype.name}")
@@ -118,6 +126,7 @@ class _Column:
         return self._cast(stored.values), stored.row_lengths()
 
     def _present(self, records: Any) -> Any:
+        """Whether each record has this field's feature."""
         for message, name in ("Example", "features"), ("Features", "feature"), ("Features.FeatureEntry", "key"):
             records = tf.io.decode_proto(records, f"tensorflow.{message}", [name], [tf.string]).values[0]
         return tf.reduce_any(records == self._feature, axis=[1, 2, 3])
@@ -132,16 +141,17 @@ class _Column:
         spec = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True, default_value=-1)
         found = tf.io.parse_example(records, dict.fromkeys(field.shape_from, spec))
         given = tf.concat([found[name] for name in field.shape_from], axis=1)
-        whole, places = tf.shape(given)[1] == len(field.shape), iter(range(len(field.shape)))
+        all_axes = tf.shape(given)[1] == len(field.shape)  # or else only those that vary are given
+        places = iter(range(len(field.shape)))
         given = tf.pad(given, [[0, 0], [0, len(field.shape)]], constant_values=-1)
         axes = [given[:, next(places)] if size is None else tf.ones_like(sizes) * size for size in field.shape]
-        shapes = tf.where(whole, given[:, : len(field.shape)], tf.stack(axes, axis=1))
+        shapes = tf.where(all_axes, given[:, : len(field.shape)], tf.stack(axes, axis=1))
         if field.default is ...:
             return shapes
         return tf.where(self._present(records)[:, None], shapes, np.array(field.default.shape, np.int64))
 
     def _one_by_one(self, stored: Any) -> tuple[Any, Any]:
-        """The values and the shapes in strings that each hold their own shape."""
+        """The flat values and the shapes of images or serialized tensors, which must be decoded one at a time."""
 
         def step(number: Any, values: Any, shapes: Any) -> tuple[Any, Any, Any]:
             value = self._decoded(stored[number])
@@ -196,7 +206,7 @@ class _Column:
     def _listed_default(self) -> Any:
         default = plain(default_value(self._field), self._field)
         return tf.constant(
-            default if is_text(self._field) else default.astype(self._listed.as_numpy_dtype), self._listed
+            default if is_text(self._field) else default.astype(self._list_dtype.as_numpy_dtype), self._list_dtype
         )
 
     def _checked(self, value: Any, fits: Any, problem: str) -> Any:

@@ -1,7 +1,7 @@
 """Keeps TensorFlow's threads from ever waiting long inside Python.
 
 TensorFlow cannot interrupt a generator, and whoever drops an iterator waits for it. If the interpreter has begun to
-exit, that wait never ends. So a thread of ours does the waiting, and generators end before the interpreter does.
+exit, that wait never ends. So a helper thread waits for batches, and generators end before the interpreter.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _QUIET_POLLS = 3
 _MOST_POLLS = 200
 
 _exiting = threading.Event()
-_called: dict[object, bool] = {}  # for each open generator: whether TensorFlow is in it, or will be back at once
+_called: dict[object, bool] = {}  # for each open generator: whether TensorFlow is running it, or is about to
 
 
 def polled(batches: Generator[Batch | None, None, None]) -> Iterator[Batch | None]:
@@ -62,6 +62,7 @@ def polled(batches: Generator[Batch | None, None, None]) -> Iterator[Batch | Non
 
 @atexit.register
 def _end_generators() -> None:
+    """Makes all generators return, and waits until TensorFlow has left them for a few polls in a row."""
     _exiting.set()
     quiet = 0
     for _ in range(_MOST_POLLS if _called else 0):

@@ -15,7 +15,6 @@ from tfstream.adapters.tensorflow.tensors import dtype_of, flattened, plain, rag
 from tfstream.client.reader.reader import Start
 from tfstream.schema import tree
 from tfstream.schema.batch import Array, Batch
-from tfstream.schema.schema import Schema
 from tfstream.tfrecord.discovery.paths import PathLike
 
 
@@ -46,13 +45,13 @@ def dataset(
     whole = whole.changed(start=start, stop=stop, follow=follow, name=name, timeout=timeout, keys=keys)
     whole = whole.changed(rank=rank, world_size=world_size)
     whole = whole.changed(**whole.bounds())
-    certain = on_gap == "raise" and whole.stored()
     passes = _Passes(whole, positions)
     schema = passes.schema
     size = batch_size if world_size > 1 and on_gap == "raise" else None  # a single rank's last batch may be short
 
     def restore(_: Any, position: Any, *parts: Any) -> Any:
-        rest, columns = iter(parts), {}
+        rest = iter(parts)
+        columns = {}
         for key, field in schema.fields.items():
             if None in field.shape:
                 columns[key] = ragged(next(rest), next(rest), field, size)
@@ -64,22 +63,26 @@ def dataset(
     result = tf.data.Dataset.from_generator(passes.elements, output_signature=passes.signature)
     result = result.filter(unconverted(lambda real, *_: real)).map(unconverted(restore))
     # TensorFlow knows one count for all passes, and a resumed pass is shorter than the later ones.
-    if certain and passes.first_count == passes.later_count is not None:
+    if on_gap == "raise" and passes.stored and passes.first_count == passes.later_count is not None:
         result = result.apply(tf.data.experimental.assert_cardinality(passes.first_count))
     return result
 
 
 class _Passes:
-    """Batches as flat tuples of arrays.
+    """The generator behind a dataset. An element is a flat tuple: whether it is real, the position, and the arrays.
 
-    While the stream is idle there are empty elements, marked as not real, between which TensorFlow can stop.
+    While the stream is idle it yields empty elements that are not real, so that TensorFlow can stop between them.
     """
 
     def __init__(self, whole: Range, positions: bool) -> None:
-        self._range, self._positions = whole, positions
-        self.schema: Schema = whole.schema()
-        self.first_count, self.later_count = whole.count(None), whole.count(2**62)
-        self._first_epoch = self._epoch = whole.epoch()
+        self._range = whole
+        self._positions = positions
+        with whole.plan() as plan:
+            self.stored = plan.is_stored()
+            self.schema = plan.schema()
+            self.first_count = plan.batch_count()
+            self._first_epoch = self._epoch = plan.epoch
+        self.later_count = whole.count(self._first_epoch + 1)
         specs = []
         for field in self.schema.fields.values():
             if None in field.shape:

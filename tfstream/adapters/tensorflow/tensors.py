@@ -1,4 +1,4 @@
-"""Columns as TensorFlow has them. One with an axis that varies travels as its values and its samples' shapes."""
+"""Columns as tensors. A column with a varying axis is passed as its flat values and its samples' shapes."""
 
 from __future__ import annotations
 

@@ -15,8 +15,6 @@ from tfstream.client.arguments import integer, seed_of
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
 
-__all__ = ["Position", "seed_of"]
-
 VERSION = 1
 
 
