@@ -59,6 +59,23 @@ def test_an_interrupt_anywhere_loses_no_sample_of_a_call_that_returned(target, t
     assert interrupted > 10 and (np.diff(stored) > 0).all() and set(returned) <= set(stored.tolist())
 
 
+def test_an_interrupt_in_the_first_send_leaves_the_producer_usable(target, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    numbers = [*range(1, 20), *range(20, 400, 15)]
+    for number in numbers:
+        with Producer(target, "s", timeout=60) as producer:
+            at_call(number, interrupt)
+            try:
+                with contextlib.suppress(KeyboardInterrupt):
+                    producer.send({"t": 0})
+            finally:
+                sys.setprofile(None)
+            producer.send({"t": number})
+    assert [t for t in tfstream.open(tmp_path / "root", "s").read()["t"].tolist() if t] == numbers
+
+
 def test_close_in_a_signal_handler_has_flushed_when_it_returns(target, tmp_path):
     returned = []
 

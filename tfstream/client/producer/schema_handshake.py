@@ -5,10 +5,9 @@ A stream is created or extended only for a sample that fits, so a refused sample
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tfstream import limits
 from tfstream.client.transport.ingest_channel import IngestChannel
@@ -18,6 +17,8 @@ from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer, batch_length, too_large
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import is_branch, key_of, leaves
+
+_T = TypeVar("_T")
 
 
 class SchemaHandshake:
@@ -45,8 +46,7 @@ class SchemaHandshake:
         """The packer for the agreed schema, or None if `first` is an empty batch for a new stream."""
         with self._lock:
             if self._packer is None:
-                with self._not_reentered():
-                    self._packer = self._agree(first, batched)
+                self._packer = self._not_reentered(lambda: self._agree(first, batched))
             return self._packer
 
     def declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
@@ -54,23 +54,25 @@ class SchemaHandshake:
         with self._lock:
             if self._packer is not None:
                 return self._packer.schema
-            with self._not_reentered():
-                stored = self._connect().greet(None, Wait(self._timeout)) or self._fallback()
-                own = self.declared
-                known = own if stored is None else stored.extend(own)
-                added = lacking(known).items()
-                self.declared = Schema(own.items() + added, own.inferred, own.empty.items())
-                return Schema(known.items() + added)
+            return self._not_reentered(lambda: self._declare(lacking))
 
-    @contextlib.contextmanager
-    def _not_reentered(self) -> Iterator[None]:
+    def _not_reentered(self, job: Callable[[], _T]) -> _T:
+        """Not a context manager: Ctrl-C could come between `__enter__` and the block, and leave `_busy` set."""
         if self._busy:
             raise RefusedError("a signal handler cannot send while the producer's first `send` is under way")
         try:
             self._busy = True
-            yield
+            return job()
         finally:
             self._busy = False
+
+    def _declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
+        stored = self._connect().greet(None, Wait(self._timeout)) or self._fallback()
+        own = self.declared
+        known = own if stored is None else stored.extend(own)
+        added = lacking(known).items()
+        self.declared = Schema(own.items() + added, own.inferred, own.empty.items())
+        return Schema(known.items() + added)
 
     def _agree(self, first: Any, batched: bool) -> Packer | None:
         wait = Wait(self._timeout)
