@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import resource
@@ -36,7 +37,7 @@ from tfstream.wire.sockets import Listener
 log = logger("tfstream.daemon")
 
 _DRAIN_SECONDS = 0.5
-_STOP_SECONDS = 4.0
+_STOP_SECONDS = 4.5  # the rest of 5 s is for the exit
 _STUCK_SECONDS = 30.0
 _STUCK_COMMIT_SECONDS = 600.0
 _REPORT_SECONDS = 5.0
@@ -51,7 +52,9 @@ def serve(settings: Settings, reload: Callable[[], Settings]) -> int:
     malloc.keep_freed()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
-    return _Daemon(settings, reload).run()
+    status = _Daemon(settings, reload).run()
+    gc.freeze()  # so the exit does not spend time on freeing each stream's objects
+    return status
 
 
 def _count(number: int, noun: str) -> str:

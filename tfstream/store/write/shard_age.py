@@ -36,7 +36,9 @@ class ShardAges:
         self._folder = folder
         self._steady_since = clock.uptime()
         self._offset: int | None = None  # of the wall clock from the uptime
-        self._times: dict[int, int | None] = {}  # of the shard that was last asked for
+        # Caches of one entry each: retention asks for the oldest shard again and again.
+        self._uptimes: dict[int, int] = {}
+        self._times: dict[int, int | None] = {}
         self._boot_ends: dict[bytes, _Moment] = {}
 
     def of(self, first: int, end: int, seen: int, now: int, max_age: int) -> int:
@@ -46,8 +48,11 @@ class ShardAges:
         """
         uptime = clock.uptime()
         self._watch(now, uptime)
+        if first in self._uptimes:
+            return uptime - self._uptimes[first]
         moment = self._moment(first, end)
         if moment.boot == clock.BOOT and moment.uptime <= uptime:
+            self._uptimes = {first: moment.uptime}
             return uptime - moment.uptime
         running = uptime - seen
         if first not in self._times:
