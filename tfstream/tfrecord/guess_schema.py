@@ -8,7 +8,7 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.schema.batch import Array
-from tfstream.schema.encodings.images import SIGNATURES
+from tfstream.schema.encodings import images
 from tfstream.schema.field import Field
 from tfstream.tfrecord import untyped
 from tfstream.tfrecord.discovery.paths import Paths, files_of
@@ -40,7 +40,5 @@ def field_of(column: Array) -> Field:
         return Field(dtype, (None,), default=... if all(map(len, column)) else np.empty(0, column[0].dtype))
     if column.shape[1] > 1:
         return Field(dtype, column.shape[1:])
-    for encoding, signature in SIGNATURES.items() if dtype == "bytes" else ():
-        if all(value.startswith(signature) for value in column[:, 0]):
-            return Field(dtype, encoding=encoding)
-    return Field(dtype)
+    formats = set(map(images.format_of, column[:, 0])) if dtype == "bytes" else {None}
+    return Field(dtype, encoding=formats.pop() if len(formats) == 1 else None)

@@ -14,7 +14,7 @@ from tfstream.schema.batch import Columns
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import untyped
 from tfstream.tfrecord.codec import example_bytes
-from tfstream.tfrecord.codec.decoder import Allowance, Decoder
+from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
 from tfstream.tfrecord.codec.framing import CACHE_BYTES, Records
 from tfstream.tfrecord.discovery.paths import Declared, Paths, require_same_schema, schema_beside, schema_stamp, select
 from tfstream.tfrecord.io import scan
@@ -87,15 +87,15 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
 
 def columns_in(path: str, decoder: Decoder) -> Iterator[Columns]:
     """One file as flat columns, block by block."""
-    allowance = Allowance(decoder.schema)
+    budget = DecodeBudget(decoder.schema)
     for block in scan.blocks(path, borrowed=True):
         if not block.first:
             next(block.slice(0, 1).apply(_refuse_opaque))
         stop = 0
         while stop < len(block.records):
-            start, stop = stop, stop + allowance.count
+            start, stop = stop, stop + budget.count
             for columns in block.slice(start, stop).apply(decoder.decode):
-                allowance.measure(columns)
+                budget.measure(columns)
                 yield columns
 
 

@@ -14,13 +14,13 @@ from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
-from tfstream.schema.rows import Buffer, Kind
+from tfstream.schema.rows import Buffer, Kind, RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import example_bytes, example_pb2, framing
-from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.example_bytes import Mismatch
 from tfstream.tfrecord.codec.feature_table import FeatureTable
-from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.codec.fixed_layout import FixedLayoutReader
+from tfstream.tfrecord.codec.framing import Records
 
 Sample = dict[str, Array]
 Sequences = dict[str, list[Array]]
@@ -86,11 +86,8 @@ class _Arrays:
             holder[place] = np.empty(0, self._dtypes.get(key, np.float32))
         if not self._runs:
             return
-        try:
+        with example_bytes.renumbered([index for _, _, index in self._integers]):
             arrays = example_bytes.integer_arrays("", self._runs, np.dtype(np.int64))
-        except BadRecord as error:
-            error.index = self._integers[error.index][2]
-            raise
         for (holder, place, _), array in zip(self._integers, arrays, strict=True):
             holder[place] = array
 
@@ -115,33 +112,31 @@ class Untyped:
     def __init__(self) -> None:
         self._dtypes: dict[str, Any] = {}
         self._step_dtypes: dict[str, Any] = {}
-        self._decoder: Decoder | None = None
+        self._decoder: FixedLayoutReader | None = None
 
     def decode(self, records: Records) -> Part:
-        framing.check(records)
-        if len(records) <= _FEW:
-            return Part(len(records), listed=self._samples(records))
-        first = self._samples(records.slice(0, 1))[0]
-        # Many sizes mean many layouts, and then patterns would be learnt in vain.
-        alike = len(set(records.sizes[:_FEW].tolist())) <= _FEW // 4
-        decoder = self._decoder_for(first) if alike else None
-        if decoder is None or decoder.outgrows(records):
-            return Part(len(records), listed=_tabled(records, first) or self._samples(records))
-        columns, rest = decoder.by_patterns(records)
-        try:
-            odd = records.take(rest)
-            others = _tabled(odd, first) or self._samples(odd)
-        except (BadRecord, Mismatch) as error:
-            error.index = rest[error.index]
-            raise
+        count = len(records)
+        if count <= _FEW:
+            return Part(count, listed=self._reference(records))
+        first = self._reference(records.slice(0, 1))[0]
+        # Many sizes mean many layouts, which would be learnt in vain.
+        few_sizes = len(set(records.sizes[:_FEW].tolist())) <= _FEW // 4
+        found = self._read_fixed(records, first) if few_sizes else None
+        if found is None:
+            return Part(count, listed=self._samples_like(first, records))
+        columns, rest = found
+        if not rest:
+            return Part(count, columns)
+        with example_bytes.renumbered(rest):
+            others = self._samples_like(first, records.take(rest))
         if all(_form(sample) == _form(first) for sample in others):
-            for key, column in columns.items() if rest else ():
+            for key, column in columns.items():
                 column[rest] = [sample[key] for sample in others]
-            return Part(len(records), columns)
-        samples = Part(len(records), columns).samples()
+            return Part(count, columns)
+        samples = transposed(columns)
         for index, sample in zip(rest, others, strict=True):
             samples[index] = sample
-        return Part(len(records), listed=samples)
+        return Part(count, listed=samples)
 
     def sequences(self, records: Records) -> list[tuple[Sample, Sequences]]:
         framing.check(records)
@@ -162,12 +157,22 @@ class Untyped:
         steps.finish()
         return result
 
-    def _samples(self, records: Records) -> list[Sample]:
-        arrays, samples = _Arrays(self._dtypes), []
+    def _reference(self, records: Records) -> list[Sample]:
+        framing.check(records)
+        return self._parse(records, starts_block=True)
+
+    def _samples_like(self, first: Sample, records: Records) -> list[Sample]:
+        framing.check(records)
+        return _tabled(records, first) or self._parse(records, starts_block=False)
+
+    def _parse(self, records: Records, *, starts_block: bool) -> list[Sample]:
+        """`message_of` is slow, so it sees only the first record of a block, and records that look unusual."""
+        arrays = _Arrays(self._dtypes)
+        samples = []
         payloads = list(records.payloads())
         for index, (payload, example) in enumerate(zip(payloads, example_bytes.parse(payloads), strict=True)):
             present = example.features.feature
-            if not index or not present or not example_bytes.is_one_field(payload):
+            if (starts_block and not index) or not present or not example_bytes.is_one_field(payload):
                 message = message_of(payload)
                 if message == "sequence":
                     raise Mismatch("it is a SequenceExample. tfstream.tfrecord.read_sequences reads those", index)
@@ -177,17 +182,18 @@ class Untyped:
         arrays.finish()
         return samples
 
-    def _decoder_for(self, sample: Sample) -> Decoder | None:
-        """A decoder of records that are like this one, if its features are all numbers."""
+    def _read_fixed(self, records: Records, sample: Sample) -> tuple[Columns, list[int]] | None:
+        """Fast path: `FixedLayoutReader.read`, for the records that have just the features and lengths of `sample`."""
         if not sample or any(value.dtype == object for value in sample.values()):
             return None
         try:
             schema = Schema([((key,), Field(value.dtype, value.shape)) for key, value in sample.items()])
         except SchemaError:
             return None
-        if self._decoder is None or self._decoder.schema != schema:
-            self._decoder = Decoder(schema, exact=True)
-        return self._decoder
+        reader = self._decoder
+        if reader is None or reader.row_layout.schema != schema:
+            reader = self._decoder = FixedLayoutReader(RowLayout(schema), exact=True)
+        return reader.read(records)
 
 
 def _tabled(records: Records, like: Sample) -> list[Sample] | None:

@@ -1,6 +1,5 @@
 """The vectorised paths against the general one, on our records and on anyone's."""
 
-import contextlib
 import subprocess
 import sys
 from unittest import mock
@@ -11,25 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tfrecord import wire
+from tests.tfrecord.codec.reference import only_the_reference
 from tests.tfrecord.strategies import bits, columns_of, datasets
 from tfstream import Error, Field, SchemaError
 from tfstream.schema.packer import Packer
 from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import untyped
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.feature_table import FeatureTable
-from tfstream.tfrecord.codec.fixed_layout import FixedLayout
 from tfstream.tfrecord.codec.framing import BadRecord, Records, frame_all
-from tfstream.tfrecord.codec.projection import Decoder, Encoder, project
-
-
-@contextlib.contextmanager
-def only_the_general_path():
-    with (
-        mock.patch.object(FixedLayout, "learn", return_value=None),
-        mock.patch.object(FeatureTable, "of", return_value=None),
-    ):
-        yield
+from tfstream.tfrecord.codec.projection import project
 
 
 def encoded(schema, samples, encoder=None):
@@ -52,7 +44,7 @@ def test_every_path_returns_the_bits_that_went_in(dataset):
     result = Decoder(schema).decode(records)
     assert bits(result) == bits(columns)
     assert bytes(Decoder(schema).rows(records).data) == bytes(rows.data)
-    with only_the_general_path():
+    with only_the_reference():
         assert bits(Decoder(schema).decode(records)) == bits(columns)
     for column in result.values():
         for array in [column, *(item for item in column.flat if isinstance(item, np.ndarray))]:
@@ -96,7 +88,7 @@ def test_any_payload_gives_an_error_of_ours_or_what_the_general_path_reads(datas
     fast, fast_loose = outcome(Decoder(schema).decode, records), outcome(loose, records)
     outcome(lambda r: bytes(Decoder(schema).rows(r).data), records)
     outcome(lambda r: project(r, schema).data, records)
-    with only_the_general_path():
+    with only_the_reference():
         assert fast == outcome(Decoder(schema).decode, records)
         assert fast_loose == outcome(loose, records)
 

@@ -20,11 +20,11 @@ def block(sizes):
 def either_check(request, monkeypatch):
     """Small records are checked in a copy, and large ones where they lie."""
     if request.param == "large":
-        monkeypatch.setattr(framing, "_SMALL", 0)
+        monkeypatch.setattr(framing, "LARGE_RECORD", 0)
 
 
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
-def test_sound_records_are_not_checked_one_by_one(sizes, either_check, monkeypatch):
+def test_small_intact_records_are_not_checked_one_by_one(sizes, monkeypatch):
     records = block(sizes * 5)
     unsigned = Records(np.array(records.data), records.sizes)
     unsigned.data[records.sizes.cumsum() - 1] ^= 1

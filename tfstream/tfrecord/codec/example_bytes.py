@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,16 @@ class Mismatch(SchemaError):
 
 class NotExample(BadRecord):
     """A record whose CRCs hold, but that is some other message. In a file that is no damage."""
+
+
+@contextlib.contextmanager
+def renumbered(numbers: Sequence[int]) -> Iterator[None]:
+    """For work on a selection of records: an error about item i becomes one about record `numbers[i]`."""
+    try:
+        yield
+    except (BadRecord, Mismatch) as error:
+        error.index = numbers[error.index]
+        raise
 
 
 def opening(tag: bytes, length: int) -> bytes:
@@ -145,44 +156,6 @@ def first_misfit(values: Array, dtype: dtypes.DType) -> int | None:
 
 
 _bounds = functools.lru_cache(maxsize=None)(dtypes.bounds)
-
-
-def spans(record: Buffer, start: int, stop: int) -> dict[bytes, tuple[bytes, int, int]] | None:
-    """For each key the tag of its list, and where its values start and stop.
-
-    None unless the payload at `start` has the usual form: a key and then one run or one value in each entry.
-    """
-
-    def field(position: int, tag: bytes, end: int) -> tuple[int, int]:
-        length, begin = varint.length_at(record, position + 1)
-        if record[position] != tag[0] or begin + length > end:
-            raise IndexError
-        return begin, begin + length
-
-    def only(position: int, tag: bytes, end: int) -> int:
-        begin, finish = field(position, tag, end)
-        if finish != end:
-            raise IndexError
-        return begin
-
-    found = {}
-    try:
-        position = only(start, FIRST, stop)
-        while position < stop:
-            entry, position = field(position, FIRST, stop)
-            key, key_end = field(entry, FIRST, position)
-            values = only(key_end, SECOND, position)
-            tag = bytes(record[values : min(values + 1, position)])
-            if tag:
-                values = only(values, tag, position)
-                if values < position:
-                    values = only(values, FIRST, position)
-                elif tag == FIRST:
-                    tag = b""  # no value, which is not the same as one empty value
-            found[bytes(record[key:key_end])] = tag, values, position
-    except IndexError:
-        return None
-    return found
 
 
 def is_one_field(payload: Buffer) -> bool:

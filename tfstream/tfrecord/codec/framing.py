@@ -1,4 +1,7 @@
-"""TFRecord framing: length (u64), its masked CRC-32C, the payload, its masked CRC-32C."""
+"""TFRecord framing: length (u64), its masked CRC-32C, the payload, its masked CRC-32C.
+
+`check` must accept a block before any value from it reaches a user.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import functools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from crc32c import crc32c
@@ -17,15 +21,19 @@ from tfstream.schema.rows import Buffer
 HEAD = struct.Struct("<QI")
 FOOT = struct.Struct("<I")
 OVERHEAD = HEAD.size + FOOT.size
-CACHE_BYTES = 256 * 1024  # work that passes over a block several times goes in pieces of this size
+CACHE_BYTES = 256 * 1024  # work that passes over a block several times is done in pieces of this size
+LARGE_RECORD = 4096  # from this size on, a Python call for each record costs less than an extra copy of the record
 
-_DELTA = 0xA282EAD8
-_SMALL = 4096  # below this size, to copy a record costs less than a call for its CRC
-_FEW = 12  # so many records are checked faster one by one
+_FEW = 12  # up to this many records, a Python loop is faster than numpy
+_MASK_DELTA = 0xA282EAD8
+# As 0-d arrays, which numpy takes in half the time of scalars.
+_DELTA, _15, _17 = (np.array(word, np.uint32) for word in (_MASK_DELTA, 15, 17))
+# A CRC that is xored with this word, and fed to the CRC register after its message, resets the register.
+_RESET = np.array(0x9BE09BAB, np.uint32)
 
 
 class BadRecord(CorruptionError):
-    """Record number `index` of a block is damaged. Whoever knows the file or the offset adds it."""
+    """Record number `index` of a block is damaged. The message is only the reason: the caller adds the place."""
 
     def __init__(self, message: str, index: int = 0) -> None:
         super().__init__(message)
@@ -45,28 +53,27 @@ class Records:
     def slice(self, start: int, stop: int) -> Records:
         if start == 0 and stop >= len(self):
             return self
-        position, sizes = int(self.sizes[:start].sum()), self.sizes[start:stop]
+        position = int(self.sizes[:start].sum())
+        sizes = self.sizes[start:stop]
         return Records(self.data[position : position + int(sizes.sum())], sizes)
 
     def take(self, numbers: list[int]) -> Records:
         sizes = self.sizes[numbers]
-        view, ends = self.data.data, np.cumsum(self.sizes)[numbers].tolist()
-        data = b"".join([view[end - size : end] for end, size in zip(ends, sizes.tolist(), strict=True)])
-        return Records(np.frombuffer(data, np.uint8), sizes)
+        ends = self.sizes.cumsum()[numbers]
+        return Records(np.frombuffer(b"".join(views(self.data, ends - sizes, ends)), np.uint8), sizes)
 
     def payloads(self) -> Iterator[memoryview]:
         """Each record without its framing. Nothing is checked."""
-        view, position = self.data.data, 0
+        view = self.data.data
+        position = 0
         for size in self.sizes.tolist():
             yield view[position + 12 : position + size - 4]
             position += size
 
     def common_size(self) -> int:
         """The size of every record, or 0 if they differ or there are none."""
-        sizes = self.sizes
-        if not len(sizes) or len(sizes) * int(sizes[0]) != len(self.data):
-            return 0
-        return int(sizes[0]) if len(sizes) == 1 or sizes.tobytes() == sizes[:1].tobytes() * len(sizes) else 0
+        size = common_size(self.sizes)
+        return size if size * len(self) == len(self.data) else 0
 
     @staticmethod
     def join(parts: Sequence[Records]) -> Records:
@@ -77,15 +84,24 @@ class Records:
         return Records(np.concatenate([p.data for p in parts]), np.concatenate([p.sizes for p in parts]))
 
 
+def common_size(sizes: Array) -> int:
+    """The value of all `sizes`, or 0 if they differ or there are none."""
+    return int(sizes[0]) if len(sizes) and sizes.tobytes() == sizes[:1].tobytes() * len(sizes) else 0
+
+
+def at_each_byte(data: Array, dtype: Any, start: int = 0) -> Array:
+    """A view of the bytes `data` whose item number i is the `dtype` value at byte `start + i`."""
+    return np.ndarray(len(data) - start - np.dtype(dtype).itemsize + 1, dtype, data, start, (1,))
+
+
 def masked_crc(data: Buffer) -> int:
     crc = crc32c(data)
-    return (((crc >> 15) | (crc << 17)) + _DELTA) & 0xFFFFFFFF
+    return (((crc >> 15) | (crc << 17)) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def masked_crcs(messages: Sequence[Buffer]) -> Array:
-    crcs = np.fromiter(map(crc32c, messages), np.uint32, len(messages))
-    masked: Array = ((crcs >> _LEFT) | (crcs << _RIGHT)) + _OFFSET
-    return masked
+def masked(crcs: Array) -> Array:
+    result: Array = ((crcs >> _15) | (crcs << _17)) + _DELTA
+    return result
 
 
 def views(data: Array, starts: Array, stops: Array) -> list[memoryview]:
@@ -96,16 +112,16 @@ def views(data: Array, starts: Array, stops: Array) -> list[memoryview]:
 
 @functools.lru_cache(maxsize=8192)
 def head(length: int) -> bytes:
-    """What stands before a payload of `length` bytes."""
+    """The header of a payload of `length` bytes."""
     return HEAD.pack(length, masked_crc(length.to_bytes(8, "little")))
 
 
 def length_in(data: Buffer) -> int | None:
-    """The length of the payload, if `data` starts with a sound header."""
+    """The length of the payload, if `data` starts with an intact header."""
     if len(data) < HEAD.size:
         return None
-    length: int = HEAD.unpack_from(data)[0]
-    return length if HEAD.unpack_from(data)[1] == masked_crc(data[:8]) else None
+    length, crc = HEAD.unpack_from(data)
+    return int(length) if crc == masked_crc(data[:8]) else None
 
 
 def frame(payload: Buffer) -> bytes:
@@ -120,30 +136,23 @@ def frame_all(payloads: Sequence[Buffer]) -> Records:
 
 def sign(records: Records) -> None:
     """Fills in the CRC of each payload."""
-    data, count = records.data, len(records)
-    if count <= _FEW:
-        position = 0
-        for payload in records.payloads():
-            position += len(payload) + OVERHEAD
-            FOOT.pack_into(data.data, position - FOOT.size, masked_crc(payload))
-        return
+    data = records.data
     size = records.common_size()
-    if OVERHEAD < size < _SMALL:
-        # numpy makes small bytes objects faster than Python makes views.
-        payloads = np.ndarray(count, f"V{size - OVERHEAD}", data, HEAD.size, (size,)).tolist()
-        _words(data, np.uint32)[size - FOOT.size :: size] = masked_crcs(payloads)
+    feet = records.sizes.cumsum() - FOOT.size
+    if OVERHEAD < size < LARGE_RECORD:
+        # Fast path: numpy makes small bytes objects faster than Python makes views.
+        payloads = np.ndarray(len(records), f"V{size - OVERHEAD}", data, HEAD.size, (size,)).tolist()
     else:
-        feet = records.sizes.cumsum() - FOOT.size
-        _words(data, np.uint32)[feet] = masked_crcs(views(data, feet - records.sizes + OVERHEAD, feet))
+        payloads = views(data, feet - records.sizes + OVERHEAD, feet)
+    crcs = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
+    at_each_byte(data, np.uint32)[feet] = masked(crcs)
 
 
 def payload_at(data: memoryview, position: int) -> memoryview | None:
     """The payload of the record at `position`, or None unless a whole and undamaged record is there."""
     start = position + HEAD.size
-    if start > len(data):
-        return None
-    length, crc = HEAD.unpack_from(data, position)
-    if start + length + FOOT.size > len(data) or crc != masked_crc(data[position : position + 8]):
+    length = length_in(data[position:start])
+    if length is None or start + length + FOOT.size > len(data):
         return None
     payload = data[start : start + length]
     return payload if FOOT.unpack_from(data, start + length)[0] == masked_crc(payload) else None
@@ -151,93 +160,59 @@ def payload_at(data: memoryview, position: int) -> memoryview | None:
 
 def check(records: Records) -> None:
     """Raises `BadRecord` for the first record whose length or CRCs are wrong."""
-    count, total = len(records), len(records.data)
-    if count > _FEW and (_all_sound if total < count * _SMALL else _each_sound)(records):
+    count = len(records)
+    if count > _FEW and len(records.data) < count * LARGE_RECORD and _intact(records):
         return
-    view, position = records.data.data, 0
+    view = records.data.data
+    position = 0
     for index, size in enumerate(records.sizes.tolist()):
-        start, end = position + HEAD.size, position + size - FOOT.size
-        if size < OVERHEAD or position + size > total:
+        start = position + HEAD.size
+        end = position + size - FOOT.size
+        if size < OVERHEAD or position + size > len(view):
             raise BadRecord("it is cut short", index)
         if view[position:start].tobytes() != head(size - OVERHEAD):
             raise BadRecord("its length is damaged", index)
         if FOOT.unpack_from(view, end)[0] != masked_crc(view[start:end]):
             raise BadRecord("its CRC does not match", index)
         position += size
-    if position != total:
-        raise BadRecord(f"{total - position} bytes follow it that belong to no record", max(count - 1, 0))
+    if position != len(view):
+        raise BadRecord(f"{len(view) - position} bytes follow it that belong to no record", max(count - 1, 0))
 
 
-def _restart() -> np.uint32:
-    """The word that takes the CRC register back to its initial value, when it is xored into a message's CRC."""
-    state = 0xFFFFFFFF
-    for _ in range(32):  # the register, run backwards
-        state = ((state ^ 0x82F63B78) << 1 | 1) if state >> 31 else state << 1
-    return np.uint32(state ^ 0xFFFFFFFF)
-
-
-# As arrays, which numpy takes in half the time of scalars.
-_RESTART, _OFFSET, _LEFT, _RIGHT = (np.array(word, np.uint32) for word in (_restart(), _DELTA, 15, 17))
-
-
-def _words(data: Array, dtype: type[np.generic]) -> Array:
-    """The word that starts at each byte."""
-    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, 0, (1,))
-
-
-def _each_sound(records: Records) -> bool:
-    """Checks large records where they lie, with a CRC call for each length and each payload."""
-    data, sizes = records.data, records.sizes
-    ends = sizes.cumsum()
-    if sizes.min() < OVERHEAD or not sizes.max() <= len(data) == ends[-1]:
-        return False
-    starts, feet, words = ends - sizes, ends - FOOT.size, _words(data, np.uint32)
-    lengths = _words(data, np.int64)[starts]
-    if lengths.tobytes() != (sizes - OVERHEAD).tobytes():
-        return False
-    crcs = masked_crcs(lengths.view("V8").tolist() + views(data, starts + HEAD.size, feet))
-    return bool(crcs.tobytes() == words[starts + 8].tobytes() + words[feet].tobytes())
-
-
-def _all_sound(records: Records) -> bool:
-    """Checks many records with one CRC call.
+def _intact(records: Records) -> bool:
+    """Fast path: checks many small records with one CRC call. On False, the loop in `check` finds the damage.
 
     A block is a chain of messages (lengths and payloads), each followed by its CRC. In a copy, each CRC is
-    unmasked and xored with `_RESTART`. A sound message then leaves the register as it found it, so the CRC of
-    the whole copy is that of no bytes: zero. Any other message spoils it for good.
+    unmasked and xored with `_RESET`. An intact message then leaves the CRC register as it found it, so the CRC of
+    the whole copy is that of no bytes: zero.
     """
-    data, sizes, size = records.data, records.sizes, records.common_size()
-    step = max(CACHE_BYTES * len(sizes) // max(len(data), 1), 1)
+    data, sizes = records.data, records.sizes
+    size = records.common_size()
     if int(size or sizes.min()) < OVERHEAD or not (size or (sizes.max() <= len(data) == sizes.sum())):
         return False
+    step = max(CACHE_BYTES * len(sizes) // len(data), 1)
     position = 0
     for first in range(0, len(sizes), step):
         part = sizes[first : first + step]
-        if size:
+        if size:  # strided views take the place of index arrays
             copy = data[position : position + size * len(part)].copy()
-            lengths = np.ndarray(len(part), np.int64, copy, 0, (size,))
-            if lengths.tobytes() != (size - OVERHEAD).to_bytes(8, "little") * len(part):
-                return False
+            lengths: Array = np.ndarray(len(part), np.int64, copy, 0, (size,))
             crcs: Array = np.ndarray((2, len(part)), np.uint32, copy, 8, (size - HEAD.size, size))
-            crcs[...] = _restarting(crcs.copy())
+            crcs[...] = _resetting(crcs.copy())
         else:
-            ends = np.cumsum(part)
+            ends = part.cumsum()
             copy = data[position : position + int(ends[-1])].copy()
-            if (_words(copy, np.int64)[ends - part] != part - OVERHEAD).any():
-                return False
+            lengths = at_each_byte(copy, np.int64)[ends - part]
             places = np.concatenate([ends - part + 8, ends - FOOT.size])
-            crcs = _words(copy, np.uint32)
-            crcs[places] = _restarting(crcs[places])
-        if crc32c(copy.data):
+            crcs = at_each_byte(copy, np.uint32)
+            crcs[places] = _resetting(crcs[places])
+        if lengths.tobytes() != (part - OVERHEAD).tobytes() or crc32c(copy.data):
             return False
         position += len(copy)
     return True
 
 
-def _restarting(masked: Array) -> Array:
-    masked -= _OFFSET
-    crcs: Array = masked << _LEFT
-    masked >>= _RIGHT
-    crcs |= masked
-    crcs ^= _RESTART
+def _resetting(stored: Array) -> Array:
+    stored -= _DELTA
+    crcs: Array = ((stored << _15) | (stored >> _17)) ^ _RESET
     return crcs

@@ -12,17 +12,15 @@ from typing import Any
 import numpy as np
 
 from tfstream.schema import dtypes
-from tfstream.schema.arrays import objects
-from tfstream.schema.batch import Array
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.rows import Slot
 from tfstream.tfrecord.codec import example_bytes
 from tfstream.tfrecord.codec.example_bytes import LISTS, Mismatch
 from tfstream.tfrecord.codec.feature_table import FeatureTable
-from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.codec.framing import Records
 
 
-class Parsed:
+class Examples:
     """Checked records, parsed no further than their features require."""
 
     def __init__(self, records: Records) -> None:
@@ -37,13 +35,13 @@ class Parsed:
         return self._maps
 
 
-def parts_of(slot: Slot, field: Field, parsed: Parsed) -> list[Any]:
+def parts_of(slot: Slot, field: Field, examples: Examples) -> list[Any]:
     """A part for each record."""
     key, kind = slot.feature, slot.kind
-    runs = parsed.table and parsed.table.runs(key, kind, empty=None in field.shape)
+    runs = examples.table and examples.table.runs(key, kind, empty=None in field.shape)
     if runs:
         return _integers(slot, runs) if kind == "int" else runs
-    maps = parsed.maps()
+    maps = examples.maps()
     parts: list[Any] = []
     if kind in ("float", "int"):
         name, packed = LISTS[kind], example_bytes.packed
@@ -62,26 +60,6 @@ def parts_of(slot: Slot, field: Field, parsed: Parsed) -> list[Any]:
         else:
             parts.append(_unusual(slot, field, feature, index))
     return parts
-
-
-def whole_column(slot: Slot, field: Field, parsed: Parsed) -> Array | None:
-    """The column of a field of plain numbers, if every record has a usual value that fits. It saves the parts."""
-    plain = not is_text(field) and field.encoding in (None, "raw") and not field.shape_from
-    if not plain or parsed.table is None or (slot.count is None and field.shape != (None,)):
-        return None
-    runs = parsed.table.runs(slot.feature, slot.kind, empty=slot.count is None)
-    if runs is None:
-        return None
-    if slot.count is None and slot.kind == "int":
-        return objects(example_bytes.integer_arrays(slot.feature, runs, slot.dtype))
-    if slot.count is None and not any(len(run) % slot.dtype.itemsize for run in runs):
-        return objects([np.frombuffer(run, slot.dtype).copy() for run in runs])
-    if slot.count and slot.kind == "int":
-        pieces = list(example_bytes.integers(slot.feature, runs, slot.dtype))
-        if all(edges == list(range(0, len(edges) * slot.count, slot.count)) for _, edges in pieces):
-            shape: Any = (len(runs), *field.shape)
-            return np.concatenate([values for values, _ in pieces]).reshape(shape).copy()
-    return None
 
 
 def _integers(slot: Slot, runs: list[Any]) -> list[Any]:
@@ -110,11 +88,8 @@ def _unusual(slot: Slot, field: Field, feature: Any, index: int) -> Any:
     if slot.kind == "raw" and plain and field.encoding is None:
         # Other writers keep small integers, and floats of every width, in lists.
         if name == "int64_list" and field.dtype.kind in "biu":
-            try:
-                return _integers(slot, [example_bytes.packed(values, "int", index)])[0]
-            except (Mismatch, BadRecord) as error:
-                error.index = index
-                raise
+            with example_bytes.renumbered([index]):
+                return _integers(slot, [example_bytes.packed(values, "int", 0)])[0]
         if name == "float_list" and field.dtype.kind in "fV":
             floats = np.frombuffer(example_bytes.packed(values, "float", index), np.float32)
             result, lost = dtypes.cast(floats, field.dtype, rounds=True)

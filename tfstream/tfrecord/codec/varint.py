@@ -8,11 +8,7 @@ from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 
 WIDEST = 10
-_FEW = 2048  # up to this many values, the number of numpy calls matters more than the memory that they touch
-_SHIFTS = np.arange(WIDEST, dtype=np.uint64) * np.uint64(7)
 _BYTES = [bytes([byte]) for byte in range(256)]
-_LEAD = np.zeros(3, np.uint8)
-_WEIGHTS = np.uint64(1) << _SHIFTS
 
 
 def one(value: int) -> bytes:
@@ -43,18 +39,11 @@ def width(values: Array) -> int:
 
 def write_padded(values: Array, out: Array) -> None:
     """Writes integers of shape `(n, m)` into bytes of shape `(width, n, m)`, each at that full width."""
-    if len(out) == 1:
-        out[0] = values
-    elif values.size <= _FEW:
-        digits = (values.astype(np.uint64) >> _SHIFTS[: len(out), None, None]).astype(np.uint8)
-        digits[:-1] |= 0x80
-        out[...] = digits
-    else:
-        rest: Array = values.astype(np.uint32 if len(out) <= 4 else np.uint64)
-        for digit in out[:-1]:
-            digit[...] = rest.astype(np.uint8) | 0x80
-            rest >>= rest.dtype.type(7)
-        out[-1] = rest
+    rest: Array = values.astype(np.uint32 if len(out) <= 4 else np.uint64)
+    for digit in out[:-1]:
+        digit[...] = rest.astype(np.uint8) | 0x80
+        rest >>= rest.dtype.type(7)
+    out[-1] = rest
 
 
 def read_padded(digits: Array) -> Array:
@@ -62,9 +51,6 @@ def read_padded(digits: Array) -> Array:
     size = digits.shape[2]
     if size == 1:
         return digits[:, :, 0]
-    if digits.size <= _FEW // 4:
-        few: Array = (digits & 0x7F) @ _WEIGHTS[:size]
-        return few
     values: Array = digits[:, :, -1].astype(np.uint32 if size <= 4 else np.uint64)
     for place in range(size - 2, -1, -1):
         values <<= values.dtype.type(7)
@@ -73,7 +59,7 @@ def read_padded(digits: Array) -> Array:
 
 
 def encode(values: Array, edges: Array) -> tuple[Array, Array]:
-    """Integers at their shortest, and the byte at which each of the values numbered `edges` starts."""
+    """Encodes `values` as the shortest varints. Also converts `edges` from value numbers to byte positions."""
     size = width(values)
     if size == 1:
         return values.astype(np.uint8), edges
@@ -94,7 +80,7 @@ def encode(values: Array, edges: Array) -> tuple[Array, Array]:
 
 
 def decode(data: Array, edges: Array) -> tuple[Array, Array]:
-    """The values in `data`, which must end with one, and how many lie before each of the bytes `edges`.
+    """The inverse of `encode`. `data` must end with a whole varint.
 
     Raises ValueError, with the position of its last byte, for a varint that is too long.
     """
@@ -113,8 +99,9 @@ def decode(data: Array, edges: Array) -> tuple[Array, Array]:
             longer = np.flatnonzero(sizes > place)
             values[longer] = values[longer] << np.uint64(7) | data[ends[longer] - place] & 0x7F
         return values, ends.searchsorted(edges)
+    # Fast path for varints of up to four bytes.
     # Read four bytes back from each end, and shift out those that belong to the values before.
-    padded = np.concatenate([_LEAD, data])
+    padded = np.concatenate([np.zeros(3, np.uint8), data])
     words: Array = np.ndarray(len(data), np.uint32, padded, 0, (1,)).take(ends, mode="wrap")
     words >>= (4 - sizes) << 3
     values = words & 0x7F

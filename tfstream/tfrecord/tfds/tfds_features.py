@@ -18,14 +18,15 @@ from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema import dtypes
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.encodings import packing
-from tfstream.schema.encodings.images import SIGNATURES
-from tfstream.schema.field import IMAGES, Field, Shape, check_shape
+from tfstream.schema.encoding_table import IMAGES, encoding_of
+from tfstream.schema.encodings import images
+from tfstream.schema.field import Field, Shape, check_shape
 from tfstream.schema.schema import Schema, stores_shape
 from tfstream.schema.tree import Path, key_of
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.example_bytes import Mismatch
 from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.scattered import Scattered
 
 _ENCODINGS = {"none": None, "bytes": "raw", "zlib": "zlib"}
 # The member of a feature that holds its settings, for the classes that older versions name instead.
@@ -103,7 +104,7 @@ class _Assembler(Decoder):
         self._leaves = [(key, leaf, leaf.stored()) for key, leaf in schema.leaves.items()]
         self._stored = Decoder(Schema(((k,), f) for _, _, stored in self._leaves for k, f in stored.items()))
 
-    def decode(self, records: Records) -> Columns:
+    def decode(self, records: Records | Scattered) -> Columns:
         stored, result = self._stored.decode(records), {}
         for key, leaf, names in self._leaves:
             if leaf.is_plain:
@@ -219,11 +220,10 @@ def _tensor(content: dict[str, Any], doc: str) -> Field:
 def unpack(field: Field, data: bytes, shape: Shape) -> Array:
     if stores_shape(field):
         check_shape(field, shape)
-    if field.encoding in IMAGES and not data.startswith(SIGNATURES[field.encoding]):
-        # TFDS stores an image file as it came, whatever format the feature names.
-        other = next((name for name, start in SIGNATURES.items() if data.startswith(start)), field.encoding)
-        field = Field(field.dtype, field.shape, encoding=other)
-    return packing.unpack(field, data, shape)
+    # TFDS stores an image file as it came, whatever format the feature names.
+    if field.encoding in IMAGES and (actual := images.format_of(data)) not in (None, field.encoding):
+        field = Field(field.dtype, field.shape, encoding=actual)
+    return encoding_of(field).unpack(field, data, shape)
 
 
 def _column(field: Field, values: list[Array]) -> Array:
