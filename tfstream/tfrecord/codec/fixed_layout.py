@@ -234,14 +234,14 @@ def _groups(records: Records | Scattered, common_size: int, fetched_bytes: int) 
                 yield _Group(data, size, starts[rows], rows)
                 continue
             if adjacent and isinstance(records, Records):
-                block = data[starts[part[0]] : starts[part[-1]] + size]
+                block = Records(data[starts[part[0]] : starts[part[-1]] + size], sizes[rows])
             else:
-                block = framing.at_each_byte(data, opaque(size))[starts[rows]].view(np.uint8)
+                block = framing.gather(data, starts[rows], sizes[rows])
             try:
-                framing.check(Records(block, sizes[rows]))
+                framing.check(block)
             except BadRecord:
                 continue
-            yield _Group(block, size, slice(None, None, size), rows)
+            yield _Group(block.data, size, slice(None, None, size), rows)
 
 
 def _copy_and_check(group: _Group, large: list[tuple[int, int, Array]]) -> bool:

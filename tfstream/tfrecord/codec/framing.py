@@ -16,6 +16,7 @@ from crc32c import crc32c
 
 from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
+from tfstream.schema.dtypes import opaque
 from tfstream.schema.rows import Buffer
 
 HEAD = struct.Struct("<QI")
@@ -57,10 +58,9 @@ class Records:
         sizes = self.sizes[start:stop]
         return Records(self.data[position : position + int(sizes.sum())], sizes)
 
-    def take(self, numbers: list[int]) -> Records:
+    def take(self, numbers: list[int] | Array) -> Records:
         sizes = self.sizes[numbers]
-        ends = self.sizes.cumsum()[numbers]
-        return Records(np.frombuffer(b"".join(views(self.data, ends - sizes, ends)), np.uint8), sizes)
+        return gather(self.data, self.sizes.cumsum()[numbers] - sizes, sizes)
 
     def payloads(self) -> Iterator[memoryview]:
         """Each record without its framing. Nothing is checked."""
@@ -89,9 +89,16 @@ def common_size(sizes: Array) -> int:
     return int(sizes[0]) if len(sizes) and sizes.tobytes() == sizes[:1].tobytes() * len(sizes) else 0
 
 
-def at_each_byte(data: Array, dtype: Any, start: int = 0) -> Array:
-    """A view of the bytes `data` whose item number i is the `dtype` value at byte `start + i`."""
-    return np.ndarray(len(data) - start - np.dtype(dtype).itemsize + 1, dtype, data, start, (1,))
+def at_each_byte(data: Array, dtype: Any) -> Array:
+    """A view of the bytes `data` whose item number i is the `dtype` value at byte i."""
+    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, 0, (1,))
+
+
+def gather(data: Array, starts: Array, sizes: Array) -> Records:
+    """A copy, back to back, of the records at the bytes `starts` of `data`."""
+    if size := common_size(sizes):
+        return Records(at_each_byte(data, opaque(size))[starts].view(np.uint8), sizes)
+    return Records(np.frombuffer(b"".join(views(data, starts, starts + sizes)), np.uint8), sizes)
 
 
 def masked_crc(data: Buffer) -> int:

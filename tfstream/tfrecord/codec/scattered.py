@@ -29,17 +29,15 @@ class Scattered:
         found: Array = framing.at_each_byte(self.data, dtype)[places]
         return found
 
-    def take(self, numbers: list[int]) -> Records:
+    def take(self, numbers: list[int] | slice) -> Records:
         """A copy of some of the records, back to back."""
-        records = Scattered(self.data, self.starts[numbers], self.sizes[numbers]).collect()
+        records = framing.gather(self.data, self.starts[numbers], self.sizes[numbers])
         self.confirm()
         return records
 
     def collect(self) -> Records:
         """A copy of the records, back to back."""
-        data = b"".join(framing.views(self.data, self.starts, self.starts + self.sizes))
-        self.confirm()
-        return Records(np.frombuffer(data, np.uint8), self.sizes)
+        return self.take(slice(None))
 
 
 class Picker:
