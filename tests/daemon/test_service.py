@@ -1,5 +1,6 @@
 """What a service manager sees of a real daemon: notifications, reloads and the log."""
 
+import contextlib
 import json
 import os
 import re
@@ -133,6 +134,8 @@ def test_ready_after_recovery_and_a_watchdog_that_follows_the_loops(tmp_path, sy
         assert len(tfstream.open(daemon.reader, "s")) == 8
         until(systemd, "STATUS=1 stream, 0 producers, 1 reader, 0 samples/s")
         (tmp_path / "hang").touch()
+        with contextlib.suppress(tfstream.Timeout):
+            tfstream.streams(daemon.reader, timeout=0.1)  # an idle loop does not wake by itself
         assert "WATCHDOG" not in until(systemd, "the reader loop has been busy")[-1]
         (tmp_path / "hang").unlink()
         until(systemd, "WATCHDOG=1")

@@ -154,7 +154,7 @@ class Archiver(Collector):
     def view(self, stream: str) -> ArchiveSource | None:
         """The archived part of the stream, if there is an archive."""
         uploads = self._streams.get(stream)
-        return None if uploads is None else uploads.upload.view
+        return None if uploads is None else uploads.upload.archive
 
     def drain(self, seconds: float) -> None:
         """Goes on uploading for a while, once the logs are closed."""

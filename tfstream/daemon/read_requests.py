@@ -19,17 +19,19 @@ from tfstream.tfrecord.codec import projection
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
+from tfstream.wire.ingest_server import state_message
 from tfstream.wire.messages import Refused
-from tfstream.wire.served import state_message
 
 Answer = tuple[pb.Reply, Array | None]
 _SHARDS = 2000  # in one reply
 _LAST_OFFSET = 1 << 62
 
 
-def answer(view: TieredSource, request: pb.Request, kind: str, body: Buffer, max_bytes: int) -> Answer:
-    reply, data = pb.Reply(id=request.id), None
-    state = view.refresh()
+def answer(source: TieredSource, request: pb.Request, kind: str, body: Buffer, max_bytes: int) -> Answer:
+    """The reply, without the request's id, and its body."""
+    reply = pb.Reply()
+    data = None
+    state = source.refresh()
     if request.identity and (state is None or state.identity != request.identity):
         raise messages.vanished(request.stream)
     if state is None:
@@ -37,41 +39,43 @@ def answer(view: TieredSource, request: pb.Request, kind: str, body: Buffer, max
             raise Refused(f"there is no stream {request.stream}", "refused")
         return reply, None
     if kind in ("read", "take"):
-        records = _records(view, state, request, body, max_bytes)
+        records = _records(source, state, request, body, max_bytes)
         reply.block.CopyFrom(messages.block_of(records))
         data = records.data
     elif kind == "steps":
-        data = view.steps(request.steps.start, min(request.steps.stop, request.steps.start + max_bytes // 16))
+        data = source.steps(request.steps.start, min(request.steps.stop, request.steps.start + max_bytes // 16))
         data = data.view(np.uint8)
     elif kind == "locate":
-        reply.offset = view.offset_at(request.locate)
+        reply.offset = source.offset_at(request.locate)
     elif kind == "shards":
-        for shard in view.shards(request.shards, _SHARDS):
+        for shard in source.shards(request.shards, _SHARDS):
             paths = {"path": os.fsencode(shard.path), "index_path": os.fsencode(shard.index_path)}
             reply.shards.add(**{**dataclasses.asdict(shard), **paths})
     elif kind == "commit":
-        view.local.commit(request.commit.name, min(request.commit.offset, _LAST_OFFSET), _position(request.commit.json))
+        source.local.commit(
+            request.commit.name, min(request.commit.offset, _LAST_OFFSET), _position(request.commit.json)
+        )
     elif kind == "positions":
-        for name, (offset, position) in view.local.committed().items():
+        for name, (offset, position) in source.local.committed().items():
             reply.positions.add(name=name, offset=offset, json=json.dumps(position))
-    state = view.state or state
+    state = source.state or state
     reply.state.CopyFrom(state_message(state, request.fields))
     if request.terms and request.terms != state.terms.digest:
         reply.state.terms.CopyFrom(pb.Terms(table=state.terms.table))
     return reply, data
 
 
-def _records(view: TieredSource, state: StreamState, request: pb.Request, body: Buffer, max_bytes: int) -> Records:
+def _records(source: TieredSource, state: StreamState, request: pb.Request, body: Buffer, max_bytes: int) -> Records:
     keys = request.read.keys or request.take.keys
     offsets: Sequence[int] | Array
     if request.HasField("read"):
         offsets = range(request.read.start, request.read.stop)
-        records = view.read(request.read.start, request.read.stop, max_bytes=max_bytes)
+        records = source.read(request.read.start, request.read.stop, max_bytes=max_bytes)
     elif len(body) % 8 or len(body) > 8 * limits.MESSAGE_SAMPLES:
         raise Refused(f"a Take holds up to {limits.MESSAGE_SAMPLES} offsets of 8 bytes, not {len(body)} bytes")
     else:
         offsets = np.frombuffer(body, "<i8").copy()
-        records = view.take(offsets, max_bytes=4 * max_bytes)
+        records = source.take(offsets, max_bytes=4 * max_bytes)
     if not keys or not len(records):
         return records
     try:

@@ -1,19 +1,27 @@
-"""Ingest goes before catch-up reads: while it has its hands full, they share a fraction of its rate.
+"""Gives ingest priority over catch-up reads: while ingest is busy, they share a fraction of its rate.
 
-The ingest loop reports, and the reader loop asks. Both pass in the time.
+The ingest loop calls `worked`, and the reader loop calls `due`. They share one attribute, which is replaced whole.
 """
 
 from __future__ import annotations
 
 from tfstream.limits import MIB
+from tfstream.wire import messages_pb2 as pb
 
-BEHIND_BYTES = 64 * MIB  # a reader that is nearer to the end than this is tailing, and is never held back
-
+_BEHIND_BYTES = 64 * MIB  # a reader that is nearer to the end than this is tailing, and is never throttled
 _PERIOD = 0.1
 _BUSY_SHARE = 0.5
 _BACKLOG_BYTES = 16 * MIB
 _READ_SHARE = 0.25
 _LEAST_RATE = 64 * MIB
+
+
+def catch_up_bytes(request: pb.Request, reply: pb.Reply, size: int) -> int:
+    """`size` for the reply to a read that is far from the stream's end; 0 for any other."""
+    if not request.HasField("read") or not reply.block.count:
+        return 0
+    behind = (reply.state.end - request.read.start) * size // reply.block.count
+    return size if behind > _BEHIND_BYTES else 0
 
 
 class ReadThrottle:
@@ -25,16 +33,18 @@ class ReadThrottle:
 
     def worked(self, began: float, now: float, size: int, backlog: int) -> None:
         """One round of ingest, which took in `size` bytes and left `backlog` bytes waiting for the disk."""
-        self._busy, self._bytes = self._busy + now - began, self._bytes + size
+        self._busy += now - began
+        self._bytes += size
         if (elapsed := now - self._began) >= _PERIOD:
             if self._busy > _BUSY_SHARE * elapsed or backlog > _BACKLOG_BYTES:
                 self._limit = max(_LEAST_RATE, _READ_SHARE * self._bytes / elapsed), now + 3 * _PERIOD
-            self._began, self._busy, self._bytes = now, 0.0, 0
+            self._began = now
+            self._busy = self._bytes = 0
 
     def due(self, size: int, now: float) -> float:
         """When a catch-up reply of this size may be sent."""
         rate, until = self._limit
-        if now >= until:
+        if now >= until or not size:
             return now
         due = max(now, self._free_at)
         self._free_at = due + size / rate

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tfstream.store.fs import named_readers, rank_entries
 from tfstream.store.write.commit_log import Log
 
-_PATIENCE = 0.5
+_LONGEST_WAIT = 0.5  # of a scrape, for the disk
 
 
 class ReaderLag:
@@ -24,7 +24,7 @@ class ReaderLag:
             loading = threading.Thread(target=self._load, args=(logs,), name="tfstream-lag", daemon=True)
             loading.start()
             self._loading = loading
-        loading.join(_PATIENCE)
+        loading.join(_LONGEST_WAIT)
         for log in logs:
             if (state := log.state) is not None:
                 for reader, offset in self._offsets.get(log.name, {}).items():

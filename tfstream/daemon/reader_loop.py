@@ -1,29 +1,34 @@
-"""The loop behind the reader socket. It holds requests until their samples exist, and leaves the disk to workers.
+"""The loop behind the reader socket. It holds requests until their samples exist, and has workers answer them.
 
-The daemon keeps nothing for a reader between requests, so a slow or dead one costs only the replies it has not taken.
+The loop never touches the disk and takes no source's lock. Each kind of work has workers of its own, so a slow search,
+fsync or archive delays no other kind. Nothing is done for a stream that nobody reads, and between requests no stream
+has a descriptor. A slow or dead reader costs the replies that it has not taken, and its cache pins for a few seconds.
 """
 
 from __future__ import annotations
 
-import queue
+import math
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from tfstream import limits
 from tfstream.daemon.archiver import Archiver
+from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
-from tfstream.daemon.read_requests import Answer, answer
-from tfstream.daemon.read_throttle import BEHIND_BYTES, ReadThrottle
+from tfstream.daemon.read_requests import answer
+from tfstream.daemon.read_throttle import ReadThrottle, catch_up_bytes
 from tfstream.errors import Busy, Error, ExpiredError, StorageError
-from tfstream.objects.workers import Workers
+from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.store.archive.tiered_source import NeedsArchive, TieredSource
-from tfstream.store.format.layout import check_name, stream_names
+from tfstream.store.format.layout import OutOfDescriptors, check_name, stream_names
 from tfstream.store.read.root_source import RootSource
+from tfstream.store.read.shard_cache import pinning
 from tfstream.store.state import StreamState
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
@@ -35,30 +40,80 @@ from tfstream.wire.sockets import Listener
 
 log = logger("tfstream.reads")
 
-_WORKERS = 4
-_ARCHIVE_WORKERS = 8  # apart from the others, so that a slow store holds up no reader of the root
+_THREADS = {"tail": 3, "records": 4, "journals": 3, "positions": 3, "archive": 5}
+_WORK_OF = {"watch": "records", "read": "records", "take": "records", "commit": "positions", "positions": "positions"}
+_TAIL_SAMPLES = 64  # a read this near the end finds its records in the page cache
 _LONGEST_WAIT = 5.0
-_LOOK_AGAIN = 0.05  # for a stream that another process writes, or that does not exist yet
+_TICK = 0.05  # timers are rounded up to this, so that many share a wake-up
+_POLLS_A_TICK = 50  # of streams that another process writes, or that do not exist yet
 _READER_SECONDS = 15.0
 _BLOCK_BYTES = 4 * limits.MIB  # a reply costs as much of the interpreter as it takes to send a megabyte
 _REPLY_BYTES = 48 * limits.MIB  # shared among the readers
 _REQUEST_BYTES = 32 * limits.MIB  # of all requests that are not answered yet; each counts as at least 2 KiB
 
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
-@dataclass(eq=False)
-class _Asked:
+
+@dataclass(frozen=True, eq=False)
+class _OpenRequest:
     peer: bytes
+    user: str
     request: pb.Request
     kind: str
     body: Buffer
-    user: str
-    cost: int
+    cost: int  # towards _REQUEST_BYTES
     until: int  # the end that it waits for
     deadline: float
 
+    def is_early(self, state: StreamState | None, *, if_unknown: bool) -> bool:
+        """Whether the request should still wait, for a stream in this state."""
+        if time.monotonic() >= self.deadline:
+            return False
+        if state is None:
+            return if_unknown
+        return not state.reaches(self.until) and self.request.identity in (b"", state.identity)
 
-_Result = Answer | Error | NeedsArchive | None
-_Done = tuple[_Asked, _Result]
+    def sharing_key(self) -> tuple[Any, ...]:
+        """Held requests with the same key get the same reply."""
+        asked = self.request
+        known = asked.identity, asked.fields, asked.terms
+        return self.user, self.kind, self.until, known, asked.read.stop, *asked.read.keys
+
+
+@dataclass(frozen=True)
+class _Reply:
+    head: bytes  # serialized, without the request's id
+    body: Array | None
+    stream_exists: bool
+    catch_up_bytes: int
+    pins: list[object]
+
+
+_Result = _Reply | Error | NeedsArchive | None  # None: the request should wait
+_Done = tuple[list[_OpenRequest], _Result]
+
+
+class _RecentlyUsed(Generic[_Key, _Value]):
+    """Values that are dropped once they have not been used for `_READER_SECONDS`."""
+
+    def __init__(self, make: Callable[[_Key], _Value]) -> None:
+        self._make = make
+        self.entries: OrderedDict[_Key, tuple[_Value, float]] = OrderedDict()  # with their expiry, soonest first
+
+    def use(self, key: _Key) -> _Value:
+        value = self.entries[key][0] if key in self.entries else self._make(key)
+        self.entries[key] = value, math.ceil(time.monotonic() + _READER_SECONDS)
+        self.entries.move_to_end(key)
+        return value
+
+    def expire(self, now: float) -> float:
+        """Returns the time of the next expiry."""
+        while self.entries:
+            if (expiry := next(iter(self.entries.values()))[1]) > now:
+                return expiry
+            self.entries.popitem(last=False)
+        return math.inf
 
 
 class ReaderLoop:
@@ -70,23 +125,29 @@ class ReaderLoop:
         logs: LogRegistry,
         permit: Callable[[str, str | None], None],
         ingest: str,
-        pace: ReadThrottle,
+        throttle: ReadThrottle,
         archiver: Archiver,
     ) -> None:
-        self._archiver, self._archive_workers = archiver, Workers("tfstream-read-archive", _ARCHIVE_WORKERS)
-        self._listener, self._logs, self._permit, self._ingest = listener, logs, permit, ingest
-        self._pace = pace
-        self._open: dict[tuple[bytes, int], _Asked] = {}
-        self._open_bytes = 0
-        self._held: dict[str, list[_Asked]] = {}
-        self._views: dict[str, RootSource] = {}
-        self._heard: dict[tuple[bytes, str], float] = {}
-        self._work: queue.SimpleQueue[_Asked] = queue.SimpleQueue()
-        self._paced: deque[tuple[float, _Asked, Answer]] = deque()  # answers, and when each is due
-        self._swept = 0.0
+        # Any thread may use these.
+        self._logs = logs
+        self._permit = permit
+        self._ingest = ingest
+        self._archiver = archiver
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tfstream-reads", daemon=True)
         self.loop: Poller[str | _Done] = Poller(listener)
+        # Only the loop's thread changes these.
+        self._listener = listener
+        self._throttle = throttle
+        self._workers = {work: FairWorkers(f"tfstream-read-{work}", count) for work, count in _THREADS.items()}
+        self._open: dict[tuple[bytes, int], _OpenRequest] = {}
+        self._open_bytes = 0
+        self._held: dict[str, list[_OpenRequest]] = {}
+        self._timers: dict[int, set[str]] = {}  # for each tick, the streams whose held requests are looked at again
+        self._throttled: deque[tuple[float, _OpenRequest, _Reply]] = deque()  # with the time when each is due
+        self._sources = _RecentlyUsed(self._new_source)
+        # For each peer and stream: the cache pins of its last request of each kind.
+        self._readers: _RecentlyUsed[tuple[bytes, str], dict[str, list[object]]] = _RecentlyUsed(lambda _: {})
         self.refusals: Counter[str] = Counter()
         self.sent_bytes: Counter[str] = Counter()
 
@@ -96,12 +157,10 @@ class ReaderLoop:
 
     def readers(self) -> Counter[str]:
         """For each stream, the readers that have asked for something lately."""
-        return Counter(stream for _, stream in list(self._heard))
+        return Counter(stream for _, stream in list(self._readers.entries))
 
     def start(self) -> None:
         self._thread.start()
-        for number in range(_WORKERS):
-            threading.Thread(target=self._serve, name=f"tfstream-read-{number}", daemon=True).start()
 
     def changed(self, changed: Log) -> None:
         """Safe on any thread."""
@@ -117,26 +176,35 @@ class ReaderLoop:
 
     def _run(self) -> None:
         while not self._stopping:
-            seconds = _LOOK_AGAIN if self._held else 1.0 if self._heard or self._views else None
-            self.loop.sleep(min(_LOOK_AGAIN, self._paced[0][0] - time.monotonic()) if self._paced else seconds)
-            while self._paced and self._paced[0][0] <= time.monotonic():
-                self._send(*self._paced.popleft()[1:])
+            seconds = self._sweep() - time.monotonic()
+            self.loop.sleep(None if seconds == math.inf else seconds)
             for news in self.loop.news():
                 if isinstance(news, str):
                     self._release(news)
                 else:
-                    self._reply(*news)
+                    self._finish(*news)
             for peer, message, user in self._listener.messages(64, 4 * limits.MIB):
                 self._receive(peer, message, user)
-            if time.monotonic() - self._swept >= _LOOK_AGAIN:
-                self._sweep()
         self._listener.close()
+
+    def _sweep(self) -> float:
+        """Does what is due, and returns the time when the next thing will be."""
+        now = time.monotonic()
+        while self._throttled and self._throttled[0][0] <= now:
+            self._send(*self._throttled.popleft()[1:])
+        for tick in [tick for tick in self._timers if tick * _TICK <= now]:
+            for stream in self._timers.pop(tick):
+                self._release(stream)
+        throttled = self._throttled[0][0] if self._throttled else math.inf
+        timer = min(self._timers, default=math.inf) * _TICK
+        return min(throttled, timer, self._sources.expire(now), self._readers.expire(now))
 
     def _receive(self, peer: bytes, message: Buffer, user: str) -> None:
         request_id = 0
+        cost = max(len(message), 2048)
         try:
             request, kind, body = messages.parse_request(message)
-            request_id, cost, now = request.id, max(len(message), 2048), time.monotonic()
+            request_id = request.id
             if kind in messages.INGEST_KINDS:
                 raise Refused(f"this is the daemon's reader socket. Write to {self._ingest}", "wrong_socket")
             if kind != "list":
@@ -148,142 +216,86 @@ class ReaderLoop:
             return
         if (peer, request_id) in self._open:
             return  # the client has repeated it
-        wait_ms = request.read.wait_ms or request.watch.wait_ms
         until = request.read.start + 1 if kind == "read" else request.watch.until
-        asked = _Asked(peer, request, kind, body, user, cost, until, now + min(wait_ms / 1000, _LONGEST_WAIT))
-        self._open[peer, request_id] = asked
+        deadline = time.monotonic() + min((request.read.wait_ms or request.watch.wait_ms) / 1000, _LONGEST_WAIT)
+        asked = self._open[peer, request_id] = _OpenRequest(peer, user, request, kind, body, cost, until, deadline)
         self._open_bytes += cost
-        self._dispatch(asked, self._durable(request.stream), {})
+        if asked.is_early(self._durable(request.stream), if_unknown=False):
+            self._hold(asked)
+        else:
+            self._submit([asked])
 
     def _durable(self, stream: str) -> StreamState | None:
+        """The stream's state, if this daemon writes it."""
         writing = self._logs.get(stream)
         return None if writing is None else writing.state
 
-    def _early(self, asked: _Asked, state: StreamState | None, *, unknown: bool) -> bool:
-        """Whether the request should still wait. `unknown` is the answer when there is no state to go by."""
-        if time.monotonic() >= asked.deadline:
-            return False
-        if state is None:
-            return unknown
-        return state.end < asked.until and not state.finished and asked.request.identity in (b"", state.identity)
-
-    def _hold(self, asked: _Asked) -> None:
+    def _hold(self, asked: _OpenRequest) -> None:
         stream = asked.request.stream
         self._held.setdefault(stream, []).append(asked)
-        # A commit may have come before the stream was on the list of those to be told about.
-        if not self._early(asked, self._durable(stream), unknown=True):
+        state = self._durable(stream)  # a commit may have come before `changed` could find the stream in `_held`
+        if not asked.is_early(state, if_unknown=True):
             self.loop.post(stream)
+        last = math.ceil(asked.deadline / _TICK)
+        ticks = range(int(time.monotonic() / _TICK) + 1, last) if state is None else ()
+        tick = next((tick for tick in ticks if len(self._timers.get(tick, ())) < _POLLS_A_TICK), last)
+        self._timers.setdefault(tick, set()).add(stream)
 
     def _release(self, stream: str) -> None:
+        """Looks at a stream's held requests again. Readers that tail it together share one answer."""
         state = self._durable(stream)
-        answers: dict[tuple[Any, ...], _Result] = {}
+        groups: dict[object, list[_OpenRequest]] = {}
         for asked in self._held.pop(stream, []):
-            self._dispatch(asked, state, answers)
+            if asked.is_early(state, if_unknown=False):
+                self._hold(asked)
+            else:
+                groups.setdefault(asked if state is None else asked.sharing_key(), []).append(asked)
+        for group in groups.values():
+            self._submit(group)
 
-    def _dispatch(self, asked: _Asked, state: StreamState | None, answers: dict[tuple[Any, ...], _Result]) -> None:
-        """Holds the request, answers it here, or gives it to a worker. Tailing readers share their `answers`."""
-        request = asked.request
-        tails = request.read.wait_ms or request.watch.wait_ms
-        if self._early(asked, state, unknown=False):
-            self._hold(asked)
-        elif tails and state is not None and request.stream in self._views and state.end - asked.until < 64:
-            key: tuple[Any, ...] = (
-                asked.user,
-                request.identity,
-                request.fields,
-                request.terms,
-                asked.kind,
-                asked.until,
-                request.read.stop,
-            )
-            key += tuple(request.read.keys)
-            if not isinstance(answers.get(key), tuple):
-                answers[key] = self._answer(asked)  # just written, so in memory: a worker would only add delay
-            self._reply(asked, answers[key])
-        else:
-            self._work.put(asked)
+    def _submit(self, group: list[_OpenRequest], *, to_archive: bool = False) -> None:
+        asked = group[0]
+        stream = asked.request.stream
+        source = None if asked.kind == "list" else self._sources.use(stream)
+        work = "archive" if to_archive else _WORK_OF.get(asked.kind, "journals")
+        if work == "records" and asked.kind != "take" and source and source.state and (state := self._durable(stream)):
+            work = "tail" if asked.kind == "watch" or state.end - asked.until < _TAIL_SAMPLES else work
+        self._workers[work].submit(stream if source else "", partial(self._serve, group, source, to_archive))
 
-    def _sweep(self) -> None:
-        now = self._swept = time.monotonic()
-        for stream in list(self._held):
-            self._release(stream)
-        self._heard = {key: heard for key, heard in self._heard.items() if now - heard < _READER_SECONDS}
-        wanted = {stream for _, stream in self._heard} | {asked.request.stream for asked in self._open.values()}
-        for stream in set(self._views) - wanted:
-            self._views.pop(stream, None)
+    def _new_source(self, stream: str) -> RootSource:
+        return RootSource(self._logs.root, stream, trusted=lambda: self._durable(stream), mapped=False, keep_open=False)
 
-    def _serve(self) -> None:
-        while True:
-            asked = self._work.get()
-            self.loop.post((asked, self._answer(asked)))
-
-    def _answer(self, asked: _Asked, *, patient: bool = False) -> _Result:
-        """None if the request should wait. Only with `patient` is the archive called."""
-        request = asked.request
-        try:
-            self._permit(asked.user, None if asked.kind == "list" else request.stream)  # it may have been revoked
-            if asked.kind == "list":
-                names = [name for name in stream_names(self._logs.root) if self._permitted(asked.user, name)]
-                return pb.Reply(id=request.id, streams=names), None
-            view = self._view(request.stream)
-            if asked.deadline > time.monotonic() and self._early(asked, view.refresh(), unknown=not request.identity):
-                return None
-            share = _REPLY_BYTES // (2 * max(1, len(self._heard)))
-            history = TieredSource(view, self._archiver.view(request.stream), patient=patient)
-            most = _BLOCK_BYTES if asked.kind == "read" else limits.MIB
-            return answer(history, request, asked.kind, asked.body, max(32 * limits.KIB, min(most, share)))
-        except NeedsArchive as need:
-            return need
-        except Error as error:
-            if isinstance(error, StorageError):
-                self._views.pop(request.stream, None)  # the folder may hold another stream now
-            return error
-        except Exception as error:
-            log.exception("failed to answer a reader")
-            return StorageError(f"the daemon failed to answer: {error!r}")
-
-    def _view(self, stream: str) -> RootSource:
-        view = self._views.get(stream)
-        if view is None:
-            view = RootSource(self._logs.root, stream, trusted=lambda: self._durable(stream), mapped=False)
-            if view.refresh() is not None:
-                view = self._views.setdefault(stream, view)
-        return view
-
-    def _permitted(self, user: str, stream: str) -> bool:
-        try:
-            self._permit(user, stream)
-        except Error:
-            return False
-        return True
-
-    def _reply(self, asked: _Asked, result: _Result) -> None:
-        if result is None:
-            self._hold(asked)
-            return
+    def _finish(self, group: list[_OpenRequest], result: _Result) -> None:
         if isinstance(result, NeedsArchive):
-            self._archive_workers.submit(lambda: self.loop.post((asked, self._answer(asked, patient=True))))
+            self._submit(group, to_archive=True)
             return
-        if not isinstance(result, Error) and (size := _catch_up_bytes(asked.request, result)):
-            now = time.monotonic()
-            if (due := self._pace.due(size, now)) > now:
-                self._paced.append((due, asked, result))
-                return
-        self._send(asked, result)
+        stream = group[0].request.stream
+        known = self._sources.entries.get(stream)
+        if known and (isinstance(result, StorageError) or known[0].state is None):
+            del self._sources.entries[stream]  # the folder holds no stream, or may hold another one
+        now = time.monotonic()
+        for asked in group:
+            if result is None:
+                self._hold(asked)
+            elif isinstance(result, _Reply) and (due := self._throttle.due(result.catch_up_bytes, now)) > now:
+                self._throttled.append((due, asked, result))
+            else:
+                self._send(asked, result)
 
-    def _send(self, asked: _Asked, result: Answer | Error) -> None:
+    def _send(self, asked: _OpenRequest, result: _Reply | Error) -> None:
         request = asked.request
         del self._open[asked.peer, request.id]
         self._open_bytes -= asked.cost
         if isinstance(result, Error):
             self._refuse(asked.peer, request.id, result)
             return
-        reply, body = result
-        reply.id = request.id
-        if reply.HasField("state"):
-            self._heard[asked.peer, request.stream] = time.monotonic()
-            self.sent_bytes[request.stream] += 0 if body is None else len(body)
-        self._listener.send(asked.peer, reply.SerializeToString(), body)
+        if result.stream_exists:
+            pins = self._readers.use((asked.peer, request.stream))
+            if asked.kind in ("read", "take", "steps"):
+                pins[asked.kind] = result.pins
+            self.sent_bytes[request.stream] += 0 if result.body is None else len(result.body)
+        # Protobuf parses two messages in a row as one.
+        self._listener.send(asked.peer, pb.Reply(id=request.id).SerializeToString() + result.head, result.body)
 
     def _refuse(self, peer: bytes, request_id: int, error: Error) -> None:
         self.refusals[messages.reason_of(error)] += 1
@@ -291,11 +303,41 @@ class ReaderLoop:
             log.warning("refused a reader: %s", error)
         self._listener.send(peer, messages.refusal(error, request_id))
 
+    # The methods below run on workers.
 
-def _catch_up_bytes(request: pb.Request, result: Answer) -> int:
-    """The size of an answer to a read that is far from the stream's end; 0 for any other."""
-    reply, body = result
-    if body is None or not request.HasField("read") or not reply.block.count:
-        return 0
-    behind = (reply.state.end - request.read.start) * len(body) // reply.block.count
-    return len(body) if behind > BEHIND_BYTES else 0
+    def _serve(self, group: list[_OpenRequest], source: RootSource | None, may_use_archive: bool) -> None:
+        self.loop.post((group, self._result(group[0], source, may_use_archive)))
+
+    def _result(self, asked: _OpenRequest, source: RootSource | None, may_use_archive: bool) -> _Result:
+        try:
+            return self._answer(asked, source, may_use_archive)
+        except OutOfDescriptors as error:
+            return Busy(f"the daemon to have a free descriptor ({error})", "overloaded")
+        except (Error, NeedsArchive) as error:
+            return error
+        except Exception as error:
+            log.exception("failed to answer a reader")
+            return StorageError(f"the daemon failed to answer: {error!r}")
+
+    def _answer(self, asked: _OpenRequest, source: RootSource | None, may_use_archive: bool) -> _Reply | None:
+        request = asked.request
+        self._permit(asked.user, request.stream if source else None)  # it may have been revoked meanwhile
+        if source is None:
+            names = [name for name in stream_names(self._logs.root) if self._permitted(asked.user, name)]
+            return _Reply(pb.Reply(streams=names).SerializeToString(), None, False, 0, [])
+        if asked.deadline > time.monotonic() and asked.is_early(source.refresh(), if_unknown=not request.identity):
+            return None
+        readers = max(1, len(self._readers.entries))
+        tiers = TieredSource(source, self._archiver.view(request.stream), patient=may_use_archive, readers=readers)
+        max_bytes = min(_BLOCK_BYTES if asked.kind == "read" else limits.MIB, _REPLY_BYTES // (2 * readers))
+        with pinning() as pins:
+            reply, body = answer(tiers, request, asked.kind, asked.body, max(32 * limits.KIB, max_bytes))
+        behind = 0 if body is None else catch_up_bytes(request, reply, len(body))
+        return _Reply(reply.SerializeToString(), body, reply.HasField("state"), behind, pins)
+
+    def _permitted(self, user: str, stream: str) -> bool:
+        try:
+            self._permit(user, stream)
+        except Error:
+            return False
+        return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,16 @@ class StreamState:
     end: int
     finished: bool
     terms: Terms = field(default_factory=Terms)
+
+    def reaches(self, end: int) -> bool:
+        """Whether a wait for this end is over."""
+        return self.end >= end or self.finished
+
+    def sharing_schema(self, earlier: StreamState | None) -> StreamState:
+        """Keeps the earlier `Schema` object unless the schema has grown, since decoders are cached by its identity."""
+        if earlier is None or earlier.schema is self.schema or len(self.schema) > len(earlier.schema):
+            return self
+        return replace(self, schema=earlier.schema)
 
     def continues(self, earlier: StreamState) -> bool:
         """False if this stream was emptied, replaced or restored from an older copy since it was in that state."""

@@ -166,7 +166,7 @@ def test_with_an_archive_a_deletion_changes_no_answer(stored, tmp_path, kind, de
 def test_a_time_in_a_damaged_journal_is_an_error_and_not_the_end(stored, tmp_path):
     folder = StreamFolder(shutil.copytree(stored.root, tmp_path / "root"), "s")
     data = bytearray(folder.file(20, JOURNAL).read_bytes())
-    data[shard_files.load_journal(folder, 20)[0].size + 14] ^= 1
+    data[shard_files.open_journal(folder, 20).size + 14] ^= 1
     folder.file(20, JOURNAL).write_bytes(data)
     with pytest.raises(CorruptionError, match="an entry is damaged"):
         RootSource(folder.root, "s").offset_at(stored.moments[20])

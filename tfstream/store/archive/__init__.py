@@ -1,1 +1,9 @@
-"""Streams in an object store."""
+"""Streams in an object store. An archive has the layout of a root, but only sealed shards.
+
+    listing         `ArchiveListing`: which shards the archive holds, and the state that follows from them. Start here
+    archive_source  `ArchiveSource`: reads them, with prefetching or through the host's cache
+    tiered_source   `TieredSource`: the daemon's choice between its root and its archive, for each request
+    upload          `Upload`: copies sealed shards to the archive, and never replaces what is there
+
+Downloads run on the shared threads of `objects.workers`. Uploads are driven by `daemon.archiver`.
+"""

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,43 +17,43 @@ from tfstream import limits
 from tfstream.errors import CorruptionError, Error, ExpiredError, RefusedError, StorageError
 from tfstream.objects.backend import Entry
 from tfstream.objects.bucket import Bucket
+from tfstream.objects.cache import CHUNK_BYTES, host_cache
 from tfstream.objects.prefetch import Gatherer, ReadAhead
 from tfstream.objects.workers import DOWNLOADS
 from tfstream.schema.batch import Array
 from tfstream.store.archive.listing import ArchiveListing
-from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, check_name, is_name, parse_file_name
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import named_readers
-from tfstream.store.read.base_source import BaseSource, Part, runs_of
+from tfstream.store.read.base_source import BaseSource, ShardPart
+from tfstream.store.read.commit_index import JournalBytes
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
 
-_POLL_SECONDS = 1.0  # every listing is paid for
+_POLL_SECONDS = 1.0  # object stores charge for each listing
+_READER_BYTES = 8 * CHUNK_BYTES  # of the cache, for the chunks that a sequential reader uses and prefetches
 
 
 class ArchiveSource(BaseSource):
-    """A reader in order is served from memory, ahead of its calls. Other reads go through the host's cache.
+    """Sequential reads are prefetched into memory. Other reads go through the host's cache.
 
     With `shared`, all reads go through the cache, so that many readers at different offsets cost no memory.
     """
 
     downloads_to_cache = True
-    _catalog: ArchiveListing
 
     def __init__(self, objects: Bucket, name: str, *, shared: bool = False) -> None:
         super().__init__(name)
-        self._objects, self._shared = objects, shared
-        self._catalog = ArchiveListing(objects, name)
+        self._journals = self.listing = ArchiveListing(objects, name)
+        self.readers = 1
+        """How many readers share the host's cache. If it is too small for them, nothing is prefetched into it."""
+        self._objects = objects
+        self._shared = shared
         self._gatherer = Gatherer(objects)
         self._polled = -math.inf
-        self._ahead: ReadAhead[int] | None = None
-        self._data = np.empty(0, np.uint8)  # downloaded, from the offset `_next` up to `_until`
-        self._next = self._until = self._planned = 0
-
-    @property
-    def catalog(self) -> ArchiveListing:
-        return self._catalog
+        self._prefetch: ReadAhead[int] | None = None
+        self._downloaded = np.empty(0, np.uint8)  # the records from the offset `_next` up to `_downloaded_end`
+        self._next = self._downloaded_end = self._requested_end = 0
 
     def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
         """A caller that waits for an offset polls in a loop, so such calls list only now and then."""
@@ -64,16 +65,16 @@ class ArchiveSource(BaseSource):
                 state = self.relist()
                 self._polled = time.monotonic() if polling else -math.inf
             now = time.monotonic()
-            if now >= deadline or (state is not None and (state.end >= until or state.finished)):
+            if now >= deadline or (state is not None and state.reaches(until)):
                 return state
             time.sleep(min(deadline - now, max(0.01, self._polled + _POLL_SECONDS - now)))
 
     def relist(self, *, whole: bool = False) -> StreamState | None:
         with self._lock, self._errors(None):
-            return self._catalog.refresh(whole=whole)
+            return self.listing.refresh(whole=whole)
 
     def commit(self, name: str, offset: int, position: Any) -> None:
-        url = f"{self._catalog.url}/readers/{check_name(name, 'reader')}"
+        url = f"{self.listing.url}/readers/{check_name(name, 'reader')}"
         if (self.state or self.refresh()) is None:
             raise RefusedError(f"there is no stream {self.name} in {self._objects.url}")
         self._objects.replace(url, named_readers.encode(offset, position))
@@ -84,53 +85,57 @@ class ArchiveSource(BaseSource):
                 try:
                     return named_readers.decode(self._objects.read(entry, 0, limits.POSITION_BYTES), entry.url)
                 except FileNotFoundError:
-                    stale, entry = entry, self._objects.head(entry.url)  # its reader has just committed again
+                    stale = entry
+                    entry = self._objects.head(entry.url)  # its reader has just committed again
                     if entry == stale:
                         raise StorageError(f"the store lists {stale.url}, but does not give it") from None
             return None
 
-        entries = [e for e in self._objects.list(f"{self._catalog.url}/readers").entries if is_name(e.name)]
+        entries = [e for e in self._objects.list(f"{self.listing.url}/readers").entries if is_name(e.name)]
         return {e.name: found for e, found in zip(entries, DOWNLOADS.map(load, entries), strict=True) if found}
 
     def close(self) -> None:
-        with self._lock:
-            self._stop_reading()
-            self._steps.close()
+        if self._prefetch is not None:
+            self._prefetch.close()
+        self._prefetch = None
+        self._downloaded = np.empty(0, np.uint8)
 
     @contextmanager
     def _errors(self, offset: int | None) -> Iterator[None]:
-        """An object may be missing because a lifecycle rule has just deleted it."""
+        """An object may be missing because a lifecycle rule has just deleted it. That is a gap, and no failure."""
         try:
             yield
         except FileNotFoundError as error:
             url = str(error.filename)
             if offset is not None and (parsed := parse_file_name(url.rpartition("/")[2])):
-                with self._lock, suppress(FileNotFoundError):
-                    self._catalog.refresh(whole=True)
+                with suppress(FileNotFoundError):
+                    self._list_all()
                     self._map_with(offset)
                     self._map_with(max(offset, parsed[0]))
             raise StorageError(f"{url} was deleted or replaced while it was being read") from None
 
+    def _list_all(self) -> None:
+        with self._lock:
+            self.listing.refresh(whole=True)
+
     def _map_with(self, offset: int) -> RecordMap:
         # A listing of several pages can miss a shard that arrives meanwhile, so a gap has to be seen twice.
-        if (shard_map := self._known_map(offset)) is None:
-            self._catalog.refresh(whole=True)
-            shard_map = self._known_map(offset)
+        if (shard_map := self._listed_map(offset)) is None:
+            self._list_all()
+            shard_map = self._listed_map(offset)
         if shard_map is not None:
             return shard_map
-        state = self.state
-        assert state is not None
-        stop = self._catalog.following(offset) or state.end
-        raise ExpiredError(f"{self._catalog.url}: offsets {offset} to {stop} are not in the archive", offset, stop)
+        assert self.state is not None
+        stop = self.listing.following(offset) or self.state.end
+        raise ExpiredError(f"{self.listing.url}: offsets {offset} to {stop} are not in the archive", offset, stop)
 
-    def _known_map(self, offset: int) -> RecordMap | None:
-        catalog = self._catalog
-        if not (place := bisect.bisect_right(catalog.firsts, offset)):
+    def _listed_map(self, offset: int) -> RecordMap | None:
+        firsts = self.listing.firsts
+        place = bisect.bisect_right(firsts, offset)
+        if not place or not self.listing.has(first := firsts[place - 1], SEALED):
             return None
-        first = catalog.firsts[place - 1]
-        if not catalog.has(first, SEALED):
-            return None
-        shard_map, entry = catalog.summary_of(first)[1], catalog.entry(first, SEALED)
+        shard_map = self.listing.summary_of(first)
+        entry = self.listing.entry(first, SEALED)
         if entry.size != shard_map.size:
             raise CorruptionError(f"{entry.url} has {entry.size} bytes, and its journal covers {shard_map.size}")
         return shard_map if offset < shard_map.end else None
@@ -138,88 +143,77 @@ class ArchiveSource(BaseSource):
     def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         size = int(sizes.sum())
         if self._shared:
-            entry, data = self._catalog.entry(shard_map.first, SEALED), np.empty(size, np.uint8)
+            entry = self.listing.entry(shard_map.first, SEALED)
             if wanted.start + len(sizes) < wanted.stop:
-                self._gatherer.expect(entry, position + size)
-            self._gatherer.gather([(entry, [(position, size, 0)])], data.data, 0)
-            return Records(data, sizes)
-        if self._ahead is None or self._ahead.pid != os.getpid() or wanted.start != self._next:
-            self._stop_reading()
-            self._ahead = ReadAhead(self._objects, size)
-            self._next = self._until = self._planned = wanted.start
+                self._expect(entry, position + size)
+            return Records(np.asarray(self._through_cache(entry, position, size)), sizes)
+        if self._prefetch is None or self._prefetch.pid != os.getpid() or wanted.start != self._next:
+            self.close()
+            self._prefetch = ReadAhead(self._objects, size)
+            self._next = self._downloaded_end = self._requested_end = wanted.start
         try:
-            if self._next == self._until:
-                got = self._ahead.next(lambda most: self._plan(wanted.stop, most))
-                assert got is not None
-                self._data, self._until = np.frombuffer(got[0], np.uint8), got[1]
+            if self._next == self._downloaded_end:
+                block = self._prefetch.next(partial(self._next_request, wanted.stop))
+                assert block is not None
+                self._downloaded = np.frombuffer(block[0], np.uint8)
+                self._downloaded_end = block[1]
         except BaseException:
-            self._stop_reading()
+            self.close()
             raise
-        if self._next + len(sizes) > self._until:
-            sizes = sizes[: self._until - self._next]
-            size = len(self._data)
-        data, self._data = self._data[:size], self._data[size:]
+        sizes = sizes[: self._downloaded_end - self._next]
+        data, self._downloaded = np.split(self._downloaded, [sizes.sum()])
         self._next += len(sizes)
         if self._next >= wanted.stop:
-            self._stop_reading()
+            self.close()
         return Records(data, sizes)
 
-    def _plan(self, stop: int, most: int) -> tuple[Entry, int, int, int] | None:
-        """The next request of a read in order, and the offset at which it ends."""
+    def _next_request(self, stop: int, max_bytes: int) -> tuple[Entry, int, int, int] | None:
+        """The object, position and size to prefetch next, and the offset at which that request ends."""
         assert self.state is not None
-        start = self._planned
-        if start >= min(stop, self.state.end):
-            return None
+        start = self._requested_end
         try:
-            with self._lock:
-                shard_map = self._known_map(start)
+            shard_map = self._listed_map(start) if start < min(stop, self.state.end) else None
         except (Error, FileNotFoundError):
-            return None  # the reader meets it when it gets there
+            return None  # it is raised again when the reader gets there
         if shard_map is None:
             return None
-        position, sizes = shard_map.span(start, stop, most)
+        position, sizes = shard_map.span(start, stop, max_bytes)
         if not len(sizes):
             return None
-        self._planned += len(sizes)
-        return self._catalog.entry(shard_map.first, SEALED), position, int(sizes.sum()), self._planned
+        self._requested_end += len(sizes)
+        return self.listing.entry(shard_map.first, SEALED), position, int(sizes.sum()), self._requested_end
 
-    def _stop_reading(self) -> None:
-        if self._ahead is not None:
-            self._ahead.close()
-        self._ahead, self._data = None, np.empty(0, np.uint8)
+    @property
+    def _crowd_bytes(self) -> int:
+        """How much of the cache the other readers may need."""
+        return (self.readers - 1) * _READER_BYTES
 
-    def _gather(self, data: Array, parts: list[Part]) -> None:
-        catalog = self._catalog
-        shard_map, _, places, sizes = parts[-1]
-        if len(parts) <= 2 and len(places) > 8 and (places[1:] > places[:-1]).all():  # one worker's share of a pass
-            self._gatherer.expect(catalog.entry(shard_map.first, SEALED), int(places[-1] + sizes[-1]))
-        wanted = [(catalog.entry(part[0].first, SEALED), runs_of(*part[1:])[0]) for part in parts]
-        self._gatherer.gather(wanted, data.data, catalog.stored_bytes)
+    def _through_cache(self, entry: Entry, position: int, size: int) -> memoryview:
+        size = max(0, min(size, entry.size - position))
+        data = np.empty(size, np.uint8).data
+        if size:
+            self._gatherer.gather([(entry, [(position, size, 0)])], data, self._crowd_bytes)
+        return data
 
-    def _journal(self, first: int) -> _Downloaded:
-        entry = self._catalog.entry(first, JOURNAL)
-        return _Downloaded(entry.url, self._objects.read(entry))
+    def _expect(self, entry: Entry, position: int) -> None:
+        if self._crowd_bytes <= host_cache().limit:
+            self._gatherer.expect(entry, position)
+
+    def _gather(self, data: Array, parts: list[ShardPart]) -> None:
+        shard_map, ends, positions, sizes = parts[-1]
+        if len(parts) <= 2 and len(ends) > 8 and (ends[1:] > ends[:-1]).all():  # a worker's share of a sequential pass
+            self._expect(self.listing.entry(shard_map.first, SEALED), int(positions[-1] + sizes[-1]))
+        wanted = [(self.listing.entry(part.map.first, SEALED), part.runs()) for part in parts]
+        self._gatherer.gather(wanted, data.data, self.listing.stored_bytes)
+
+    @contextmanager
+    def _journal_bytes(self, first: int) -> Iterator[JournalBytes]:
+        entry = self.listing.entry(first, JOURNAL)
+        yield JournalBytes(entry.url, first, entry, partial(self._through_cache, entry))
 
     def _describe(self, first: int) -> Shard:
-        catalog = self._catalog
-        path, index = catalog.file(first, SEALED), catalog.file(first, INDEX)
-        if not catalog.has(first, SEALED):
+        path = self.listing.file(first, SEALED)
+        index = self.listing.file(first, INDEX)
+        if not self.listing.has(first, SEALED):
             return Shard(path, index, first, 0, 0, True, 0, 0, 0, 0)
-        summary, found = catalog.summary_of(first)
-        count, times = found.end - first, (summary.started, summary.ended)
-        return Shard(path, index, first, count, found.size, True, summary.fields, found.lost, *times)
-
-
-class _Downloaded:
-    """A whole journal in memory."""
-
-    def __init__(self, url: str, data: bytes) -> None:
-        self.journal, self._data = Journal(url, data), data
-
-    def rest(self) -> bytes:
-        return self._data[self.journal.size :]
-
-    unread = rest
-
-    def close(self) -> None:
-        self._data = b""
+        return self.listing.summary_of(first).describe(path, index, sealed=True)

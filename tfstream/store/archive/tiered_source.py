@@ -25,18 +25,26 @@ class NeedsArchive(Exception):
 
 
 class TieredSource:
-    """Serves one request, after `refresh` has found the stream. Only with `patient` does it call the archive."""
+    """Serves one request, after `refresh` has found the stream. `readers` counts all of the daemon's.
 
-    def __init__(self, local: RootSource, archive: ArchiveSource | None, *, patient: bool) -> None:
-        self.local, self._archive, self._patient = local, archive, patient
+    Only with `patient` does it call the archive. Otherwise it raises `NeedsArchive`.
+    """
+
+    def __init__(self, local: RootSource, archive: ArchiveSource | None, *, patient: bool, readers: int = 1) -> None:
+        self.local = local
+        self._archive = archive
+        self._patient = patient
+        if archive is not None:
+            archive.readers = readers
 
     @property
     def state(self) -> StreamState | None:
-        state, archive = self.local.state, self._archive
+        state = self.local.state
+        archive = self._archive
         if state is None or archive is None or not state.first:
             return state
-        if archive.catalog.listed is None:
-            return replace(state, first=0)  # or a reader of "earliest" would pass over the archive in silence
+        if archive.listing.listed is None:
+            return replace(state, first=0)  # or a reader of "earliest" would silently skip the archive
         older = archive.state
         if older is None or older.identity != state.identity:
             return state
@@ -47,10 +55,10 @@ class TieredSource:
         return self.state
 
     def read(self, start: int, stop: int, max_bytes: int) -> Records:
-        return self._at(start, lambda view: view.read(start, stop, max_bytes=max_bytes))
+        return self._at(start, lambda tier: tier.read(start, stop, max_bytes=max_bytes))
 
     def steps(self, start: int, stop: int) -> Array:
-        return self._at(start, lambda view: view.steps(start, stop))
+        return self._at(start, lambda tier: tier.steps(start, stop))
 
     def take(self, offsets: Array, max_bytes: int) -> Records:
         """Only the first records that fit, and at least one."""
@@ -60,7 +68,7 @@ class TieredSource:
             try:
                 if self._archive is None or not old.any():
                     return self.local.take(offsets, max_bytes=max_bytes)
-                with self._archived(int(offsets[old].max())) as archive:
+                with self._using_archive(int(offsets[old].max())) as archive:
                     older = archive.take(offsets[old], max_bytes=max_bytes)
                 newer = self.local.take(offsets[~old], max_bytes=max_bytes)
             except ExpiredError:
@@ -76,7 +84,7 @@ class TieredSource:
         offset = self.local.offset_at(time_ns)
         if offset >= self._local_first() or not self._reaches_back():
             return offset
-        with self._archived(None) as archive:
+        with self._using_archive() as archive:
             return min(self._local_first(), archive.offset_at(time_ns))
 
     def shards(self, start: int, most: int) -> list[Shard]:
@@ -84,7 +92,7 @@ class TieredSource:
         first = newer[0].first if newer else self._local_first()
         if start >= first or not self._reaches_back():
             return newer
-        with self._archived(None) as archive:
+        with self._using_archive() as archive:
             return [*(shard for shard in archive.shards(start, most) if shard.first < first), *newer][:most]
 
     def _at(self, offset: int, fetch: Callable[[BaseSource], T]) -> T:
@@ -93,7 +101,7 @@ class TieredSource:
         except ExpiredError:
             if self._archive is None or offset >= self._local_first():
                 raise
-        with self._archived(offset) as archive:
+        with self._using_archive(offset) as archive:
             return fetch(archive)
 
     def _local_first(self) -> int:
@@ -101,33 +109,30 @@ class TieredSource:
         return self.local.state.first
 
     def _reaches_back(self) -> bool:
-        if self._archive is not None and self._archive.catalog.listed is None and self._local_first():
-            with self._waiting() as archive:
+        """Whether the archive has offsets that the root has deleted."""
+        if self._archive is not None and self._archive.listing.listed is None and self._local_first():
+            with self._using_archive() as archive:
                 archive.refresh()
         return self.state is not None and self.state.first < self._local_first()
 
-    @contextmanager
-    def _archived(self, offset: int | None) -> Iterator[ArchiveSource]:
-        """The archive, if it is this stream's and has reached `offset`."""
-        with self._waiting() as archive:
-            state, local = archive.state, self.local.state
-            assert local is not None
-            if offset is not None:
-                if state is None or offset >= state.end:
-                    state = archive.refresh()
-                ours = state is not None and state.identity == local.identity
-                if state is None or not ours or offset >= state.end:
-                    start = state.end if state is not None and ours else offset
-                    message = f"{archive.name}: retention has deleted offsets {start} to {local.first}, unarchived"
-                    raise ExpiredError(message, offset, local.first)
-            yield archive
+    def _check_archived(self, archive: ArchiveSource, offset: int) -> None:
+        """Raises `ExpiredError` unless the archive is this stream's and has reached `offset`."""
+        local = self.local.state
+        assert local is not None
+        state = archive.state if archive.state is not None and offset < archive.state.end else archive.refresh()
+        end = state.end if state is not None and state.identity == local.identity else offset
+        if offset >= end:
+            message = f"{archive.name}: retention has deleted offsets {end} to {local.first}, unarchived"
+            raise ExpiredError(message, offset, local.first)
 
     @contextmanager
-    def _waiting(self) -> Iterator[ArchiveSource]:
+    def _using_archive(self, offset: int | None = None) -> Iterator[ArchiveSource]:
         assert self._archive is not None
         if not self._patient:
             raise NeedsArchive
         try:
+            if offset is not None:
+                self._check_archived(self._archive, offset)
             yield self._archive
         except Timeout as error:
             raise Busy(f"its archive: {error}", "storage") from None

@@ -33,7 +33,7 @@ CLAIM = "identity"
 
 
 @dataclass(frozen=True)
-class _Sealed:
+class _SealedShard:
     first: int
     end: int
     size: int  # with its index and journal
@@ -43,12 +43,14 @@ class Upload:
     """One thread may call `notice` while another calls `step`."""
 
     def __init__(self, folder: StreamFolder, objects: Bucket) -> None:
-        self._folder, self._objects = folder, objects
-        self._waiting: deque[_Sealed] = deque()
+        self._folder = folder
+        self._objects = objects
+        self._waiting: deque[_SealedShard] = deque()
         self._surveyed = self._finished = False
-        self.view = ArchiveSource(objects, folder.name, shared=True)
-        """The archive's side. It has seen every shard below `end`."""
+        self.archive = ArchiveSource(objects, folder.name, shared=True)
+        """Has seen every shard below `end`."""
         self.noticed = 0
+        """Every sealed shard below this offset is in the archive or in the backlog."""
         self.end = 0
         """Every local shard below this offset is in the archive. It falls if the archive loses some."""
 
@@ -63,7 +65,7 @@ class Upload:
         if not self.noticed < sealed_end:
             return
         try:
-            is_next = shard_files.load_summary(self._folder, self.noticed)[1].end == sealed_end
+            is_next = shard_files.read_summary(self._folder, self.noticed).end == sealed_end
         except (OSError, CorruptionError):
             is_next = False
         firsts = [self.noticed] if is_next else self._folder.scan()[JOURNAL]
@@ -79,16 +81,17 @@ class Upload:
 
     def step(self, state: StreamState) -> None:
         """Does the next piece of work. After an error it can be called again, and then looks at the archive anew."""
-        surveyed, self._surveyed = self._surveyed, False
+        surveyed = self._surveyed
+        self._surveyed = False  # until this step has succeeded
         if not surveyed:
             self._survey(state.identity)
         elif self._waiting:
-            self.view.relist()  # fails if the archive has lost its newest shard
+            self.archive.relist()  # fails if the archive has lost its newest shard
             if not self._is_there(self._waiting[0]):
                 self._send(self._waiting[0])
             self.end = self._waiting.popleft().end
         elif self._may_finish(state):
-            self.view.relist()
+            self.archive.relist()
             self._refuse_overlap(state.end, 1 << 63)
             self._create(state.end, JOURNAL)
             self._finished = True
@@ -97,10 +100,10 @@ class Upload:
     def _may_finish(self, state: StreamState) -> bool:
         return state.finished and not self._finished and self.noticed >= state.end and not self._waiting
 
-    def _measured(self, firsts: list[int], start: int, stop: int) -> list[_Sealed]:
+    def _measured(self, firsts: list[int], start: int, stop: int) -> list[_SealedShard]:
         edges = [*(first for first in firsts if start <= first < stop), stop]
         return [
-            _Sealed(first, end, sum(self._size(first, suffix) for suffix in (SEALED, INDEX, JOURNAL)))
+            _SealedShard(first, end, sum(self._size(first, suffix) for suffix in (SEALED, INDEX, JOURNAL)))
             for first, end in itertools.pairwise(edges)
         ]
 
@@ -111,74 +114,75 @@ class Upload:
             return 0
 
     def _survey(self, identity: bytes) -> None:
+        """Claims the stream's folder in the archive, and brings the backlog into line with what is there."""
         self._refuse_own_folder()
-        view = ArchiveSource(self._objects, self._folder.name, shared=True)
-        state, catalog = view.refresh(), view.catalog
-        self.view = view
+        archive = ArchiveSource(self._objects, self._folder.name, shared=True)
+        state = archive.refresh()
+        self.archive = archive
         try:
             if state is not None and state.identity != identity:
                 raise FileExistsError
             # Of two hosts that begin at once with one name, this lets only one in.
-            self._objects.create(f"{catalog.url}/{CLAIM}", Bytes(f"{identity.hex()}\n".encode()))
+            self._objects.create(f"{archive.listing.url}/{CLAIM}", Bytes(f"{identity.hex()}\n".encode()))
         except FileExistsError:
             raise self._conflict("another stream of this name") from None
-        self._objects.sweep(catalog.url)
-        self._take_back(state.end if state else 0)
+        self._objects.sweep(archive.listing.url)
+        self._requeue_lost(state.end if state else 0)
         self._finished = self._finished and state is not None and state.finished
-        # A root that was copied or restored goes its own way from some offset on, so the last in common speaks for all.
+        # A copied or restored root diverges from some offset on. So if the last listed shard is ours, all are.
         common = list(itertools.takewhile(self._is_listed, list(self._waiting)))
-        if common and self._is_twin(common[-1]):
+        if common and self._has_our_commits(common[-1]):
             for _ in common:
                 self.end = self._waiting.popleft().end
 
     def _refuse_own_folder(self) -> None:
-        """Every shard would seem to be archived, and retention would delete its only copy."""
-        url = self.view.catalog.url
+        """There, every shard would seem to be archived, and retention would delete its only copy."""
+        url = self.archive.listing.url
         with contextlib.suppress(OSError):
             if url.startswith("file://") and self._folder.path.samefile(url.removeprefix("file://")):
                 raise StorageError(f"{url} is the stream's own folder. Set archive.url to a place outside the root")
 
-    def _take_back(self, archived: int) -> None:
+    def _requeue_lost(self, archived: int) -> None:
         """If the archive lacks something that was sent to it, all local shards are looked at again."""
-        catalog = self.view.catalog
+        listing = self.archive.listing
         firsts = self._folder.scan()[JOURNAL]
-        missing = (first for first in firsts if not (catalog.has(first, JOURNAL) and catalog.has(first, SEALED)))
+        missing = (first for first in firsts if not listing.has(first, JOURNAL, SEALED))
         lost = min(archived, next((first for first in missing if self._size(first, SEALED)), archived))
         if lost < self.end:
-            log.warning("%s has lost offsets from %d on. Those still here go again", catalog.url, lost)
+            log.warning("%s has lost offsets from %d on. Those still here go again", listing.url, lost)
             self._waiting.extendleft(reversed(self._measured(firsts, 0, self.end)))
-            self.end, self._finished = 0, False
-        # Retention may have deleted one of them before it heard of this.
+            self.end = 0
+            self._finished = False
+        # Retention may have deleted some of them before it learnt of the loss.
         while self._waiting and self._waiting[0].first < min(firsts, default=0):
             self._waiting.popleft()
 
-    def _is_listed(self, shard: _Sealed) -> bool:
-        catalog, first = self.view.catalog, shard.first
-        if not (catalog.has(first, JOURNAL) and catalog.has(first, SEALED)):
-            return False
-        return catalog.entry(first, SEALED).size == self._size(first, SEALED)
+    def _is_listed(self, shard: _SealedShard) -> bool:
+        listing = self.archive.listing
+        size = self._size(shard.first, SEALED)
+        return listing.has(shard.first, JOURNAL, SEALED) and listing.entry(shard.first, SEALED).size == size
 
-    def _is_twin(self, shard: _Sealed) -> bool:
+    def _has_our_commits(self, shard: _SealedShard) -> bool:
         """Whether a listed shard was made by the same commits as ours."""
-        summary, ours = shard_files.load_summary(self._folder, shard.first)
+        ours = shard_files.read_summary(self._folder, shard.first)
         return any(
             (found.first, found.count, found.lost, found.started, found.ended)
-            == (ours.first, ours.end - ours.first, ours.lost, summary.started, summary.ended)
-            for found in self.view.shards(shard.first, 1)
+            == (ours.first, ours.end - ours.first, ours.lost, ours.started, ours.ended)
+            for found in self.archive.shards(shard.first, 1)
         )
 
-    def _is_there(self, shard: _Sealed) -> bool:
-        catalog = self.view.catalog
-        if not (catalog.has(shard.first, JOURNAL) and catalog.has(shard.first, SEALED)):
+    def _is_there(self, shard: _SealedShard) -> bool:
+        if not self.archive.listing.has(shard.first, JOURNAL, SEALED):
             return False
-        if not (self._is_listed(shard) and self._is_twin(shard)) and not self._has_our_records(shard):
-            raise self._conflict(f"other samples from offset {shard.first} on. Was this root restored or copied?")
+        if not (self._is_listed(shard) and self._has_our_commits(shard)) and not self._has_our_records(shard):
+            raise self._diverged(shard.first)
         return True
 
-    def _has_our_records(self, shard: _Sealed) -> bool:
-        """A repair leaves fewer records than the archive has, or other commit times."""
-        ours, start = shard_files.load_summary(self._folder, shard.first)[1], shard.first
-        if [(found.first, found.count) for found in self.view.shards(start, 1)] != [(start, ours.end - start)]:
+    def _has_our_records(self, shard: _SealedShard) -> bool:
+        """Compares the bytes, since a repair leaves fewer records than the archive has, or other commit times."""
+        ours = shard_files.read_summary(self._folder, shard.first)
+        start = shard.first
+        if [(found.first, found.count) for found in self.archive.shards(start, 1)] != [(start, ours.end - start)]:
             return False
         while start < ours.end:
             position, sizes = ours.span(start, ours.end, MIB)
@@ -186,7 +190,7 @@ class Upload:
                 start = next(high for _, high in ours.gaps() if high > start)
                 continue
             try:
-                theirs = self.view.read(start, start + len(sizes))
+                theirs = self.archive.read(start, start + len(sizes))
             except ExpiredError:
                 return False
             with open(self._folder.file(shard.first, SEALED), "rb") as file:
@@ -195,27 +199,27 @@ class Upload:
             start += len(theirs)
         return True
 
-    def _send(self, shard: _Sealed) -> None:
+    def _send(self, shard: _SealedShard) -> None:
         shard_map = self._checked(shard.first)
         self._refuse_overlap(shard.first, shard_map.end)
         suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
-        catalog = self.view.catalog
-        # Beside another's journal, our records would become visible as its shard.
+        listing = self.archive.listing
+        # Beside another host's journal, our records would become visible as its shard.
         for suffix in suffixes:
-            if catalog.has(shard.first, suffix):
+            if listing.has(shard.first, suffix):
                 self._compare(shard.first, suffix)
         for suffix in suffixes:
-            if not catalog.has(shard.first, suffix):
+            if not listing.has(shard.first, suffix):
                 self._create(shard.first, suffix)
-        self.view.relist(whole=catalog.following(shard.first) is not None)
-        if not all(catalog.has(shard.first, suffix) for suffix in suffixes):
-            raise StorageError(f"the store took {catalog.file(shard.first, JOURNAL)}, but does not list it")
+        self.archive.relist(whole=listing.following(shard.first) is not None)
+        if not listing.has(shard.first, *suffixes):
+            raise StorageError(f"the store took {listing.file(shard.first, JOURNAL)}, but does not list it")
 
     def _checked(self, first: int) -> RecordMap:
         """Damage must not reach the archive, where nothing is replaced."""
         folder = self._folder
         try:
-            shard_map = shard_files.load_summary(folder, first)[1]
+            shard_map = shard_files.read_summary(folder, first)
             deque(scan.checked_blocks(str(folder.file(first, JOURNAL))), maxlen=0)
             if shard_map.size:
                 shard_files.check_records(folder, shard_map)
@@ -229,19 +233,19 @@ class Upload:
         return shard_map
 
     def _refuse_overlap(self, first: int, end: int) -> None:
-        firsts = self.view.catalog.firsts
+        firsts = self.archive.listing.firsts
         place = bisect.bisect_left(firsts, first)
-        before = self.view.shards(firsts[place - 1], 1) if place else []
+        before = self.archive.shards(firsts[place - 1], 1) if place else []
         reaches_in = before and before[0].first < first < before[0].first + before[0].count
-        if reaches_in or (self.view.catalog.following(first) or end) < end:
-            raise self._conflict(f"other samples from offset {first} on. Was this root restored or copied?")
+        if reaches_in or (self.archive.listing.following(first) or end) < end:
+            raise self._diverged(first)
 
     def _compare(self, first: int, suffix: str) -> None:
         """Refuses an object that is not our file, unless it is one that the store kept of an interrupted upload."""
-        catalog = self.view.catalog
-        entry = catalog.entry(first, suffix)
+        listing = self.archive.listing
+        entry = listing.entry(first, suffix)
         # The index was compared first. Beside our index and no journal, the start of our records is our own upload.
-        unfinished = suffix == SEALED and catalog.has(first, INDEX) and not catalog.has(first, JOURNAL)
+        unfinished = suffix == SEALED and listing.has(first, INDEX) and not listing.has(first, JOURNAL)
         with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
             content = _Content(file)
             if unfinished and entry.size < content.size and self._objects.holds_start(entry, content):
@@ -250,16 +254,19 @@ class Upload:
                 raise self._conflict(f"a different {entry.name}")
 
     def _create(self, first: int, suffix: str) -> None:
-        url = self.view.catalog.file(first, suffix)
+        url = self.archive.listing.file(first, suffix)
         with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
             try:
                 self._objects.create(url, _Content(file))
             except FileExistsError:
                 raise self._conflict(f"a different {url.rpartition('/')[2]}") from None
 
+    def _diverged(self, offset: int) -> StorageError:
+        return self._conflict(f"other samples from offset {offset} on. Was this root restored or copied?")
+
     def _conflict(self, what: str) -> StorageError:
         return StorageError(
-            f"{self.view.catalog.url} holds {what}{'' if what.endswith('?') else '.'} It is left as it is. "
+            f"{self.archive.listing.url} holds {what}{'' if what.endswith('?') else '.'} It is left as it is. "
             "Give each host an archive.url of its own, or move those objects away"
         )
 

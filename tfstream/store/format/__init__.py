@@ -1,1 +1,11 @@
-"""The files of a stream, as bytes."""
+"""The files of a stream, as bytes. docs/format.md is the specification.
+
+    layout          the names of all files under a root
+    journal         opens and parses a journal, wherever its bytes lie. Start here
+    record_map      where each record of a shard lies
+    producer_table  the number of each producer's next sample, by which resends are trimmed
+    trailer         the spare copy of the last journal entry, which follows the records of the open shard
+    shard_files     opens the shards and journals of a folder for reading
+
+Nothing here writes a file, takes a lock or starts a thread.
+"""

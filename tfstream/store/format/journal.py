@@ -6,7 +6,8 @@ reads only the last entry of a complete journal. All damage is raised as `Damage
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.producer_table import ProducerTable
 from tfstream.store.format.record_map import RecordMap, bytes_in, records_in
-from tfstream.store.state import STEP
+from tfstream.store.state import STEP, Shard
 from tfstream.store.terms import Terms
 from tfstream.tfrecord.codec import framing
 
@@ -67,6 +68,12 @@ class ShardSummary(RecordMap):
         self.ended = summary.ended
         self.terms = Terms(entry.terms)
 
+    def describe(self, path: Path | str, index: Path | str, sealed: bool) -> Shard:
+        count = self.end - self.first
+        return Shard(
+            path, index, self.first, count, self.size, sealed, self.fields, self.lost, self.started, self.ended
+        )
+
 
 class Journal:
     """What a journal's bytes say, as far as they have been fed. `size` counts the bytes that were understood."""
@@ -79,7 +86,7 @@ class Journal:
         payload = None if text is None else framing.payload_at(view, len(text) + framing.OVERHEAD)
         if text is None or payload is None:
             raise self.damage("its header is damaged", 0)
-        self.header = _parse(pb.Header(), payload, name)
+        self.header = parse(pb.Header(), payload, name)
         if self.header.version > VERSION:
             raise StorageError(
                 f"{name} has format version {self.header.version}, and this tfstream reads up to {VERSION}. "
@@ -116,32 +123,31 @@ class Journal:
         """The next commit in this journal must not be earlier."""
         return self.ended if self.map.end > self.map.first else self.earliest
 
-    def feed(self, data: bytes | memoryview, until: int | None = None) -> Iterator[pb.Commit]:
-        """Applies and yields the commits in `data`, which begins at `size`.
+    def feed(self, data: bytes | memoryview, until: int | None = None) -> None:
+        """Applies the entries in `data`, which begins at `size`.
 
         Stops at a record that is not whole, and before a commit at or past the offset `until`.
         """
-        view, base = memoryview(data), self.size
+        view = memoryview(data)
+        base = self.size
         while self.size - base < len(view):
             payload: bytes | memoryview | None = framing.payload_at(view, self.size - base)
             if payload is None and (until is None or self.map.end < until):
                 payload = self.stand_in(self, view[self.size - base :])
             if payload is None:
                 return
-            entry = _parse(pb.Entry(), payload, self.name)
+            entry = parse(pb.Entry(), payload, self.name)
             if until is not None and self.map.end >= until and not entry.HasField("summary"):
                 return
             self.apply(entry, len(payload) + framing.OVERHEAD)
-            if not self.complete:
-                yield entry.commit
 
     def apply(self, entry: pb.Entry, size: int) -> None:
-        """Takes in one entry, whose record has `size` bytes."""
-        commit, summary = entry.commit, entry.summary
+        """Applies one entry, whose record has `size` bytes."""
+        commit = entry.commit
         if self.complete:
             raise self.damage("an entry follows the summary")
         if entry.HasField("summary"):
-            if summary != self.summary().summary:
+            if entry.summary != self.summary().summary:
                 raise self.damage("its summary disagrees with its commits")
             self.complete = True
         else:
@@ -163,7 +169,7 @@ class Journal:
     def check_tail(self, rest: bytes | memoryview) -> None:
         """Raises unless `rest`, the bytes that `feed` left, can be one torn entry.
 
-        An entry is synced before the next is written, so a bad one with a good one after it is damage.
+        An entry is synced before the next is written, so a bad entry with a good entry after it is damage.
         """
         view = memoryview(rest)
         data = np.frombuffer(view, np.uint8)
@@ -176,6 +182,13 @@ class Journal:
 
     def damage(self, what: str, position: int | None = None) -> DamagedJournal:
         return damaged(self.name, what, self.size if position is None else position)
+
+    def describe(self, path: Path, index: Path) -> Shard:
+        own = self.map
+        count = own.end - own.first
+        return Shard(
+            path, index, own.first, count, own.size, False, len(self.schema), own.lost, self.started, self.ended
+        )
 
     def summary(self) -> pb.Entry:
         """The entry that completes this journal."""
@@ -234,8 +247,7 @@ def replay(name: str, first: int, data: bytes | memoryview) -> Journal:
     """The journal in `data`, with every whole entry applied. `data[journal.size :]` is what was not understood."""
     view = memoryview(data)
     journal = open_journal(name, first, lambda position, size: view[position : position + size])
-    for _ in journal.feed(view[journal.size :]):
-        pass
+    journal.feed(view[journal.size :])
     return journal
 
 
@@ -246,7 +258,7 @@ def read_summary(name: str, first: int, read: ReadAt, size: int) -> ShardSummary
     if len(data) < length <= size:
         data = read(size - length, length)
     payload = framing.payload_at(memoryview(data), len(data) - length) if length <= len(data) else None
-    entry = None if payload is None else _parse(pb.Entry(), payload, name)
+    entry = None if payload is None else parse(pb.Entry(), payload, name)
     if entry is None or not entry.HasField("summary"):
         raise damaged(name, "its summary is missing or damaged", size)
     if entry.summary.first != first:
@@ -259,7 +271,8 @@ def runs_of(sizes: Sequence[int], repeats: Sequence[int]) -> pb.Runs:
 
 
 def _extend(shard_map: RecordMap, runs: pb.Runs, name: str) -> None:
-    sizes, repeats = runs.sizes[:], runs.repeats[:]
+    sizes = runs.sizes[:]
+    repeats = runs.repeats[:]
     valid = (
         sizes
         and len(repeats) in (0, len(sizes))
@@ -273,7 +286,7 @@ def _extend(shard_map: RecordMap, runs: pb.Runs, name: str) -> None:
     shard_map.extend(sizes, repeats)
 
 
-def _parse(message: _Message, payload: bytes | memoryview, name: str) -> _Message:
+def parse(message: _Message, payload: bytes | memoryview, name: str) -> _Message:
     try:
         message.ParseFromString(bytes(payload))
     except DecodeError:

@@ -1,18 +1,33 @@
-"""The names of everything under a root. No name that passes here can lead out of it."""
+"""The names of everything under a root. No name that passes these checks can lead out of the root."""
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from pathlib import Path
 
 from tfstream.errors import BadArgument, StorageError
 
-JOURNAL, OPEN, SEALED, INDEX = ".journal", ".open", ".tfrecord", ".tfindex"
-EXPIRED, TEMPORARY = ".expired", ".tmp"
+JOURNAL = ".journal"
+OPEN = ".open"
+SEALED = ".tfrecord"
+INDEX = ".tfindex"
+EXPIRED = ".expired"
+TEMPORARY = ".tmp"
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _FILE = re.compile(r"([0-9]{20})(\.[a-z]+)")
+_NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
+
+
+class OutOfDescriptors(StorageError):
+    """The process has too many open files. The same call can succeed later."""
+
+
+def storage_error(what: str, error: OSError) -> StorageError:
+    kind = OutOfDescriptors if error.errno in _NO_DESCRIPTOR else StorageError
+    return kind(f"{what}: {error.strerror}")
 
 
 def is_name(name: str) -> bool:
@@ -48,7 +63,7 @@ def stream_names(root: Path) -> list[str]:
     try:
         names = sorted(entry.name for entry in os.scandir(root) if is_name(entry.name) and entry.is_dir())
     except OSError as error:
-        raise StorageError(f"cannot list the root {root}: {error.strerror}") from None
+        raise storage_error(f"cannot list the root {root}", error) from None
     return [name for name in names if StreamFolder(root, name).exists()]
 
 
@@ -78,11 +93,17 @@ class StreamFolder:
     def file(self, first: int, suffix: str) -> Path:
         return self.path / file_name(first, suffix)
 
+    def file_path(self, first: int, suffix: str) -> str:
+        """As `file`, for the paths of every read, which building a `Path` would slow down."""
+        return f"{self.path}/{file_name(first, suffix)}"
+
     def exists(self) -> bool:
         try:
             with os.scandir(self.path) as entries:
                 return any(entry.name.endswith(JOURNAL) and parse_file_name(entry.name) for entry in entries)
-        except OSError:
+        except OSError as error:
+            if error.errno in _NO_DESCRIPTOR:
+                raise storage_error(f"cannot list {self.path}", error) from None
             return False
 
     def scan(self) -> dict[str, list[int]]:

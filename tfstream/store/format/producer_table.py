@@ -52,11 +52,12 @@ class ProducerTable:
             raise CorruptionError("a commit names a producer that the journal does not have") from None
 
     def carry(self, header: pb.Header) -> None:
-        """Writes the table into the next header. Past the cap, the longest idle go.
+        """Writes the table into the next header. Over the cap, the producers that have been idle longest are dropped.
 
         Forwarders have a cap of their own, so that neither kind can push the other out.
         """
-        forgotten, kept = list(self._forgotten), [0, 0]
+        forgotten = list(self._forgotten)
+        kept = [0, 0]  # like `forgotten`: for producers, and for forwarders
         for (name, forwarder), (number, end) in sorted(self._numbers.items(), key=lambda item: -item[1][1]):
             if kept[forwarder] < limits.REMEMBERED_PRODUCERS:
                 kept[forwarder] += 1

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tfstream.schema.batch import Array
-from tfstream.store.terms import Terms
 
 
 def as_runs(sizes: Array) -> tuple[list[int], list[int]]:
@@ -30,21 +29,23 @@ def bytes_in(sizes: Sequence[int], repeats: Sequence[int]) -> int:
 
 
 class RecordMap:
-    """The offsets from `first` up to `end`, which take `size` bytes. A record of size 0 was lost."""
+    """The offsets from `first` up to `end`, which take `size` bytes. A record of size 0 was lost.
+
+    While one thread extends the map, others may look up the offsets that it had before.
+    """
 
     def __init__(self, first: int) -> None:
         self.first = self.end = first
         self.size = 0
         self.lost = 0
         self.inode = 0  # of the journal that a reader took it from
-        self.terms = Terms()  # of its records, if it was taken from a summary
-        self._table = np.empty((3, 4), np.int64)  # for each run: its first offset, its position, its record size
-        self._runs = 0
+        self._buffer = np.empty((3, 4), np.int64)
+        self._runs = self._buffer[:, :0]  # for each run: its first offset, its position, its record size
         self._last_size = -1
 
     @property
     def nbytes(self) -> int:
-        return self._table.nbytes
+        return self._buffer.nbytes
 
     def extend(self, sizes: Sequence[int], repeats: Sequence[int]) -> None:
         """Adds runs. No `repeats` means one record of each size."""
@@ -58,30 +59,31 @@ class RecordMap:
         lengths = each * counts
         runs = np.stack([self.end + np.cumsum(counts) - counts, self.size + np.cumsum(lengths) - lengths, each])
         runs = runs[:, each != np.concatenate([[self._last_size], each[:-1]])]
-        total = self._runs + runs.shape[1]
-        if total > self._table.shape[1]:
-            table = np.empty((3, max(total, 2 * self._runs)), np.int64)
-            table[:, : self._runs] = self._table[:, : self._runs]
-            self._table = table
-        self._table[:, self._runs : total] = runs
-        self._runs, self._last_size = total, int(each[-1])
+        known = self._runs.shape[1]
+        total = known + runs.shape[1]
+        if total > self._buffer.shape[1]:
+            self._buffer = np.empty((3, max(total, 2 * known)), np.int64)
+            self._buffer[:, :known] = self._runs
+        self._buffer[:, known:total] = runs
+        self._runs = self._buffer[:, :total]
+        self._last_size = int(each[-1])
         self.end += int(counts.sum())
         self.size += int(lengths.sum())
         self.lost += int(counts[each == 0].sum())
 
     def runs(self) -> tuple[list[int], list[int]]:
-        starts, _, sizes = self._table[:, : self._runs]
+        starts, _, sizes = self._runs
         return sizes.tolist(), np.diff(starts, append=self.end).tolist()
 
     def table(self, most: int) -> Array | None:
-        """Rows of first offsets, positions and sizes of the runs, then of an empty one. None for more than `most`."""
-        if self._runs > most:
+        """The runs' first offsets, positions and sizes, and an empty run at the end. None for over `most` runs."""
+        if self._runs.shape[1] > most:
             return None
-        return np.concatenate([self._table[:, : self._runs], [[self.end], [0], [0]]], axis=1)
+        return np.concatenate([self._runs, [[self.end], [0], [0]]], axis=1)
 
     def locate(self, offsets: Array) -> tuple[Array, Array]:
         """The position and the size of the record at each offset."""
-        starts, positions, sizes = self._table[:, : self._runs]
+        starts, positions, sizes = self._runs
         run = np.searchsorted(starts, offsets, "right") - 1
         found = sizes[run]
         return positions[run] + (offsets - starts[run]) * found, found
@@ -91,7 +93,7 @@ class RecordMap:
 
         They end at `stop`, at the shard's end, at a lost record, or before they pass `max_bytes`.
         """
-        starts, positions, sizes = self._table[:, : self._runs]
+        starts, positions, sizes = self._runs
         run = int(starts.searchsorted(start, "right")) - 1
         size = int(sizes[run])
         position = int(positions[run]) + (start - int(starts[run])) * size
@@ -99,10 +101,10 @@ class RecordMap:
             return position, np.empty(0, np.int64)
         stop = min(stop, self.end)
         count = min(stop - start, max(1, max_bytes // size))
-        if run + 1 == self._runs or start + count <= starts[run + 1]:
+        if run + 1 == len(starts) or start + count <= starts[run + 1]:
             return position, np.full(count, size, np.int64)
         beyond = int(positions.searchsorted(position + max_bytes, "right"))
-        stop = min(stop, start + max_bytes // 16 + 1, int(starts[beyond]) if beyond < self._runs else stop)
+        stop = min(stop, start + max_bytes // 16 + 1, int(starts[beyond]) if beyond < len(starts) else stop)
         found = self.locate(np.arange(start, stop))[1]
         count = max(1, int(np.cumsum(found).searchsorted(max_bytes, "right")))
         return position, found[: count if found[:count].all() else int(found.argmin())]
@@ -118,6 +120,8 @@ class RecordMap:
 
     def gaps(self) -> list[tuple[int, int]]:
         """The ranges of offsets that were lost."""
-        starts, _, sizes = self._table[:, : self._runs]
+        if not self.lost:
+            return []
+        starts, _, sizes = self._runs
         stops = np.append(starts[1:], self.end)
         return [(int(starts[run]), int(stops[run])) for run in np.flatnonzero(sizes == 0)]

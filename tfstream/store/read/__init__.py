@@ -1,1 +1,15 @@
-"""Reading streams."""
+"""Reads a stream from its shards and journals, while a writer appends, rotates and deletes.
+
+    base_source        `BaseSource`: turns offsets into byte ranges, for a root and for an archive. Start here
+    root_source        `RootSource`: reads those ranges from a folder
+    journal_follower   keeps a root's state up to date from its newest journal
+    commit_index       finds the commits of a journal by offset or time, for episode steps and `datetime` starts
+    time_search        finds the shard of a time, even if the writer's clock was set back
+    shard_cache        keeps record maps and commit indexes in bounded memory
+    mmaps              maps shards into memory for random draws
+    committed_extents  tells `tfrecord` how much of an open shard is committed
+
+Nothing here starts a thread. The daemon's workers share one source for each stream, and so keep to two rules:
+only catching up with the writer takes the source's lock, and no source has a cursor that one reader could move
+under another.
+"""

@@ -1,58 +1,105 @@
-"""A stream of shards and journals, as a `Source`, wherever they lie. Subclasses do all the reading of bytes."""
+"""A stream of shards and journals as a `Source`: it turns offsets into byte ranges, and subclasses read the bytes.
+
+Threads may share a source. Its lock is held to catch up with the writer, and never to read records, steps or summaries.
+"""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
-from tfstream.errors import ExpiredError, RefusedError, SchemaError
+from tfstream.errors import ExpiredError, RefusedError, SchemaError, StorageError
 from tfstream.limits import MIB
 from tfstream.schema.batch import Array
+from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.record_map import RecordMap
-from tfstream.store.read.episode_steps import OpenJournal, StepCursor
-from tfstream.store.read.summary_cache import Summary
+from tfstream.store.read.commit_index import CommitIndex, JournalBytes
+from tfstream.store.read.shard_cache import ShardCache
 from tfstream.store.read.time_search import TimeSearch
 from tfstream.store.source import Source
 from tfstream.store.state import STEP, Shard, StreamState, has_steps
 from tfstream.tfrecord.codec.framing import Records
 
-BLOCK_BYTES = 4 * MIB  # repays the decoder's fixed cost, and stays in the processor's last cache
-_STEPS = 1 << 18
+_BLOCK_BYTES = 4 * MIB  # repays the decoder's fixed cost, and stays in the processor's last cache
+_MOST_STEPS = 1 << 18
+_TRIES = 8
 
-Part = tuple[RecordMap, Array, Array, Array]
-"""Records of one shard: where each ends in the result, where it lies in the shard, and its size."""
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-class Contents(Protocol):
-    """What is known of the journals. `firsts` are the shards' first offsets, sorted."""
+class ShardPart(NamedTuple):
+    """The records of a `take` that lie in one shard."""
 
-    state: StreamState | None
-    firsts: list[int]
+    map: RecordMap
+    ends: Array  # in the result
+    positions: Array  # in the shard
+    sizes: Array
 
-    def summary_of(self, first: int) -> Summary: ...
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Joins records that are adjacent in both. Gives each run's position, its size, and its start in the result."""
+        _, ends, positions, sizes = self
+        starts = ends - sizes
+        apart = (positions[1:] != positions[:-1] + sizes[:-1]) | (starts[1:] != ends[:-1])
+        heads = np.append(True, apart)
+        lengths = ends[np.append(apart, True)] - starts[heads]
+        return list(zip(positions[heads].tolist(), lengths.tolist(), starts[heads].tolist(), strict=True))
+
+
+class KnownJournals(Protocol):
+    """What is known of a stream's journals. `firsts` are the shards' first offsets, sorted."""
+
+    indexes: ShardCache[CommitIndex]
+
+    @property
+    def state(self) -> StreamState | None: ...
+    @property
+    def firsts(self) -> list[int]: ...
+    def refresh(self) -> StreamState | None: ...
+    def summary_of(self, first: int) -> ShardSummary: ...
+
+
+class FileReplaced(StorageError):
+    """A file is not the one that was opened, or that a record map was made from."""
+
+
+def retried(method: _Method) -> _Method:
+    """Reopens the stream and starts the call again, when a repair or a recovery has replaced a file under it."""
+
+    @functools.wraps(method)
+    def call(source: BaseSource, /, *arguments: Any, **options: Any) -> Any:
+        for _ in range(_TRIES):
+            try:
+                return method(source, *arguments, **options)
+            except FileReplaced as error:
+                why = str(error)
+                with source._lock, suppress(OSError):  # the next try names what is wrong
+                    source.close()
+                    source._journals.refresh()
+        raise StorageError(why)
+
+    return cast(_Method, call)
 
 
 class BaseSource(Source):
-    """Threads may share a view: they take turns at its catalog, but not at reading records."""
-
-    _catalog: Contents
+    _journals: KnownJournals
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._steps = StepCursor()
         self._locks = {os.getpid(): threading.RLock()}
 
     @property
     def state(self) -> StreamState | None:
-        return self._catalog.state
+        return self._journals.state
 
+    @retried
     def read(
         self,
         start: int,
@@ -63,99 +110,92 @@ class BaseSource(Source):
         max_bytes: int | None = None,
         max_count: int | None = None,
     ) -> Records:
-        state = self.state
-        if state is None or start >= state.end:
-            state = self.refresh(start + 1, wait)
+        state = self._reaching(start, start + 1, wait)
         if state is None or start >= min(stop, state.end):
             return Records.join([])
         with self._errors(start):
-            with self._lock:
-                shard_map = self._map_with(start)
-                position, sizes = shard_map.span(
-                    start, min(stop, start + (max_count or stop)), max_bytes or BLOCK_BYTES
-                )
-                if not len(sizes):
-                    raise self._lost(shard_map, start)
+            shard_map = self._map_with(start)
+            limit = min(stop, state.end, start + (max_count or stop))
+            position, sizes = shard_map.span(start, limit, max_bytes or _BLOCK_BYTES)
+            if not len(sizes):
+                raise self._lost(shard_map, start)
             return self._read(shard_map, position, sizes, range(start, stop))
 
+    @retried
     def take(self, offsets: Array, keys: Sequence[str] | None = None, max_bytes: int | None = None) -> Records:
         """With `max_bytes`, gives only the first records that fit, and at least one."""
         if not len(offsets):
             return Records.join([])
-        low, high = self._extent(offsets)
-        with self._errors(low):
-            with self._lock:
-                groups, places, sizes = self._locate(offsets, low, high)
+        with self._errors(self._lowest(offsets)):
+            groups, positions, sizes = self._locate(offsets)
             ends = np.cumsum(sizes)
             if max_bytes is not None and ends[-1] > max_bytes and len(offsets) > 1:
                 return self.take(offsets[: max(1, int(ends.searchsorted(max_bytes, "right")))])
             data = np.empty(int(ends[-1]), np.uint8)
-            self._gather(data, [(shard_map, ends[own], places[own], sizes[own]) for shard_map, own in groups])
+            self._gather(data, [ShardPart(own, ends[rows], positions[rows], sizes[rows]) for own, rows in groups])
         return Records(data, sizes)
 
+    @retried
     def steps(self, start: int, stop: int) -> Array:
-        state = self.state if self.state is not None and start < self.state.end else self.refresh()
+        state = self._reaching(start)
         if state is None or start >= min(stop, state.end):
             return np.empty(0, STEP)
         if not has_steps(state.schema):
             raise SchemaError(f"{self.name} has no episodes: it needs the integer fields episode_id and step")
-        with self._lock, self._errors(start):
+        with self._errors(start):
             shard_map = self._map_with(start)
-            stop = min(stop, shard_map.end, start + _STEPS, *(low for low, high in shard_map.gaps() if high > start))
+            gap_starts = (low for low, high in shard_map.gaps() if high > start)
+            stop = min(stop, state.end, shard_map.end, start + _MOST_STEPS, *gap_starts)
             if stop <= start:
                 raise self._lost(shard_map, start)
-            return self._steps.read(self._journal, shard_map.first, start, stop, state)
+            with self._commits_of(shard_map.first) as (index, file):
+                return index.steps(file, start, stop, state.schema)
 
+    @retried
     def offset_at(self, time_ns: int) -> int:
-        while True:
-            state = self.refresh()
-            if state is None:
-                return 0
-            try:
-                with self._lock, self._errors(state.first):
-                    catalog = self._catalog
-                    search = TimeSearch(list(catalog.firsts), state.end, catalog.summary_of, self._journal)
-                    return search.offset_at(time_ns)
-            except ExpiredError:
-                continue
+        while (state := self.refresh()) is not None:
+            search = TimeSearch(self._journals.firsts, state.end, self._journals.summary_of, self._commits_of)
+            with suppress(ExpiredError), self._errors(state.first):
+                return search.offset_at(time_ns)
+        return 0
 
+    @retried
     def shards(self, start: int = 0, most: int | None = None) -> list[Shard]:
         if self.refresh() is None:
             return []
         found: list[Shard] = []
-        with self._lock:
-            firsts = self._catalog.firsts
-            for first in firsts[max(0, bisect.bisect_right(firsts, start) - 1) :]:
-                try:
-                    with self._errors(first):
-                        shard = self._describe(first)
-                except ExpiredError:
-                    found = [kept for kept in found if self.state and kept.first >= self.state.first]
-                    continue
-                if shard.count and shard.first + shard.count > start:
-                    found.append(shard)
-                if len(found) == most:
-                    break
+        firsts = self._journals.firsts
+        for first in firsts[max(0, bisect.bisect_right(firsts, start) - 1) :]:
+            try:
+                with self._errors(first):
+                    shard = self._describe(first)
+            except ExpiredError:
+                found = [kept for kept in found if self.state and kept.first >= self.state.first]
+                continue
+            if shard.count and shard.first + shard.count > start:
+                found.append(shard)
+            if len(found) == most:
+                break
         return found
 
     @abstractmethod
     def _errors(self, offset: int | None) -> AbstractContextManager[None]:
-        """Names what an `OSError` means while `offset` is being read."""
+        """Translates an `OSError` that comes while `offset` is being read."""
 
     @abstractmethod
     def _map_with(self, offset: int) -> RecordMap:
-        """The map that has this offset, which lies before the stream's end."""
+        """The record map that has this offset, which lies before the stream's end."""
 
     @abstractmethod
     def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         """Records of these sizes from `position`, or at least the first. The caller means to go on through `wanted`."""
 
     @abstractmethod
-    def _gather(self, data: Array, parts: list[Part]) -> None:
-        """Fills `data`."""
+    def _gather(self, data: Array, parts: list[ShardPart]) -> None:
+        """Fills `data`. The parts come oldest first."""
 
     @abstractmethod
-    def _journal(self, first: int) -> OpenJournal: ...
+    def _journal_bytes(self, first: int) -> AbstractContextManager[JournalBytes]: ...
 
     @abstractmethod
     def _describe(self, first: int) -> Shard: ...
@@ -165,51 +205,51 @@ class BaseSource(Source):
         # A lock that another thread held at a fork would stay held in the child.
         return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def _extent(self, offsets: Array) -> tuple[int, int]:
-        """The lowest and the highest of offsets that the stream must have reached."""
-        low, high = int(offsets.min()), int(offsets.max())
+    def _reaching(self, offset: int, until: int = 0, wait: float = 0.0) -> StreamState | None:
+        """The state, refreshed unless it is known to have this offset."""
         state = self.state
-        if state is None or high >= state.end:
-            state = self.refresh()
+        return state if state is not None and offset < state.end else self.refresh(until, wait)
+
+    @contextmanager
+    def _commits_of(self, first: int) -> Iterator[tuple[CommitIndex, JournalBytes]]:
+        indexes = self._journals.indexes
+        with self._journal_bytes(first) as file:
+            index = indexes.get(first)
+            if index is None or index.version != file.version:
+                index = indexes.add(first, CommitIndex(file))
+            yield index, file
+        indexes.add(first, index)
+
+    def _lowest(self, offsets: Array) -> int:
+        """The lowest of these offsets. Raises unless the stream has reached them all."""
+        low = int(offsets.min())
+        high = int(offsets.max())
+        state = self._reaching(high)
         if state is None or low < 0 or high >= state.end:
             end = state.end if state else 0
             raise RefusedError(f"{self.name} has no offset {low if low < 0 else high}: it ends at {end}")
-        return low, high
+        return low
 
-    def _locate(self, offsets: Array, low: int, high: int) -> tuple[list[tuple[RecordMap, Any]], Array, Array]:
-        """For each shard, which of the offsets it has. For each offset, its position and size."""
-        shard_map = self._map_with(low)
-        groups: list[tuple[RecordMap, Any]] = []
-        if high < shard_map.end:
-            groups.append((shard_map, slice(None)))
-            places, sizes = shard_map.locate(offsets)
-        else:
-            order = np.argsort(offsets)
-            ordered, places, sizes, done = offsets[order], np.empty_like(offsets), np.empty_like(offsets), 0
-            while done < len(order):
-                shard_map = self._map_with(int(ordered[done]))
-                stop = int(ordered.searchsorted(shard_map.end))
-                members = order[done:stop]
-                places[members], sizes[members] = shard_map.locate(ordered[done:stop])
-                groups.append((shard_map, members))
-                done = stop
+    def _locate(self, offsets: Array) -> tuple[list[tuple[RecordMap, Array]], Array, Array]:
+        """For each shard, the rows of `offsets` that it has. For each offset, its position and its size."""
+        groups = []
+        positions = np.empty_like(offsets)
+        sizes = np.empty_like(offsets)
+        order = np.argsort(offsets)
+        ordered = offsets[order]
+        done = 0
+        while done < len(order):
+            shard_map = self._map_with(int(ordered[done]))
+            stop = int(ordered.searchsorted(shard_map.end))
+            rows = order[done:stop]
+            positions[rows], sizes[rows] = shard_map.locate(ordered[done:stop])
+            groups.append((shard_map, rows))
+            done = stop
         if not sizes.all():
             offset = int(offsets[sizes.argmin()])
             raise self._lost(self._map_with(offset), offset)
-        return groups, places, sizes
-
-    def _expired(self, offset: int, first: int) -> ExpiredError:
-        return ExpiredError(f"{self.name}: retention has deleted offsets {offset} to {first}", offset, first)
+        return groups, positions, sizes
 
     def _lost(self, shard_map: RecordMap, offset: int) -> ExpiredError:
         stop = next(high for _, high in shard_map.gaps() if high > offset)
         return ExpiredError(f"{self.name}: offsets {offset} to {stop} were lost to damage", offset, stop)
-
-
-def runs_of(ends: Array, places: Array, sizes: Array) -> tuple[Iterator[tuple[int, int, int]], int]:
-    """Joins records that are neighbours on both sides. Gives each run's place, size and start, and their count."""
-    starts = ends - sizes
-    apart = (places[1:] != places[:-1] + sizes[:-1]) | (starts[1:] != ends[:-1])
-    heads, tails = np.append(True, apart), np.append(apart, True)
-    starts = starts[heads]
-    return zip(places[heads].tolist(), (ends[tails] - starts).tolist(), starts.tolist(), strict=True), len(starts)

@@ -17,5 +17,5 @@ def committed_extents(folder: Path, start: int) -> dict[int, tuple[int, int]]:
             f"{folder} holds a stream with an open shard, and that is no name for a stream. "
             "Rename the folder, with only ASCII letters, digits, '_', '-' and '.'"
         )
-    with contextlib.closing(RootSource(folder.parent, folder.name, mapped=False)) as view:
-        return {shard.first: (shard.size, shard.count - shard.lost) for shard in view.shards(start)}
+    with contextlib.closing(RootSource(folder.parent, folder.name, mapped=False)) as source:
+        return {shard.first: (shard.size, shard.count - shard.lost) for shard in source.shards(start)}

@@ -1,4 +1,8 @@
-"""What the journals of a stream's folder say, kept up to date while a writer appends, rotates and deletes."""
+"""Keeps a stream's state up to date from its folder, while a writer appends, rotates and deletes.
+
+It shows only durable commits. Either the writer in this process vouches for them, or the follower reads the journal,
+then calls fsync on it, and only then applies what it read.
+"""
 
 from __future__ import annotations
 
@@ -7,215 +11,255 @@ import contextlib
 import errno
 import functools
 import os
-import weakref
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tfstream.atomic import sync_folder
 from tfstream.errors import CorruptionError, StorageError
 from tfstream.store.format import shard_files, trailer
-from tfstream.store.format.journal import Journal
+from tfstream.store.format.journal import Journal, ShardSummary
 from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.format.record_map import RecordMap
+from tfstream.store.format.shard_files import JournalFile
 from tfstream.store.fs import reclaim
-from tfstream.store.read.summary_cache import Summary, SummaryCache
+from tfstream.store.read.commit_index import CommitIndex
+from tfstream.store.read.shard_cache import ShardCache
 from tfstream.store.state import StreamState
+from tfstream.tfrecord.codec.framing import FOOT
 
 
-class JournalFile:
-    """A journal that is followed as it grows. The open descriptor keeps its inode from being reused."""
+class Snapshot(NamedTuple):
+    """The result of one refresh. Later ones may only add records to `newest`."""
+
+    state: StreamState
+    firsts: list[int]
+    newest: Journal
+
+
+class _Tail:
+    """The newest journal, followed as it grows.
+
+    While the file is open, no other can get its inode number. Between calls it may be closed, and then the CRC of
+    the last entry that was read shows that the file is still the same.
+    """
 
     def __init__(self, folder: StreamFolder, first: int) -> None:
-        self.path = folder.file(first, JOURNAL)
-        self._name = str(self.path)
-        self._fd = os.open(self.path, os.O_RDONLY)
-        self.close = weakref.finalize(self, os.close, self._fd)
-        self.close.atexit = False  # A spooling producer still reads its journal while it flushes at exit.
-        status = os.fstat(self._fd)
-        self._inode = status.st_ino
-        self.journal = Journal(str(self.path), self._opening(status.st_size))
-        reclaim.announce(self._fd)
-        self.journal.map.inode = status.st_ino
+        self._folder = folder
+        self._first = first
+        self._file: JournalFile | None = None
+        file = self.opened()
+        try:
+            self.journal = file.journal()
+            self._last_crc = file.read(self.journal.size - FOOT.size, FOOT.size)
+        except BaseException:
+            file.close()
+            raise
         self.journal.stand_in = functools.partial(trailer.stand_in, folder)
-        if self.journal.header.first != first:
-            raise self.journal.damage(f"it is the journal of offset {self.journal.header.first}", 0)
 
-    def _opening(self, size: int) -> bytes:
-        """The first two records."""
-        end = 0
-        for _ in range(2):
-            end = min(size, end + 16 + int.from_bytes(os.pread(self._fd, 8, end), "little"))
-        return os.pread(self._fd, end, 0)
+    def opened(self) -> JournalFile:
+        if self._file is None:
+            self._file = JournalFile(self._folder, self._first)
+            reclaim.announce(self._file.fd)
+        return self._file
 
     def unread(self) -> bytes | None:
         """The bytes that the journal has not been fed. None if the file was deleted or replaced."""
         try:
-            status = os.stat(self._name)
+            file = self.opened()
+            status = os.stat(file.name)
         except FileNotFoundError:
             return None
-        if status.st_ino != self._inode or status.st_size < self.journal.size:
+        position = self.journal.size - FOOT.size
+        if status.st_ino != self.journal.map.inode or status.st_size < self.journal.size:
             return None
-        return self._until(status.st_size)
+        data = os.pread(file.fd, status.st_size - position, position)
+        return data[FOOT.size :] if data.startswith(self._last_crc) else None
 
-    def rest(self) -> bytes:
-        """The same bytes of the file that was opened, whatever has become of its name."""
-        return self._until(os.fstat(self._fd).st_size)
+    def feed(self, data: bytes, until: int | None) -> bytes:
+        """Applies the commits below the offset `until`. Returns the bytes that are left."""
+        start = self.journal.size
+        self.journal.feed(data, until)
+        used = self.journal.size - start
+        if used:
+            self._last_crc = data[used - FOOT.size : used]
+        return data[used:]
 
-    def _until(self, size: int) -> bytes:
-        count = size - self.journal.size
-        return os.pread(self._fd, count, self.journal.size) if count > 0 else b""
-
-    def sync(self) -> None:
-        with _unless_read_only():
-            os.fsync(self._fd)
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = None
 
 
 class JournalFollower:
     """`trusted` gives the state that the writer in this process knows to be durable, if there is such a writer.
 
-    Without one, the catalog reads the journal, then syncs it, and only then believes what it read.
+    One thread at a time may call `refresh` and `close`. Any thread may call the other methods meanwhile.
     """
 
-    def __init__(self, folder: StreamFolder, trusted: Callable[[], StreamState | None]) -> None:
-        self.folder, self._trusted = folder, trusted
-        self.state: StreamState | None = None
-        self.firsts: list[int] = []
-        self._tail: JournalFile | None = None
-        self._complete = SummaryCache()
-        self._oldest = ""  # the journal of `state.first`
+    def __init__(self, folder: StreamFolder, trusted: Callable[[], StreamState | None], keep_open: bool) -> None:
+        self._folder = folder
+        self._trusted = trusted
+        self._keep_open = keep_open
+        self._tail: _Tail | None = None
+        self._firsts: list[int] = []  # replaced and never changed, since snapshots share it
+        self._unchanged_if: tuple[StreamState | None, str, str, int, int] | None = None
+        self._summaries: ShardCache[ShardSummary] = ShardCache()
+        self.indexes: ShardCache[CommitIndex] = ShardCache()
+        self.snapshot: Snapshot | None = None
 
     @property
-    def is_open(self) -> bool:
+    def state(self) -> StreamState | None:
+        return self.snapshot.state if self.snapshot else None
+
+    @property
+    def firsts(self) -> list[int]:
+        return self.snapshot.firsts if self.snapshot else []
+
+    @property
+    def is_following(self) -> bool:
         return self._tail is not None
 
-    @property
-    def newest(self) -> Journal:
-        assert self._tail is not None
-        return self._tail.journal
-
     def refresh(self) -> StreamState | None:
-        trusted, self._oldest = self._trusted(), ""
-        if trusted and self.state and trusted.end < self.state.end:
-            trusted = None  # the writer is recovering, and this catalog has already synced further
-        while not self._follow(trusted):
-            if not self._rescan(trusted):
-                if self.state is not None:
-                    raise StorageError(f"{self.folder.path} has vanished. Was its root emptied?")
-                return None
-        newest = self.newest
-        first = max(self.firsts[0], trusted.first) if trusted else self.firsts[0]
-        identity, known = newest.header.identity, self.state
-        schema, finished = (trusted.schema, trusted.finished) if trusted else (newest.schema, newest.header.finished)
-        if known is not None and len(schema) <= len(known.schema):
-            schema = known.schema  # the same object for as long as it is the same schema
-        state = StreamState(identity, schema, first, newest.map.end, finished, newest.terms)
+        self._unchanged_if = None
+        known = self.state
+        trusted = vouched = self._trusted()
+        if trusted and known and trusted.end < known.end:
+            trusted = None  # the writer is recovering, and this follower has already synced further
+        try:
+            while (newest := self._follow(trusted)) is None:
+                if not self._rescan(trusted):
+                    if known is not None:
+                        raise StorageError(f"{self._folder.path} has vanished. Was its root emptied?")
+                    return None
+        finally:
+            if self._tail is not None and not self._keep_open:
+                self._tail.close()
+        first = max(self._firsts[0], trusted.first) if trusted else self._firsts[0]
+        schema = trusted.schema if trusted else newest.schema
+        finished = trusted.finished if trusted else newest.header.finished
+        state = StreamState(newest.header.identity, schema, first, newest.map.end, finished, newest.terms)
         if known is not None and not state.continues(known):
             raise StorageError(
-                f"{self.folder.path} is no longer the stream that was being read. Was its root emptied or restored?"
+                f"{self._folder.path} is no longer the stream that was being read. Was its root emptied or restored?"
             )
         if trusted and newest.map.end < trusted.end:
             raise newest.damage(f"it ends at offset {newest.map.end}, but {trusted.end} samples were committed")
-        self.state = state
-        if not trusted and not newest.complete:
-            self._oldest = str(self.folder.file(first, JOURNAL))
-        return self.state
+        self.snapshot = Snapshot(state.sharing_schema(known), self._firsts, newest)
+        if not newest.complete:
+            oldest = self._folder.file_path(self._firsts[0], JOURNAL)
+            self._unchanged_if = vouched, oldest, newest.name, newest.map.inode, newest.size
+        return self.snapshot.state
 
     def unchanged(self) -> bool:
         """Whether `state` surely still holds. A replay asks before every batch, so it takes just two system calls."""
-        if not self._oldest or self._tail is None or self._trusted():
+        if (conditions := self._unchanged_if) is None:
             return False
+        vouched, oldest, newest, inode, size = conditions
         try:
-            return self._tail.unread() == b"" and os.access(self._oldest, os.F_OK)
+            status = os.stat(newest)
         except OSError:
             return False
-
-    def shard_of(self, offset: int) -> int:
-        return self.firsts[bisect.bisect_right(self.firsts, offset) - 1]
+        same = status.st_ino == inode and status.st_size == size and self._trusted() == vouched
+        return same and os.access(oldest, os.F_OK)
 
     def map_of(self, first: int) -> RecordMap:
-        return self.newest.map if first == self.firsts[-1] else self.summary_of(first)[1]
+        assert self.snapshot is not None
+        newest = self.snapshot.newest.map
+        return newest if first == newest.first else self.summary_of(first)
 
-    def summary_of(self, first: int) -> Summary:
+    def summary_of(self, first: int) -> ShardSummary:
         """For a shard other than the newest."""
-        if (known := self._complete.get(first)) is not None:
+        if (known := self._summaries.get(first)) is not None:
             return known
-        summary, shard_map = shard_files.load_summary(self.folder, first)
-        following = self.firsts[bisect.bisect_right(self.firsts, first)]
-        if summary.identity != self.newest.header.identity or shard_map.end > following:
-            raise CorruptionError(f"{self.folder.file(first, JOURNAL)} does not belong to this stream")
-        return self._complete.add((summary, shard_map))
+        assert self.snapshot is not None
+        state, firsts, _ = self.snapshot
+        summary = shard_files.read_summary(self._folder, first)
+        following = bisect.bisect_right(firsts, first)
+        if summary.identity != state.identity or (following < len(firsts) and summary.end > firsts[following]):
+            raise CorruptionError(f"{self._folder.file(first, JOURNAL)} does not belong to this stream")
+        return self._summaries.add(first, summary)
 
     def close(self) -> None:
+        """The next refresh lists the folder again."""
         if self._tail is not None:
             self._tail.close()
-        self._tail = None
+        self._tail = self._unchanged_if = None
 
-    def _follow(self, trusted: StreamState | None) -> bool:
-        """Reads on in the newest journal and those after it. False if the folder has to be listed again."""
-        if self._tail is None:
-            return False
-        while len(self.firsts) > 1 and not os.path.exists(self.folder.file(self.firsts[0], JOURNAL)):
-            self._complete.forget(self.firsts.pop(0))
-        while True:
-            journal = self._tail.journal
-            data = self._tail.unread()
-            if data is None:
-                return False
+    def _follow(self, trusted: StreamState | None) -> Journal | None:
+        """Reads on to the end of the newest journal, and returns it. None if the folder has to be listed again."""
+        if (tail := self._tail) is None:
+            return None
+        self._forget_deleted()
+        while (data := tail.unread()) is not None:
+            journal = tail.journal
             if data and not trusted:
-                self._make_durable(self._tail)
-            start = journal.size
+                self._make_durable(tail)
             try:
-                for _ in journal.feed(data, trusted.end if trusted else None):
-                    pass
+                rest = tail.feed(data, trusted.end if trusted else None)
             except CorruptionError:
-                self.close()  # its map may be half updated
+                self.close()  # the journal's map may be half updated
                 raise
             if not journal.complete:
-                rest = data[journal.size - start :]
                 if rest and not trusted:
-                    self._check_end(self._tail, rest)
-                return True
+                    self._check_end(tail, rest)
+                return journal
             try:
-                self._open(journal.map.end, trusted)
+                tail = self._open(journal.map.end, trusted)
             except FileNotFoundError:
                 # Either the writer is between two journals, or retention has just deleted both.
-                return self._tail.unread() is not None and self.folder.scan()[JOURNAL][-1:] == [journal.map.first]
-            self.firsts.append(journal.map.end)
+                is_newest = tail.unread() is not None and self._folder.scan()[JOURNAL][-1:] == [journal.map.first]
+                return journal if is_newest else None
+            self._firsts = [*self._firsts, journal.map.end]
+        return None
 
-    def _make_durable(self, tail: JournalFile) -> None:
+    def _forget_deleted(self) -> None:
+        for deleted, first in enumerate(self._firsts):
+            if first == self._firsts[-1] or os.path.exists(self._folder.file_path(first, JOURNAL)):
+                if deleted:
+                    self._firsts = self._firsts[deleted:]
+                return
+            self._summaries.forget(first)
+            self.indexes.forget(first)
+
+    def _make_durable(self, tail: _Tail) -> None:
         try:
-            tail.sync()
+            with _unless_read_only():
+                tail.opened().sync()
         except OSError:
             # Every entry but the last was synced by the writer, and the last is safe in its trailer.
-            if trailer.find(self.folder, tail.journal.map.first, tail.journal.map.size) is None:
+            if trailer.find(self._folder, tail.journal.map.first, tail.journal.map.size) is None:
                 raise
 
-    def _check_end(self, tail: JournalFile, rest: bytes) -> None:
+    def _check_end(self, tail: _Tail, rest: bytes) -> None:
         try:
-            trailer.check_end(self.folder, tail.journal, rest)
+            trailer.check_end(self._folder, tail.journal, rest)
         except CorruptionError:
             if tail.unread() == rest:  # or else a writer is at work on the journal's end
                 raise
 
     def _rescan(self, trusted: StreamState | None) -> bool:
-        while firsts := self.folder.scan()[JOURNAL]:
+        """Lists the folder and starts afresh. False if it has no journal."""
+        while firsts := self._folder.scan()[JOURNAL]:
             if trusted:
                 firsts = firsts[: max(1, bisect.bisect_right(firsts, trusted.end))]
             try:
                 self._open(firsts[-1], trusted)
             except FileNotFoundError:
                 continue
-            self.firsts = firsts
-            self._complete = SummaryCache()
+            self._firsts = firsts
+            self._summaries = ShardCache()
+            self.indexes = ShardCache()
             return True
         return False
 
-    def _open(self, first: int, trusted: StreamState | None) -> None:
-        tail = JournalFile(self.folder, first)
+    def _open(self, first: int, trusted: StreamState | None) -> _Tail:
+        tail = _Tail(self._folder, first)
         if not trusted:
             with _unless_read_only():
-                sync_folder(self.folder.path)
+                sync_folder(self._folder.path)
         self.close()
         self._tail = tail
+        return tail
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from tfstream.store.fs import reclaim
 from tfstream.tfrecord.codec.framing import HEAD, Records
 from tfstream.tfrecord.codec.scattered import Scattered
 
-_MOST_RUNS = 256  # of one shard; with more, its sizes vary too freely for a table of all shards
+_MOST_RUNS = 256  # of one shard; a shard with more gets no table, and its records are copied
 _LARGE_RECORD = 32 << 10
 _FEW_SHARDS = 64  # with more, a draw looks only at the witnesses of its own shards
 
@@ -42,14 +42,14 @@ class _Memory:
         self._owners = owners
 
 
-class Mapping:
+class MappedShard:
     """`room` bytes of a shard, of which the first `size` are known to be in the file."""
 
     def __init__(self, fd: int, shard_map: RecordMap, room: int, journal: str) -> None:
         self.journal = journal
         head = os.pread(fd, HEAD.size, 0)
         self.witness = len(head) - len(head.lstrip(b"\0"))
-        """The place of a byte that is not 0, until the shard is deleted and its space is taken back."""
+        """The position of a byte that is not 0 until retention deletes the shard and zeroes it."""
         self.address: int = _libc.mmap(None, room, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -57,7 +57,7 @@ class Mapping:
         weakref.finalize(memory, _libc.munmap, self.address, room).atexit = False
         self.data: Array = np.asarray(memory)
         if shard_map.size // (shard_map.end - shard_map.first) < _LARGE_RECORD:
-            # Or each record from a cold disk would bring its neighbours along.
+            # Otherwise the kernel reads ahead of each record on a cold disk.
             _libc.madvise(self.address, room, mmap.MADV_RANDOM)
         self.inode = shard_map.inode
         self.cover(shard_map)
@@ -69,15 +69,15 @@ class Mapping:
             self.table[1] += self.address
 
 
-class Mapped(Scattered):
-    """Records in mapped shards. After each copy, `emptied` is called if one of the `witnesses` has become 0."""
+class MappedRecords(Scattered):
+    """Records in mapped shards. If a shard was zeroed during a copy, `emptied` is called with the lowest offset."""
 
     witnesses: Array
     offsets: Array
-    emptied: Callable[[Array], None]
+    emptied: Callable[[int], None]
 
     def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields)  # a frozen dataclass's own is slow enough to show in a replay's draw
+        self.__dict__.update(fields)  # a frozen dataclass's __init__ is slow enough to show in a replay's draw
 
     def items(self, dtype: Any, places: Array) -> Array:
         found = Scattered.items(self, dtype, places)
@@ -91,42 +91,42 @@ class Mapped(Scattered):
 
     def _confirm(self) -> None:
         if 0 in self.data[self.witnesses].tobytes():
-            self.emptied(self.offsets)
+            self.emptied(int(self.offsets.min()))
 
 
-class MappedShards:
-    """Its tables never change, so threads may share it. `mappings` come oldest first."""
+class ShardSpace:
+    """Never changes, so threads may share it. `mappings` come oldest first. It is `partial` if one has no table."""
 
-    def __init__(self, mappings: Iterable[Mapping] = ()) -> None:
-        mappings = list(mappings)
+    def __init__(self, mappings: list[MappedShard]) -> None:
         tables = [mapping.table for mapping in mappings if mapping.table is not None]
         self.partial = len(tables) < len(mappings)
         low = min((mapping.address for mapping in mappings), default=0)
         high = max((mapping.address + mapping.size for mapping in mappings), default=0)
         self._space = np.asarray(_Memory(low, high - low, mappings)) if mappings else np.empty(0, np.uint8)
-        firsts, positions, self._sizes = np.concatenate([np.zeros((3, 1), np.int64), *tables], axis=1)
-        self._firsts, self._bounds, self._positions = firsts, firsts[1:], positions - low
+        self._firsts, positions, self._sizes = np.concatenate([np.zeros((3, 1), np.int64), *tables], axis=1)
+        self._bounds = self._firsts[1:]
+        self._positions = positions - low
         self._witnesses = np.array([mapping.address + mapping.witness - low for mapping in mappings], np.int64)
         self._shards = np.repeat(np.arange(len(tables)), [table.shape[1] for table in tables])  # of each run
         self._oldest = mappings[0].journal if mappings else None
         self._checked = time.monotonic()
 
     def is_current(self) -> bool:
-        """Whether retention had deleted none of the shards a moment ago. On a full tmpfs, an emptied one is SIGBUS."""
+        """Whether no shard had been deleted a moment ago. On a full tmpfs, touching a zeroed shard is SIGBUS."""
         now = time.monotonic()
         if self._oldest is None or now - self._checked < reclaim.PERIOD / 2:
             return True
         self._checked = now
         return os.access(self._oldest, os.F_OK)
 
-    def locate(self, offsets: Array, emptied: Callable[[Array], None]) -> Mapped:
-        """A record that is not in the atlas has size 0."""
+    def locate(self, offsets: Array, emptied: Callable[[int], None]) -> MappedRecords:
+        """A record that is not mapped has size 0."""
         runs = self._bounds.searchsorted(offsets, "right")
         sizes = self._sizes[runs]
         starts = self._positions[runs] + (offsets - self._firsts[runs]) * sizes
         witnesses = self._witnesses
         if len(witnesses) > _FEW_SHARDS and len(self._shards):
             witnesses = witnesses[self._shards[runs - 1]]
-        return Mapped(
+        return MappedRecords(
             data=self._space, starts=starts, sizes=sizes, witnesses=witnesses, offsets=offsets, emptied=emptied
         )
