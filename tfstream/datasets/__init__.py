@@ -9,8 +9,8 @@ Three entry points produce blocks of records, and all write datasets through `fo
 They share `shuffle_split` (seeded shuffles and splits), `episode_keys` (the ids that keep an episode in one split),
 `metadata` (names, versions and `info`) and `reporting`. `inspect` describes data, and writes no dataset.
 
-Memory is bounded whatever the size of the data. Everything runs on the caller's thread, except that `write` may fork
-workers, and images are decoded by a thread pool.
+Samples pass through in blocks, so the data may be larger than memory. Everything runs on the caller's thread, except
+that `write` may fork workers, and images are decoded by a thread pool.
 """
 
 from tfstream.datasets.exporting import Exported, export
