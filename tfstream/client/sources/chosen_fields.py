@@ -12,7 +12,7 @@ from tfstream.schema.batch import Array
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
-from tfstream.tfrecord.codec.decoder import Allowance
+from tfstream.tfrecord.codec.decoder import DecodeBudget
 
 if TYPE_CHECKING:
     from tfstream.client.sources.feed import Feed
@@ -32,7 +32,7 @@ class ChosenFields:
         self.feeds: Sequence[Feed] = ()
         self.whole: Schema | None = None
         self.schema = Schema(())
-        self.allowance = Allowance(self.schema)
+        self.allowance = DecodeBudget(self.schema)
         self._by_identity: dict[bytes, Feed] = {}
         self._sizes_vary = True
         self._record_bytes = 0.0
@@ -48,7 +48,7 @@ class ChosenFields:
         except SchemaError:
             whole, self.schema = self._ask_others(whole, [other for other in self.feeds if other is not feed])
         self.whole = whole
-        self.allowance = Allowance(self.schema)
+        self.allowance = DecodeBudget(self.schema)
         self._sizes_vary = any(None in f.shape or is_text(f) or f.encoding for f in whole.fields.values())
 
     def expect(self, schema: Schema | None) -> None:

@@ -8,12 +8,11 @@ from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields
 from tfstream.client.sources.probe import Probe
 from tfstream.errors import CorruptionError, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.schema import Schema
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.framing import BadRecord, Records
-from tfstream.tfrecord.codec.scattered import Picker, Scattered
+from tfstream.tfrecord.codec.scattered import Scattered
 
 OFFSET_BITS = 48  # in a batch's offsets; the bits above them hold the source's index in its list
 
@@ -31,7 +30,7 @@ class Feed:
         self._chosen = chosen
         self._keys: list[str] | None = None  # the fields to ask for; None for all
         self._record_bytes = 0
-        self._decoder: tuple[Schema, Decoder, Picker] | None = None
+        self._decoder: Decoder | None = None
         self.probe = Probe(source, str(self))
         self.up = self.probe.up
         self.close = self.probe.close
@@ -61,11 +60,9 @@ class Feed:
     def read(self, start: int, stop: int, wait: float = 0.0, needed: int = 1) -> Records:
         """Asks for the `needed` records of a large batch in one piece, which saves joining them."""
         size = needed * self._record_bytes
+        block = {"max_bytes": 2 * size, "max_count": needed} if size > FETCH_BYTES // 2 else {}
         while True:
-            if size > FETCH_BYTES // 2:
-                records = self.source.read(start, stop, self._keys, wait, max_bytes=2 * size, max_count=needed)
-            else:
-                records = self.source.read(start, stop, self._keys, wait)
+            records = self.source.read(start, stop, self._keys, wait, **block)
             if not self._adopt():
                 self._record_bytes = len(records.data) // (len(records) or 1)
                 return records
@@ -80,13 +77,10 @@ class Feed:
                 return records
 
     def decode(self, records: Records | Scattered, offsets: Array) -> Columns:
-        schema = self._chosen.schema
-        if self._decoder is None or self._decoder[0] is not schema:
-            decoder = Decoder(schema)
-            self._decoder = schema, decoder, Picker(decoder)
+        if self._decoder is None or self._decoder.schema is not self._chosen.schema:
+            self._decoder = Decoder(self._chosen.schema)
         try:
-            picked = self._decoder[2].decode(records)
-            columns = self._decoder[1].decode(picked) if isinstance(picked, Records) else picked
+            columns = self._decoder.decode(records)
         except BadRecord as error:
             raise CorruptionError(
                 f"{self}: the sample at offset {offsets[error.index]} is damaged: {error}. "

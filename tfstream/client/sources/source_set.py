@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields, Widened, naming_down
+from tfstream.client.sources.chosen_fields import ChosenFields, naming_down
 from tfstream.client.sources.feed import OFFSET_BITS, Feed
 from tfstream.client.sources.opening import PATIENCE, addresses_of, list_streams, open_source
 from tfstream.errors import BadArgument, Error, StorageError, Timeout
@@ -22,9 +22,6 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.store.source import Source
 from tfstream.tfrecord.discovery.paths import PathLike
-
-View = ChosenFields
-__all__ = ["FETCH_BYTES", "OFFSET_BITS", "Feed", "SourceSet", "View", "Widened", "join"]
 
 DOWN_AFTER = 3.0  # seconds without an answer, after which one of many sources counts as down
 LEAST_TIMEOUT = 1.0  # however short the caller's wait for samples, a healthy source needs a moment to answer
@@ -50,7 +47,7 @@ class SourceSet:
             raise BadArgument(f"keys is the path of a key file, got a {type(keys).__name__}")
         self.stream = check_name(stream)
         self.many = len(addresses) > 1
-        self.chosen = self.view = ChosenFields(fields)
+        self.chosen = ChosenFields(fields)
         self._keys = keys
         self._mapped = mapped
         self._timeout = timeout

@@ -26,6 +26,7 @@ from tfstream.store.read.shard_cache import ShardCache
 from tfstream.store.read.time_search import TimeSearch
 from tfstream.store.source import Source
 from tfstream.store.state import STEP, Shard, StreamState, has_steps
+from tfstream.tfrecord.codec import scratch
 from tfstream.tfrecord.codec.framing import Records
 
 _BLOCK_BYTES = 4 * MIB  # repays the decoder's fixed cost, and stays in the processor's last cache
@@ -131,7 +132,7 @@ class BaseSource(Source):
             ends = np.cumsum(sizes)
             if max_bytes is not None and ends[-1] > max_bytes and len(offsets) > 1:
                 return self.take(offsets[: max(1, int(ends.searchsorted(max_bytes, "right")))])
-            data = np.empty(int(ends[-1]), np.uint8)
+            data = scratch.empty(int(ends[-1]))
             self._gather(data, [ShardPart(own, ends[rows], positions[rows], sizes[rows]) for own, rows in groups])
         return Records(data, sizes)
 

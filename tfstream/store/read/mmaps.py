@@ -19,7 +19,7 @@ import numpy as np
 from tfstream.schema.batch import Array
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import reclaim
-from tfstream.tfrecord.codec.framing import HEAD, Records
+from tfstream.tfrecord.codec.framing import HEAD
 from tfstream.tfrecord.codec.scattered import Scattered
 
 _MOST_RUNS = 256  # of one shard; a shard with more gets no table, and its records are copied
@@ -79,17 +79,7 @@ class MappedRecords(Scattered):
     def __init__(self, **fields: Any) -> None:
         self.__dict__.update(fields)  # a frozen dataclass's __init__ is slow enough to show in a replay's draw
 
-    def items(self, dtype: Any, places: Array) -> Array:
-        found = Scattered.items(self, dtype, places)
-        self._confirm()
-        return found
-
-    def collect(self) -> Records:
-        records = Scattered(self.data, self.starts, self.sizes).collect()
-        self._confirm()
-        return records
-
-    def _confirm(self) -> None:
+    def confirm(self) -> None:
         if 0 in self.data[self.witnesses].tobytes():
             self.emptied(int(self.offsets.min()))
 

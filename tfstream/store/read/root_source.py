@@ -30,6 +30,7 @@ from tfstream.store.read.commit_index import JournalBytes
 from tfstream.store.read.journal_follower import JournalFollower
 from tfstream.store.read.mmaps import MappedShard, ShardSpace
 from tfstream.store.state import Shard, StreamState
+from tfstream.tfrecord.codec import scratch
 from tfstream.tfrecord.codec.framing import HEAD, Records
 from tfstream.tfrecord.codec.scattered import Scattered
 
@@ -184,7 +185,7 @@ class RootSource(BaseSource):
         return shard_map
 
     def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
-        data = np.empty(int(sizes.sum()), np.uint8)
+        data = scratch.empty(int(sizes.sum()))
         with self._opened(shard_map) as fd:
             shard_files.read_into(data, fd, position, f"shard {shard_map.first} of {self.name}")
         self._check_journal(shard_map)
