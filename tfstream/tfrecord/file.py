@@ -16,7 +16,6 @@ from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord import reading, untyped
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.example_bytes import Mismatch
 from tfstream.tfrecord.codec.framing import HEAD, OVERHEAD, BadRecord, Records
 from tfstream.tfrecord.discovery import paths, stream_folder
@@ -24,11 +23,12 @@ from tfstream.tfrecord.discovery.paths import Declared, PathLike
 from tfstream.tfrecord.index import read_index
 from tfstream.tfrecord.io import compression, scan
 from tfstream.tfrecord.io.storage import LocalFile, Opened, storage_of
+from tfstream.tfrecord.tfds.tfds_features import decoder_for
 
 T = TypeVar("T")
 
 _PROBES = 16  # records whose headers are compared with an index when it is loaded
-_ITERATED_BYTES = 1 << 19
+_ITERATED_BYTES = 1 << 19  # read at a time by `__iter__`
 
 
 class File(StrictAttributes):
@@ -80,18 +80,18 @@ class File(StrictAttributes):
         if isinstance(which, slice):
             return self._columns(np.arange(*which.indices(len(self))))
         if type(which) is int or not np.ndim(which):
-            return self._decoded([self._number(which)], self._samples)[0]
+            return self._decoded([self._number(which)], self._decode_samples)[0]
         return self._columns(self._numbers(which))
 
     def __getitems__(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
         """Many samples at once. PyTorch's DataLoader calls this."""
-        return self._decoded(self._numbers(numbers).tolist(), self._samples)
+        return self._decoded(self._numbers(numbers).tolist(), self._decode_samples)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         start = 0
         while start < len(self):
             stop = min(int(np.searchsorted(self._edges, self._edges[start] + _ITERATED_BYTES)), start + 256, len(self))
-            yield from self._decoded(list(range(start, stop)), self._samples)
+            yield from self._decoded(list(range(start, stop)), self._decode_samples)
             start = stop
 
     def record(self, number: int) -> bytes:
@@ -122,10 +122,10 @@ class File(StrictAttributes):
             paths.require_same_schema(self.path, self._stamp)
 
     def _open(self) -> int:
-        """Returns the size of the records."""
+        """Opens the file, or an inflated copy of it. Returns the size of what was opened."""
         storage = storage_of(self.path)
-        self._samples = reading.sample_decoder(self._schema)
-        self._decoder = None if self._schema is None else Decoder(self._schema)
+        self._decode_samples = reading.sample_decoder(self._schema)
+        self._decoder = None if self._schema is None else decoder_for(self._schema)
         self._file: Opened = storage.open(self.path)
         self._compression = compression.detect(self._file.read_at(0, HEAD.size))
         if self._compression is None:
@@ -141,9 +141,12 @@ class File(StrictAttributes):
         if self._edges[-1] != size:
             raise self._wrong_index(f"it covers {self._edges[-1]} bytes, and the file has {size}")
         for number in np.unique(np.linspace(0, len(self) - 1, min(_PROBES, len(self)), dtype=np.int64)).tolist():
-            start, stop = self._edges[number : number + 2].tolist()
-            if self._file.read_at(start, HEAD.size) != framing.head(stop - start - OVERHEAD):
-                raise self._wrong_index(f"record {number}, of {stop - start} bytes, is not at byte {start}")
+            self._check_header(number)
+
+    def _check_header(self, number: int) -> None:
+        start, stop = self._edges[number : number + 2].tolist()
+        if self._file.read_at(start, HEAD.size) != framing.head(stop - start - OVERHEAD):
+            raise self._wrong_index(f"record {number}, of {stop - start} bytes, is not at byte {start}")
 
     def _wrong_index(self, reason: str) -> CorruptionError:
         return CorruptionError(
@@ -181,10 +184,8 @@ class File(StrictAttributes):
         try:
             return decode(Records(np.frombuffer(data, np.uint8), sizes))
         except (BadRecord, Mismatch) as error:
-            number, start, size = numbers[error.index], int(starts[error.index]), int(sizes[error.index])
-            if self._index is not None and self._file.read_at(start, HEAD.size) != framing.head(size - OVERHEAD):
-                raise self._wrong_index(f"record {number}, of {size} bytes, is not at byte {start}") from None
-            error.index = 0
-            raise scan.RecordBlock(self.path, self._compression, number, start, Records.join([])).locate(
-                error
-            ) from None
+            failure = error
+        number = numbers[failure.index]
+        if self._index is not None:
+            self._check_header(number)
+        raise scan.located(failure, self.path, self._compression, number, int(self._edges[number]))

@@ -1,4 +1,4 @@
-"""A schema for a file that has none, judged from its first records."""
+"""Suggests a schema for files that have none, from their first records."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ _READ_BYTES = 32 * limits.MIB  # at most, to make a suggestion
 
 def suggest_schema(paths: Paths, *, records: int = 1000) -> dict[str, Field]:
     """Fields that read the first records of these files. Raises as `read` does for what is not an Example."""
-    columns = untyped.columns_of(_parts(files_of(paths), records))
+    columns = untyped.columns_of(_first_blocks(files_of(paths), records))
     return {key: field_of(column) for key, column in columns.items()}
 
 
-def _parts(files: list[str], records: int) -> Iterator[untyped.Part]:
-    decode, max_bytes = untyped.Untyped().decode, _READ_BYTES
+def _first_blocks(files: list[str], records: int) -> Iterator[untyped.UntypedBlock]:
+    decode = untyped.Untyped().decode
+    max_bytes = _READ_BYTES
     for path in files:
         for block in scan.blocks(path):
             yield from block.slice(0, records).apply(decode)
-            records, max_bytes = records - len(block.records), max_bytes - len(block.records.data)
+            records -= len(block.records)
+            max_bytes -= len(block.records.data)
             if records <= 0 or max_bytes <= 0:
                 return
 

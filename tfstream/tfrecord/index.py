@@ -20,6 +20,7 @@ from tfstream.tfrecord.io.storage import storage_of
 
 _LINES = 1 << 14  # built at a time
 _POWERS = 10 ** np.arange(1, 19, dtype=np.int64)
+# The four ASCII digits of each number below 10,000.
 _QUADS = (np.arange(10_000)[:, None] // [1000, 100, 10, 1] % 10 + ord("0")).astype(np.uint8).view(np.uint32)[:, 0]
 
 
@@ -32,15 +33,16 @@ class DamagedIndex(CorruptionError):
 
 
 def index_text(sizes: Array, position: int = 0) -> bytes:
-    """The lines of records of these sizes, the first of which lies at `position`."""
+    """The lines of records of these sizes, the first of which lies at `position`.
+
+    Numpy builds the text, because Python's formatting would slow the writing of small records by a fifth.
+    """
     pieces = []
     for first in range(0, len(sizes), _LINES):
         part = np.asarray(sizes[first : first + _LINES], np.int64)
         ends = np.cumsum(part) + position
-        left, right = _digits(ends - part), _digits(part)
-        lines = np.empty((len(part), left.shape[1] + right.shape[1] + 2), np.uint8)
-        lines[:, : left.shape[1]], lines[:, left.shape[1]] = left, ord(" ")
-        lines[:, left.shape[1] + 1 : -1], lines[:, -1] = right, ord("\n")
+        spaces, newlines = (np.full((len(part), 1), byte, np.uint8) for byte in b" \n")
+        lines = np.hstack([_digits(ends - part), spaces, _digits(part), newlines])
         pieces.append(lines.tobytes().replace(b"\0", b""))
         position = int(ends[-1])
     return b"".join(pieces)
@@ -56,7 +58,8 @@ def write_index(path: str, index: str | None = None) -> int:
         with replacement_for(index) as file:
             for records in scan.checked_blocks(path):
                 file.write(index_text(records.sizes, position))
-                count, position = count + len(records), position + len(records.data)
+                count += len(records)
+                position += len(records.data)
             file.finish()
             file.publish()
     except OSError as error:
@@ -71,12 +74,15 @@ def read_index(index: str) -> Array:
         try:
             table = np.loadtxt(io.TextIOWrapper(file, "utf-8-sig"), np.int64, ndmin=2)
         except (ValueError, OverflowError) as error:
-            raise _damaged(index, f"is not an index: {error!s:.200}") from None
+            reason = f"is not an index: {error!s:.200}"
+            raise DamagedIndex(f"{index} {reason}", f"it {reason}") from None
     if not table.size:
         return np.zeros(1, np.int64)
     if table.shape[1] != 2:
-        raise _damaged(index, f"is not an index: its lines have {table.shape[1]} numbers, not 2")
-    edges, sizes = np.concatenate([[0], np.cumsum(table[:, 1])]), table[:, 1]
+        reason = f"is not an index: its lines have {table.shape[1]} numbers, not 2"
+        raise DamagedIndex(f"{index} {reason}", f"it {reason}")
+    sizes = table[:, 1]
+    edges = np.concatenate([[0], np.cumsum(sizes)])
     wrong = (table[:, 0] != edges[:-1]) | (sizes < OVERHEAD) | (sizes > limits.RECORD_BYTES + OVERHEAD)
     if wrong.any():
         line = int(wrong.argmax()) + 1
@@ -85,12 +91,8 @@ def read_index(index: str) -> Array:
     return edges
 
 
-def _damaged(index: str, reason: str) -> DamagedIndex:
-    return DamagedIndex(f"{index} {reason}", f"it {reason}")
-
-
 def _holds_other_data(path: str) -> bool:
-    """Under an index's name, even a damaged one may be replaced. Under any other, only what reads as one."""
+    """A file with an index's extension may always be replaced. Any other must start like an index."""
     if path.endswith(paths.INDEXES):
         return False
     with storage_of(path).stream(path) as file:

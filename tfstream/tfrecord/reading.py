@@ -1,4 +1,4 @@
-"""Whole files, from first record to last: as payloads, as samples or as columns."""
+"""Reads whole files in order: as payloads, as samples or as columns. Every CRC is checked."""
 
 from __future__ import annotations
 
@@ -58,7 +58,8 @@ def read(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
 
 def read_sequences(paths: Paths) -> Iterator[tuple[Sample, Sequences]]:
     """Each SequenceExample as its context, and for each key the list of its steps. All values are 1-D arrays."""
-    files, decode = select(paths).files, Untyped().sequences
+    files = select(paths).files
+    decode = Untyped().sequences
     blocks = (block for path in files for block in scan.blocks(path, CACHE_BYTES))
     return (pair for block in blocks for pairs in block.apply(decode) for pair in pairs)
 
@@ -71,14 +72,15 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
     """
     selection = select(paths, schema, split)
     stamps = _stamps(selection.files, schema)
-    files, known = selection.files, selection.common_schema()
+    files = selection.files
+    known = selection.common_schema()
     if known is None:
         decode = Untyped().decode
-        return untyped.columns_of(
-            part for path in files for block in scan.blocks(path, borrowed=True) for part in block.apply(decode)
-        )
+        return untyped.columns_of(part for path in files for block in scan.blocks(path) for part in block.apply(decode))
     decoder = decoder_for(known)
-    gathered = _Gathered(decoder.decode(Records.join([])), sum(storage_of(path).size(path) or 0 for path in files))
+    gathered = _GrowingColumns(
+        decoder.decode(Records.join([])), sum(storage_of(path).size(path) or 0 for path in files)
+    )
     for path in files:
         for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
             gathered.add(columns)
@@ -88,7 +90,7 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
 def columns_in(path: str, decoder: Decoder) -> Iterator[Columns]:
     """One file as flat columns, block by block."""
     budget = DecodeBudget(decoder.schema)
-    for block in scan.blocks(path, borrowed=True):
+    for block in scan.blocks(path):
         if not block.first:
             next(block.slice(0, 1).apply(_refuse_opaque))
         stop = 0
@@ -99,19 +101,19 @@ def columns_in(path: str, decoder: Decoder) -> Iterator[Columns]:
                 yield columns
 
 
-def samples_of(schema: Schema, columns: Columns) -> list[dict[str, Any]]:
+def _samples_of(schema: Schema, columns: Columns) -> list[dict[str, Any]]:
     """Flat columns as nested samples."""
     flat = untyped.transposed(columns)
     return flat if schema.is_flat else [schema.nest(sample) for sample in flat]
 
 
 def sample_decoder(schema: Schema | None) -> Callable[[Records], list[dict[str, Any]]]:
-    """A function that checks and decodes records, for `Block.apply`."""
+    """A function that checks and decodes records, for `RecordBlock.apply`."""
     if schema is None:
-        loose = Untyped()
-        return lambda records: loose.decode(records).samples()
+        untyped_decoder = Untyped()
+        return lambda records: untyped_decoder.decode(records).samples()
     decoder = decoder_for(schema)
-    return lambda records: samples_of(decoder.schema, decoder.decode(records))
+    return lambda records: _samples_of(decoder.schema, decoder.decode(records))
 
 
 def _stamps(files: list[str], declared: Declared) -> Stamps:
@@ -119,7 +121,7 @@ def _stamps(files: list[str], declared: Declared) -> Stamps:
 
 
 def _unless_replaced(blocks: Iterator[T], path: str, stamps: Stamps) -> Iterator[T]:
-    """The blocks of a file. Once the first is read the file is open, and a later write over it does no harm."""
+    """Raises if the file's schema has changed. One check is enough: after the first block, the file is open."""
     for number, block in enumerate(blocks):
         if not number and path in stamps:
             require_same_schema(path, stamps[path])
@@ -127,17 +129,18 @@ def _unless_replaced(blocks: Iterator[T], path: str, stamps: Stamps) -> Iterator
 
 
 def _samples(files: list[str], schemas: list[Schema | None], stamps: Stamps) -> Iterator[dict[str, Any]]:
-    decoder, loose = None, sample_decoder(None)
+    decoder = None
+    decode_untyped = sample_decoder(None)
     for path, schema in zip(files, schemas, strict=True):
         if schema is None:
-            for block in _unless_replaced(scan.blocks(path, borrowed=True), path, stamps):
-                for samples in block.apply(loose):
+            for block in _unless_replaced(scan.blocks(path), path, stamps):
+                for samples in block.apply(decode_untyped):
                     yield from samples
             continue
         if decoder is None or decoder.schema is not schema:
             decoder = decoder_for(schema)
         for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
-            yield from samples_of(schema, columns)
+            yield from _samples_of(schema, columns)
 
 
 def _refuse_opaque(records: Records) -> None:
@@ -145,12 +148,12 @@ def _refuse_opaque(records: Records) -> None:
         raise example_bytes.not_example(0)
 
 
-class _Gathered:
-    """Columns that grow in place, so that memory is not needed twice over to join them."""
+class _GrowingColumns:
+    """Columns that grow in place, because concatenating blocks would take twice the memory."""
 
     def __init__(self, empty: Columns, file_bytes: int) -> None:
         sample_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in empty.values())
-        # Room that is never touched costs nothing, so the first guess is generous.
+        # Pages that are never touched cost no memory, so the first guess is generous.
         room = min(file_bytes, 4 * limits.GIB) // (sample_bytes + 16)
         self._count = 0
         self._columns = {

@@ -1,4 +1,7 @@
-"""Records read with no schema: each feature is a 1-D array of int64, float32 or `bytes` objects."""
+"""Decodes records with no schema: each feature is a 1-D array of int64, float32 or `bytes` objects.
+
+Protobuf is the reference. A block's first record always takes it, and shows the codec's fast paths what to look for.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ Sequences = dict[str, list[Array]]
 Message = Literal["example", "sequence", "opaque"]
 
 _KINDS: dict[str, Kind] = {"i": "int", "f": "float", "O": "raw"}
-_FEW = 32  # so many records are parsed in the time that it takes to learn their layout
+_FEW = 32  # up to this many records, protobuf is faster than either fast path
 
 
 def message_of(payload: Buffer) -> Message:
@@ -51,8 +54,8 @@ def transposed(columns: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     return list(map(dict, map(zip, itertools.repeat(list(columns)), zip(*columns.values(), strict=True))))
 
 
-class _Arrays:
-    """Makes arrays of features. Integers are put off until `finish`, which decodes all of them at once."""
+class _ArrayBuilder:
+    """Stores a Feature's array at `holder[place]`. Integers wait for `finish`, which decodes all of them at once."""
 
     def __init__(self, dtypes: dict[str, Any]) -> None:
         self._dtypes = dtypes
@@ -65,19 +68,19 @@ class _Arrays:
         if kind == "int64_list":
             self._runs.append(example_bytes.packed(feature.int64_list, "int", index))
             self._integers.append((holder, place, index))
-            self._dtypes[key], holder[place] = np.int64, None
+            self._dtypes[key] = np.int64
         elif kind == "float_list":
-            run = example_bytes.packed(feature.float_list, "float", index)
-            self._dtypes[key], holder[place] = np.float32, np.frombuffer(run, np.float32).copy()
+            holder[place] = np.frombuffer(example_bytes.packed(feature.float_list, "float", index), np.float32).copy()
+            self._dtypes[key] = np.float32
         elif kind == "bytes_list":
-            self._dtypes[key], holder[place] = object, objects(feature.bytes_list.value[:])
+            holder[place] = objects(feature.bytes_list.value[:])
+            self._dtypes[key] = object
         else:
             self._kindless.append((holder, place, key))
-            holder[place] = None
 
     def sample(self, present: Any, index: int) -> Sample:
-        sample: Sample = {}
-        for key in sorted(present):
+        sample: dict[str, Any] = dict.fromkeys(sorted(present))
+        for key in sample:
             self.put(sample, key, key, present[key], index)
         return sample
 
@@ -93,7 +96,7 @@ class _Arrays:
 
 
 @dataclass(frozen=True)
-class Part:
+class UntypedBlock:
     """Decoded records: `(count, length)` columns if they all have the same features and lengths, or else samples."""
 
     count: int
@@ -101,46 +104,46 @@ class Part:
     listed: list[Sample] | None = None
 
     def samples(self) -> list[Sample]:
-        if self.columns is None:
-            return self.listed or []
-        return transposed(self.columns)
+        return (self.listed or []) if self.columns is None else transposed(self.columns)
 
 
 class Untyped:
     """Decodes Examples. A feature with no kind is empty, with the dtype that its key has had so far."""
 
+    _fast_path: FixedLayoutReader | None = None  # a class attribute, because saved pickles lack it
+
     def __init__(self) -> None:
         self._dtypes: dict[str, Any] = {}
         self._step_dtypes: dict[str, Any] = {}
-        self._decoder: FixedLayoutReader | None = None
 
-    def decode(self, records: Records) -> Part:
+    def decode(self, records: Records) -> UntypedBlock:
         count = len(records)
         if count <= _FEW:
-            return Part(count, listed=self._reference(records))
+            return UntypedBlock(count, listed=self._reference(records))
         first = self._reference(records.slice(0, 1))[0]
         # Many sizes mean many layouts, which would be learnt in vain.
         few_sizes = len(set(records.sizes[:_FEW].tolist())) <= _FEW // 4
         found = self._read_fixed(records, first) if few_sizes else None
         if found is None:
-            return Part(count, listed=self._samples_like(first, records))
+            return UntypedBlock(count, listed=self._samples_like(first, records))
         columns, rest = found
         if not rest:
-            return Part(count, columns)
+            return UntypedBlock(count, columns)
         with example_bytes.renumbered(rest):
             others = self._samples_like(first, records.take(rest))
         if all(_form(sample) == _form(first) for sample in others):
             for key, column in columns.items():
                 column[rest] = [sample[key] for sample in others]
-            return Part(count, columns)
+            return UntypedBlock(count, columns)
         samples = transposed(columns)
         for index, sample in zip(rest, others, strict=True):
             samples[index] = sample
-        return Part(count, listed=samples)
+        return UntypedBlock(count, listed=samples)
 
     def sequences(self, records: Records) -> list[tuple[Sample, Sequences]]:
         framing.check(records)
-        context, steps = _Arrays(self._dtypes), _Arrays(self._step_dtypes)
+        context = _ArrayBuilder(self._dtypes)
+        steps = _ArrayBuilder(self._step_dtypes)
         result = []
         for index, payload in enumerate(records.payloads()):
             if message_of(payload) == "opaque":
@@ -163,16 +166,16 @@ class Untyped:
 
     def _samples_like(self, first: Sample, records: Records) -> list[Sample]:
         framing.check(records)
-        return _tabled(records, first) or self._parse(records, starts_block=False)
+        return _from_table(records, first) or self._parse(records, starts_block=False)
 
     def _parse(self, records: Records, *, starts_block: bool) -> list[Sample]:
         """`message_of` is slow, so it sees only the first record of a block, and records that look unusual."""
-        arrays = _Arrays(self._dtypes)
+        arrays = _ArrayBuilder(self._dtypes)
         samples = []
         payloads = list(records.payloads())
         for index, (payload, example) in enumerate(zip(payloads, example_bytes.parse(payloads), strict=True)):
             present = example.features.feature
-            if (starts_block and not index) or not present or not example_bytes.is_one_field(payload):
+            if (starts_block and not index) or not present or example_bytes.only_field_start(payload) == len(payload):
                 message = message_of(payload)
                 if message == "sequence":
                     raise Mismatch("it is a SequenceExample. tfstream.tfrecord.read_sequences reads those", index)
@@ -190,14 +193,14 @@ class Untyped:
             schema = Schema([((key,), Field(value.dtype, value.shape)) for key, value in sample.items()])
         except SchemaError:
             return None
-        reader = self._decoder
+        reader = self._fast_path
         if reader is None or reader.row_layout.schema != schema:
-            reader = self._decoder = FixedLayoutReader(RowLayout(schema), exact=True)
+            reader = self._fast_path = FixedLayoutReader(RowLayout(schema), exact=True)
         return reader.read(records)
 
 
-def _tabled(records: Records, like: Sample) -> list[Sample] | None:
-    """The samples, if every record has just the features of `like`, of the same kinds and in the usual form."""
+def _from_table(records: Records, like: Sample) -> list[Sample] | None:
+    """Fast path: the samples, if every record has just the features of `like`, of the same kinds."""
     single = all(len(value) == 1 for value in like.values() if value.dtype == object)
     table = FeatureTable.of(records) if single else None
     if table is None or table.entries != len(like) * len(records):
@@ -221,7 +224,7 @@ def _form(sample: Sample) -> list[tuple[str, Any, int]]:
     return [(key, value.dtype, len(value)) for key, value in sample.items()]
 
 
-def columns_of(parts: Iterable[Part]) -> Columns:
+def columns_of(parts: Iterable[UntypedBlock]) -> Columns:
     """A column for each key: `(count, length)` if its lengths all agree, or else objects, each a 1-D array."""
     pieces: dict[str, list[tuple[int, Array]]] = {}
     count = 0
@@ -250,6 +253,6 @@ def _joined(pieces: list[tuple[int, Array]], count: int) -> Array:
     for first, column in pieces:
         values[first : first + len(column)] = column
     present = [value for value in values if value is not None]
-    # An empty feature may have had no kind. Any that has values knows better.
+    # An empty feature may have had no kind, so the dtype comes from a feature that has values.
     empty = np.empty(0, next((value for value in present if len(value)), present[-1]).dtype)
     return objects(empty if value is None or not len(value) else value for value in values)

@@ -108,6 +108,7 @@ class Decoder:
         if slot.count is not None:
             data = b"".join(self._sized(slot, parts))
             return np.frombuffer(data, field.dtype).reshape(shape).copy()
+        # Three common kinds of field skip the general loop below.
         if field.dtype.kind == "S" and not field.shape and field.encoding != "tensor":
             return objects(field.default.item() if part is None else bytes(part) for part in parts)
         if field.dtype.kind == "U" and not field.shape and field.encoding != "tensor":
@@ -119,8 +120,8 @@ class Decoder:
         values: list[Any] = []
         read = _strings if is_text(field) and field.encoding != "tensor" else encoding_of(field).unpack
         try:
-            for part, own in zip(parts, shapes, strict=True):
-                values.append(default_value(field).copy() if part is None else read(field, part, own))
+            for part, own_shape in zip(parts, shapes, strict=True):
+                values.append(default_value(field).copy() if part is None else read(field, part, own_shape))
         except SchemaError as error:
             raise Mismatch(f"{key}: {error}", len(values)) from None
         except CorruptionError as error:
@@ -149,7 +150,7 @@ class Decoder:
         return parts
 
     def _row_parts(self, key: str, examples: Examples) -> list[tuple[Any, Any]]:
-        """For each record, a field's part of the head and of the tail."""
+        """For each record, the field's bytes in the head and in the tail of its row."""
         field = self.schema.fields[key]
         slot = self._slots[key][-1]
         parts, shapes = self._parts(key, examples)
@@ -168,25 +169,28 @@ class Decoder:
 
 
 class DecodeBudget:
-    """`count` is how many records to decode at once. Compression and defaults make samples far larger than records.
+    """Bounds memory: `count` is how many records to decode at once.
 
-    The schema tells the size of all but packed values of varying shape. Those are measured, starting with one.
+    Compression and defaults can make samples far larger than records. The schema gives the size of every value
+    except a packed one of varying shape. Those are measured as they are decoded, starting with a single record.
     """
 
     def __init__(self, schema: Schema) -> None:
-        self._known = schema.sample_bytes
-        self._unknown = [key for key, f in schema.fields.items() if None in f.shape and is_packed(f)]
-        self._measured = self._seen = 0
-        self.count = 1 if self._unknown else schema.affordable
+        self._known_bytes = schema.sample_bytes
+        self._measured_keys = [key for key, f in schema.fields.items() if None in f.shape and is_packed(f)]
+        self._measured_bytes = 0
+        self._seen = 0
+        self.count = 1 if self._measured_keys else schema.affordable
 
     def measure(self, columns: Columns) -> None:
-        """Takes note of what was decoded."""
-        if not self._unknown:
+        """Updates `count` from columns that were just decoded."""
+        if not self._measured_keys:
             return
-        largest = sum(max((value.nbytes for value in columns[key]), default=0) for key in self._unknown)
-        self._measured = max(largest, self._measured * 9 // 10)
-        self._seen += len(columns[self._unknown[0]])
-        self.count = max(1, min(DECODED_BYTES // (self._known + self._measured + 1), 4 * self._seen, _MOST_ESTIMATED))
+        largest = sum(max((value.nbytes for value in columns[key]), default=0) for key in self._measured_keys)
+        self._measured_bytes = max(largest, self._measured_bytes * 9 // 10)
+        self._seen += len(columns[self._measured_keys[0]])
+        affordable = DECODED_BYTES // (self._known_bytes + self._measured_bytes + 1)
+        self.count = max(1, min(affordable, 4 * self._seen, _MOST_ESTIMATED))
 
 
 Allowance = DecodeBudget
@@ -200,7 +204,7 @@ def _missing(key: str, present: Any, index: int) -> Mismatch:
 
 
 def _stored_shape(key: str, field: Field, stored: tuple[Any, ...], index: int) -> Shape:
-    """A value's shape from the features that hold all of it, or else the axes that vary."""
+    """A value's shape, from features that hold either every axis or only the axes that vary."""
     sizes = np.frombuffer(b"".join([part or b"" for part in stored]), np.int64).tolist()
     if field.shape_from and len(sizes) == field.shape.count(None):
         sizes = [sizes.pop(0) if n is None else n for n in field.shape]

@@ -1,27 +1,27 @@
-"""Rows to framed records.
+"""Encodes rows as framed Examples.
 
-The features of fixed size have the same bytes around them in every record, because each integer column is
-written at one width. So they are a template, with columns copied into it. Other features follow them.
+Each integer column is written with varints of one width, so the features of fixed size have the same bytes around
+them in every record. They form a template that columns are copied into. Features of varying size follow them.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+from typing import Any
 
 import numpy as np
 
 from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Array
-from tfstream.schema.dtypes import DType, opaque
+from tfstream.schema.dtypes import opaque
 from tfstream.schema.rows import Buffer, RowLayout, Rows, Slot, split_strings
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import example_bytes, framing, varint
-from tfstream.tfrecord.codec.framing import CACHE_BYTES, FOOT, OVERHEAD, Records
+from tfstream.tfrecord.codec.framing import CACHE_BYTES, FOOT, LARGE_RECORD, OVERHEAD, Records
 
-_SPARSE = 2048  # above this size, only the bytes between the values are taken from the template
-_PIECE_BYTES = 8 * CACHE_BYTES  # of large records, which would otherwise bear the cost of a piece among too few
+_PIECE_BYTES = 8 * CACHE_BYTES  # for large records, so that enough of them share the fixed cost of a piece
 
 
 class Encoder:
@@ -41,17 +41,21 @@ class Encoder:
     def encode(self, rows: Rows) -> Records:
         if not rows.count:
             return Records.join([])
-        if self.layout.tail:
-            return self._varying(rows)
-        heads = np.frombuffer(rows.data, np.uint8).reshape(rows.count, self.layout.head_size)
+        return self._encode_pieces(rows) if self.layout.tail else self._encode_fixed(rows)
+
+    def _encode_fixed(self, rows: Rows) -> Records:
+        """Fast path: where every field has a fixed size, the template is the whole record."""
+        heads = self.layout.heads(rows)
         template = self._template_for(heads)
-        data = np.empty((rows.count, template.size), np.uint8)
-        sizes = np.empty(rows.count, np.int64)
-        sizes.fill(template.size)
-        step = max((CACHE_BYTES if template.size <= _SPARSE else _PIECE_BYTES) // template.size, 1)
+        opening = _record_opening(template.size)
+        size = len(opening) + template.size + FOOT.size
+        data = np.empty((rows.count, size), np.uint8)
+        sizes = np.full(rows.count, size)
+        step = max((CACHE_BYTES if size < LARGE_RECORD else _PIECE_BYTES) // size, 1)
         for start in range(0, rows.count, step):
             block = data[start : start + step]
-            template.fill(block, heads[start : start + step])
+            np.ndarray(len(block), f"S{len(opening)}", block, 0, (size,))[...] = opening
+            template.fill(block, len(opening), heads[start : start + step])
             framing.sign(Records(block.reshape(-1), sizes[: len(block)]))
         return Records(data.reshape(-1), sizes)
 
@@ -62,36 +66,36 @@ class Encoder:
                 # Odd widths keep a counter in one layout from 128 to two million, for at most one byte.
                 width = min(width | 1, varint.WIDEST)
             if width > self._widths[slot.feature]:
-                self._widths[slot.feature], self._template = width, None
+                self._widths[slot.feature] = width
+                self._template = None
         if self._template is None:
-            self._template = _Template(self._fixed, self._widths, framed=not self.layout.tail)
+            self._template = _Template(self._fixed, self._widths)
         return self._template
 
-    def _varying(self, rows: Rows) -> Records:
-        # In pieces, so that the temporary arrays of the varints stay in the cache.
+    def _encode_pieces(self, rows: Rows) -> Records:
+        """The reference, for any schema: joins the pieces of each record."""
         pieces: list[Buffer] = []
         sizes: list[int] = []
-        for part in rows.split(_PIECE_BYTES, 4096):
+        for part in rows.split(_PIECE_BYTES, 4096):  # so that temporary arrays stay in the cache
             self._add_pieces(part, pieces, sizes)
         records = Records(np.frombuffer(bytearray().join(pieces), np.uint8), np.array(sizes, np.int64))
         framing.sign(records)
         return records
 
     def _add_pieces(self, rows: Rows, pieces: list[Buffer], sizes: list[int]) -> None:
-        heads, data = self.layout.heads(rows), np.frombuffer(rows.data, np.uint8)
+        heads = self.layout.heads(rows)
+        data = np.frombuffer(rows.data, np.uint8)
         template = self._template_for(heads)
         columns: list[list[Buffer]] = []
         if template.size:
             block = np.empty((rows.count, template.size), np.uint8)
-            template.fill(block, heads)
+            template.fill(block, 0, heads)
             columns.append(block.view(opaque(template.size))[:, 0].tolist())
-        assert rows.edges is not None
-        starts = rows.edges[:-1] + self.layout.head_size
+        starts: Any = None if rows.edges is None else rows.edges[:-1] + self.layout.head_size
         for slot in self.layout.tail:
             ends = starts + np.ndarray(rows.count, np.uint32, heads, slot.offset, heads.strides[:1])
             values = _stored(slot, framing.views(data, starts, ends))
-            key, kind = itertools.repeat(slot.feature), itertools.repeat(slot.kind)
-            columns += [list(map(example_bytes.entry_opening, key, kind, map(len, values))), values]
+            columns += [[example_bytes.entry_opening(slot.feature, slot.kind, len(value)) for value in values], values]
             starts = ends
         lengths = list(map(sum, zip(*[map(len, column) for column in columns], strict=True)))
         openings = list(map(_record_opening, lengths))
@@ -100,43 +104,41 @@ class Encoder:
 
 
 class _Template:
-    """The features of fixed size at given widths: a whole record if `framed`, or else only their entries."""
+    """The map entries of the features of fixed size, at given varint widths. They take `size` bytes."""
 
-    def __init__(self, slots: list[Slot], widths: dict[str, int], *, framed: bool) -> None:
-        lengths = [(s.count or 0) * widths.get(s.feature, 1) if s.kind == "int" else s.size for s in slots]
-        openings = [example_bytes.entry_opening(s.feature, s.kind, n) for s, n in zip(slots, lengths, strict=True)]
-        first = _record_opening(sum(lengths) + sum(map(len, openings))) if framed else b""
-        places, position = list(range(len(first))), len(first)
-        self._values: list[tuple[Slot, int, int, DType]] = []
-        for slot, opening, length in zip(slots, openings, lengths, strict=True):
-            places += range(position, position + len(opening))
-            position += len(opening) + length
+    def __init__(self, slots: list[Slot], widths: dict[str, int]) -> None:
+        self.size = 0
+        self._values: list[tuple[Slot, int, int]] = []  # each slot with its position and its varint width
+        places: list[int] = []
+        openings = []
+        for slot in slots:
+            width = widths.get(slot.feature, 1)
+            length = (slot.count or 0) * width if slot.kind == "int" else slot.size
+            opening = example_bytes.entry_opening(slot.feature, slot.kind, length)
+            openings.append(opening)
+            places += range(self.size, self.size + len(opening))
             if length:
-                item = opaque(length)
-                self._values.append((slot, position - length, widths.get(slot.feature, 1), item))
-        self.size = position + (FOOT.size if framed else 0)
+                self._values.append((slot, self.size + len(opening), width))
+            self.size += len(opening) + length
         self._places = np.array(places, np.intp)
-        self._between = np.frombuffer(b"".join([first, *openings]), np.uint8)
-        self._whole = np.zeros(self.size, np.uint8) if self.size <= _SPARSE else None
-        if self._whole is not None:
-            self._whole[self._places] = self._between
+        self._openings = np.frombuffer(b"".join(openings), np.uint8)
 
-    def fill(self, block: Array, heads: Array) -> None:
-        if self._whole is None:
-            block[:, self._places] = self._between
-        else:
-            block[:] = self._whole
-        count, here, there = len(block), (self.size,), heads.shape[1:]
-        for slot, position, width, item in self._values:
+    def fill(self, block: Array, start: int, heads: Array) -> None:
+        """Writes the entries of each row of `heads` into a row of `block`, from its byte `start` on."""
+        count, stride = block.shape
+        block[:, start + self._places] = self._openings
+        for slot, position, width in self._values:
+            position += start
             if slot.dtype.kind == "b":
                 np.minimum(heads[:, slot.offset : slot.offset + slot.size], 1, out=block[:, position:][:, : slot.size])
             elif slot.kind == "int":
                 shape = (width, count, slot.count or 0)
-                digits: Array = np.ndarray(shape, np.uint8, block, position, (1, self.size, width))
-                varint.write_padded(_column(heads, slot), digits)
+                varint.write_padded(
+                    _column(heads, slot), np.ndarray(shape, np.uint8, block, position, (1, stride, width))
+                )
             else:
-                source: Array = np.ndarray(count, item, heads, slot.offset, there)
-                np.ndarray(count, item, block, position, here)[...] = source
+                source: Array = np.ndarray(count, opaque(slot.size), heads, slot.offset, heads.shape[1:])
+                np.ndarray(count, source.dtype, block, position, (stride,))[...] = source
 
 
 def _column(heads: Array, slot: Slot) -> Array:
@@ -157,7 +159,7 @@ def _record_opening(length: int) -> bytes:
 
 
 def _stored(slot: Slot, values: list[memoryview]) -> list[Buffer]:
-    """The values of a slot of varying size, as their lists hold them."""
+    """The values of a slot of varying size, in the form that a Feature's list stores."""
     if slot.kind == "strings":
         return [example_bytes.string_list(split_strings(value)) for value in values]
     if slot.kind != "int":

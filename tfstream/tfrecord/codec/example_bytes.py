@@ -1,4 +1,7 @@
-"""The bytes of a `tf.train.Example`: what stands around the values, and how to get at them."""
+"""The protobuf wire format of a `tf.train.Example`, and the errors for a payload that cannot be decoded.
+
+An opening is the tags and lengths that come before some values. A run is the bytes of a packed list of numbers.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _PIECE_BYTES = 64 * 1024
 
 
 class Mismatch(SchemaError):
-    """Record number `index` of a block is sound, but does not fit the schema."""
+    """Record number `index` of a block is intact, but does not fit the schema."""
 
     def __init__(self, message: str, index: int = 0) -> None:
         super().__init__(message)
@@ -34,7 +37,7 @@ class Mismatch(SchemaError):
 
 
 class NotExample(BadRecord):
-    """A record whose CRCs hold, but that is some other message. In a file that is no damage."""
+    """A record whose CRCs hold, but whose payload is another message. File readers do not report it as damage."""
 
 
 @contextlib.contextmanager
@@ -48,10 +51,15 @@ def renumbered(numbers: Sequence[int]) -> Iterator[None]:
 
 
 def opening(tag: bytes, length: int) -> bytes:
-    """What stands before a protobuf field of `length` bytes."""
+    """The tag and the length of a protobuf field of `length` bytes."""
     return tag + varint.one(length)
 
 
+def field(tag: bytes, data: bytes) -> bytes:
+    return opening(tag, len(data)) + data
+
+
+@functools.lru_cache(maxsize=1024)
 def list_opening(kind: Kind, length: int) -> bytes:
     """A Feature up to its values. The values of "strings" carry their own tags."""
     inner = b"" if kind == "strings" or (kind != "raw" and not length) else opening(FIRST, length)
@@ -60,8 +68,7 @@ def list_opening(kind: Kind, length: int) -> bytes:
 
 def key_opening(key: str, length: int) -> bytes:
     """A map entry up to its value. TensorFlow's fast parser wants the key first."""
-    name = key.encode()
-    inner = opening(FIRST, len(name)) + name + opening(SECOND, length)
+    inner = field(FIRST, key.encode()) + opening(SECOND, length)
     return opening(FIRST, len(inner) + length) + inner
 
 
@@ -92,14 +99,8 @@ def not_example(index: int, name: str = "Example") -> NotExample:
 
 
 def packed(body: bytes, kind: Kind, index: int) -> bytes:
-    """The numbers of a serialized list as one packed run, however they were written."""
-    size = len(body)
-    if size < 130:
-        run = body[2:] if size > 2 and body[0] == 0x0A and body[1] == size - 2 else None
-    elif size < 16387 and body[0] == 0x0A and body[1] + (body[2] << 7) - 0x80 == size - 3 and body[2] < 0x80 <= body[1]:
-        run = body[3:]
-    else:
-        run = _only_run(body)
+    """The numbers of a serialized Int64List or FloatList as one packed run, however they were written."""
+    run = body[only_field_start(body) :]
     if run and (run[-1] < 0x80 if kind == "int" else len(run) % 4 == 0):
         return run
     try:
@@ -107,17 +108,23 @@ def packed(body: bytes, kind: Kind, index: int) -> bytes:
     except DecodeError:
         raise not_example(index) from None
     numbers.DiscardUnknownFields()
-    return _only_run(numbers.SerializeToString()) or b""
+    body = numbers.SerializeToString()
+    return body[only_field_start(body) :]
 
 
-def _only_run(body: bytes) -> bytes | None:
-    return body[varint.length_at(body, 1)[1] :] if is_one_field(body) else None
+def only_field_start(message: Buffer) -> int:
+    """Where the bytes of field 1 start, if the message holds nothing else. Otherwise the message's length."""
+    try:
+        length, start = varint.length_at(message, 1)
+    except IndexError:
+        return len(message)
+    return start if message[0] == FIRST[0] and start + length == len(message) else len(message)
 
 
 def integers(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> Iterator[tuple[Array, list[int]]]:
-    """The values of one packed run for each record, in pieces: an array, and the edges between its records.
+    """Decodes one run for each record. Yields pieces: the values of some records, and the edges between them.
 
-    Small pieces keep the temporary arrays in the cache, and spare them the page faults of fresh memory.
+    Small pieces keep the temporary arrays in the cache, and avoid page faults.
     """
     ends = np.zeros(len(runs) + 1, np.int64)
     np.fromiter(map(len, runs), np.int64, len(runs)).cumsum(out=ends[1:])
@@ -131,7 +138,8 @@ def integers(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> Iterator[
             raise not_example(first + int(edges.searchsorted(error.args[0], "right")) - 1) from None
         misfit = first_misfit(values, dtype)
         if misfit is not None:
-            value, index = values.astype(np.int64)[misfit], first + int(counts.searchsorted(misfit, "right")) - 1
+            value = values.astype(np.int64)[misfit]
+            index = first + int(counts.searchsorted(misfit, "right")) - 1
             raise Mismatch(f"{key}: {value} does not fit {dtype.name}. Declare it as int64", index)
         yield values.astype(dtype), counts.tolist()
         first = stop
@@ -144,7 +152,7 @@ def integer_arrays(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> lis
 
 
 def first_misfit(values: Array, dtype: dtypes.DType) -> int | None:
-    """The flat place of the first of these unsigned values that, as an int64, does not fit `dtype`."""
+    """The flat index of the first of these unsigned values that, as an int64, does not fit `dtype`."""
     if dtype.itemsize == 8 or not values.size:
         return None
     low, high = _bounds(dtype)
@@ -156,12 +164,3 @@ def first_misfit(values: Array, dtype: dtypes.DType) -> int | None:
 
 
 _bounds = functools.lru_cache(maxsize=None)(dtypes.bounds)
-
-
-def is_one_field(payload: Buffer) -> bool:
-    """Whether field 1 is all that a message holds."""
-    try:
-        length, start = varint.length_at(payload, 1)
-    except IndexError:
-        return False
-    return payload[0] == FIRST[0] and start + length == len(payload)

@@ -1,107 +1,129 @@
-"""Finds the features of all records of a block at once, with numpy, and copies nothing.
+"""Fast path: locates the features of all records in a block at once, with numpy, and copies nothing.
 
-It knows only the usual form: a key, then one packed run or one value. For any other it gives None, and the
-records are parsed one by one.
+It reads only the usual form of a map entry: a key, and then one packed run of numbers or one string.
+For any other form it returns None, and the caller parses the records with protobuf. Nothing here raises.
 """
 
 from __future__ import annotations
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Kind
+from tfstream.tfrecord.codec import example_pb2
 from tfstream.tfrecord.codec.example_bytes import FIRST, SECOND, TAGS
-from tfstream.tfrecord.codec.framing import FOOT, HEAD, Records, views
+from tfstream.tfrecord.codec.framing import FOOT, HEAD, Records, at_each_byte, views
 
-_FEW = 24  # so many records are parsed faster one by one
-_ENTRIES = 1024  # of one record; each costs a round of numpy calls
-
-# As arrays, which numpy takes in half the time of scalars.
-_ONE, _TWO, _TOPS, _EVEN_DIGITS, _ODD_DIGITS, _LOW_PAIR, _HIGH_PAIR = (
-    np.array(word, np.int64) for word in (1, 2, 0x80808080, 0x007F007F, 0x3F803F80, 0x3FFF, 0x3FFF << 14)
-)
-_OWN = np.array([-1, 0xFF, 0xFFFF, 0xFFFFFF, 0xFFFFFFFF], np.int64)
+_FEW = 24  # up to this many records, protobuf is faster
+_MOST_ENTRIES = 4096  # in one record; each costs a round of numpy calls
+# For a length of no valid width, and of 1 to 4 bytes: the mask of its bits, and its size with the tag before it.
+_LENGTH_MASKS = np.array([-1, 0xFF, 0xFFFF, 0xFFFFFF, 0xFFFFFFFF], np.int64)
 _OPENING_SIZES = np.array([1 << 40, 2, 3, 4, 5], np.int64)
 
 
 class FeatureTable:
-    """Every map entry of a block of checked records."""
+    """The map entries of a block of Examples. Each array has an item for each entry."""
 
     def __init__(self, records: Records, owners: Array, starts: Array, stops: Array) -> None:
+        data = records.data
         self.entries = len(owners)
-        self._data, self._count, self._owners, self._stops = records.data, len(records), owners, stops
-        tags, self._keys, key_stops = _fields(records.data, starts, stops)
+        self._records = records
+        self._owners = owners  # the numbers of the records
+        self._stops = stops
+        tags, self._keys, key_stops = _fields(data, starts, stops)
         self._key_sizes = key_stops - self._keys
-        self._sound = (tags == FIRST[0]) & (key_stops < stops)
-        tags, lists, ends = _fields(records.data, key_stops, stops)
-        self._sound &= (tags == SECOND[0]) & (ends == stops)
-        self._tags, runs, ends = _fields(records.data, lists, stops)
-        self._usual = ends == stops
-        self._empty = runs == stops
-        tags, values, ends = _fields(records.data, runs, stops)
-        self._usual &= self._empty | ((tags == FIRST[0]) & (ends == stops))
+        self._is_pair = (tags == FIRST[0]) & (key_stops < stops)
+        tags, self._features, ends = _fields(data, key_stops, stops)
+        self._is_pair &= (tags == SECOND[0]) & (ends == stops)
+        self._tags, lists, ends = _fields(data, self._features, stops)
+        self._usual = (ends == stops) & ((self._tags == 0x0A) | (self._tags == 0x12) | (self._tags == 0x1A))
+        tags, values, ends = _fields(data, lists, stops)
+        self._usual &= (lists == stops) | ((tags == FIRST[0]) & (ends == stops))
+        # An empty bytes_list has no value, which is not the same as one empty value.
+        self._tags[(lists == stops) & (self._tags == FIRST[0])] = 0
         self._starts = np.minimum(values, stops)
 
     @classmethod
     def of(cls, records: Records) -> FeatureTable | None:
-        if len(records) <= _FEW:
-            return None
+        """`parse`, if there are enough records for it to pay."""
+        return cls.parse(records) if len(records) > _FEW else None
+
+    @classmethod
+    def parse(cls, records: Records) -> FeatureTable | None:
+        """None unless protobuf would accept every record, and each has at least one entry."""
         ends = records.sizes.cumsum() - FOOT.size
         tags, positions, stops = _fields(records.data, ends - records.sizes + FOOT.size + HEAD.size, ends)
-        if not _all((tags == FIRST[0]) & (stops == ends) & (positions < ends)):
+        if not ((tags == FIRST[0]) & (stops == ends) & (positions < ends)).all():
             return None
         owners = np.arange(len(records))
-        rounds: list[tuple[Array, Array, Array]] = []
+        rounds: list[tuple[Array, Array, Array]] = []  # round n has the n-th entry of each record
         while len(owners):
             tags, starts, positions = _fields(records.data, positions, ends)
-            if not _all((tags == FIRST[0]) & (positions <= ends)) or len(rounds) == _ENTRIES:
+            if ((tags != FIRST[0]) | (positions > ends)).any() or len(rounds) == _MOST_ENTRIES:
                 return None
             rounds.append((owners, starts, positions))
             more = positions < ends
-            if not _all(more):
-                owners, positions, ends = owners[more], positions[more], ends[more]
+            owners, positions, ends = owners[more], positions[more], ends[more]
         table = cls(records, *map(np.concatenate, zip(*rounds, strict=True)))
-        return table if _all(table._sound) else None
+        return table if table._is_valid() else None
 
     def runs(self, key: str, kind: Kind, *, empty: bool) -> list[memoryview] | None:
-        """Each record's packed run or single value, if all have one. With `empty`, a run may have no numbers."""
+        """Each record's packed run or single string, if all have one. With `empty`, a run may have no numbers."""
+        data = self._records.data
+        count = len(self._records)
         name = key.encode()
         found = (self._key_sizes == len(name)).nonzero()[0]
-        if len(found) < self._count or not name or name.endswith(b"\0") or kind == "strings":
+        if len(found) < count or not name or name.endswith(b"\0") or kind == "strings":
             return None
-        names: Array = np.ndarray(len(self._data) - len(name) + 1, f"S{len(name)}", self._data, 0, (1,))
-        found = found[names[self._keys[found]] == name]
-        order = found[self._owners[found].argsort(kind="stable")]
-        if self._owners[order].tobytes() != self._owners[: self._count].tobytes():  # one entry in each record
+        found = found[at_each_byte(data, f"S{len(name)}")[self._keys[found]] == name]
+        found = found[self._owners[found].argsort(kind="stable")]
+        if self._owners[found].tobytes() != self._owners[:count].tobytes():  # unless each record has the key once
             return None
-        starts, stops = self._starts[order], self._stops[order]
-        good = self._usual[order] & (self._tags[order] == TAGS[kind][0])
-        if kind == "raw":
-            good &= ~self._empty[order]
-        else:
-            whole = self._data[stops - 1] < 0x80 if kind == "int" else (stops - starts) % 4 == 0
-            good &= np.where(starts == stops, empty, whole)
-        return views(self._data, starts, stops) if _all(good) else None
+        starts, stops = self._starts[found], self._stops[found]
+        good = self._usual[found] & (self._tags[found] == TAGS[kind][0])
+        if kind != "raw":
+            whole_numbers = data[stops - 1] < 0x80 if kind == "int" else (stops - starts) % 4 == 0
+            good &= np.where(starts == stops, empty, whole_numbers)
+        return views(data, starts, stops) if good.all() else None
 
+    def spans(self) -> dict[str, tuple[int, int, int]] | None:
+        """For a table of one record, by key: the tag of the list, and where its values start and stop."""
+        if not (self._usual | (self._features == self._stops)).all():
+            return None
+        keys = [str(key, "utf-8") for key in views(self._records.data, self._keys, self._keys + self._key_sizes)]
+        spans = zip((self._tags * self._usual).tolist(), self._starts.tolist(), self._stops.tolist(), strict=True)
+        return dict(zip(keys, spans, strict=True))
 
-def _all(mask: Array) -> bool:
-    """`mask.all()`, in a fifth of its time for a short one."""
-    return int(np.count_nonzero(mask)) == len(mask)
+    def _is_valid(self) -> bool:
+        """Protobuf also refuses a record for a bad key or a bad Feature that nobody asks for."""
+        if not self._is_pair.all():
+            return False
+        data = self._records.data
+        try:
+            for size in set(self._key_sizes.tolist()) - {0}:
+                for key in set(at_each_byte(data, f"S{size}")[self._keys[self._key_sizes == size]].tolist()):
+                    key.decode()
+            for feature in views(data, self._features[~self._usual], self._stops[~self._usual]):
+                example_pb2.Feature.FromString(bytes(feature))
+        except (UnicodeDecodeError, DecodeError):
+            return False
+        return True
 
 
 def _fields(data: Array, positions: Array, ends: Array) -> tuple[Array, Array, Array]:
     """The tag of the protobuf field at each position, and where its bytes start and stop.
 
-    A field that is not wholly before its end is given a stop beyond it. A record's CRC follows every end, so
-    the four bytes that are read for a length are always there.
+    A field that does not lie wholly before its end is given a stop beyond that end. A record's CRC follows every
+    end, so the four bytes that are read for a length always exist.
     """
-    places = np.minimum(positions, ends - _ONE)
-    words = np.ndarray(len(data) - 4, np.uint32, data, 1, (1,))[places].astype(np.int64)
-    last = ~words & _TOPS
-    own = last ^ (last - _ONE)  # the bits up to the first byte that ends a varint; all of them if none does
-    words &= own
+    places = np.minimum(positions, ends - 1)
+    words = at_each_byte(data[1:], np.uint32)[places].astype(np.int64)
+    last_bytes = ~words & 0x80808080
+    masks = last_bytes ^ (last_bytes - 1)  # up to the first byte that ends a varint; -1 if none does
+    words &= masks
     # Close the gaps between the groups of 7 bits, and then between those of 14.
-    words = (words & _EVEN_DIGITS) | (words >> _ONE & _ODD_DIGITS)
-    words = (words & _LOW_PAIR) | (words >> _TWO & _HIGH_PAIR)
-    starts = positions + _OPENING_SIZES.take(_OWN.searchsorted(own))
+    words = (words & 0x007F007F) | (words >> 1 & 0x3F803F80)
+    words = (words & 0x3FFF) | (words >> 2 & 0x3FFF << 14)
+    starts = positions + _OPENING_SIZES.take(_LENGTH_MASKS.searchsorted(masks))
     return data.take(places), starts, starts + words

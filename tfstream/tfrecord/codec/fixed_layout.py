@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from crc32c import crc32c
@@ -19,7 +19,8 @@ from tfstream.schema.dtypes import opaque
 from tfstream.schema.field import default_value
 from tfstream.schema.rows import RowLayout, Slot
 from tfstream.tfrecord.codec import example_bytes, framing, varint
-from tfstream.tfrecord.codec.example_bytes import FIRST, SECOND, TAGS
+from tfstream.tfrecord.codec.example_bytes import TAGS
+from tfstream.tfrecord.codec.feature_table import FeatureTable
 from tfstream.tfrecord.codec.framing import CACHE_BYTES, FOOT, HEAD, LARGE_RECORD, OVERHEAD, BadRecord, Records
 from tfstream.tfrecord.codec.scattered import Scattered
 
@@ -49,7 +50,7 @@ class FixedLayoutReader:
             return None
         size = framing.common_size(sizes)
         total = size * count or int(sizes.sum())
-        if isinstance(records, Records) and not (total == len(records.data) and _plausible(sizes, size, total)):
+        if isinstance(records, Records) and not records.sizes_fit(size):
             return None
         # Columns far larger than the records are allocated only after the reference has checked the records.
         if count * self.row_layout.head_size > 64 * total + CACHE_BYTES:
@@ -87,14 +88,13 @@ class FixedLayoutReader:
         return FixedLayout.learn(group.data[start : start + group.size].copy(), self.row_layout, exact=self._exact)
 
 
-class _Group:
+class _Group(NamedTuple):
     """Records of one size: where they start in `data`, and their rows in the columns."""
 
-    def __init__(self, data: Array, size: int, starts: Selector, rows: Selector) -> None:
-        self.data = data
-        self.size = size
-        self.starts = starts
-        self.rows = rows
+    data: Array
+    size: int
+    starts: Selector
+    rows: Selector
 
     def fetch(self, position: int, size: int) -> Array:
         """An item of `size` bytes from each record. `position` counts from the start of a record."""
@@ -134,10 +134,11 @@ class FixedLayout:
     @classmethod
     def learn(cls, record: Array, row_layout: RowLayout, *, exact: bool) -> FixedLayout | None:
         """None if the record has an unusual form, or if its features do not fit the schema."""
-        spans = _spans(record.data)
-        if spans is None or framing.length_in(record.data) != len(record) - OVERHEAD:
+        if framing.length_in(record.data) != len(record) - OVERHEAD:
             return None
-        if exact and len(spans) != len(row_layout.slots):
+        table = FeatureTable.parse(Records(record, np.array([len(record)])))
+        spans = table.spans() if table else None
+        if spans is None or (exact and len(spans) != len(row_layout.slots)):
             return None
         mask = np.full(len(record), 0xFF, np.uint8)
         mask[-FOOT.size :] = 0
@@ -150,8 +151,8 @@ class FixedLayout:
             if slot.feature not in spans and field.default is not ...:
                 defaults[slot.key] = default_value(field)
                 continue
-            tag, start, stop = spans.get(slot.feature, (b"", 0, 0))
-            if tag != TAGS[slot.kind]:
+            tag, start, stop = spans.get(slot.feature, (0, 0, 0))
+            if tag != TAGS[slot.kind][0]:
                 return None
             width = 0
             if slot.kind == "int" and slot.count:
@@ -262,54 +263,8 @@ def _copy_and_check(group: _Group, large: list[tuple[int, int, Array]]) -> bool:
     return framing.masked(np.array(crcs, np.uint32)).tobytes() == group.fetch(foot, FOOT.size).tobytes()
 
 
-def _plausible(sizes: Array, common_size: int, total: int) -> bool:
-    """Whether each of these sizes could be a record's."""
-    return bool(common_size >= OVERHEAD or OVERHEAD <= sizes.min() <= sizes.max() <= total)
-
-
 def _by_size(sizes: Array) -> list[Any]:
     """The record numbers for each size that has enough records."""
     order = sizes.argsort(kind="stable")
     edges = [0, *(np.diff(sizes[order]).nonzero()[0] + 1).tolist(), len(sizes)]
     return [order[start:stop] for start, stop in itertools.pairwise(edges) if stop - start >= _SMALLEST_GROUP]
-
-
-def _spans(record: memoryview) -> dict[str, tuple[bytes, int, int]] | None:
-    """For each key of a framed Example: the tag of its list, and where its values start and stop.
-
-    None unless every entry has the usual form: a key, and then one packed run or one value.
-    """
-
-    def field(position: int, tag: bytes, end: int) -> tuple[int, int]:
-        length, start = varint.length_at(record, position + 1)
-        if record[position] != tag[0] or start + length > end:
-            raise IndexError
-        return start, start + length
-
-    def only_field(position: int, tag: bytes, end: int) -> int:
-        start, stop = field(position, tag, end)
-        if stop != end:
-            raise IndexError
-        return start
-
-    spans = {}
-    end = len(record) - FOOT.size
-    try:
-        position = only_field(HEAD.size, FIRST, end)
-        while position < end:
-            entry, position = field(position, FIRST, end)
-            key, key_end = field(entry, FIRST, position)
-            values = only_field(key_end, SECOND, position)
-            tag = bytes(record[values : min(values + 1, position)])
-            if tag:
-                if tag not in TAGS.values():
-                    return None
-                values = only_field(values, tag, position)
-                if values < position:
-                    values = only_field(values, FIRST, position)
-                elif tag == FIRST:
-                    tag = b""  # no value, which is not the same as one empty value
-            spans[str(record[key:key_end], "utf-8")] = tag, values, position
-    except (IndexError, UnicodeDecodeError):
-        return None
-    return spans

@@ -75,6 +75,12 @@ class Records:
         size = common_size(self.sizes)
         return size if size * len(self) == len(self.data) else 0
 
+    def sizes_fit(self, size: int) -> bool:
+        """Whether `sizes`, which may come from a damaged index, tile the data. `size` is their common size, or 0."""
+        if size:
+            return size >= OVERHEAD and size * len(self) == len(self.data)
+        return bool(OVERHEAD <= self.sizes.min() <= self.sizes.max() <= len(self.data) == self.sizes.sum())
+
     @staticmethod
     def join(parts: Sequence[Records]) -> Records:
         if len(parts) == 1:
@@ -132,7 +138,6 @@ def length_in(data: Buffer) -> int | None:
 
 
 def frame(payload: Buffer) -> bytes:
-    """One record."""
     return b"".join((head(len(payload)), payload, FOOT.pack(masked_crc(payload))))
 
 
@@ -195,7 +200,7 @@ def _intact(records: Records) -> bool:
     """
     data, sizes = records.data, records.sizes
     size = records.common_size()
-    if int(size or sizes.min()) < OVERHEAD or not (size or (sizes.max() <= len(data) == sizes.sum())):
+    if not records.sizes_fit(size):
         return False
     step = max(CACHE_BYTES * len(sizes) // len(data), 1)
     position = 0

@@ -1,6 +1,8 @@
-"""Rows to records and back: what the store, the daemon and readers use of the Example codec."""
+"""Drops features from records, so that the daemon sends a reader only the fields that it chose."""
 
 from __future__ import annotations
+
+import contextlib
 
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
@@ -11,24 +13,24 @@ from tfstream.tfrecord.codec.framing import Records
 
 __all__ = ["Decoder", "Encoder", "project"]
 
-_FEW = 48  # so many records are parsed in the time that it takes to learn their layout
+_FEW = 48  # up to this many records, protobuf is faster than learning their layout
 
 
 def project(records: Records, schema: Schema) -> Records:
-    """The records with only the features of `schema`. CRCs are checked, and nothing is unpacked."""
+    """Records that have only the features of `schema`, and decode as the originals do. CRCs are checked."""
     layout = RowLayout(schema)
+    # Fast path, unless defaults would make the rows far larger than the records.
     if not layout.tail and len(records) > _FEW and len(records) * layout.head_size <= 8 * len(records.data):
-        try:
+        with contextlib.suppress(example_bytes.Mismatch):  # the reader reports it, when it decodes the records
             return Encoder(schema).encode(Decoder(schema).rows(records))
-        except example_bytes.Mismatch:
-            pass  # whoever decodes the records will report it
     framing.check(records)
     payloads = []
     for example in example_bytes.parse(records.payloads()):
-        present, pieces = example.features.feature, []
+        present = example.features.feature
+        pieces = []
         for slot in layout.slots:
             if slot.feature in present:
                 feature = present[slot.feature].SerializeToString()
                 pieces += [example_bytes.key_opening(slot.feature, len(feature)), feature]
-        payloads.append(b"".join([example_bytes.opening(example_bytes.FIRST, sum(map(len, pieces))), *pieces]))
+        payloads.append(example_bytes.field(example_bytes.FIRST, b"".join(pieces)))
     return framing.frame_all(payloads)

@@ -14,11 +14,11 @@ from tfstream.schema.arrays import as_array
 from tfstream.schema.field import Field, fit
 from tfstream.schema.rows import Kind
 from tfstream.tfrecord.codec import example_bytes, example_pb2, varint
-from tfstream.tfrecord.codec.example_bytes import FIRST, SECOND
+from tfstream.tfrecord.codec.example_bytes import FIRST, SECOND, field, list_opening
 
 _FIELDS = {"float": Field("float32", (None,)), "strings": Field("bytes", (None,))}
 _TEXT = Field("str")
-_FEW = 1024  # so many numbers are written faster as a list than by numpy
+_FEW = 1024  # up to this many numbers, a Python list is faster than numpy
 _PLAIN: dict[Kind, set[type]] = {"int": {int}, "float": {float, int, bool}, "strings": {bytes}}
 
 Serializer = Callable[[Any], bytes]
@@ -39,14 +39,14 @@ def feature(value: Any) -> bytes:
         data = fit(_FIELDS[kind], array).tobytes()
     else:
         data = varint.encode(array.astype(np.uint64), np.array([0, len(array)]))[0].tobytes()
-    return example_bytes.list_opening(kind, len(data)) + data
+    return list_opening(kind, len(data)) + data
 
 
 def usual_feature(value: Any, kind: Kind) -> bytes | None:
-    """A Feature of this kind, if the values plainly are of it. None leaves them to the checks of a field."""
+    """Fast path: the Feature of values that need no conversion to `kind`. For other values it returns None."""
     if type(value) is np.ndarray or isinstance(value, np.number):
         if kind == "float" and value.dtype == np.float32:
-            return _list_opening(kind, value.nbytes) + value.tobytes()
+            return list_opening(kind, value.nbytes) + value.tobytes()
         if value.size > _FEW or value.dtype.kind not in "biufO":
             return None
         value = value.ravel().tolist()
@@ -57,23 +57,23 @@ def usual_feature(value: Any, kind: Kind) -> bytes | None:
     try:
         if kind == "int":
             numbers = example_pb2.Int64List(value=value)
-            return _field(example_bytes.TAGS[kind], numbers.SerializeToString())
+            return field(example_bytes.TAGS[kind], numbers.SerializeToString())
         data = struct.pack(f"<{len(value)}f", *value) if kind == "float" else example_bytes.string_list(value)
     except (OverflowError, TypeError, ValueError, struct.error):
         return None
-    return _list_opening(kind, len(data)) + data
+    return list_opening(kind, len(data)) + data
 
 
 def example(values: Mapping[str, Any], serialize: Serializer = feature) -> bytes:
     """A serialized Example."""
-    return _field(FIRST, _map(values, serialize))
+    return field(FIRST, _map(values, serialize))
 
 
 def sequence_example(
     context: Mapping[str, Any], sequences: Mapping[str, Iterable[Any]], serialize: Serializer = feature
 ) -> bytes:
     """A serialized SequenceExample. Each value of `sequences` has one item for each step."""
-    return example(context, serialize) + _field(SECOND, _map(sequences, functools.partial(_feature_list, serialize)))
+    return example(context, serialize) + field(SECOND, _map(sequences, functools.partial(_feature_list, serialize)))
 
 
 def steps_of(value: Any) -> Iterable[Any]:
@@ -83,20 +83,13 @@ def steps_of(value: Any) -> Iterable[Any]:
 
 
 def _feature_list(serialize: Serializer, steps: Any) -> bytes:
-    return b"".join([_field(FIRST, serialize(step)) for step in steps_of(steps)])
-
-
-_list_opening = functools.lru_cache(maxsize=1024)(example_bytes.list_opening)
+    return b"".join([field(FIRST, serialize(step)) for step in steps_of(steps)])
 
 
 @functools.lru_cache(maxsize=4096)
 def _key_opening(key: Any, length: int) -> bytes:
     plain = type(key) is str and key.isascii()
     return example_bytes.key_opening(key if plain else fit(_TEXT, key).item(), length)
-
-
-def _field(tag: bytes, data: bytes) -> bytes:
-    return example_bytes.opening(tag, len(data)) + data
 
 
 def _map(values: Any, serialize: Serializer) -> bytes:

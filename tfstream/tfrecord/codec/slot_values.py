@@ -1,7 +1,7 @@
-"""Takes one slot's values out of parsed Examples, whoever wrote them.
+"""The reference decoder for one slot: takes its values out of Examples, whichever program wrote them.
 
-The part of a record is what a row would hold for the slot, except that a list of strings stays a list.
-It is None where the record has no value.
+A record's part is the bytes that a row would hold for the slot, except that a list of strings stays a list.
+The part is None where the record has no value.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfstream.schema import dtypes
+from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.rows import Slot
 from tfstream.tfrecord.codec import example_bytes
@@ -21,7 +22,7 @@ from tfstream.tfrecord.codec.framing import Records
 
 
 class Examples:
-    """Checked records, parsed no further than their features require."""
+    """Records whose CRCs were checked. Protobuf parses them only when `table`, the fast path, declines."""
 
     def __init__(self, records: Records) -> None:
         self.records = records
@@ -37,46 +38,37 @@ class Examples:
 
 def parts_of(slot: Slot, field: Field, examples: Examples) -> list[Any]:
     """A part for each record."""
-    key, kind = slot.feature, slot.kind
-    runs = examples.table and examples.table.runs(key, kind, empty=None in field.shape)
-    if runs:
-        return _integers(slot, runs) if kind == "int" else runs
-    maps = examples.maps()
-    parts: list[Any] = []
-    if kind in ("float", "int"):
-        name, packed = LISTS[kind], example_bytes.packed
-        for index, present in enumerate(maps):
-            feature = present.get(key)
-            body = None if feature is None else getattr(feature, name)
-            parts.append(packed(body, kind, index) if body else _unusual(slot, field, feature, index))
-        return _integers(slot, parts) if kind == "int" else parts
-    for index, present in enumerate(maps):
-        feature = present.get(key)
-        values: Any = () if feature is None else feature.bytes_list.value
-        if kind == "raw" and len(values) == 1:
-            parts.append(values[0])
-        elif kind == "strings" and values:
-            parts.append(values[:])
-        else:
-            parts.append(_unusual(slot, field, feature, index))
-    return parts
+    table = examples.table
+    parts: list[Any] | None = table.runs(slot.feature, slot.kind, empty=None in field.shape) if table else None
+    if parts is None:
+        parts = [_part(slot, field, features.get(slot.feature), n) for n, features in enumerate(examples.maps())]
+    return _integers(slot, parts) if slot.kind == "int" else parts
 
 
 def _integers(slot: Slot, runs: list[Any]) -> list[Any]:
-    parts, size = [], slot.dtype.itemsize
+    """Turns runs of varints into parts of the slot's dtype."""
+    parts = []
+    size = slot.dtype.itemsize
     for values, edges in example_bytes.integers(slot.feature, [run or b"" for run in runs], slot.dtype):
         data = values.view(np.uint8).data
         parts += [data[start * size : stop * size] for start, stop in itertools.pairwise(edges)]
     return [None if run is None else part for run, part in zip(runs, parts, strict=True)]
 
 
-def _unusual(slot: Slot, field: Field, feature: Any, index: int) -> Any:
-    """The part of a feature that is absent, is empty, has several values for one, or is of another kind."""
+def _part(slot: Slot, field: Field, feature: Any, index: int) -> Any:
+    """The part of one parsed Feature. Integers of an "int" slot are still a run of varints."""
     if feature is None:
         return None
     name = feature.WhichOneof("kind")
     values = feature.bytes_list.value if name == "bytes_list" else name and getattr(feature, name)
-    plain = not is_text(field) and field.encoding in (None, "raw")
+    if values and name == LISTS[slot.kind]:
+        if slot.kind == "strings":
+            return values[:]
+        if slot.kind != "raw":
+            return example_bytes.packed(values, slot.kind, index)
+        if len(values) == 1:
+            return values[0]
+    plain = not is_text(field) and not is_packed(field)
     if not values:
         if (None in field.shape or 0 in field.shape) and (plain or slot.kind == "strings"):
             return [] if slot.kind == "strings" else b""

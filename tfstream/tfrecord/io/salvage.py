@@ -1,4 +1,4 @@
-"""Finds the whole records of a damaged file, also those that lie beyond the damage."""
+"""Finds the intact records of a damaged file, also those that lie beyond the damage."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WINDOW = 1 << 16
 
 
 class Stretch(NamedTuple):
-    """A whole record, or bytes that are none. `counted` says that they stand for exactly one record."""
+    """A range of bytes. `whole`: it is an intact record. `counted`: its header is intact, so it is one record."""
 
     position: int
     size: int
@@ -34,16 +34,17 @@ def mapped(path: str | os.PathLike[str]) -> memoryview:
 
 
 def stretches(data: memoryview, start: int = 0, stop: int | None = None) -> Iterator[Stretch]:
-    """Covers the bytes from `start` to `stop`. Those past the end of `data` count as damaged."""
+    """Splits the bytes from `start` to `stop` into stretches. Bytes past the end of `data` count as damaged."""
     stop = len(data) if stop is None else stop
-    data, position = data[:stop], start
+    data = data[:stop]
+    position = start
     while position < stop:
         length = framing.length_in(data[position:])
         if length is not None and position + length + framing.OVERHEAD <= len(data):
             size = length + framing.OVERHEAD
             yield Stretch(position, size, framing.payload_at(data, position) is not None, True)
         else:
-            # A record that is cut short may hold records as its payload: they are not the file's.
+            # A truncated record is not searched: its payload may itself hold TFRecords.
             following = None if length is not None else _next_record(data, position + 1)
             size = (stop if following is None else following) - position
             yield Stretch(position, size, False, False)

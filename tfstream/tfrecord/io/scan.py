@@ -1,7 +1,7 @@
 """Reads a file from start to end, as blocks of whole records.
 
-Memory is one block or one record. A length is believed only when its CRC holds, and room is made only for
-bytes that have been read. All that lies before damage is delivered before the error.
+Memory use is bounded by a few blocks, or by one record. A length is trusted only if its CRC holds, and a buffer
+grows only as far as the file has bytes to fill it. All records before any damage are delivered before the error.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from tfstream import limits
 from tfstream.errors import CorruptionError, Error, SchemaError, StorageError
 from tfstream.schema.batch import Array
-from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.codec import framing, scratch
 from tfstream.tfrecord.codec.example_bytes import Mismatch, NotExample
 from tfstream.tfrecord.codec.framing import HEAD, OVERHEAD, BadRecord, Records
 from tfstream.tfrecord.io.compression import Decompressed
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 BLOCK_BYTES = limits.MIB
 _LENGTH = struct.Struct("<Q")
-_RECORDS = 192  # that a block should hold
+_RECORDS_PER_BLOCK = 192
 
 
 class DamagedFile(CorruptionError):
@@ -57,49 +57,47 @@ class RecordBlock:
         return RecordBlock(self.path, self.compression, self.first + start, position, self.records.slice(start, stop))
 
     def apply(self, decode: Callable[[Records], T]) -> Iterator[T]:
-        """Yields `decode(records)`. If a record is bad, yields that of those before it, and raises with its place."""
-        failure, records = None, self.records
+        """Yields `decode(records)`. If a record is bad, yields the result for the records before it, then raises."""
+        failure = None
+        records = self.records
         while len(records):
             try:
                 result = decode(records)
             except (BadRecord, Mismatch) as error:
-                failure, records = error, records.slice(0, min(error.index, len(records) - 1))
+                failure = error
+                records = records.slice(0, min(error.index, len(records) - 1))
             else:
                 yield result
                 break
         if failure is not None:
-            raise self.locate(failure) from None
-
-    def locate(self, error: BadRecord | Mismatch) -> Error:
-        """`error` with the file, the record's number and its byte."""
-        record, position = self.first + error.index, self.position + int(self.records.sizes[: error.index].sum())
-        inflated = " of the inflated data" if self.compression else ""
-        message = f"{self.path}: record {record} at byte {position}{inflated}: {error}"
-        if isinstance(error, (Mismatch, NotExample)):
-            return SchemaError(message)
-        return DamagedFile(message, record, position, str(error))
+            bad = self.slice(failure.index, failure.index)
+            raise located(failure, self.path, self.compression, bad.first, bad.position) from None
 
 
-def blocks(path: str, block_bytes: int = BLOCK_BYTES, *, borrowed: bool = False) -> Iterator[RecordBlock]:
-    """The blocks of one file. Pass each through `RecordBlock.apply`, with a function that checks CRCs.
+def located(error: BadRecord | Mismatch, path: str, compression: str | None, record: int, position: int) -> Error:
+    """The error that a user sees: `error` with the file, the record's number and its byte."""
+    message = f"{path}: record {record} at byte {position}{' of the inflated data' if compression else ''}: {error}"
+    if isinstance(error, (Mismatch, NotExample)):
+        return SchemaError(message)
+    return DamagedFile(message, record, position, str(error))
 
-    With `borrowed`, each block overwrites the one before, which spares the page faults of fresh memory.
-    """
+
+def blocks(path: str, block_bytes: int = BLOCK_BYTES) -> Iterator[RecordBlock]:
+    """The blocks of one file. Pass each through `RecordBlock.apply`, with a function that checks CRCs."""
     storage = storage_of(path)
     first = position = 0
     with storage.stream(path) as file:
         try:
             content = Decompressed(file)
             total = None if content.compression else storage.size(path)
-            for records in _split(content, total, block_bytes, borrowed):
+            for records in _split(content, total, block_bytes):
                 yield RecordBlock(path, content.compression, first, position, records)
-                first, position = first + len(records), position + len(records.data)
+                first += len(records)
+                position += len(records.data)
         except CorruptionError as error:
-            cure = f". `tfstream repair` would keep the {first} records before it ({position} bytes)" if first else ""
-            block = RecordBlock(path, content.compression, first, position, Records.join([]))
-            if not first:
-                raise block.locate(BadRecord(f"{error}, or this is not a TFRecord file")) from None
-            raise block.locate(BadRecord(f"{error}{cure}")) from None
+            cure = f". `tfstream repair` would keep the {first} records before it ({position} bytes)"
+            advice = cure if first else ", or this is not a TFRecord file"
+            raise located(BadRecord(f"{error}{advice}"), path, content.compression, first, position) from None
         except OSError as error:
             raise StorageError(f"cannot read {path} after byte {position}: {error}") from error
 
@@ -115,19 +113,18 @@ def checked(records: Records) -> Records:
     return records
 
 
-def _split(content: Decompressed, total: int | None, block_bytes: int, borrowed: bool) -> Iterator[Records]:
-    room = np.empty(0, np.uint8)
-    rest, position, step = np.empty(0, np.uint8), 0, block_bytes
+def _split(content: Decompressed, total: int | None, block_bytes: int) -> Iterator[Records]:
+    """Cuts `content`, whose size is `total` if that is known, into blocks of whole records."""
+    rest = np.empty(0, np.uint8)  # the start of a record that the last block did not hold whole
+    position = 0
+    step = block_bytes
     while True:
         needed = _size_of_first(rest.data)
         if total is not None and needed > step and position + len(rest) <= total < position + needed:
             raise BadRecord(f"it is cut short, with only {total - position} of its {needed} bytes")
-        # Where the size of the file cannot vouch for a length, room at most doubles with the bytes that came.
+        # If the file's size is unknown, a length may be false, so the buffer at most doubles at each step.
         missing = min(needed - len(rest), len(rest) if total is None else total - position)
-        size = len(rest) + max(step, missing)
-        if not borrowed or len(room) < size:
-            room = np.empty(size + (block_bytes if borrowed else 0), np.uint8)
-        data = room[:size]
+        data = scratch.empty(len(rest) + max(step, missing))
         data[: len(rest)] = rest
         have = len(rest)
         while have < min(needed, len(data)):
@@ -141,9 +138,10 @@ def _split(content: Decompressed, total: int | None, block_bytes: int, borrowed:
         sizes, end = _sizes(data.data[:have])
         if end:
             yield Records(data[:end], sizes)
-            # Each block has a fixed cost, which large records would otherwise bear among too few.
-            step = min(max(block_bytes, _RECORDS * end // len(sizes)), 4 * block_bytes)
-        rest, position = data[end:have], position + end
+            # Blocks of large records are made larger, so that enough records share the fixed cost of a block.
+            step = min(max(block_bytes, _RECORDS_PER_BLOCK * end // len(sizes)), 4 * block_bytes)
+        rest = data[end:have]
+        position += end
 
 
 def _size_of_first(data: memoryview) -> int:
@@ -162,20 +160,25 @@ def _sizes(data: memoryview) -> tuple[Array, int]:
     """The sizes of the whole records at the start of `data`, going by their lengths alone; and their sum."""
     parts: list[Array] = []
     sizes: list[int] = []
-    position, total, unpack = 0, len(data), _LENGTH.unpack_from
-    previous, streak, patience = 0, 0, 8
+    total = len(data)
+    position = previous = streak = 0
+    patience = 8
     while position + HEAD.size <= total:
-        size = unpack(data, position)[0] + OVERHEAD
+        size = _LENGTH.unpack_from(data, position)[0] + OVERHEAD
         if position + size > total:
             break
         streak = streak + 1 if size == previous else 0
         if streak < patience:
             sizes.append(size)
-            position, previous = position + size, size
+            position += size
+            previous = size
             continue
-        # A run of one size is measured by numpy. Where runs prove short, we wait longer before trying again.
+        # Fast path: numpy measures a run of one size. Each try waits for a longer streak, in case runs are short.
         lengths = np.ndarray((total - position) // size, np.int64, data, position, (size,))
         run = int((lengths != size - OVERHEAD).argmax()) or len(lengths)
         parts += [np.array(sizes, np.int64), np.full(run, size, np.int64)]
-        sizes, position, streak, patience = [], position + run * size, 0, patience * 2
+        sizes = []
+        position += run * size
+        streak = 0
+        patience *= 2
     return np.concatenate([*parts, np.array(sizes, np.int64)]), position

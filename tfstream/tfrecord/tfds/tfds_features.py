@@ -29,7 +29,7 @@ from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.codec.scattered import Scattered
 
 _ENCODINGS = {"none": None, "bytes": "raw", "zlib": "zlib"}
-# The member of a feature that holds its settings, for the classes that older versions name instead.
+# Older versions of features.json name a class where newer ones have a JSON member. This maps the first to the second.
 _MEMBERS = {"FeaturesDict": "featuresDict", "ClassLabel": "classLabel", "BBoxFeature": "boundingBox"}
 _MEMBERS.update(Dataset="sequence", Scalar="tensor", TranslationVariableLanguages="translation")
 
@@ -58,7 +58,9 @@ class Leaf:
 
     def stored(self) -> dict[str, Field]:
         """The features that hold this field: first its values, and then their shapes or the lengths of their rows."""
-        key, item, many = key_of(self.path), self.item, (None,) if self.lengths else ()
+        key = key_of(self.path)
+        item = self.item
+        many = (None,) if self.lengths else ()
         if self.is_plain:
             return {key: self.field()}
         values = Field("bytes", many) if self._is_packed else Field(item.dtype, (None, *item.shape))
@@ -98,14 +100,15 @@ class Assembled(Schema):
         self.leaves = {key_of(leaf.path): leaf for leaf in leaves}
 
 
-class _Assembler(Decoder):
+class _AssemblingDecoder(Decoder):
     def __init__(self, schema: Assembled) -> None:
         super().__init__(schema)
         self._leaves = [(key, leaf, leaf.stored()) for key, leaf in schema.leaves.items()]
         self._stored = Decoder(Schema(((k,), f) for _, _, stored in self._leaves for k, f in stored.items()))
 
     def decode(self, records: Records | Scattered) -> Columns:
-        stored, result = self._stored.decode(records), {}
+        stored = self._stored.decode(records)
+        result = {}
         for key, leaf, names in self._leaves:
             if leaf.is_plain:
                 result[key] = stored[key]
@@ -121,7 +124,7 @@ class _Assembler(Decoder):
 
 
 def decoder_for(schema: Schema) -> Decoder:
-    return _Assembler(schema) if isinstance(schema, Assembled) else Decoder(schema)
+    return _AssemblingDecoder(schema) if isinstance(schema, Assembled) else Decoder(schema)
 
 
 def with_image_files(schema: Schema) -> Schema:
@@ -141,7 +144,7 @@ def labels_file(path: Path) -> str:
 
 
 def schema_of(features: dict[str, Any], labels: Callable[[str], list[str]]) -> Schema:
-    """`labels` gives the names in a file of the dataset, or none if there is no such file."""
+    """The schema of a parsed features.json. `labels(name)` gives the lines of the dataset's file of that name."""
     try:
         leaves = list(_leaves(features, (), (), labels))
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
@@ -189,7 +192,8 @@ def _leaves(feature: dict[str, Any], path: Path, lengths: Shape, labels: Callabl
 def _content(feature: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if "type" not in feature:
         return next(((kind, value) for kind, value in feature.items() if isinstance(value, dict)), ("", {}))
-    name, content = feature["type"].rpartition(".")[2], feature["content"]
+    name = feature["type"].rpartition(".")[2]
+    content = feature["content"]
     if name == "FeaturesDict" and "proto_cls" not in feature:
         content = {"features": content}
     return _MEMBERS.get(name, name.lower()), json.loads(content) if isinstance(content, str) else content
@@ -201,9 +205,9 @@ def _shape(shape: Any) -> Shape:
 
 
 def _image(content: dict[str, Any], doc: str) -> Field:
-    shape, dtype = _shape(content["shape"]), content.get("dtype", "uint8")
+    shape = _shape(content["shape"])
     encoding = (content.get("encodingFormat") or "png").lower()
-    return Field(dtype, (*shape[:2], shape[2] or None), encoding=encoding, doc=doc)
+    return Field(content.get("dtype", "uint8"), (*shape[:2], shape[2] or None), encoding=encoding, doc=doc)
 
 
 def _tensor(content: dict[str, Any], doc: str) -> Field:
@@ -211,7 +215,7 @@ def _tensor(content: dict[str, Any], doc: str) -> Field:
     shape = _shape(content.get("shape", []))
     default: Any = ...
     if content.get("optional") and None not in shape:
-        # TFDS stands the least value in for one that is absent.
+        # TFDS replaces an absent value with the lowest value of its dtype.
         default = b"" if dtype.kind == "S" else np.finfo(dtype).min if dtype.kind == "f" else dtypes.bounds(dtype)[0]
     encoding = (content.get("encoding") or "none").lower()  # Audio writes it in capitals
     return Field(dtype, shape, encoding=_ENCODINGS[encoding], doc=doc, default=default)

@@ -18,7 +18,7 @@ from tfstream.tfrecord.io.storage import NotFound, storage_of
 from tfstream.tfrecord.tfds import tfds_features
 
 INFO, FEATURES, EXTENDED = "dataset_info.json", "features.json", "extended_dataset_info.json"
-SCHEMA = "tfstream.schema.json"  # what features.json cannot say: tuples, defaults, narrow labels
+SCHEMA = "tfstream.schema.json"  # what features.json cannot express: tuples, defaults, narrow labels
 TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 VERSION = re.compile(r"(?:(?:0|[1-9][0-9]{0,8})\.){2}(?:0|[1-9][0-9]{0,8})")
 
@@ -106,7 +106,8 @@ def shard_name(template: str, dataset: str, split: str, index: int, count: int) 
 
 
 def _shards(folder: str, info: dict[str, Any], split: dict[str, Any]) -> dict[str, int]:
-    lengths, template = split.get("shardLengths", []), split.get("filepathTemplate") or TEMPLATE
+    lengths = split.get("shardLengths", [])
+    template = split.get("filepathTemplate") or TEMPLATE
     names = (shard_name(template, info["name"], split["name"], i, len(lengths)) for i in range(len(lengths)))
     return {os.path.join(folder, name): int(length) for name, length in zip(names, lengths, strict=True)}
 
