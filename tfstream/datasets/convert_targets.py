@@ -18,7 +18,7 @@ from tfstream.datasets.formats import FORMATS
 from tfstream.datasets.formats.shard_output import DatasetWriter, distribute
 from tfstream.datasets.shuffle_split import SplitFractions
 from tfstream.errors import BadArgument, Error, RefusedError
-from tfstream.tfrecord.codec.projection import Decoder
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.tfds import tfds_features
 from tfstream.tfrecord.writer import Writer

@@ -17,7 +17,7 @@ from tfstream import limits
 from tfstream.client.id_hash import unit_hash
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.batch import Array
-from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.framing import Records, gather
 
 MEMORY_BYTES = 64 * limits.MIB  # of records that a shuffle holds; the rest wait on disk
 _RECORD_COST = 48  # bytes of bookkeeping for each record in memory
@@ -146,7 +146,7 @@ def _write_buckets(piece: Keyed, buckets: Sequence[IO[bytes]], bits: int) -> Non
     starts = np.cumsum(records.sizes) - records.sizes
     for number in np.unique(bucket_numbers).tolist():
         members = np.flatnonzero(bucket_numbers == number)
-        part = _take(records, starts, members)
+        part = gather(records.data, starts[members], records.sizes[members])
         buckets[number].write(_PIECE_HEADER.pack(len(part), len(part.data)))
         for array in (keys[members], part.sizes, part.data):
             buckets[number].write(array.data)
@@ -166,18 +166,4 @@ def _in_order(keys: Array, records: Records) -> Iterator[Keyed]:
     step = max(limits.MIB * len(records) // max(len(records.data), 1), 1)
     for first in range(0, len(order), step):
         members = order[first : first + step]
-        yield keys[members], _take(records, starts, members)
-
-
-def _take(records: Records, starts: Array, members: Array) -> Records:
-    """`Records.take`, with the `starts` computed once. Small records of equal size shuffle 4 times as fast this way."""
-    sizes = records.sizes[members]
-    starts = starts[members]
-    data = records.data
-    size = int(sizes[0])
-    if (sizes == size).all():
-        windows: Array = np.ndarray(len(data) - size + 1, (np.void, size), data, strides=(1,))
-        return Records(windows[starts].view(np.uint8), sizes)
-    view = data.data
-    pieces = [view[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
-    return Records(np.frombuffer(b"".join(pieces), np.uint8), sizes)
+        yield keys[members], gather(records.data, starts[members], records.sizes[members])

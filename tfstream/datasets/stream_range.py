@@ -21,8 +21,9 @@ from tfstream.schema.schema import Schema
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import Shard, has_steps
 from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import BadRecord, Records
-from tfstream.tfrecord.codec.projection import Decoder, Encoder
 from tfstream.tfrecord.discovery.paths import PathLike
 
 Bound = int | datetime | None

@@ -219,7 +219,7 @@ def distribute(records: Records, indexes: Array, splits: list[SplitWriter]) -> N
     for index, split in enumerate(splits):
         members = np.flatnonzero(indexes == index)
         if len(members):
-            split.add(records if len(members) == len(records) else records.take(members.tolist()))
+            split.add(records if len(members) == len(records) else records.take(members))
 
 
 def _write_files(folder: str, files: FileContents) -> None:

@@ -18,8 +18,8 @@ from tfstream.schema.schema import Schema
 from tfstream.store.state import STEP, has_steps
 from tfstream.tfrecord import reading
 from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.framing import Records
-from tfstream.tfrecord.codec.projection import Decoder
 from tfstream.tfrecord.discovery.paths import index_beside
 from tfstream.tfrecord.file import File
 from tfstream.tfrecord.io import scan
