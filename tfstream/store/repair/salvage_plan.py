@@ -58,7 +58,8 @@ class SalvagedShard:
             ends = starts + sizes
             apart = starts[1:] != ends[:-1]
             runs = zip(starts[np.append(True, apart)], ends[np.append(apart, True)], strict=True)
-            yield block, Records(np.frombuffer(b"".join(self.data[start:end] for start, end in runs), np.uint8), sizes)
+            pieces = [self.data[start:end] for start, end in runs]
+            yield block, Records(np.frombuffer(b"".join(pieces) if pieces[1:] else pieces[0], np.uint8), sizes)
 
 
 @dataclass(frozen=True)

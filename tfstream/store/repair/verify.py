@@ -138,16 +138,19 @@ def verify_shards(
 
 def damaged_records(records: Records) -> Iterator[tuple[int, int, BadRecord]]:
     """The number, the position and the error of each record that fails its check."""
-    try:
-        framing.check(records)
-    except BadRecord:
-        position = 0
-        for number, size in enumerate(records.sizes.tolist()):
-            try:
-                framing.check(Records(records.data[position : position + size], records.sizes[number : number + 1]))
-            except BadRecord as error:
-                yield number, position, error
-            position += size
+    number = position = 0
+    step = len(records)  # restarts small after damage, so that much damage does not take quadratic time
+    while number < len(records):
+        sizes = records.sizes[number : number + step]
+        try:
+            framing.check(Records(records.data[position : position + sizes.sum()], sizes))
+            step *= 2
+        except BadRecord as error:
+            sizes = sizes[: error.index + 1]
+            yield number + error.index, position + int(sizes[:-1].sum()), error
+            step = 1
+        number += len(sizes)
+        position += int(sizes.sum())
 
 
 def _checked_journal(path: str, first: int, following: int | None) -> Journal:
