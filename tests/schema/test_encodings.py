@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import tfstream
 from tests.tfrecord import wire
 from tests.tfrecord.strategies import bits, value
 from tfstream import CorruptionError, Error, Field, SchemaError, tfrecord
+from tfstream.schema import encodings
+from tfstream.schema.encoding_table import ENCODINGS
 from tfstream.schema.encodings import tensor_pb2
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
@@ -119,3 +122,29 @@ def test_image_files_as_bytes_need_no_pillow(monkeypatch):
     assert Packer(Schema.of({"x": Field(bytes, encoding="png")})).row({"x": file}).endswith(file)
     with pytest.raises(SchemaError, match="pip install pillow"):
         decoded(Field("uint8", (4, 4, 3), encoding="png"), file)
+
+
+_REVERSED = """
+from tfstream.schema.encodings.raw import Raw
+
+class Reversed(Raw):
+    def pack(self, field, value):
+        return value.tobytes()[::-1]
+
+    def unpack(self, field, data, shape):
+        return super().unpack(field, bytes(data)[::-1], shape)
+
+ENCODING = Reversed()
+"""
+
+
+def test_a_new_encoding_is_one_file_and_one_name(tmp_path, monkeypatch):
+    (tmp_path / "reversed.py").write_text(_REVERSED)
+    monkeypatch.setattr(encodings, "__path__", [*encodings.__path__, str(tmp_path)])
+    monkeypatch.setattr("tfstream.schema.field.ENCODINGS", (*ENCODINGS, "reversed"))
+    schema = {"x": Field("uint8", (None, None, 3), encoding="reversed")}
+    with tfstream.Producer(tmp_path / "root", "s", schema=schema) as producer:
+        producer.send({"x": PIXELS})
+    assert np.array_equal(tfstream.open(tmp_path / "root", "s").read()["x"][0], PIXELS)
+    [shard] = (tmp_path / "root" / "s").glob("*.tfrecord")
+    assert PIXELS.tobytes()[::-1] in shard.read_bytes()
