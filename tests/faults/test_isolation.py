@@ -18,7 +18,7 @@ from tfstream import StorageError
 from tfstream.schema import json_form
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import lock
-from tfstream.store.write import commit_log
+from tfstream.store.write import commit_log, committer
 from tfstream.store.write.log_phases import LogPhase
 from tfstream.store.write.sequencer import Sequencer
 from tfstream.wire import ingest_server, messages
@@ -127,7 +127,7 @@ def test_a_log_that_gives_up_while_its_sealing_hangs_does_not_block_the_ingest_t
 
 
 def test_an_idle_writer_does_not_write_into_files_that_were_restored_under_it(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(commit_log, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(committer, "_IDLE_SECONDS", 0)
     running = bench()
     outbox = running.producer()
     running.send(outbox, 1)

@@ -22,6 +22,8 @@ _ROUND_BYTES = 2 * limits.MIB
 
 
 class IngestLoop:
+    """Runs on the daemon's main thread, which calls `turn` again and again."""
+
     def __init__(self, listener: Listener, logs: LogRegistry, permit: Callable[[str, str], None], reader: str) -> None:
         self._listener = listener
         self._ticked = time.monotonic()

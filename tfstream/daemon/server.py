@@ -62,10 +62,12 @@ def _count(number: int, noun: str) -> str:
 
 
 class _Daemon:
+    """Runs on the main thread, except `_changed`, `_admit`, `_stuck` and `_unready`, which other threads call."""
+
     def __init__(self, settings: Settings, reload: Callable[[], Settings]) -> None:
         self._settings = settings
         self._reload = reload
-        self._stopping = self._ready = self._hung_up = False
+        self._stopping = self._ready = self._reload_requested = False
         self._systemd = Notifier(os.environ)
         self._grants = Grants(settings.auth)
         self._reported = (time.monotonic(), 0)  # when the status was last sent, and the samples until then
@@ -102,10 +104,10 @@ class _Daemon:
             opening=self._archiver.opening,
         )
         self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants.write, reader)
-        self._reads = ReaderLoop(
+        self._reader_loop = ReaderLoop(
             reader_socket, self._logs, self._grants.read, ingest, self._ingest.throttle, self._archiver
         )
-        timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reads))
+        timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reader_loop))
         timings.registry.register(self._archiver)
         self._ingest.intake.refusals = self._refusals
         self._reloaded = Gauge(
@@ -113,20 +115,20 @@ class _Daemon:
         )
         self._reloaded.set(1)
         self._where = f"root {root}, ingest {ingest}, reader {reader}"
-        self._web = None
+        self._http = None
         if settings.metrics is not None:
-            self._web = HttpEndpoint(
+            self._http = HttpEndpoint(
                 settings.metrics, timings.registry, {"/healthz": self._stuck, "/readyz": self._unready}
             )
-            self._where += f", metrics http://{settings.metrics[0]}:{self._web.server_address[1]}/metrics"
+            self._where += f", metrics http://{settings.metrics[0]}:{self._http.server_address[1]}/metrics"
 
     def run(self) -> int:
         signal.set_wakeup_fd(self._ingest.loop.bell, warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._signalled)
-        self._reads.start()
-        if self._web is not None:
-            self._web.start()
+        self._reader_loop.start()
+        if self._http is not None:
+            self._http.start()
         self._recover()
         if self._stopping:
             return self._stop()
@@ -136,8 +138,8 @@ class _Daemon:
         self._systemd.send(ready=1, status=self._status())
         period = min(_REPORT_SECONDS, (self._systemd.watchdog or 60) / 4) if self._systemd.active else None
         while not self._stopping:
-            if self._hung_up:
-                self._hung_up = False
+            if self._reload_requested:
+                self._reload_requested = False
                 taken = self._take_new_settings()
                 self._reloaded.set(taken)
                 self._systemd.reloaded(taken)
@@ -163,7 +165,7 @@ class _Daemon:
 
     def _signalled(self, number: int, _: object) -> None:
         if number == signal.SIGHUP:
-            self._hung_up = True
+            self._reload_requested = True
         else:
             self._stopping = True
 
@@ -203,7 +205,7 @@ class _Daemon:
         parts = [
             _count(len(logs), "stream"),
             _count(self._ingest.intake.producers.total(), "producer"),
-            _count(self._reads.readers().total(), "reader"),
+            _count(self._reader_loop.readers().total(), "reader"),
             f"{max(0, samples - before) / max(now - then, 1e-3):,.0f} samples/s",
         ]
         problems = [f"{each.name}: {why}" for each in logs if (why := each.error or each.failure or each.pause())]
@@ -212,15 +214,15 @@ class _Daemon:
     def _changed(self, changed: Log) -> None:
         if changed.error is not None:
             log.error("%s cannot be written: %s", changed.name, changed.error)
-        self._reads.changed(changed)
+        self._reader_loop.changed(changed)
         self._archiver.changed(changed)
         self._ingest.loop.post(changed)
 
     def _stuck(self) -> str:
-        """Which loop has stopped turning, if any. A commit may wait long for the disk before it counts."""
-        if not self._reads.alive and not self._stopping:
+        """Says which loop or commit is stuck, if any. A commit is given much longer, since it waits for the disk."""
+        if not self._reader_loop.alive and not self._stopping:
             return "the reader loop has died"
-        for name, since in (("ingest", self._ingest.loop.busy_since), ("reader", self._reads.loop.busy_since)):
+        for name, since in (("ingest", self._ingest.loop.busy_since), ("reader", self._reader_loop.loop.busy_since)):
             if since is not None and time.monotonic() - since > _STUCK_SECONDS:
                 return f"the {name} loop has been busy for {time.monotonic() - since:.0f} s"
         for each in self._logs.all():
@@ -238,7 +240,7 @@ class _Daemon:
         while self._ingest.turn(0.02) and time.monotonic() - began < _DRAIN_SECONDS:
             pass
         sys.setswitchinterval(_BULK_SWITCH_SECONDS)
-        reads_stopped = self._reads.stop()
+        reads_stopped = self._reader_loop.stop()
         sealed = self._logs.close(_STOP_SECONDS - (time.monotonic() - began))
         self._ingest.answer()
         self._ingest_socket.close()

@@ -17,7 +17,7 @@ class Policy:
     keep_age: float | None = None
     wait_for: tuple[str, ...] = ()
     min_free: int = GIB
-    full_bytes: int | None = None  # producers wait while the stream is this large: the bound of a spool
+    full_bytes: int | None = None  # a spool's bound: producers wait while the stream is this large
 
     @property
     def shard_limit(self) -> int:

@@ -1,6 +1,6 @@
 """A producer's link to a root: the daemon's own protocol and store, run in this process.
 
-The daemon's side runs on a thread of its own. So no signal handler interrupts it, and a handler may use any link.
+The daemon's side runs on its own ingest thread. So no signal handler interrupts it, and a handler may use any link.
 """
 
 from __future__ import annotations
@@ -32,19 +32,23 @@ _HANDOVER_SECONDS = 1.0
 _CLOSE_SECONDS = 60.0
 
 
-class _Host:
+class _LocalWriter:
     """One stream's writer. The producers of a process share it, since a stream has one writing process.
 
-    `previous` is the stream's last host, which may still be sealing its shard.
+    `previous` is the stream's last writer, which may still be sealing its shard.
     """
 
-    def __init__(self, root: Path, policy: Policy, previous: _Host | None) -> None:
+    def __init__(self, root: Path, policy: Policy, previous: _LocalWriter | None) -> None:
+        # Changed under `_writers_lock`.
         self.links: dict[bytes, LocalLink] = {}
-        self.logs = LogRegistry(root, lambda stream: policy, self._changed)
         self.closing = False
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag | None] | None] = queue.SimpleQueue()
-        self._intake = Intake(self.logs, self._send)  # only the host's thread uses it
+
+        # The ingest thread's. Other threads reach it through `_jobs`.
+        self.logs = LogRegistry(root, lambda stream: policy, self._changed)
+        self._intake = Intake(self.logs, self._send)
         self._previous = previous
+
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag | None] | None] = queue.SimpleQueue()
         self._busy_since = math.inf  # when the oldest message came that is not yet submitted; only a hint
         self._thread = threading.Thread(target=self._run, name="tfstream-ingest", daemon=True)
         try:
@@ -53,7 +57,7 @@ class _Host:
             raise StorageError(f"cannot open {root} for writing: {error}") from None
 
     def handle(self, peer: bytes, message: bytes) -> None:
-        """Waits only if the host's thread is behind: beside a busy caller it gets little of the interpreter."""
+        """Waits only if the ingest thread is behind, as it is when a busy caller keeps the GIL from it."""
         job = functools.partial(self._handle, peer, message)
         if monotonic() - self._busy_since > _STARVED_SECONDS:
             self.call(job, _HANDOVER_SECONDS)
@@ -62,7 +66,7 @@ class _Host:
             self._jobs.put((job, None))
 
     def call(self, job: Callable[[], object], seconds: float) -> None:
-        """Runs `job` on the host's thread, and waits for it for at most `seconds`."""
+        """Runs `job` on the ingest thread, and waits for it for at most `seconds`."""
         done = Flag()
         self._jobs.put((job, done))
         done.wait(seconds)
@@ -77,7 +81,7 @@ class _Host:
             self._previous = None
         while (entry := self._jobs.get()) is not None:
             self._do(*entry)
-            del entry  # or its message would stay in memory while the stream rests
+            del entry  # or its message would stay in memory while the stream is idle
         self.logs.close(_CLOSE_SECONDS)
 
     def _do(self, job: Callable[[], object], done: Flag | None) -> None:
@@ -107,8 +111,8 @@ class _Host:
             link.stirred.set()
 
 
-_hosts: dict[tuple[Path, str], _Host] = {}
-_hosts_lock = threading.RLock()  # a signal handler may open a link while its thread holds this
+_writers: dict[tuple[Path, str], _LocalWriter] = {}
+_writers_lock = threading.RLock()  # a signal handler may open a link while its thread holds this
 
 
 class LocalLink:
@@ -120,24 +124,24 @@ class LocalLink:
         self.stirred = Flag()
         self._key = (root.resolve(), stream)
         self._peer = os.urandom(8)
-        with _hosts_lock:
-            host = _hosts.get(self._key)
-            if host is None or host.closing:
-                host = _hosts[self._key] = _Host(self._key[0], policy, host)
-            host.links[self._peer] = self
-            self._host = host
+        with _writers_lock:
+            writer = _writers.get(self._key)
+            if writer is None or writer.closing:
+                writer = _writers[self._key] = _LocalWriter(self._key[0], policy, writer)
+            writer.links[self._peer] = self
+            self._writer = writer
 
     @property
     def log(self) -> Log | None:
-        return self._host.logs.get(self._key[1])
+        return self._writer.logs.get(self._key[1])
 
     def open_existing(self) -> None:
         """Starts recovering the stream, if there is one, without waiting for a Hello."""
-        self._host.call(lambda: self._host.logs.open(self._key[1], create=False), 2 * _CLOSE_SECONDS)
+        self._writer.call(lambda: self._writer.logs.open(self._key[1], create=False), 2 * _CLOSE_SECONDS)
 
     def send(self, message: bytes) -> None:
-        if not self._host.closing:
-            self._host.handle(self._peer, message)
+        if not self._writer.closing:
+            self._writer.handle(self._peer, message)
 
     def receive(self) -> tuple[Buffer, Buffer] | None:
         self.stirred.clear()
@@ -149,25 +153,25 @@ class LocalLink:
         self.stirred.wait(seconds)
 
     def reset(self) -> None:
-        """Nothing can cut this link."""
+        """Does nothing: this link cannot be disconnected."""
 
     def close(self, linger: float = 0.0) -> None:
-        """The last link to go seals the open shard, and releases the stream."""
-        host = self._host
-        with _hosts_lock:
-            if host.links.pop(self._peer, None) is None or host.links:
+        """The last link to close seals the open shard, and releases the stream."""
+        writer = self._writer
+        with _writers_lock:
+            if writer.links.pop(self._peer, None) is None or writer.links:
                 return
-            host.closing = True
-        host.close()
-        with _hosts_lock:
-            if _hosts.get(self._key) is host:
-                del _hosts[self._key]
+            writer.closing = True
+        writer.close()
+        with _writers_lock:
+            if _writers.get(self._key) is writer:
+                del _writers[self._key]
 
 
 def _forget_parent() -> None:
-    global _hosts_lock
-    _hosts.clear()
-    _hosts_lock = threading.RLock()
+    global _writers_lock
+    _writers.clear()
+    _writers_lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -1,4 +1,4 @@
-"""What can be trusted of time. The wall clock can be set, wrongly too. The uptime cannot, but it ends with the boot."""
+"""The uptime and the boot id. The wall clock can be set wrongly. The uptime cannot, but it restarts at each boot."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from pathlib import Path
 
 SECOND = 10**9
 EARLIEST = 1_704_067_200 * SECOND
-"""The start of 2024, before any stream was written. A clock that says less has not been set."""
+"""The start of 2024, before any stream was written. A clock that shows an earlier time has not been set."""
 
-_UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # the first goes on while the host is suspended
+_UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # CLOCK_BOOTTIME runs while the host is suspended
 
 
 def _boot() -> bytes:
@@ -21,7 +21,7 @@ def _boot() -> bytes:
 
 
 BOOT = _boot()
-"""Two uptimes can be compared only if they come with the same value of this."""
+"""The boot id. Two uptimes can be compared only if their boot ids are equal."""
 
 
 def uptime() -> int:

@@ -111,7 +111,7 @@ def _is_locked(fd: int) -> bool:
 
 
 def _take(fd: int) -> None:
-    """Outlasts a `holder_of`, which holds the lock for a moment to see whether it is free."""
+    """Tries for a moment, because `holder_of` takes a free lock briefly."""
     for _ in range(_TRIES):
         try:
             return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -37,8 +37,8 @@ def commit(folder: StreamFolder, name: str, offset: int, position: Any, disk: Di
 
 
 def sweep(folder: StreamFolder, disk: Disk) -> None:
-    """Removes the temporary files of killed commits. Commits take no lock, so only age tells those from live ones."""
-    with contextlib.suppress(OSError):  # the next sweep takes what this one could not
+    """Removes the temporary files of killed commits. Commits take no lock, so only old files are safe to remove."""
+    with contextlib.suppress(OSError):  # the next sweep tries again
         for name in filter(_TEMPORARY.fullmatch, os.listdir(folder.readers)):
             with contextlib.suppress(OSError):
                 if time.time() - (folder.readers / name).stat().st_mtime > _ABANDONED_SECONDS:
@@ -46,7 +46,7 @@ def sweep(folder: StreamFolder, disk: Disk) -> None:
 
 
 def committed(folder: StreamFolder) -> dict[str, tuple[int, Any]]:
-    """The offset and position under each name. For a name with ranks, those of the slowest: see ranked.py."""
+    """The offset and position under each name. For a name with ranks, those of the slowest: see `rank_entries`."""
     found: dict[str, tuple[int, Any]] = {}
     for name in _names(folder):
         path = folder.readers / name

@@ -1,7 +1,8 @@
 """Creates files and folders with the owner, group and mode of the folder that holds them, whatever the umask.
 
-So a service can go on with what root, or a member of its group, has written into its root. Only what this process has
-just created is changed, through its descriptor, and a name that must outlive a kill appears only once that is done.
+So a daemon can go on writing a stream that the superuser, or a member of the daemon's group, has written to. Only a
+file that this process has just created is changed, and only through its descriptor. A lock file or a folder gets its
+name after that, so a kill cannot leave one with the wrong owner.
 """
 
 from __future__ import annotations
@@ -20,16 +21,16 @@ _NEW = os.O_CREAT | os.O_EXCL  # never follows a link
 
 
 def is_anothers_root(folder: Path) -> bool:
-    """Whether what is made in `folder` is for another user: one whose daemon has served it, or whom root acts for.
+    """Whether another user owns `folder`, and either a daemon has served it or this process is the superuser.
 
-    That others may write there, as in a scratch folder, is no reason to open up what the umask keeps private.
+    A folder that is merely writable by others, such as a scratch folder, does not count: there the umask decides.
     """
     user = os.geteuid()
     return folder.stat().st_uid != user and (user == 0 or root_lock(folder).exists())
 
 
 def create_file(path: Path) -> int:
-    """A new, empty file in place of any of that name, open for writing. Recovery removes one that a kill left empty."""
+    """Opens a new, empty file for writing, in place of any of that name. Recovery removes it if a kill follows."""
     with _opened(path.parent) as folder:
         try:
             fd = os.open(path.name, os.O_WRONLY | _NEW, 0o666, dir_fd=folder)
@@ -84,7 +85,7 @@ def _hidden_name() -> str:
 
 @contextlib.contextmanager
 def _opened(folder: Path) -> Iterator[int]:
-    """Refuses a link by which one user would have root write into a folder of someone else."""
+    """Opens a folder. Refuses a user's symlink that would make the superuser write into another user's folder."""
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         if os.geteuid() == 0 and os.lstat(folder).st_uid not in (0, os.fstat(fd).st_uid):
@@ -96,7 +97,8 @@ def _opened(folder: Path) -> Iterator[int]:
 
 def _inherit(fd: int, folder: int) -> None:
     with contextlib.suppress(OSError):  # some file systems have no owners or modes
-        wanted, made = os.fstat(folder), os.fstat(fd)
+        wanted = os.fstat(folder)
+        made = os.fstat(fd)
         if wanted.st_mode & stat.S_ISVTX:  # a folder for everyone, such as /tmp, says nothing about what is in it
             return
         mode = wanted.st_mode & (0o2775 if stat.S_ISDIR(made.st_mode) else 0o664)

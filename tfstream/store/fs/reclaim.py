@@ -21,8 +21,8 @@ from tfstream.text import logger
 log = logger("tfstream.store")
 
 PERIOD = 0.25
-"""Seconds between two looks at deleted files, and the time that readers get to let go when the disk is short."""
-_GRACE = 5.0  # otherwise; it also lets another program, such as a backup, finish with the file
+"""Seconds between two checks of deleted files, and the time that readers get to close them when space is short."""
+_GRACE = 5.0  # the time that they get otherwise; it also lets a program such as a backup finish with the file
 _MOST_FILES = 128
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -54,7 +54,7 @@ def announce(fd: int) -> None:
 
 
 class Reclaimer:
-    """The deleted files that readers still have. One thread uses it."""
+    """The deleted files that readers still have. Not thread-safe."""
 
     def __init__(self) -> None:
         self._files: list[tuple[int, float]] = []  # a descriptor and the time of deletion, oldest first
@@ -64,7 +64,7 @@ class Reclaimer:
 
     @contextlib.contextmanager
     def deleting(self, path: Path) -> Iterator[None]:
-        """Goes around the unlinking of `path`."""
+        """Unlink `path` inside this block. If a reader still holds the file, it is remembered for `sweep`."""
         fd = None
         with contextlib.suppress(OSError):
             fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
@@ -79,7 +79,7 @@ class Reclaimer:
             _free(self._files.pop(0)[0])
 
     def sweep(self, short_of_room: Callable[[], bool]) -> None:
-        """Lets go of the files that readers have let go of, and empties those whose time is up."""
+        """Closes the files that no reader holds any more, and empties those whose time is up."""
         if not self._files:
             return
         due = time.monotonic() - (PERIOD if short_of_room() else _GRACE)
@@ -107,7 +107,7 @@ def _free(fd: int) -> None:
         if sys.platform == "linux" and _is_pinned(fd):
             fallocate = getattr(_libc, "fallocate64", None) or _libc.fallocate
             status = os.fstat(fd)
-            # The start goes first: by that, a reader knows whether anything that it has read may have been zeros.
+            # The first block goes first: a reader checks it to learn whether it may have read zeros.
             for size in (status.st_blksize, status.st_size + status.st_blksize):
                 if fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size)):
                     log.debug("cannot free a deleted file that a reader holds: %s", os.strerror(ctypes.get_errno()))

@@ -3,7 +3,8 @@
 Start with `commit_log`, then `shard_writer`.
 
     registry      the open streams of one root, and `context`, what they share
-    commit_log    one open stream: its phases, its queue of jobs, and group commit
+    commit_log    one open stream: its `log_phases`, its queue of jobs, and who may touch what
+    committer     the commit task's own side: the lock, group commit, rotation by age, and closing idle files
     sequencer     drops resent samples, and encodes the rest; no I/O
     shard_writer  the order of writes and syncs; `recovery` restores it after a crash
     housekeeping  runs `sealing` and `retention` (which asks `shard_age`) so that no commit waits for them

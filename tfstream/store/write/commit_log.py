@@ -7,14 +7,12 @@ durable is dropped and the stream is recovered. Producers still hold those sampl
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
-from itertools import groupby
 
 from tfstream.errors import Busy, Error, RefusedError, StorageError
 from tfstream.schema import json_form
@@ -22,9 +20,9 @@ from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
-from tfstream.store.fs.lock import Lock
 from tfstream.store.policy import Policy
 from tfstream.store.state import StreamState
+from tfstream.store.write.committer import Committer, Job
 from tfstream.store.write.context import WriteContext
 from tfstream.store.write.housekeeping import Housekeeper
 from tfstream.store.write.log_phases import TRANSITIONS, LogEvent, LogPhase
@@ -37,10 +35,7 @@ log = logger("tfstream.store")
 _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
 _FIRST_DELAY = 0.1  # seconds between a failure and the next recovery
 _LONGEST_DELAY = 2.0
-_IDLE_SECONDS = 1.0  # after a write; then the shard and its journal are closed
 _UNSEALED_SHARDS = 64  # commits wait when sealing is this far behind, or retention could not bound the disk
-
-_Job = Encoded | Schema | Callable[[ShardWriter], None]  # samples, a grown schema, or a method of the shard writer
 
 
 class NoSeat(Enum):
@@ -68,7 +63,7 @@ class Log:
         self._phase = LogPhase.OPENING
         self._state: StreamState | None = None
         self._sequencer: Sequencer | None = None  # only the ingest thread calls it
-        self._jobs: list[_Job] = []
+        self._jobs: list[Job] = []
         self._queued_bytes = 0  # of the jobs, and of the commit in progress
         self._advanced: set[Seat] = set()
         self._close_requested = False
@@ -81,24 +76,15 @@ class Log:
         self.samples = self.bytes = self.errors = 0
 
         # The ingest thread's.
-        self._encoded_shards = 0  # `_completed_shards` when the encoder was last reset
+        self._encoded_shards = 0  # `completed_shards` when the encoder was last reset
         self.trimmed = 0
 
-        # The commit task's. While the log is `writable`, the ingest thread reads `_writer` under `_mutex`.
-        self._writer: ShardWriter | None = None
-        self._lock: Lock | None = None
-        self._completed_shards = 0
-        self._aging = (-1, 0.0)  # the open shard, and when it was first seen to hold samples
-        self._idle_at = 0.0
-        self._has_file_slot = False
+        # The commit task's. While the log is `writable`, the ingest thread reads the shard writer under `_mutex`.
+        self._committer = Committer(folder, context, self.housekeeper)
         self.busy_since: float | None = None
         """When the commit task began its present run, by the monotonic clock."""
 
     # On any thread.
-
-    @property
-    def keeper(self) -> Housekeeper:
-        return self.housekeeper
 
     @property
     def opened(self) -> bool:
@@ -168,6 +154,7 @@ class Log:
         self._changed(self)
 
     def _fail(self, reason: str) -> None:
+        """Drops all that is not durable, and has the commit task recover the stream after a delay."""
         if reason != self.failure:
             log.error("%s: producers are waiting for %s", self.name, reason)
         with self._mutex:
@@ -249,8 +236,8 @@ class Log:
         if sequencer is None:
             return
         try:
-            if self._encoded_shards != self._completed_shards:
-                self._encoded_shards = self._completed_shards
+            if self._encoded_shards != self._committer.completed_shards:
+                self._encoded_shards = self._committer.completed_shards
                 sequencer.encoder.reset()
             encoded = sequencer.encode()
         except Exception as error:
@@ -302,13 +289,14 @@ class Log:
             raise self.error
         if self._phase is LogPhase.RECOVERING:
             raise Busy(self.failure, "storage")
-        if not self.writable or self._writer is None:
+        writer = self._committer.writer
+        if not self.writable or writer is None:
             return None
-        if not self._writer.in_place():
+        if not writer.in_place():
             # Only the commit task can tell removed files from a journal that it is replacing.
             self._enqueue(ShardWriter.check_place)
             return None
-        return self._writer
+        return writer
 
     def _adopt(self, proposal: Schema) -> None:
         sequencer = self._sequencer
@@ -323,7 +311,7 @@ class Log:
             sequencer.set_schema(schema)
         self._enqueue(schema)
 
-    def _enqueue(self, job: _Job) -> None:
+    def _enqueue(self, job: Job) -> None:
         """Queues a job behind all that was offered."""
         self.submit()
         if self.writable:
@@ -357,42 +345,30 @@ class Log:
     def _step(self) -> float | None:
         """Does all pending work. Returns the seconds until there is more."""
         if self._phase is LogPhase.RECOVERING:
-            self._close_files()
-            self._writer = None
+            self._committer.drop_writer()
             if self._close_requested:
                 self._release(None)
                 return None
             if (wait := self._retry_at - time.monotonic()) > 0:
                 return wait
-        writer = self._writer or self._recover()
-        jobs: list[_Job] = [ShardWriter.rotate] if self._rotation_due(writer) == 0 else []
+        writer = self._committer.writer or self._recover()
+        jobs = []
         with self._mutex:
             closing = self._close_requested
             if closing or self.housekeeper.backlog < _UNSEALED_SHARDS:
-                jobs += self._jobs
+                jobs = self._jobs
                 self._jobs = []
-        self._do(writer, jobs)
-        if closing:
-            if writer.exists:
-                writer.rotate()
-            self._release(None)
-            return None
-        waits = (self._rotation_due(writer), self._keep_or_close_files(writer))
-        return min((wait for wait in waits if wait is not None), default=None)
+        for group in self._committer.commit(writer, jobs):
+            self._publish(writer, group)
+        if not closing:
+            return self._committer.rest(writer)
+        if writer.exists:
+            writer.rotate()
+        self._release(None)
+        return None
 
     def _recover(self) -> ShardWriter:
-        disk = self._context.disk
-        if self._lock is None:
-            disk.make_folder(self.folder.path, in_stream=False)
-            cure = "Send the samples to that writer, or choose another stream"
-            self._lock = Lock(self.folder.lock, f"stream {self.folder.path}", cure, self._context.ingest)
-        try:
-            writer = self._writer = ShardWriter(self.folder, disk, self._completed)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self.housekeeper.start()  # retention may free the room that recovery needs
-            raise
-        self.housekeeper.start()
+        writer = self._committer.recover()
         with self._mutex:
             if self.failure:
                 log.info("%s: recovered", self.name)
@@ -405,34 +381,6 @@ class Log:
                 self._move(LogEvent.FINISH)
         self._changed(self)
         return writer
-
-    def _rotation_due(self, writer: ShardWriter) -> float | None:
-        """In how many seconds the open shard is too old. Its stored time lies ahead if the clock was set back."""
-        max_age = self.policy.shard_age
-        if max_age is None or not writer.exists or not writer.journal.map.size:
-            return None
-        now = time.monotonic()
-        if self._aging[0] != writer.journal.map.first:
-            self._aging = (writer.journal.map.first, now)
-        age = max(time.time() - writer.journal.started / 1e9, now - self._aging[1])
-        return max(0.0, min(max_age - age, 3600))
-
-    def _do(self, writer: ShardWriter, jobs: list[_Job]) -> None:
-        for _, run in groupby(jobs, lambda job: isinstance(job, Encoded)):
-            group = []
-            for job in run:
-                if isinstance(job, Encoded):
-                    group.append(job)
-                elif isinstance(job, Schema):
-                    writer.set_schema(job)
-                else:
-                    job(writer)
-            if group:
-                began = time.monotonic()
-                writer.append([job.piece for job in group], self.policy.shard_limit)
-                self._context.committed(time.monotonic() - began)
-            self._idle_at = time.monotonic() + _IDLE_SECONDS
-            self._publish(writer, group)
 
     def _publish(self, writer: ShardWriter, group: list[Encoded]) -> None:
         size = sum(len(job.piece.records.data) for job in group)
@@ -460,37 +408,11 @@ class Log:
         )
         self.housekeeper.note_open_shard(journal.map.size + journal.size)
 
-    def _completed(self, first: int) -> None:
-        self._completed_shards += 1
-        self.housekeeper.completed(first)
-
-    def _keep_or_close_files(self, writer: ShardWriter) -> float | None:
-        """Keeps the files open for the next commit if a slot is free, and returns for how many seconds."""
-        seconds = self._idle_at - time.monotonic()
-        if seconds > 0 and writer.has_open_files:
-            self._has_file_slot = self._has_file_slot or self._context.file_slots.acquire(blocking=False)
-            if self._has_file_slot:
-                return seconds
-        self._close_files()
-        return None
-
-    def _close_files(self) -> None:
-        if self._has_file_slot:
-            self._has_file_slot = False
-            self._context.file_slots.release()
-        if self._writer is not None:
-            self._writer.close()
-
     def _release(self, error: Error | None) -> None:
         """`self.error` is set last: whoever sees it may open the stream again, and must find the lock free."""
         with self._mutex:
             self._drop_jobs("" if error is None else str(error), LogEvent.STOP)
-        with contextlib.suppress(OSError):
-            self._close_files()
-        self.housekeeper.stop()
-        if self._lock is not None:
-            with contextlib.suppress(OSError):
-                self._lock.release()
+        self._committer.release()
         with self._mutex:
             if error is not None:
                 self._state = None

@@ -12,7 +12,7 @@ from tfstream import limits
 from tfstream.store.fs.disk import Disk
 from tfstream.store.write.scheduler import Scheduler
 
-WORKERS = 40
+WORKERS = 36
 """Workers mostly wait for syncs. It takes this many that hang at once to hold up a healthy stream."""
 
 _FREE_SPACE_SECONDS = 0.02

@@ -1,7 +1,8 @@
 """Brings a stream's folder to its last commit, after any crash or failed write.
 
-Only the newest shard is read. A last entry that the journal lacks, or has in a bad state, is put back from the shard's
-trailer. What is cut was never acknowledged. Any other fault is damage, and is reported with nothing changed.
+Only the newest shard is read. If the journal's last entry is missing or torn, it is restored from its copy in the
+shard's trailer. Only bytes that were never acknowledged are cut off. Any other fault is reported as damage, and then
+nothing is changed.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ class _Newest:
 
     journal: Journal
     good: memoryview  # its bytes up to the end of its last good entry
-    rest: memoryview
+    rest: memoryview  # the bytes after those: a torn entry, or nothing
     pending: Trailer | None  # the next commit, if the shard has all of it
 
 
@@ -61,7 +62,7 @@ def recover(folder: StreamFolder, disk: Disk) -> Journal | None:
 
 
 def _examine(folder: StreamFolder) -> _Newest | None:
-    if any(folder.staged.glob("*")):  # completing it would replace whatever had been written meanwhile
+    if any(folder.staged.glob("*")):  # completing the repair later would overwrite new samples
         raise CorruptionError(f"a repair of {folder.path} was interrupted")
     files = folder.scan()
     first = max(files[JOURNAL], default=-1)
@@ -95,8 +96,9 @@ def _map_with(journal: Journal, pending: Trailer) -> RecordMap:
 
 
 def _settle_journal(folder: StreamFolder, newest: _Newest, disk: Disk) -> None:
-    """Writes it again even if it seems right: an earlier recovery may have left it in the page cache alone."""
-    journal, pending = newest.journal, newest.pending
+    """Rewrites the journal even if it looks right: after an earlier recovery it may be only in the page cache."""
+    journal = newest.journal
+    pending = newest.pending
     parts: list[bytes | memoryview] = [newest.good]
     if pending is not None and (newest.rest or _rewrite_shard(folder, journal, disk)):
         level = logging.WARNING if newest.rest else logging.INFO
@@ -114,7 +116,7 @@ def _settle_journal(folder: StreamFolder, newest: _Newest, disk: Disk) -> None:
 
 
 def _rewrite_shard(folder: StreamFolder, journal: Journal, disk: Disk) -> bool:
-    """Makes records durable whose sync may have failed, by a copy, as for the journal. False if there is no room."""
+    """Copies the shard, because the sync of its last records may have failed. False if there is no room."""
     path = folder.file(journal.map.first, OPEN)
     if disk.free(folder.path) < path.stat().st_size + journal.size + MIB:
         return False
@@ -128,7 +130,7 @@ def _rewrite_shard(folder: StreamFolder, journal: Journal, disk: Disk) -> bool:
 
 
 def _keep_aside(folder: StreamFolder, journal: Journal, disk: Disk) -> None:
-    """Keeps the records of an entry that is cut short and has no trailer. A crash alone leaves a trailer."""
+    """Saves the records of a torn entry that has no trailer. A mere crash leaves a trailer, so they may matter."""
     kept = folder.damaged / f"{journal.map.end:020d}-cut-{os.urandom(2).hex()}{SEALED}"
     try:
         disk.make_folder(folder.damaged)

@@ -1,4 +1,4 @@
-"""Gives a complete shard its index and its final name. No commit waits for this, and it can be done again."""
+"""Gives a complete shard its index and its final name. After a crash, sealing is simply repeated."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ _LINES = 1 << 16
 
 def seal(folder: StreamFolder, first: int, disk: Disk) -> int:
     """Returns the shard's end. The index is durable before the rename, so a sealed shard always has one."""
-    shard_map = shard_files.read_summary(folder, first)
+    summary = shard_files.read_summary(folder, first)
     if folder.file(first, OPEN).exists():
-        disk.replace(folder.file(first, INDEX), index_of(shard_map))
+        disk.replace(folder.file(first, INDEX), index_of(summary))
         disk.rename(folder.file(first, OPEN), folder.file(first, SEALED))
     disk.sync_folder(folder.path)
-    return shard_map.end
+    return summary.end
 
 
 def index_of(shard_map: RecordMap) -> Iterator[bytes]:
+    """The text of a shard's index, in parts."""
     for start in range(shard_map.first, shard_map.end, _LINES):
         positions, sizes = shard_map.locate(np.arange(start, min(start + _LINES, shard_map.end)))
         if sizes.any():

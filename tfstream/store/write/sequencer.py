@@ -25,10 +25,13 @@ _FEATURE_BYTES = 12  # about what protobuf puts around a key and its value
 
 @dataclass(eq=False)
 class Seat:
-    """One producer's numbers. `expected` runs ahead of `durable` by what is waiting for the disk."""
+    """One producer's place in a stream. `expected` runs ahead of `durable` by the samples that wait for the disk.
+
+    The commit task sets `durable`. The rest belongs to the ingest thread.
+    """
 
     key: ProducerKey
-    expected: int
+    expected: int  # the number of the producer's next sample
     durable: int
     sequencer: Sequencer
     mark: bytes = b""  # of the last message that was taken whole
@@ -36,39 +39,43 @@ class Seat:
 
 @dataclass(frozen=True)
 class Encoded:
-    """A piece, and the numbers that become durable with it."""
+    """A piece, and the number that each seat's `durable` reaches when the piece is committed."""
 
     piece: Piece
     reached: dict[Seat, int]
 
 
 class Sequencer:
-    """Everything that runs ahead of the disk. After a failed write it is thrown away, with its seats."""
+    """The ingest thread's view of a stream, which is ahead of the disk. A failed write discards it, with its seats."""
 
     def __init__(self, schema: Schema) -> None:
         # A seat lives as long as a session or a waiting piece holds it. After that the journal knows its number.
         self.seats: weakref.WeakValueDictionary[ProducerKey, Seat] = weakref.WeakValueDictionary()
         self.waiting_bytes = 0
-        """About what the waiting rows will take as records."""
+        """An estimate of the waiting rows' size as records."""
         self.trimmed = 0
         self._waiting: list[tuple[Seat, int, Rows, bytes]] = []
         self.set_schema(schema)
 
     def set_schema(self, schema: Schema) -> None:
-        """Call with nothing waiting. A schema that is refused changes nothing."""
+        """Call when no rows are waiting. A schema that is refused changes nothing."""
         if (smallest := RowLayout(schema).head_size) > limits.SAMPLE_BYTES:
             raise SchemaError(f"a sample of {smallest} bytes is over the limit of {limits.SAMPLE_BYTES}. Split it")
-        self.schema, self._packer, self.encoder = schema, Packer(schema), Encoder(schema)
+        packer = Packer(schema)
+        self.encoder = Encoder(schema)
+        self._packer = packer
+        self.schema = schema
         slots = self._packer.layout.slots
         self._framing_bytes = OVERHEAD + sum(len(slot.feature.encode()) + _FEATURE_BYTES for slot in slots)
-        self._layouts = {len(schema): (self._packer.layout, 0)}  # each with the size of the defaults that it lacks
+        # By a producer's number of fields: the layout of its rows, and the size of the defaults that they lack.
+        self._layouts = {len(schema): (self._packer.layout, 0)}
         copied = step_keys(schema)
         self._step_slots = [slot for slot in slots if slot.key in copied]
 
     def offer(
         self, seat: Seat, number: int, count: int, fields: int, data: Buffer, skipped: int = 0, mark: bytes = b""
     ) -> bool:
-        """Takes the rows that the seat expects, and trims those that it has. False means: send again from there.
+        """Takes the rows that the seat expects, and drops resent ones. If False, resend from `seat.expected`.
 
         The rows have the schema's first `fields` fields. The `skipped` numbers before `number` have no sample: a
         forwarder's source had lost them. Small rows can make huge records, and then only the first few are taken.
@@ -86,7 +93,8 @@ class Sequencer:
             rows = rows.slice(repeated, stop)
             rows = rows if layout is self._packer.layout else self._packer.widen(rows, layout)
             mark = mark if stop == count else b""
-            seat.expected, seat.mark = number + stop, mark or seat.mark
+            seat.expected = number + stop
+            seat.mark = mark or seat.mark
             self._waiting.append((seat, number + repeated, rows, mark))
             self.waiting_bytes += len(rows.data) + rows.count * self._framing_bytes
         return stop == count
@@ -101,13 +109,17 @@ class Sequencer:
         return self._layouts[fields]
 
     def encode(self) -> list[Encoded]:
-        """Everything that waits, with small messages merged."""
-        waiting, self._waiting, self.waiting_bytes = self._waiting, [], 0
-        encoded, start, size = [], 0, 0
+        """Encodes all waiting rows. Small messages are merged into blocks."""
+        waiting = self._waiting
+        self._waiting = []
+        self.waiting_bytes = 0
+        encoded = []
+        start = size = 0
         for index, (_, _, rows, _) in enumerate(waiting):
             if size and size + len(rows.data) > _BLOCK_BYTES:
                 encoded.append(self._encode(waiting[start:index]))
-                start, size = index, 0
+                start = index
+                size = 0
             size += len(rows.data)
         return [*encoded, self._encode(waiting[start:])] if waiting else []
 
@@ -121,7 +133,8 @@ class Sequencer:
     def _steps(self, rows: Rows) -> bytes:
         if not self._step_slots:
             return b""
-        heads, steps = self._packer.layout.heads(rows), np.zeros(rows.count, STEP)
+        heads = self._packer.layout.heads(rows)
+        steps = np.zeros(rows.count, STEP)
         for slot in self._step_slots:
             dtype = np.uint8 if slot.dtype.kind == "b" else slot.dtype
             steps[slot.key] = heads[:, slot.offset : slot.offset + slot.size].view(dtype)[:, 0]

@@ -1,4 +1,4 @@
-"""How old a complete shard is at least, for retention. A wrong clock may make that too low, but never too high.
+"""A lower bound on a complete shard's age, for retention. A wrong clock may make it too low, but never too high.
 
 The header of the next journal says when a shard's last commit was made. If that was in this boot, the uptime gives the
 age, and the wall clock plays no part. Otherwise both the stored time and the present one have to be plausible.
@@ -44,10 +44,10 @@ class ShardAges:
     def of(self, first: int, end: int, seen: int, now: int, max_age: int) -> int:
         """The age of the shard of the offsets from `first` up to `end`.
 
-        It was known to be complete at the uptime `seen`. `now` is the wall clock.
+        The shard was known to be complete at the uptime `seen`. `now` is the wall clock.
         """
         uptime = clock.uptime()
-        self._watch(now, uptime)
+        self._watch_for_jump(now, uptime)
         if first in self._uptimes:
             return uptime - self._uptimes[first]
         moment = self._moment(first, end)
@@ -63,7 +63,7 @@ class ShardAges:
             now = min(now, self._boot_end(first, moment).time + running)
         return max(running, now - stored)
 
-    def _watch(self, now: int, uptime: int) -> None:
+    def _watch_for_jump(self, now: int, uptime: int) -> None:
         if self._offset is not None and abs(now - uptime - self._offset) > _JUMP:
             self._steady_since = uptime
             self._times.clear()
@@ -86,7 +86,7 @@ class ShardAges:
         return None
 
     def _boot_end(self, first: int, moment: _Moment) -> _Moment:
-        """The last moment that the stream has of the same boot."""
+        """The newest complete shard's last commit in the same boot as `moment`."""
         if moment.boot not in self._boot_ends:
             last = moment
             for _, later in self._moments(first):
@@ -97,7 +97,7 @@ class ShardAges:
         return self._boot_ends[moment.boot]
 
     def _moments(self, first: int) -> Iterator[tuple[int, _Moment]]:
-        """Those of the complete shards from `first` on."""
+        """The first offset and the last commit of each complete shard from `first` on."""
         for end in self._folder.scan()[JOURNAL]:
             if end > first:
                 yield first, self._moment(first, end)
