@@ -27,7 +27,8 @@ from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
-from tfstream.tfrecord.codec.projection import Decoder
+from tfstream.store.write.shard_writer import ShardWriter
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.wire.ingest_client import Outbox
 from tfstream.wire.ingest_server import Intake
 
@@ -159,7 +160,9 @@ class Protocol(RuleBasedStateMachine):
     @rule()
     def rotate(self):
         for log in self._host.logs.all():
-            log.rotate()
+            with log._mutex:
+                if log.state is not None:
+                    log._enqueue(ShardWriter.rotate)
         self._host.settle()
 
     @rule(surviving=st.sampled_from([None, None, 0, 0.5, 1]))

@@ -20,7 +20,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.write import sealing
 from tfstream.store.write.shard_writer import Piece, ShardWriter
-from tfstream.tfrecord.codec.projection import Encoder
+from tfstream.tfrecord.codec.encoder import Encoder
 
 _MIB = 1 << 20
 

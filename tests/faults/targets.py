@@ -24,7 +24,8 @@ from tfstream.store.write.registry import LogRegistry
 from tfstream.store.write.sequencer import Sequencer
 from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing, schemaless_encoder
-from tfstream.tfrecord.codec.projection import Decoder, Encoder
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import Outbox

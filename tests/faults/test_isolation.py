@@ -110,6 +110,27 @@ def test_an_exception_in_one_streams_encoder_fails_only_that_stream(bench, tmp_p
     assert values(tmp_path) == [7] and running.logs.get("s").errors == 0 < running.logs.get("bad").errors
 
 
+def test_an_encoder_that_cannot_be_made_refuses_only_its_producer(bench, tmp_path, monkeypatch):
+    running = bench()
+    good = running.producer()
+    monkeypatch.setattr("tfstream.store.write.sequencer.Encoder", lambda schema: 1 / 0)
+    with pytest.raises(StorageError, match="ZeroDivisionError"):
+        running.producer("bad")
+    running.send(good, 7)
+    assert values(tmp_path) == [7]
+
+
+def test_a_hello_that_finds_no_free_descriptor_is_told_to_try_again(bench, tmp_path, monkeypatch):
+    def exhausted(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    running = bench()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", exhausted)
+        running.intake.handle(b"peer", request(stream="s", hello=pb.Hello(producer=bytes(16))))
+    assert running.replies[-1].refusal.kind == pb.Refusal.RETRY
+
+
 def test_a_log_that_gives_up_while_its_sealing_hangs_does_not_block_the_ingest_thread(bench, tmp_path):
     disk = Troubled(suffix=".tfindex")
     running = bench(disk=disk, shard_bytes=1)

@@ -115,7 +115,7 @@ def test_retention_counts_sealed_shards_that_follow_an_unsealed_one(bench, tmp_p
 def test_a_reader_keeps_nothing_of_a_shard_that_was_deleted(tmp_path):
     folder, view = write_shards(tmp_path, 3), RootSource(tmp_path, "s")
     view.refresh()
-    deleted, kept = (weakref.ref(view._catalog.map_of(first)) for first in (0, 1))
+    deleted, kept = (weakref.ref(view._journals.map_of(first)) for first in (0, 1))
     retention.delete(folder, 0, UnsyncedDisk())
     assert view.refresh().first == 1
     assert deleted() is None and kept() is not None

@@ -4,7 +4,7 @@ import numpy as np
 
 import tfstream
 from tfstream.limits import MIB
-from tfstream.wire.turns import Turns
+from tfstream.wire.ingest_server import Turns
 
 
 def test_turns_come_in_order_within_the_bound_and_a_stopped_producer_loses_its_own():

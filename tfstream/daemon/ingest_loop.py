@@ -8,14 +8,10 @@ from collections.abc import Callable
 from tfstream import limits
 from tfstream.daemon.poller import Poller
 from tfstream.daemon.read_throttle import ReadThrottle
-from tfstream.errors import StorageError
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
-from tfstream.text import logger
 from tfstream.wire.ingest_server import Intake
 from tfstream.wire.sockets import Listener
-
-log = logger("tfstream.ingest")
 
 _ROUND_MESSAGES = 512
 _ROUND_BYTES = 2 * limits.MIB
@@ -42,9 +38,8 @@ class IngestLoop:
             size += len(message)
             try:
                 self.intake.handle(peer, message, user)
-            except Exception as error:  # one producer's message must not take the other streams down
-                log.exception("failed to handle a producer's message")
-                self.intake.refuse(peer, 0, StorageError(f"the daemon failed to handle a message: {error!r}"))
+            except Exception as error:
+                self.intake.refuse(peer, 0, error)
         self.intake.submit()
         now = time.monotonic()
         self.throttle.worked(began, now, size, self.intake.buffered_bytes)

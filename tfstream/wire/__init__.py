@@ -2,7 +2,7 @@
 
     messages.proto, messages   the headers, and their conversion to and from bytes, errors and records. Start here
     ingest_client              the producer's side of ingest: a state machine with no I/O
-    ingest_server, turns       the daemon's side of ingest, also with no I/O
+    ingest_server              the daemon's side of ingest, also with no I/O
     sockets                    ZeroMQ: a client's `Connection` and the daemon's `Listener`
     keys, curve                key files, and the CurveZMQ handshake
     hosts, listening           host names in IPv4 and IPv6, and a probe for whether anything listens

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tfstream import limits
-from tfstream.errors import Busy, Error
+from tfstream.errors import Busy, Error, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
@@ -27,7 +27,6 @@ from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import FIRST_WINDOW
 from tfstream.wire.messages import Refused
-from tfstream.wire.turns import TURN_SECONDS, Turns
 
 log = logger("tfstream.ingest")
 
@@ -35,6 +34,8 @@ CREDIT_BYTES = 48 * limits.MIB  # shared among the producers that are sending
 _LARGEST_WINDOW = 32 * limits.MIB
 _SMALLEST_WINDOW = 16 * limits.KIB
 _BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windows, and disks that hang
+_TURN_BYTES = 64 * limits.MIB
+_TURN_SECONDS = 10.0  # a producer that has stopped holds up the others for at most this long
 _SESSION_SECONDS = 60.0
 _LAST_NUMBER = 1 << 62
 _MARK_BYTES = 16
@@ -89,6 +90,45 @@ class _Question:
     log: Log
 
 
+_Turn = tuple[_Session, int]  # and the number of the message's first sample
+
+
+class Turns:
+    """Permits for messages that are larger than their producer's window, first come, first served.
+
+    ZeroMQ receives a whole message before the daemon can refuse it, so without turns the daemon's memory would grow
+    with the number of producers. `over` says whether a message is durable, or will never come.
+    """
+
+    def __init__(self, over: Callable[[_Turn], bool]) -> None:
+        self._over = over
+        self._waiting: dict[_Turn, int] = {}
+        self._given: dict[_Turn, tuple[int, float]] = {}
+
+    def has(self, key: _Turn) -> bool:
+        return key in self._given
+
+    def ask(self, key: _Turn, size: int) -> None:
+        if key not in self._given:
+            self._waiting[key] = size
+
+    def give(self, now: float) -> list[_Turn]:
+        """Ends the turns that are over, and returns the keys whose turn has just come."""
+        self._given = {key: turn for key, turn in self._given.items() if now < turn[1] and not self._over(key)}
+        used = sum(size for size, _ in self._given.values())
+        given = []
+        while self._waiting:
+            key, size = next(iter(self._waiting.items()))
+            if not self._over(key):
+                if used and used + size > _TURN_BYTES:
+                    break
+                self._given[key] = (size, now + _TURN_SECONDS)
+                used += size
+                given.append(key)
+            del self._waiting[key]
+        return given
+
+
 class Intake:
     """All fields belong to the ingest thread, so there is no lock. Metrics read the counters from another thread.
 
@@ -120,7 +160,7 @@ class Intake:
         self._unsubmitted: set[Log] = set()
         self._buffered: dict[Log, int] = {}  # the logs that have bytes which are not durable yet
         self._sending: tuple[set[_Session], set[_Session]] = (set(), set())  # in this second, and in the last
-        self._turns: Turns[tuple[_Session, int]] = Turns(self._turn_is_over)
+        self._turns = Turns(self._turn_is_over)
         self.buffered_bytes = 0
 
         # Counters: by stream, by stream, and by reason.
@@ -176,10 +216,7 @@ class Intake:
                 for session in self._sessions_by_seat.get(seat, ()):
                     self._acknowledge(session, ack)
         for peer, question in list(self._questions_by_log.get(stream, {}).items()):
-            try:
-                self._answer(peer, question)
-            except Error as error:
-                self.refuse(peer, question.request.id, error)
+            self._answer_or_refuse(peer, question)
 
     def tick(self) -> None:
         """Call about once a second."""
@@ -188,7 +225,10 @@ class Intake:
         for peer in [peer for peer, session in self._sessions.items() if session.heard < silent_since]:
             self._move(peer, PeerEvent.END)
 
-    def refuse(self, peer: bytes, request_id: int, error: Error) -> None:
+    def refuse(self, peer: bytes, request_id: int, error: Exception) -> None:
+        if not isinstance(error, Error):  # one producer's message must not take the other streams down
+            log.error("failed to handle a producer's message", exc_info=error)
+            error = StorageError(f"the daemon failed to handle a message: {error!r}")
         self._move(peer, PeerEvent.END)
         self.refusals[messages.reason_of(error)] += 1
         if self._reader and not isinstance(error, Busy):
@@ -228,11 +268,17 @@ class Intake:
             self._move(peer, PeerEvent.ASK)
             question = self._questions[peer] = _Question(request, proposal, user, stream)
             self._questions_by_log.setdefault(stream, {})[peer] = question
-            self._answer(peer, question)
+            self._answer_or_refuse(peer, question)
         elif request.HasField("finish"):
             raise Refused(f"there is no stream {request.stream}", "refused")
         else:
             self._answer_absent(peer, request)
+
+    def _answer_or_refuse(self, peer: bytes, question: _Question) -> None:
+        try:
+            self._answer(peer, question)
+        except Exception as error:
+            self.refuse(peer, question.request.id, error)
 
     def _answer(self, peer: bytes, question: _Question) -> None:
         """Leaves the question open if the answer still waits for the disk."""
@@ -299,13 +345,13 @@ class Intake:
         if ping.sent > session.seat.expected:
             raise Busy(f"samples from {session.seat.expected} to be sent again", "gap")
         # A stream whose commit hangs gets no more turns, which the other streams would have to wait out.
-        if ping.wants and session.heard - (stream.busy_since or session.heard) < TURN_SECONDS:
+        if ping.wants and session.heard - (stream.busy_since or session.heard) < _TURN_SECONDS:
             self._sending[0].add(session)
             self._turns.ask((session, ping.sent), ping.wants)
         turn = ping.sent + 1 if self._turns.has((session, ping.sent)) else 0
         self._acknowledge(session, self._ack(stream, state.end), turn)
 
-    def _turn_is_over(self, turn: tuple[_Session, int]) -> bool:
+    def _turn_is_over(self, turn: _Turn) -> bool:
         session, number = turn
         return session.seat.durable > number or self._sessions.get(session.peer) is not session
 

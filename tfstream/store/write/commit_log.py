@@ -113,7 +113,8 @@ class Log:
         return self.housekeeper.policy
 
     def set_policy(self, policy: Policy) -> None:
-        self.housekeeper.set_policy(policy)
+        self.housekeeper.policy = policy
+        self.housekeeper.wake()
         self._wake()
 
     def pause(self) -> str:
@@ -270,12 +271,6 @@ class Log:
                 self._enqueue(ShardWriter.finish)
             state = self.state
             return state if state is not None and state.finished else None
-
-    def rotate(self) -> None:
-        """Completes the open shard soon."""
-        with self._mutex:
-            if self.writable and self._state is not None:
-                self._enqueue(ShardWriter.rotate)
 
     def abandon(self, error: Exception) -> None:
         """Drops what is not durable and recovers the stream, since samples may be counted but not queued."""

@@ -69,10 +69,6 @@ class Housekeeper:
         """How many complete shards are not sealed yet."""
         return len(self._unsealed)
 
-    def set_policy(self, policy: Policy) -> None:
-        self.policy = policy
-        self.wake()
-
     def release_below(self, offset: int) -> None:
         self.released = offset
         self.wake()

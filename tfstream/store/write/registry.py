@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tfstream import limits
-from tfstream.errors import RefusedError
-from tfstream.store.format.layout import StreamFolder
+from tfstream.errors import Busy, RefusedError
+from tfstream.store.format.layout import OutOfDescriptors, StreamFolder
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
 from tfstream.store.write.commit_log import Log
@@ -52,8 +52,11 @@ class LogRegistry:
         if known is not None and known.error is None:
             return known
         folder = StreamFolder(self.root, name)
-        if known is None and not create and not folder.exists():
-            return None
+        try:
+            if known is None and not create and not folder.exists():
+                return None
+        except OutOfDescriptors as error:
+            raise Busy(f"a free file descriptor: {error}", "storage") from None
         if known is None and len(self._logs) >= limits.STREAMS:
             raise RefusedError(
                 f"{self.root} has {limits.STREAMS} streams, the limit. "

@@ -15,8 +15,8 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format.producer_table import ProducerKey
 from tfstream.store.state import STEP, step_keys
 from tfstream.store.write.shard_writer import Piece
+from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import OVERHEAD
-from tfstream.tfrecord.codec.projection import Encoder
 
 _BLOCK_BYTES = 1 << 20  # encoding in blocks of this size stays inside the processor's cache
 _GROWTH_BYTES = 32 * limits.MIB  # what keys and defaults may add to the rows of one offer
