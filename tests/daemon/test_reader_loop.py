@@ -222,3 +222,31 @@ def test_a_thousand_streams_are_read_and_tailed_with_few_descriptors_and_threads
         assert all(answered(reply()) for reply in tails)
         assert not stream_files()
         assert len(list((process / "task").iterdir())) < 64
+
+
+# The daemon, except that it forgets readers at once, and has the file `timer` for as long as its loop has a timer.
+FORGETFUL = """
+import math, pathlib, runpy, sys
+from tfstream.daemon import reader_loop
+
+def sweep(loop, original=reader_loop.ReaderLoop._sweep, timer=pathlib.Path(sys.argv[1], "timer")):
+    due = original(loop)
+    timer.unlink(missing_ok=True) if due == math.inf else timer.touch()
+    return due
+
+reader_loop.ReaderLoop._sweep = sweep
+reader_loop._READER_SECONDS = 0
+sys.argv = sys.argv[4:]
+runpy.run_module("tfstream", run_name="__main__")
+"""
+
+
+def test_a_stream_that_is_made_during_a_wait_ends_it_and_then_no_timer_is_left(tmp_path, ask):
+    with Daemon(tmp_path, prefix=[sys.executable, "-c", FORGETFUL, str(tmp_path)]) as daemon:
+        fill(tmp_path / "elsewhere", "s", 0, 200)
+        waiting = ask(daemon, "s", watch=pb.Watch(until=200, wait_ms=5000))
+        wait_until((tmp_path / "timer").exists)
+        os.rename(tmp_path / "elsewhere" / "s", daemon.root / "s")
+        assert answered(waiting())
+        wait_until(lambda: not (tmp_path / "timer").exists())
+        assert daemon.metric("tfstream_readers") == 0

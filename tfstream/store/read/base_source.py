@@ -127,8 +127,9 @@ class BaseSource(Source):
         """With `max_bytes`, gives only the first records that fit, and at least one."""
         if not len(offsets):
             return Records.join([])
-        with self._errors(self._lowest(offsets)):
-            groups, positions, sizes = self._locate(offsets)
+        low, high = self._extent(offsets)
+        with self._errors(low):
+            groups, positions, sizes = self._locate(offsets, low, high)
             ends = np.cumsum(sizes)
             if max_bytes is not None and ends[-1] > max_bytes and len(offsets) > 1:
                 return self.take(offsets[: max(1, int(ends.searchsorted(max_bytes, "right")))])
@@ -219,21 +220,24 @@ class BaseSource(Source):
             if index is None or index.version != file.version:
                 index = indexes.add(first, CommitIndex(file))
             yield index, file
-        indexes.add(first, index)
+        indexes.get(first)  # counts what the index has gained
 
-    def _lowest(self, offsets: Array) -> int:
-        """The lowest of these offsets. Raises unless the stream has reached them all."""
+    def _extent(self, offsets: Array) -> tuple[int, int]:
+        """The lowest and the highest of these offsets. Raises unless the stream has reached them all."""
         low = int(offsets.min())
         high = int(offsets.max())
         state = self._reaching(high)
         if state is None or low < 0 or high >= state.end:
             end = state.end if state else 0
             raise RefusedError(f"{self.name} has no offset {low if low < 0 else high}: it ends at {end}")
-        return low
+        return low, high
 
-    def _locate(self, offsets: Array) -> tuple[list[tuple[RecordMap, Array]], Array, Array]:
+    def _locate(self, offsets: Array, low: int, high: int) -> tuple[list[tuple[RecordMap, Any]], Array, Array]:
         """For each shard, the rows of `offsets` that it has. For each offset, its position and its size."""
-        groups = []
+        shard_map = self._map_with(low)
+        if high < shard_map.end and (found := shard_map.locate(offsets))[1].all():
+            return [(shard_map, slice(None))], *found
+        groups: list[tuple[RecordMap, Any]] = []
         positions = np.empty_like(offsets)
         sizes = np.empty_like(offsets)
         order = np.argsort(offsets)

@@ -83,7 +83,7 @@ class CommitIndex:
     def steps(self, file: JournalBytes, start: int, stop: int, schema: Schema) -> Array:
         """The steps from `start` up to `stop`, which must all be committed in this journal."""
         buffer = _ReadBuffer(file.read)
-        parts = []
+        parts: list[bytes | memoryview] = []
         for commit in self._walk(file, buffer, self._last_checkpoint(0, start + 1), stop, stop):
             if commit.end <= start:
                 continue
@@ -92,7 +92,7 @@ class CommitIndex:
             low = max(start - commit.first, 0) * STEP.itemsize
             high = (min(stop, commit.end) - commit.first) * STEP.itemsize
             if commit.steps:
-                parts.append(commit.steps[low:high])
+                parts.append(memoryview(commit.steps)[low:high])
             elif commit.page_crcs:
                 parts.append(_read_pages(file.name, buffer, commit, low, high))
             else:
@@ -185,7 +185,7 @@ class _ReadBuffer:
         return data[:size]
 
 
-def _read_pages(name: str, buffer: _ReadBuffer, commit: _Commit, low: int, high: int) -> bytes:
+def _read_pages(name: str, buffer: _ReadBuffer, commit: _Commit, low: int, high: int) -> memoryview:
     """The bytes from `low` up to `high` of a large entry's steps."""
     start = low - low % _PAGE
     stop = min(high + -high % _PAGE, (commit.end - commit.first) * STEP.itemsize)
@@ -193,7 +193,7 @@ def _read_pages(name: str, buffer: _ReadBuffer, commit: _Commit, low: int, high:
     for page in range(start, stop, _PAGE):
         if framing.masked_crc(data[page - start :][:_PAGE]) != commit.page_crcs[page // _PAGE]:
             raise journal.damaged(name, "an entry is damaged", commit.position + page)
-    return bytes(data[low - start : high - start])
+    return data[low - start : high - start]
 
 
 def _default_step(schema: Schema) -> bytes:

@@ -87,8 +87,9 @@ class RootSource(BaseSource):
         if np.count_nonzero(found.sizes) == len(offsets):
             return found
         missing = offsets[found.sizes == 0]
-        with self._errors(self._lowest(missing)):
-            for shard_map, _ in self._locate(missing)[0]:
+        low, high = self._extent(missing)
+        with self._errors(low):
+            for shard_map, _ in self._locate(missing, low, high)[0]:
                 self._mapping(shard_map)
         found = self._mapped_space().locate(offsets, self._check_kept)
         return found if np.count_nonzero(found.sizes) == len(offsets) else None

@@ -45,17 +45,19 @@ class ShardCache(Generic[_Entry]):
         return first in self._alive
 
     def get(self, first: int) -> _Entry | None:
+        """Also counts an entry anew that has grown."""
         entry = self._alive.get(first)
-        return None if entry is None else self.add(first, entry)
+        return None if entry is None else self._use(first, entry)
 
     def add(self, first: int, entry: _Entry) -> _Entry:
-        """Also counts an entry anew that has grown."""
+        self._alive[first] = entry
+        return self._use(first, entry)
+
+    def _use(self, first: int, entry: _Entry) -> _Entry:
         size = entry.nbytes + _ENTRY_BYTES
         if (used := _used.get()) is not None:
             used[entry] = size
         with _lock:
-            if self._alive.get(first) is not entry:
-                self._alive[first] = entry
             self._bytes += size - self._recent.pop(first, (None, 0))[1]
             self._recent[first] = entry, size
             while self._bytes > _MOST_BYTES and len(self._recent) > 1:
