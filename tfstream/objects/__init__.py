@@ -4,8 +4,8 @@
     backend          the interface of a backend, which makes one attempt at a request
     s3_backend       s3://, through botocore
     folder_backend   file://
-    fsspec_backend   every other scheme; `driver_errors` sorts its errors into transient and permanent
-    masking          keeps secrets out of error messages
+    fsspec_backend   every other scheme
+    driver_errors    sorts errors into transient and permanent, and keeps secrets out of their messages
     prefetch         read-ahead for sequential reads, and the coalescing of scattered ones
     cache            chunks of objects on the local disk, shared by the processes of a host
     workers          the thread pools for downloads and for the parts of uploads

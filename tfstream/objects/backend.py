@@ -7,6 +7,8 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tfstream.errors import StorageError
+
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 _UNFINISHED = re.compile(r"\.[0-9a-f]{16}\.upload")
 
@@ -72,6 +74,10 @@ class Content(Protocol):
         """The local file that holds them, unless they are in memory."""
 
     def read_at(self, position: int, size: int) -> bytes: ...
+
+
+class NotFound(StorageError, FileNotFoundError):
+    """There is no file or object at a path that the user gave."""
 
 
 class Unreachable(Exception):

@@ -1,21 +1,28 @@
-"""Translates the errors of fsspec's drivers. Each driver has its own classes, and none of them is imported here.
+"""Translates the errors of the stores' libraries, and masks the secrets that their messages quote.
 
-An error that is not known to be permanent counts as transient. A needless retry costs only time, while giving up
-would end a training run.
+Each fsspec driver has its own classes, and none is imported here. An error that is not known to be permanent counts as
+transient: a needless retry costs only time, while giving up would end a training run.
 """
 
 from __future__ import annotations
 
 import errno
 import json
+import os
 import re
 import ssl
 from collections.abc import Iterable
+from urllib.parse import quote
 
 from tfstream.errors import StorageError
 from tfstream.objects.backend import Unreachable, is_transient
-from tfstream.objects.masking import masked
 
+SECRET_NAME = re.compile(r"(?i)secret|passw|token|key|credential|connection_string")
+"""Matches the names of variables and options that can hold a secret."""
+
+_STORE_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "FSSPEC_", "HF_", "OSS_")
+_NOT_SECRET = ("_FILE", "_PATH", "_URI", "_CREDENTIALS")  # such variables say where a secret is
+_LONGEST = 400
 _MISTAKES = (ValueError, TypeError, LookupError, AttributeError, NotImplementedError, ImportError, FileNotFoundError)
 _PERMANENT_ERRNOS = {errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ENOSPC, errno.EDQUOT, errno.EROFS}
 _DENIAL_CLASSES = {"error_perm", "AuthenticationException", "BadHostKeyException"}  # ftplib's and paramiko's
@@ -80,3 +87,17 @@ def _description(error: Exception, status: int | None, secrets: Iterable[str]) -
     code = getattr(error, "error_code", None)
     labels = [type(error).__name__, status, getattr(code, "value", code)]
     return masked(f"{' '.join(str(label) for label in labels if label)}: {text}", secrets).rstrip(".: ")
+
+
+def masked(message: object, secrets: Iterable[str | None] = ()) -> str:
+    """`message` as one short line, without `secrets`, the stores' secret variables, or what looks like a secret."""
+    text = re.sub(r"://[^/\s]*:[^/\s]*@", "://", str(message))
+    text = re.sub(r"(https?://[^\s?]*|url: /[^\s?]*)\?[^\s'\"]*", r"\1", text)  # a signed address has them in its query
+    names = [name for name in os.environ if name.startswith(_STORE_VARIABLES) and not name.endswith(_NOT_SECRET)]
+    for secret in [*secrets, *(os.environ[name] for name in names if SECRET_NAME.search(name))]:
+        if secret and secret.strip():
+            for form in (secret.strip(), quote(secret, safe="")):
+                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(form)}(?![A-Za-z0-9])", "***", text)
+    text = re.sub(r"(?i)\b((?:sig|\w*(?:signature|key|token|secret|password))=|Bearer )[^\s;&'\"]+", r"\1***", text)
+    text = re.sub(r"(?is)(Credential=|Invalid header value).*", r"\1 ***", text)
+    return " ".join(text.split())[:_LONGEST]

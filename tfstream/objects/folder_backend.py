@@ -10,8 +10,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfstream.atomic import sync_folder as sync_folder
-from tfstream.atomic import write_file
+from tfstream.atomic import sync_folder, write_file
 from tfstream.errors import StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import Content, Entry, Page, Unreachable, is_unfinished, unfinished_name

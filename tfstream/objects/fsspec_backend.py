@@ -17,8 +17,7 @@ import fsspec
 from tfstream.errors import Error, RefusedError, StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import Content, Entry, Page, Unreachable, is_unfinished, unfinished_name
-from tfstream.objects.driver_errors import translated
-from tfstream.objects.masking import SECRET_NAME
+from tfstream.objects.driver_errors import SECRET_NAME, translated
 
 # With these drivers, one call uploads an object whole or not at all. The options bound the memory that it takes.
 _ATOMIC_UPLOADS: dict[str, dict[str, int]] = {

@@ -26,8 +26,7 @@ from urllib3.exceptions import HTTPError
 from tfstream.errors import StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import Access, Content, Entry, Page, Unreachable, is_transient
-from tfstream.objects.driver_errors import is_bad_certificate
-from tfstream.objects.masking import masked
+from tfstream.objects.driver_errors import is_bad_certificate, masked
 from tfstream.objects.workers import UPLOADS
 
 PART_BYTES = 8 * MIB

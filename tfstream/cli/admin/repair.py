@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from tfstream.cli.admin.verify import progress_bar, targets_of
+from tfstream.cli.admin.verify import Targets
 from tfstream.cli.options import json_option
 from tfstream.cli.printing import echo, echo_json
 from tfstream.errors import CorruptionError
@@ -47,11 +47,11 @@ def command(places: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) ->
     """
     if any("://" in place for place in places):
         raise click.UsageError("repair works on local files. Run it on the host that has the root")
-    targets = targets_of(places)
+    targets = Targets(places)
     # A shard can be repaired only as part of its stream, and each stream's lock can be taken only once.
     streams = {os.path.realpath(path): path for path in (*targets.streams, *targets.shards)}
     with contextlib.ExitStack() as locks:
-        with progress_bar(targets) as bar:
+        with targets.progress_bar() as bar:
             steps = [step for path in streams.values() for step in _stream_steps(path, locks, bar.update)]
             steps += [step for path in targets.files for step in _file_steps(path, bar.update)]
         for step in () if as_json else steps:

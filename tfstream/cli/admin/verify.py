@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,20 +17,57 @@ from tqdm import tqdm
 from tfstream.cli.options import json_option
 from tfstream.cli.printing import echo, echo_json
 from tfstream.errors import Error
+from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, is_name, parse_file_name
 from tfstream.store.repair import verify
-from tfstream.store.repair.targets import Targets
 from tfstream.text import printable
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.io.storage import storage_of
 from tfstream.wire.sockets import is_address
 
 
-def targets_of(places: tuple[str, ...]) -> Targets:
-    if any(map(is_address, places)):
-        raise click.UsageError("this needs the files, not a daemon's address. Give its root, on the daemon's host")
-    return Targets(places)
+class Targets:
+    """The streams, single shards and lone files that the arguments of `verify` or `repair` name."""
+
+    def __init__(self, places: Sequence[str]) -> None:
+        if any(map(is_address, places)):
+            raise click.UsageError("this needs the files, not a daemon's address. Give its root, on the daemon's host")
+        self.streams: dict[str, None] = {}  # an ordered set
+        self.shards: dict[str, dict[int, str]] = {}  # by stream folder and first offset: the name that was given
+        self.files: list[str] = []
+        is_stream = functools.cache(lambda folder: any(Path(folder).glob(f"*{JOURNAL}")))
+        # A shell's `STREAM/*` also names these, which hold no samples.
+        extra = [p for p in places if Path(p).name in ("lock", "readers", "damaged") and is_stream(os.path.dirname(p))]
+        files = []
+        for path in map(paths.as_text, [place for place in places if place not in extra] or places):
+            if (streams := _streams_in(path)) is None:
+                files += paths.files_of(path)
+            else:
+                self.streams |= dict.fromkeys(streams)
+        # A shell's `data/*` also names the index and the schema beside each file.
+        sidecars = {sidecar for file in files for sidecar in (paths.index_beside(file), paths.schema_path(file))}
+        for file in dict.fromkeys(file for file in files if file not in sidecars):
+            folder, name = os.path.split(file)
+            # A shard is checked against its journal, which knows its offsets and how much of it is committed.
+            if (parsed := parse_file_name(name)) and parsed[1] in (JOURNAL, OPEN, SEALED, INDEX) and is_stream(folder):
+                self.shards.setdefault(folder or ".", {})[parsed[0]] = file
+            else:
+                self.files.append(file)
+
+    def progress_bar(self) -> tqdm[Any]:
+        files = list(self.files)
+        for folder, firsts in {**self.shards, **{path: verify.shard_firsts(path) for path in self.streams}}.items():
+            files += [verify.shard_path(folder, first, suffix) for first in firsts for suffix in (SEALED, OPEN)]
+        total = sum(storage_of(path).size(path) or 0 for path in files)
+        return tqdm(total=total, unit="B", unit_scale=True, leave=False, delay=0.5, disable=None)
 
 
-def progress_bar(targets: Targets) -> tqdm[Any]:
-    return tqdm(total=targets.size(), unit="B", unit_scale=True, leave=False, delay=0.5, disable=None)
+def _streams_in(path: str) -> list[str] | None:
+    """The stream folders of a root, or `path` if it is one. None if it is neither."""
+    if verify.shard_firsts(path):
+        return [path]
+    folders = [os.path.join(path, name) for name in storage_of(path).folders(path) if is_name(name)]
+    streams = [folder for folder in folders if verify.shard_firsts(folder)]
+    return streams if streams or storage_of(path).exists(os.path.join(path, ".lock")) else None
 
 
 @click.command("verify")
@@ -38,9 +78,9 @@ def command(places: tuple[str, ...], as_json: bool) -> None:
 
     It changes nothing, and is safe while the root is being written.
     """
-    targets = targets_of(places)
+    targets = Targets(places)
     reports = []
-    with progress_bar(targets) as bar:
+    with targets.progress_bar() as bar:
         for report, text in _results(targets, bar.update):
             reports.append(report)
             if not as_json:

@@ -1,6 +1,5 @@
 """Finds and mends damage, for `tfstream verify` and `tfstream repair`.
 
-    targets         the streams, shards and lone files that a command's arguments name
     verify          checks every checksum, index and journal. Start here
     salvage_plan    works out which records of a damaged shard can keep their offsets
     repair_stream   stages the new files of a shard, and moves them in

@@ -35,7 +35,7 @@ from tfstream.store.state import STEP, step_keys
 from tfstream.store.terms import UNKNOWN
 from tfstream.store.write import sealing
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.projection import Decoder
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.io import salvage
 
 

@@ -1,6 +1,6 @@
 """The bytes of TFRecord files, wherever they are stored.
 
-    storage         `storage_of(path)` picks `local_storage` or `object_storage`. Start here
+    storage         `storage_of(path)` picks the local disk or `object_storage`. Start here
     compression     GZIP and ZLIB, detected from a file's content
     scan            a file from start to end, as blocks of whole records
     salvage         the whole records of a damaged file, for `tfstream repair`

@@ -12,10 +12,9 @@ from typing import Any, BinaryIO
 
 from tfstream.errors import StorageError
 from tfstream.limits import KIB
-from tfstream.objects.backend import Entry
+from tfstream.objects.backend import Entry, NotFound
 from tfstream.objects.bucket import Bucket, checked_url
 from tfstream.objects.prefetch import Gatherer, ReadAhead
-from tfstream.tfrecord.io.local_storage import NotFound
 
 _WILDCARD = re.compile(r"[*?\[]")
 _OUTAGE_SECONDS = 300.0
