@@ -30,11 +30,10 @@ class Scheduler:
     def __init__(self, name: str, workers: int) -> None:
         self._name = name
         self._most_workers = workers
-        lock = threading.Lock()
-        self._work = threading.Condition(lock)  # idle workers wait here
-        self._alarm = threading.Condition(lock)  # the timer thread waits here
+        self._lock = threading.Lock()
+        self._alarm = threading.Condition(self._lock)  # the timer thread waits here
 
-        # Guarded by that lock.
+        # Guarded by `_lock`.
         self._order = itertools.count()
         self._ready: list[_Entry] = []  # a heap
         self._woken: dict[Task, _Entry] = {}  # in `_ready`, or to be put there when its present run ends
@@ -43,25 +42,25 @@ class Scheduler:
         self._timer_of: dict[Task, _Entry] = {}
         self._timer_thread: threading.Thread | None = None
         self._workers: list[threading.Thread] = []
-        self._idle = 0
+        self._idle: list[threading.Condition] = []  # a stack: the worker that ran last has the warmest caches
         self._closed = False
 
     def wake(self, task: Task, *, urgent: bool = False) -> None:
         """Has a run of the task begin after this call. Raises RuntimeError if not even one worker can be started."""
-        with self._work:
+        with self._lock:
             self._wake(task, urgent)
 
     def wake_in(self, task: Task, seconds: float) -> None:
         """Has the task run in `seconds` at the latest. Call this only after the first `wake`."""
-        with self._work:
+        with self._lock:
             self._set_timer(task, seconds)
 
     def close(self, timeout: float | None = None) -> None:
         """Drops the timers, and waits for the threads, which end when no task is left to run."""
-        with self._work:
+        with self._lock:
             self._closed = True
-            self._idle = 0
-            self._work.notify_all()
+            while self._idle:
+                self._idle.pop().notify()
             self._alarm.notify()
             threads = [*self._workers, self._timer_thread]
         for thread in filter(None, threads):
@@ -78,8 +77,7 @@ class Scheduler:
 
     def _call_worker(self) -> None:
         if self._idle:
-            self._idle -= 1
-            self._work.notify()
+            self._idle.pop().notify()
         elif len(self._workers) < self._most_workers:
             try:
                 self._timer_thread = self._timer_thread or _start(self._run_timers, f"{self._name}-timer")
@@ -111,27 +109,28 @@ class Scheduler:
                     self._wake(task, urgent=False)
 
     def _run_tasks(self) -> None:
-        with self._work:
+        called = threading.Condition(self._lock)
+        with self._lock:
             while self._ready or not self._closed:
                 if self._ready:
                     self._run(heapq.heappop(self._ready)[2])
                 else:
-                    self._idle += 1
-                    self._work.wait()
+                    self._idle.append(called)
+                    called.wait()
             self._workers.remove(threading.current_thread())
 
     def _run(self, task: Task) -> None:
         """Called with the lock, which it releases while the task runs."""
         del self._woken[task]
         self._running.add(task)
-        self._work.release()
+        self._lock.release()
         seconds = None
         try:
             seconds = task()
         except Exception:
             log.exception("a task of %s failed", self._name)
         finally:
-            self._work.acquire()
+            self._lock.acquire()
         self._running.remove(task)
         if task in self._woken:
             heapq.heappush(self._ready, self._woken[task])
