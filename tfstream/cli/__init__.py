@@ -5,7 +5,7 @@ The commands parse arguments and print. Their work is done by the packages below
     admin/      commands that run a daemon and look after streams and files
     data/       commands that show samples or move them between formats
     options     shared options, and parsers of option values
-    locations   tells whether arguments name a stream, a source, a dataset or files
+    locations   tells whether arguments name a stream, a dataset or files
     printing    escaped lines, tables and JSON
 
 To add a command, write NAME.py with a click command called `command`, and list NAME in `_COMMANDS`. A command lets

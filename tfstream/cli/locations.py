@@ -1,4 +1,4 @@
-"""Tells what a command's arguments name: a stream, a source of streams, a dataset or files."""
+"""Tells what a command's arguments name: a stream, a dataset or files."""
 
 from __future__ import annotations
 
@@ -25,55 +25,33 @@ class StreamLocation:
     name: str
 
 
-@dataclass(frozen=True)
-class SourceLocation:
-    """A reader address, a root or an archive, with no stream chosen."""
+def locate(
+    arguments: Sequence[str], keys: str | None, timeout: float = PATIENCE
+) -> StreamLocation | tfds_folder.TfdsFolder | list[str]:
+    """Takes SOURCE STREAM, a stream's folder, a SOURCE with one stream, a dataset's folder, or any files and globs.
 
-    source: str
-
-
-@dataclass(frozen=True)
-class FileList:
-    paths: list[str]
-
-
-Location = StreamLocation | SourceLocation | tfds_folder.TfdsFolder | FileList
-
-
-def locate(arguments: Sequence[str]) -> Location:
-    """Takes SOURCE STREAM, a stream's folder, a SOURCE alone, a dataset's folder, or any files, globs and folders.
-
-    No daemon is asked, so a stream may turn out not to exist. Files that do not exist are an error.
+    A stream that is named may turn out not to exist. Files that do not exist are an error.
     """
     first = paths.as_text(arguments[0])
     if len(arguments) == 2 and _names_stream(first, arguments[1]):
         return StreamLocation(first, arguments[1])
-    if len(arguments) == 1:
-        if is_address(first):
-            return SourceLocation(first)
-        if _is_remote(first):
-            return _locate_url(first)
-        if (stream := stream_in_folder(first)) is not None:
-            return stream
-        if (dataset := tfds_folder.find(first)) is not None:
-            return dataset
-        if os.path.isdir(first) and stream_names(Path(first)):
-            return SourceLocation(first)
-    return FileList(paths.files_of(arguments))
+    if len(arguments) > 1:
+        return paths.files_of(arguments)
+    if is_address(first):
+        return _only_stream(first, list_streams(first, keys=keys, timeout=timeout))
+    if _is_remote(first):
+        return _locate_url(first)
+    if found := stream_in_folder(first) or tfds_folder.find(first):
+        return found
+    names = stream_names(Path(first)) if os.path.isdir(first) else []
+    return _only_stream(first, names) if names else paths.files_of(arguments)
 
 
-def locate_data(
-    arguments: Sequence[str], keys: str | None, timeout: float = PATIENCE
-) -> StreamLocation | tfds_folder.TfdsFolder | FileList:
-    """As `locate`, but a SOURCE alone stands for its only stream."""
-    location = locate(arguments)
-    if not isinstance(location, SourceLocation):
-        return location
-    names = list_streams(location.source, keys=keys, timeout=timeout)
+def _only_stream(source: str, names: list[str]) -> StreamLocation:
     if len(names) != 1:
         hint = f"Name one of its streams: {', '.join(names):.1000}" if names else "It has no streams yet"
-        raise click.UsageError(f"{location.source} is a source. {hint}")
-    return StreamLocation(location.source, names[0])
+        raise click.UsageError(f"{source} is a source. {hint}")
+    return StreamLocation(source, names[0])
 
 
 def refuse_stream_folder(place: str) -> None:
@@ -88,14 +66,14 @@ def stream_in_folder(place: str) -> StreamLocation | None:
     return StreamLocation(str(folder.parent), folder.name) if _is_stream(folder.parent, folder.name) else None
 
 
-def _locate_url(url: str) -> Location:
+def _locate_url(url: str) -> StreamLocation | tfds_folder.TfdsFolder | list[str]:
     bucket = Bucket(url)
     source, _, name = bucket.url.rpartition("/")
     if "://" in source and is_name(name) and holds_stream(bucket, bucket.url):
         return StreamLocation(source, name)
-    if archived_streams(bucket):
-        return SourceLocation(url)
-    return tfds_folder.find(url) or FileList(paths.files_of(url))
+    if names := archived_streams(bucket):
+        return _only_stream(url, names)
+    return tfds_folder.find(url) or paths.files_of(url)
 
 
 def _is_remote(source: str) -> bool:

@@ -4,7 +4,7 @@ Three entry points produce blocks of records, and all write datasets through `fo
 
     writing      `write`: arrays or samples from Python, which `supply` turns into records. Start here
     exporting    `export`: ranges of streams, which `stream_range` reads
-    converting   `tfstream convert`: files from `inputs`, mapped by `field_choice`, to one of the `convert_targets`
+    converting   `tfstream convert`: files from `inputs`, mapped by `field_choice`, to a file, dataset or stream
 
 They share `shuffle_split` (seeded shuffles and splits), `episode_keys` (the ids that keep an episode in one split),
 `metadata` (names, versions and `info`) and `reporting`. `inspect` describes data, and writes no dataset.

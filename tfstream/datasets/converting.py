@@ -1,36 +1,49 @@
-"""`tfstream convert`: turns an input into records of one schema, with the user's choice of fields, split and order."""
+"""`tfstream convert`: turns an input into records of one schema, and writes them to a file, a dataset or a stream.
+
+`to_file`, `to_dataset` and `to_stream` refuse a bad target before they call `load`, which may read all of the input.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from tfstream.client.producer import Producer
+from tfstream.client.transport.ingest_channel import check_target
 from tfstream.datasets.episode_keys import EPISODE, RULE, EpisodeKeys, has_episodes
 from tfstream.datasets.field_choice import FieldChoice, FieldMapper
+from tfstream.datasets.formats.shard_output import DatasetWriter, distribute
 from tfstream.datasets.inputs.base import TRAIN, Input
 from tfstream.datasets.inputs.image_headers import is_image
 from tfstream.datasets.reporting import first_few, progress_bar
 from tfstream.datasets.shuffle_split import Keyed, SplitFractions, shuffled, shuffled_with_splits
-from tfstream.errors import BadArgument, RefusedError, SchemaError
+from tfstream.errors import BadArgument, Error, RefusedError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.packer import Packer
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.tfds import tfds_features
+from tfstream.tfrecord.writer import Writer
 
 KeysOf = Callable[[Columns, int], Array]
 """Gives the keys that decide the splits of a block's samples. It also takes the number of the first sample."""
+Load = Callable[[], "Conversion"]
+Written = tuple[str, dict[str, int]]  # the target as the report names it, and the samples in each split
 
 
 class Conversion:
     """`splits` maps each split that is read to the input's splits that it joins. `shuffle` is a seed."""
 
     def __init__(self, source: Input, choice: FieldChoice, split: str | None, shuffle: int | None) -> None:
-        self._source = source
+        self.source = source
         self._shuffle = shuffle
         if split not in (None, "all", *source.counts):
             raise BadArgument(f"the input has no split {split!r:.80}. It has {', '.join(source.counts)}")
@@ -54,9 +67,9 @@ class Conversion:
         self.split_unit = "samples"  # for messages: what is assigned to a split as a whole
 
     def _note_decoded(self) -> None:
-        decoded = [key for key in self.schema.fields if self._mapper.sources[key] in self._source.decoded]
+        decoded = [key for key in self.schema.fields if self._mapper.sources[key] in self.source.decoded]
         if decoded:
-            self._source.notes.append(
+            self.source.notes.append(
                 f"Images and compressed tensors inside sequences are stored decoded, which takes more room: "
                 f"{first_few(decoded)}. tfrecord.read takes the input as it is. For a smaller copy, write a .gz "
                 "file or give --format tfrecord --compression gzip, or leave them out with --fields"
@@ -91,7 +104,7 @@ class Conversion:
 
     def _choose_keys(self) -> KeysOf | None:
         """Samples are split by their episode's id, or else by their image's name. None means by their offset."""
-        schema = self._source.schema
+        schema = self.source.schema
         if has_episodes(self.schema) or has_episodes(schema):
             key = self._mapper.sources.get(EPISODE, EPISODE)
             if EPISODE not in self.schema.fields and has_episodes(self.schema):
@@ -99,13 +112,13 @@ class Conversion:
             episodes = EpisodeKeys(schema, key, "the input")
             self.split_unit = "episodes"
             return lambda block, first: episodes.of(block[key], first)
-        if self._source.unusable_ids:
-            raise SchemaError(f"{first_few(self._source.unusable_ids)} cannot decide the splits. {RULE}")
+        if self.source.unusable_ids:
+            raise SchemaError(f"{first_few(self.source.unusable_ids)} cannot decide the splits. {RULE}")
         if {"image", "file"} <= schema.fields.keys() and schema.fields["file"] == Field("str"):
             self.split_unit = "images"
             return lambda block, _: objects(map(_without_suffix, block["file"]))
         if alike := [key for key in schema.fields if "episode" in key.lower()]:
-            self._source.notes.append(
+            self.source.notes.append(
                 f"Each row got its split by itself, whatever {first_few(alike)} says. If an episode has several rows, "
                 "keep it whole with --fields episode_id=KEY,..."
             )
@@ -117,10 +130,10 @@ class Conversion:
         with progress_bar(title or split, self._counts[split]) as bar:
             for part in self.splits[split]:
                 first = 0
-                for block in self._source.blocks(part):
+                for block in self.source.blocks(part):
                     records = block if isinstance(block, Records) else self._encoded(packer, block, first)
                     if keys_of is None or isinstance(block, Records):
-                        keys: Array = self._source.first_offset + np.arange(first, first + len(records))
+                        keys: Array = self.source.first_offset + np.arange(first, first + len(records))
                     else:
                         keys = keys_of(block, first)
                     first += len(records)
@@ -150,3 +163,69 @@ def _first_misfit(packer: Packer, columns: dict[str, Any]) -> int:
         except SchemaError:
             return number
     return 0
+
+
+def to_file(path: str, load: Load, compression: str | None, overwrite: bool) -> Written:
+    """One TFRecord file, with its index and its schema."""
+    name = paths.as_text(path)
+    if "://" in path:
+        raise BadArgument(f"a file is written to a local disk, got {path!r:.200}")
+    if os.path.lexists(name) and not overwrite:
+        raise RefusedError(f"{path} exists. To replace it, give --overwrite")
+    compression = compression or ("gzip" if path.lower().endswith(".gz") else None)
+    conversion = load()
+    split = conversion.only_split("a file")
+    folder = os.path.dirname(os.path.abspath(name))
+    os.makedirs(folder, exist_ok=True)
+    with Writer(name, schema=conversion.schema, compression=compression) as writer:
+        for records in conversion.records(split, folder):
+            for payload in records.payloads():
+                writer.write_record(payload)
+    return name, {split: writer.count}
+
+
+def to_dataset(
+    folder: str, load: Load, splits: Mapping[str, float] | None, seed: int, info: dict[str, Any] | None, **options: Any
+) -> Written:
+    """A dataset, with the input's splits or with new ones. `options` are those of `DatasetWriter`."""
+    fractions = None if splits is None else SplitFractions(splits, seed)
+    # The input decides the final splits and info, so this first writer only checks the arguments.
+    checked = DatasetWriter(folder, list(splits or ()), info=info, **options)
+    conversion = load()
+    if checked.format.feature_files:
+        conversion.require_fields("a TFDS dataset")
+    names = list(conversion.splits) if fractions is None else fractions.names
+    output = DatasetWriter(folder, names, info={**conversion.info, **(info or {})}, **options)
+    with output.open(conversion.schema) as writers:
+        if fractions is None:
+            for split, writer in writers.items():
+                for records in conversion.records(split, writer.stage):
+                    writer.add(records)
+        else:
+            split = conversion.only_split("--splits")
+            for indexes, records in conversion.records_with_splits(split, writers[names[0]].stage, fractions):
+                distribute(records, indexes, list(writers.values()))
+            fractions.require_filled((writer.count for writer in writers.values()), conversion.split_unit)
+    return output.folder, {name: writer.count for name, writer in writers.items()}
+
+
+def to_stream(target: str, load: Load, stream: str, keys: str | None) -> Written:
+    """The end of a stream. An append cannot be undone, so all of the input is checked before any is sent."""
+    check_target(target, stream)
+    conversion = load()
+    split = conversion.only_split("a stream")
+    schema = conversion.schema
+    conversion.require_fields("a stream")
+    for _ in conversion.records(split, None, "checking"):
+        pass
+    decoder = Decoder(tfds_features.with_image_files(schema))
+    producer = Producer(target, stream, schema=schema.nested(), keys=keys)
+    try:
+        with producer:
+            for records in conversion.records(split, tempfile.gettempdir()):
+                producer.send_batch(schema.nest(decoder.decode(records)))
+    except Error as error:
+        if stored := producer.stats.confirmed:
+            error.args = (f"{error}. The first {stored} samples are in the stream",)
+        raise
+    return f"stream {stream} at {target}", {split: producer.stats.confirmed}

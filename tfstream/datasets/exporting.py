@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from tfstream import limits
-from tfstream.client.arguments import integer, listed
+from tfstream.client.arguments import field_names, integer, listed
 from tfstream.client.episodes import Episode, require_steps
 from tfstream.client.waiting import log
 from tfstream.datasets import metadata
@@ -101,7 +101,7 @@ def export(
     output = DatasetWriter(
         folder,
         fractions.names,
-        format=FORMATS[format],
+        format=format,
         name=name,
         info=info,
         shard_bytes=shard_bytes,
@@ -118,10 +118,7 @@ def export(
             for pair, low, high in zip(pairs, starts, stops, strict=True)
         ]
         schema = _common_schema(ranges, by_episode, bool(excluded_ids))
-        if fields is not None:
-            chosen = [fields] if isinstance(fields, str) else list(fields)
-            if not chosen:
-                raise BadArgument("fields must name at least one field")
+        if chosen := field_names(fields):
             flags = [key for key in ("is_first", "is_last", "is_terminal") if by_episode and key in schema.fields]
             schema = schema.select([*chosen, *metadata_keys, *flags])
         for stream_range in ranges:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import math
 import numbers
 import struct
@@ -106,10 +107,10 @@ def _sorted(pieces: Iterator[Keyed], bits: int, folder: str) -> Iterator[Keyed]:
     bits -= _BUCKET_BITS
     with contextlib.ExitStack() as stack:
         buckets = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(1 << _BUCKET_BITS)]
-        held = [*held, *more][::-1]
-        del more
+        pieces = itertools.chain(iter(held + more), pieces)  # a list's iterator frees the list at its end
+        del held, more
         # Each piece costs a write to every bucket, so small pieces are joined first.
-        while part := _next_pieces(_draining(held, pieces), MEMORY_BYTES // 8):
+        while part := _next_pieces(pieces, MEMORY_BYTES // 8):
             try:
                 _write_buckets(_joined(part), buckets, bits)
             except OSError as error:
@@ -117,12 +118,6 @@ def _sorted(pieces: Iterator[Keyed], bits: int, folder: str) -> Iterator[Keyed]:
         for bucket in buckets:
             yield from _sorted(_read_bucket(bucket), bits, folder)
             bucket.close()
-
-
-def _draining(held: list[Keyed], rest: Iterator[Keyed]) -> Iterator[Keyed]:
-    """Pops `held` from its end, which frees each piece, and then goes on with `rest`."""
-    while (piece := held.pop() if held else next(rest, None)) is not None:
-        yield piece
 
 
 def _next_pieces(pieces: Iterator[Keyed], room: int) -> list[Keyed]:

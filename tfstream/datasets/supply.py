@@ -75,11 +75,14 @@ class SplitData:
             self._first = [_sample(self._transform, item) for item in itertools.islice(self._items, 1)]
             return infer(self._first[0], declared) if self._first else None
 
-    def records(self, packer: Packer, workers: int) -> Generator[Records, None, None]:
+    def records(
+        self, packer: Packer, workers: int, progress: Callable[[int], object]
+    ) -> Generator[Records, None, None]:
         encoder = Encoder(packer.schema)
         with self._naming_errors():
             for rows in self._rows(packer, workers):
                 encoder.reset()  # otherwise one negative number would widen its column in every later block
+                progress(rows.count)
                 yield encoder.encode(rows)
 
     def _rows(self, packer: Packer, workers: int) -> Iterator[Rows]:

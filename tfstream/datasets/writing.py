@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-from tqdm import tqdm
 
 from tfstream.client.arguments import integer, seed_of
 from tfstream.datasets import metadata
-from tfstream.datasets.formats import FORMATS, SAMPLE_FORMATS
+from tfstream.datasets.formats import SAMPLE_FORMATS
 from tfstream.datasets.formats.shard_output import DatasetWriter
 from tfstream.datasets.reporting import progress_bar
 from tfstream.datasets.shuffle_split import shuffled
@@ -18,7 +16,6 @@ from tfstream.datasets.supply import Shards, SplitData, Transform
 from tfstream.errors import BadArgument, RefusedError
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery.paths import Declared, PathLike
 
 
@@ -67,7 +64,7 @@ def write(
     output = DatasetWriter(
         folder,
         list(splits),
-        format=FORMATS[format],
+        format=format,
         name=name,
         info=info,
         shard_bytes=shard_bytes,
@@ -92,20 +89,12 @@ def write(
     with output.open(full_schema) as writers, progress_bar(output.metadata.name, total, progress) as bar:
         for split, writer in writers.items():
             for number, part in enumerate(parts[split]):
-                with contextlib.closing(part.records(packer, workers)) as unshuffled:
-                    blocks = _counted(unshuffled, bar)
-                    if seed is not None:
-                        blocks = shuffled(blocks, seed, f"{split} {number}", writer.stage)
-                    for records in blocks:
+                with contextlib.closing(part.records(packer, workers, bar.update)) as blocks:
+                    salt = f"{split} {number}"
+                    for records in blocks if seed is None else shuffled(blocks, seed, salt, writer.stage):
                         writer.add(records, bounded=split not in sharded)
                 writer.end_shard()
     return metadata.info(output.folder)
-
-
-def _counted(blocks: Iterable[Records], bar: tqdm[Any]) -> Iterator[Records]:
-    for records in blocks:
-        bar.update(len(records))
-        yield records
 
 
 def _lists_shards(data: Any, transform: Transform | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -38,10 +39,7 @@ def command(config: Path | None, check: bool, as_json: bool, **flags: str | None
     """
     if as_json and not check:
         raise click.UsageError("--json goes with --check. For a log in JSON, use --log-format json")
-
-    def read() -> Settings:
-        return load(config, flags, os.environ)
-
+    read = functools.partial(load, config, flags, os.environ)
     try:
         settings = read()
         if check:

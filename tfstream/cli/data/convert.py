@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -10,21 +11,20 @@ from click.core import ParameterSource
 
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
 from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
-from tfstream.datasets.convert_targets import DatasetTarget, FileTarget, StreamTarget
-from tfstream.datasets.converting import Conversion
+from tfstream.datasets.converting import Conversion, to_dataset, to_file, to_stream
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.formats import SAMPLE_FORMATS
 from tfstream.datasets.inputs import array_formats, open_input
-from tfstream.datasets.inputs.request import ImageOptions, InputRequest
+from tfstream.datasets.inputs.base import ImageOptions, InputRequest
 from tfstream.wire.sockets import is_address
 
 _FILE_SUFFIX = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
 _DATASET_OPTIONS = ("format", "splits", "seed", "name", "info", "shard_bytes", "shard_samples")
-# For each kind of output: its class, and the options that the class takes. Another kind's option is refused.
-_TARGETS = {
-    "stream": (StreamTarget, ("stream", "keys")),
-    "file": (FileTarget, ("compression", "overwrite")),
-    "dataset": (DatasetTarget, (*_DATASET_OPTIONS, "compression", "overwrite")),
+# For each kind of output: the function that writes it, and its options. Another kind's option is refused.
+_TARGETS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "stream": (to_stream, ("stream", "keys")),
+    "file": (to_file, ("compression", "overwrite")),
+    "dataset": (to_dataset, (*_DATASET_OPTIONS, "compression", "overwrite")),
 }
 
 
@@ -106,7 +106,7 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
     if stream is None and output.lower().endswith(tuple(array_formats.BY_SUFFIX)):
         raise click.UsageError(f"the last argument is the output, which cannot be {output}. Add one")
     kind = "stream" if stream is not None else "file" if _FILE_SUFFIX.search(output) else "dataset"
-    target_class, accepted = _TARGETS[kind]
+    write, accepted = _TARGETS[kind]
     context = click.get_current_context()
     for name in sorted({name for _, names in _TARGETS.values() for name in names} - set(accepted)):
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
@@ -117,9 +117,14 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
         raise click.UsageError("--resample only says how to resize. Give --resize too")
     choice = FieldChoice(options["fields"], options["one_hot"] or [], options["labels"] or {})
     images = ImageOptions(**{name: options[name] for name in ImageOptions._fields})
-    with writing_output():
-        target = target_class(output, **{name: options[name] for name in accepted})
+
+    @functools.cache
+    def load() -> Conversion:
         source = open_input(InputRequest(inputs, choice, images))
-        splits = target.write(Conversion(source, choice, options["split"], options["shuffle"]))
-    facts = {"output": target.name, "kind": kind, "splits": splits, "skipped": source.skipped, "notes": source.notes}
+        return Conversion(source, choice, options["split"], options["shuffle"])
+
+    with writing_output():
+        name, splits = write(output, load, **{name: options[name] for name in accepted})
+    source = load().source
+    facts = {"output": name, "kind": kind, "splits": splits, "skipped": source.skipped, "notes": source.notes}
     report(facts, "sample", as_json)

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tfstream.cli.locations import FileList, StreamLocation, locate_data
+from tfstream.cli.locations import StreamLocation, locate
 from tfstream.cli.options import json_option, keys_option
 from tfstream.cli.printing import counted, echo, echo_json, table
 from tfstream.client.sources.opening import PATIENCE
@@ -45,23 +45,17 @@ def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_j
         raise click.UsageError(f"--html would overwrite {html}. Give it a name such as page.html")
     if html is not None and not Path(html).expanduser().parent.is_dir():
         raise click.UsageError(f"--html: the folder of {html} does not exist")
-    location = locate_data(arguments, keys)
-    with contextlib.ExitStack() as stack:
-        if isinstance(location, StreamLocation):
-            sources = SourceSet(location.source, location.name, None, keys, PATIENCE)
-            stack.callback(sources.close)
+    location = locate(arguments, keys)
+    if isinstance(location, StreamLocation):
+        with contextlib.closing(SourceSet(location.source, location.name, None, keys, PATIENCE)) as sources:
             summary = summaries.of_stream(sources)
-        elif isinstance(location, FileList):
-            summary = summaries.of_files(location.paths)
-        else:
-            summary = summaries.of_dataset(location)
-        if html is not None:
-            if isinstance(location, StreamLocation):
-                sample = preview.of_stream(sources.all[0])
-            else:
-                sample = preview.of_files(summary.counts, summary.schema)
-            summary.problems += [problem for problem in sample.problems if problem not in summary.problems]
-            Path(html).expanduser().write_text(page(summary, sample), "utf-8")
+            sample = None if html is None else preview.of_stream(sources.all[0])
+    else:
+        summary = summaries.of_files(location) if isinstance(location, list) else summaries.of_dataset(location)
+        sample = None if html is None else preview.of_files(summary.counts, summary.schema)
+    if html is not None and sample is not None:
+        summary.problems += [problem for problem in sample.problems if problem not in summary.problems]
+        Path(html).expanduser().write_text(page(summary, sample), "utf-8")
     if as_json:
         echo_json(summary.json())
     else:

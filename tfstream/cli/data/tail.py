@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from tfstream import tfrecord
-from tfstream.cli.locations import FileList, StreamLocation, locate_data
+from tfstream.cli.locations import StreamLocation, locate
 from tfstream.cli.options import json_option, keys_option
 from tfstream.cli.printing import echo, echo_json
 from tfstream.client.reader.reader import Reader
@@ -45,14 +45,14 @@ def command(
     SOURCE is a reader address, a root or an archive's URL. In JSON, bytes are {"base64": ...}, and NaN and the
     infinities are strings.
     """
-    location = locate_data(arguments, keys, _TIMEOUT)
+    location = locate(arguments, keys, _TIMEOUT)
     chosen = [key.strip() for key in fields.split(",")] if fields else None
     if isinstance(location, StreamLocation):
         samples = _of_stream(location, count, follow, chosen, keys)
     elif follow:
         raise click.UsageError("only a stream can be followed, not a file")
     else:
-        samples = _of_files(location.paths if isinstance(location, FileList) else arguments, count, chosen)
+        samples = _of_files(location if isinstance(location, list) else arguments, count, chosen)
     with contextlib.suppress(KeyboardInterrupt) if follow else contextlib.nullcontext():
         for number, sample in samples:
             if as_json:

@@ -6,7 +6,6 @@ whole block of steps, and an episode's record is joined from slices of those byt
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -14,8 +13,6 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.client.episodes import Episode
-from tfstream.datasets.formats.base import Format
-from tfstream.datasets.formats.tfds import feature_files
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.packer import Packer
@@ -23,11 +20,9 @@ from tfstream.schema.rows import RowLayout, Rows, Slot, kind_of, split_strings
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import example_bytes, framing, varint
 from tfstream.tfrecord.codec.framing import Records
-from tfstream.tfrecord.tfds.tfds_folder import TEMPLATE
 
 STEPS = "steps"
 METADATA = "episode_metadata"
-RLDS = Format(TEMPLATE, functools.partial(feature_files, steps=STEPS), by_episode=True)
 
 EncodedLists = dict[Slot, tuple[memoryview, list[int]]]
 """For each feature: its encoded values in many steps, and the positions between which each step lies."""

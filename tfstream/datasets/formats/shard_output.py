@@ -15,8 +15,8 @@ from tfstream import limits
 from tfstream.atomic import PendingFile, write_file
 from tfstream.client.arguments import integer
 from tfstream.client.waiting import log
-from tfstream.datasets.formats import staging
-from tfstream.datasets.formats.base import FileContents, Format
+from tfstream.datasets.formats import FORMATS, staging
+from tfstream.datasets.formats.tfds import FileContents
 from tfstream.datasets.metadata import Metadata, check_splits
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema import json_form
@@ -41,7 +41,7 @@ class DatasetWriter:
         folder: paths.PathLike,
         splits: list[str],
         *,
-        format: Format,
+        format: str,
         name: str | None,
         info: Mapping[str, Any] | None,
         shard_bytes: int | None,
@@ -54,13 +54,13 @@ class DatasetWriter:
         if not given or "://" in given:
             raise BadArgument(f"a dataset is written to a local folder, got {given!r:.200}")
         self.folder = os.path.realpath(given)
-        self.format = format
+        self.format = FORMATS[format]
         self._overwrite = overwrite
         self.metadata = Metadata(os.path.abspath(given), name, info, fallback_name)
         self.compression = compressions.named(compression)
         if self.compression not in (None, "gzip"):
             raise BadArgument(f"a dataset's shards cannot be {self.compression} files. Choose 'gzip' or None")
-        if self.compression and format.for_tfds:
+        if self.compression and self.format.feature_files:
             raise BadArgument("TFDS could not read compressed shards. Use format='tfrecord', or encoding='zlib' fields")
         self.shard_samples = _NO_BOUND if shard_samples is None else integer("shard_samples", shard_samples, 1)
         self.bounds_given = shard_bytes is not None or shard_samples is not None
@@ -81,7 +81,7 @@ class DatasetWriter:
             files[tfds_folder.SCHEMA] = json_form.dumps(schema, indent=1) + "\n"
         if self.metadata.extended is not None:
             files[tfds_folder.EXTENDED] = self.metadata.extended
-        if self.metadata.misnamed and self.format.for_tfds:
+        if self.metadata.misnamed and features:
             place = os.path.join(self.metadata.name, self.metadata.version)
             log.warning("tfstream: tfds.load will not find %s, since it looks for DIR/%s", self.folder, place)
         template = self.format.shard_template + (".gz" if self.compression else "")
@@ -92,7 +92,7 @@ class DatasetWriter:
             yield splits
             entries = [split.finish(template) for split in splits.values()]
             _write_files(stage, {**files, tfds_folder.INFO: {**document, "splits": entries}})
-            if self.metadata.alias and self.format.for_tfds:
+            if self.metadata.alias and features:
                 entries = [{**entry, "filepathTemplate": f"../../{template}"} for entry in entries]
                 alias = os.path.join(stage, self.metadata.alias)
                 _write_files(alias, {**features, tfds_folder.INFO: {**document, "splits": entries}})
@@ -105,7 +105,7 @@ class SplitWriter:
         self.name = name
         self.stage = stage
         self._output = output
-        self._indexed = not output.format.for_tfds and not output.compression
+        self._indexed = not output.format.feature_files and not output.compression
         self._counts: list[int] = []  # of records in each shard, the open one included
         self._bytes = 0  # of all shards, before compression
         # The open shard: its file and its index, or nothing between two shards.

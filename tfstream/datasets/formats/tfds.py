@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tfstream.datasets.formats.base import FileContents, Format
 from tfstream.errors import SchemaError
 from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.field import Field, Shape, is_text
@@ -13,9 +12,10 @@ from tfstream.schema.rows import kind_of
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 from tfstream.tfrecord.tfds.tfds_features import labels_file
-from tfstream.tfrecord.tfds.tfds_folder import FEATURES, TEMPLATE
+from tfstream.tfrecord.tfds.tfds_folder import FEATURES
 
 Json = dict[str, Any]
+FileContents = dict[str, Json | str]  # small files by name
 
 _CLASSES = {
     "featuresDict": "features_dict.FeaturesDict",
@@ -31,9 +31,6 @@ _FILE_NAME_BYTES = 255
 def feature_files(schema: Schema, steps: str | None = None) -> FileContents:
     """features.json and the lists of labels. The group whose key is `steps` becomes a nested dataset, as in RLDS."""
     return _FeatureBuilder(schema, steps).files
-
-
-TFDS = Format(TEMPLATE, feature_files)
 
 
 class _FeatureBuilder:

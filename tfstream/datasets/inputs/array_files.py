@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.inputs.array_formats import format_of
-from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input
+from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
 from tfstream.datasets.inputs.disk_array import DiskArray
-from tfstream.datasets.inputs.request import InputRequest
 from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.batch import Columns
@@ -27,10 +26,6 @@ _SPLIT = "|".join(SPLIT_NAMES)
 
 Table = dict[str, DiskArray]
 """Arrays by key, whose rows are samples."""
-
-
-def recognises(request: InputRequest) -> bool:
-    return format_of(request.files[0]) is not None
 
 
 class ArrayFiles(Input):

@@ -1,15 +1,25 @@
-"""The interface of every input."""
+"""The interface of every input, and the request that one is opened from."""
 
 from __future__ import annotations
 
+import functools
+import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from tfstream.datasets.field_choice import FieldChoice
+from tfstream.datasets.inputs import array_formats
+from tfstream.datasets.inputs.image_headers import is_image
 from tfstream.datasets.reporting import first_few
+from tfstream.errors import BadArgument
 from tfstream.schema.batch import Columns
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.discovery import paths, sidecars, stream_folder
+from tfstream.tfrecord.discovery.natural_order import in_natural_order, without_numbers
+from tfstream.tfrecord.tfds import tfds_folder
 
 TRAIN = "train"
 SPLIT_NAMES = (TRAIN, "test", "val", "valid", "validation", "dev")
@@ -42,3 +52,61 @@ class Input(ABC):
         """Tells the user what happened to these files or fields, if there are any."""
         if names:
             self.notes.append(f"{what}: {len(names)} ({first_few(names)})")
+
+
+class ImageOptions(NamedTuple):
+    """The options of `tfstream convert` for a folder of images."""
+
+    resize: tuple[int, int] | None = None
+    channels: int | None = None
+    encoding: str | None = None
+    label_pattern: re.Pattern[str] | None = None
+    skip_unreadable: bool = False
+    resample: str | None = None
+
+
+class InputRequest:
+    """What the user asked to read."""
+
+    def __init__(self, arguments: Sequence[str], choice: FieldChoice, images: ImageOptions) -> None:
+        self.paths = [paths.as_text(argument) for argument in arguments]
+        self.choice = choice
+        self.images = images
+        self.dataset = tfds_folder.find(self.paths[0]) if len(self.paths) == 1 else None
+        self._ordered = in_natural_order(self.paths) if _comes_from_a_glob(self.paths) else self.paths
+
+    @functools.cached_property
+    def files(self) -> list[str]:
+        """With folders and globs expanded. They are either all array files, or all taken for TFRecord files."""
+        files = paths.files_of(file for path in self._ordered for file in array_formats.files_in(path) or [path])
+        others = [file for file in files if array_formats.format_of(file) is None]
+        if others and is_image(others[0]):
+            raise BadArgument(f"{others[0]} is an image. Give the folder that holds the images")
+        if 0 < len(others) < len(files):
+            raise BadArgument(f"{others[0]} is not a .npy, .npz or HDF5 file, as the other inputs are")
+        return files
+
+    def note_files(self, source: Input) -> None:
+        """For an input that reads `files`: reports those that were reordered or left out."""
+        if self._ordered != self.paths:
+            source.note("Files that were read in the order of their numbers", self._ordered)
+        source.skip("other files and folders", _unread(self.paths, self.files))
+
+
+def _comes_from_a_glob(given: list[str]) -> bool:
+    """Whether this is a numbered series as a shell sorts it: as text, with or without its punctuation."""
+    series = [path for path in given if not path.endswith(sidecars.DESCRIPTIONS)]
+    if len(set(map(without_numbers, series))) != 1:
+        return False
+    return series in (sorted(series), sorted(series, key=lambda path: re.sub(r"[\W_]", "", path)))
+
+
+def _unread(given: list[str], files: list[str]) -> list[str]:
+    """What is named, or in a named folder, and is not read. Indexes, schemas and a stream's files do not count."""
+    known = {name for file in files for name in (file, paths.index_path(file), paths.schema_path(file))}
+    found = [path for path in given if os.path.isfile(path)]
+    for folder in filter(os.path.isdir, given):
+        names = [name for name in os.listdir(folder) if not name.startswith(".")]
+        if all(stream_folder.first_offset(name) is None for name in names):
+            found += [os.path.join(folder, name) for name in names]
+    return in_natural_order(path for path in found if path not in known and stream_folder.first_offset(path) is None)

@@ -13,9 +13,8 @@ import numpy as np
 from tqdm import tqdm
 
 from tfstream import limits
-from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input
+from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
 from tfstream.datasets.inputs.image_headers import ImageHeader, header_of, is_image, orientation
-from tfstream.datasets.inputs.request import InputRequest
 from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.arrays import objects
@@ -34,11 +33,7 @@ _BLOCK_IMAGES = 256
 _THREADS = min(os.cpu_count() or 1, 8)  # Pillow works without the GIL
 
 
-def recognises(request: InputRequest) -> bool:
-    return any(map(_holds_images, request.paths))
-
-
-def _holds_images(path: str) -> bool:
+def holds_images(path: str) -> bool:
     """A plot that lies among TFRecord files does not make them a folder of images."""
     if not os.path.isdir(path) or any(".tfrec" in name for name in os.listdir(path)):
         return False

@@ -1,4 +1,4 @@
-"""TFRecord files as an input. Encoded images are passed on without being decoded."""
+"""TFRecord files and datasets as an input. Encoded images are passed on without being decoded."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.base import TRAIN, Input
-from tfstream.datasets.inputs.request import InputRequest
-from tfstream.errors import SchemaError
+from tfstream.datasets import metadata
+from tfstream.datasets.inputs.base import TRAIN, Input, InputRequest
+from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
 from tfstream.schema.encoding_table import IMAGES
@@ -22,9 +22,25 @@ from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import stream_folder
 from tfstream.tfrecord.discovery.paths import FoundFiles
 from tfstream.tfrecord.io import scan
-from tfstream.tfrecord.tfds import tfds_features
+from tfstream.tfrecord.tfds import tfds_features, tfds_folder
 
 _PROBED = 64  # records of a file that tell what kind of message it holds
+
+
+def open_dataset(request: InputRequest) -> Input:
+    """The folder of a dataset. Its splits and its `info` are kept."""
+    dataset = request.dataset
+    assert dataset is not None
+    source = TfrecordFiles({split: dataset.files(split) for split in dataset.splits}, dataset.schema)
+    for split, shards in dataset.splits.items():
+        if source.counts[split] != sum(shards.values()):
+            raise CorruptionError(
+                f"{dataset.folder}: split {split} has {source.counts[split]} records, and {tfds_folder.INFO} lists "
+                f"{sum(shards.values())}. Copy the dataset again, or name its shards to convert them as they are"
+            )
+    info = metadata.info(dataset.folder)
+    source.info = {**info.extended, **{key: getattr(info, key) for key in (*metadata.TEXTS, "supervised_keys")}}
+    return source
 
 
 def open_files(request: InputRequest) -> Input:
