@@ -20,11 +20,11 @@ from tfstream.schema.packer import Packer, copy_column
 from tfstream.schema.rows import LENGTH, RowLayout, Rows, Slot
 from tfstream.schema.schema import DECODED_BYTES, Schema, stores_shape
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.example_bytes import Mismatch, renumbered
+from tfstream.tfrecord.codec.example_bytes import Mismatch, integer_arrays, renumbered
 from tfstream.tfrecord.codec.fixed_layout import FixedLayoutReader
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.scattered import Scattered
-from tfstream.tfrecord.codec.slot_values import Examples, parts_of
+from tfstream.tfrecord.codec.slot_values import Examples, parts_of, stored_parts
 
 _MOST_ESTIMATED = 1024  # the most samples whose decoded size is estimated from earlier samples
 _SHAPE_FIELD = Field("int64", (None,))
@@ -103,20 +103,24 @@ class Decoder:
     def _column(self, key: str, examples: Examples) -> Array:
         field = self.schema.fields[key]
         slot = self._slots[key][-1]
+        if field.shape == (None,) and not (is_text(field) or is_packed(field) or field.shape_from):
+            runs = stored_parts(slot, field, examples)
+            # Vectors of numbers skip the general loop below, unless one is absent or of a wrong size.
+            with contextlib.suppress(TypeError, ValueError):
+                if slot.kind == "int":
+                    return objects(integer_arrays(slot.feature, runs, slot.dtype))
+                return objects([np.frombuffer(run, slot.dtype).copy() for run in runs])
         parts, shapes = self._parts(key, examples)
         shape: Any = (len(parts), *field.shape)
         if slot.count is not None:
             data = b"".join(self._sized(slot, parts))
             return np.frombuffer(data, field.dtype).reshape(shape).copy()
-        # Three common kinds of field skip the general loop below.
+        # Single strings skip the general loop below.
         if field.dtype.kind == "S" and not field.shape and field.encoding != "tensor":
             return objects(field.default.item() if part is None else bytes(part) for part in parts)
         if field.dtype.kind == "U" and not field.shape and field.encoding != "tensor":
             with contextlib.suppress(UnicodeDecodeError):  # the loop below finds the record
                 return objects([field.default.item() if part is None else str(part, "utf-8") for part in parts])
-        if field.shape == (None,) and not (is_text(field) or is_packed(field) or field.shape_from):
-            with contextlib.suppress(TypeError, ValueError):  # the loop below fills in a default, or raises
-                return objects([np.frombuffer(part, field.dtype).copy() for part in parts])
         values: list[Any] = []
         read = _strings if is_text(field) and field.encoding != "tensor" else encoding_of(field).unpack
         try:

@@ -46,20 +46,18 @@ class Encoder:
     def _encode_fixed(self, rows: Rows) -> Records:
         """Fast path: where every field has a fixed size, the template is the whole record."""
         heads = self.layout.heads(rows)
-        template = self._template_for(heads)
-        opening = _record_opening(template.size)
-        size = len(opening) + template.size + FOOT.size
+        template = self._template_for(heads, framed=True)
+        size = template.size
         data = np.empty((rows.count, size), np.uint8)
         sizes = np.full(rows.count, size)
         step = max((CACHE_BYTES if size < LARGE_RECORD else _PIECE_BYTES) // size, 1)
         for start in range(0, rows.count, step):
             block = data[start : start + step]
-            np.ndarray(len(block), f"S{len(opening)}", block, 0, (size,))[...] = opening
-            template.fill(block, len(opening), heads[start : start + step])
+            template.fill(block, heads[start : start + step])
             framing.sign(Records(block.reshape(-1), sizes[: len(block)]))
         return Records(data.reshape(-1), sizes)
 
-    def _template_for(self, heads: Array) -> _Template:
+    def _template_for(self, heads: Array, *, framed: bool) -> _Template:
         for slot in self._integers:
             width = varint.width(_column(heads, slot))
             if slot.count == 1:
@@ -69,7 +67,7 @@ class Encoder:
                 self._widths[slot.feature] = width
                 self._template = None
         if self._template is None:
-            self._template = _Template(self._fixed, self._widths)
+            self._template = _Template(self._fixed, self._widths, framed=framed)
         return self._template
 
     def _encode_pieces(self, rows: Rows) -> Records:
@@ -85,11 +83,11 @@ class Encoder:
     def _add_pieces(self, rows: Rows, pieces: list[Buffer], sizes: list[int]) -> None:
         heads = self.layout.heads(rows)
         data = np.frombuffer(rows.data, np.uint8)
-        template = self._template_for(heads)
+        template = self._template_for(heads, framed=False)
         columns: list[list[Buffer]] = []
         if template.size:
             block = np.empty((rows.count, template.size), np.uint8)
-            template.fill(block, 0, heads)
+            template.fill(block, heads)
             columns.append(block.view(opaque(template.size))[:, 0].tolist())
         starts: Any = None if rows.edges is None else rows.edges[:-1] + self.layout.head_size
         for slot in self.layout.tail:
@@ -104,41 +102,43 @@ class Encoder:
 
 
 class _Template:
-    """The map entries of the features of fixed size, at given varint widths. They take `size` bytes."""
+    """The features of fixed size, at given varint widths: a whole record if `framed`, or else only their entries."""
 
-    def __init__(self, slots: list[Slot], widths: dict[str, int]) -> None:
-        self.size = 0
+    def __init__(self, slots: list[Slot], widths: dict[str, int], *, framed: bool) -> None:
+        lengths = [(s.count or 0) * widths.get(s.feature, 1) if s.kind == "int" else s.size for s in slots]
+        openings = [example_bytes.entry_opening(s.feature, s.kind, n) for s, n in zip(slots, lengths, strict=True)]
+        first = _record_opening(sum(lengths) + sum(map(len, openings))) if framed else b""
+        position = len(first)
+        places = list(range(position))
         self._values: list[tuple[Slot, int, int]] = []  # each slot with its position and its varint width
-        places: list[int] = []
-        openings = []
-        for slot in slots:
-            width = widths.get(slot.feature, 1)
-            length = (slot.count or 0) * width if slot.kind == "int" else slot.size
-            opening = example_bytes.entry_opening(slot.feature, slot.kind, length)
-            openings.append(opening)
-            places += range(self.size, self.size + len(opening))
+        for slot, opening, length in zip(slots, openings, lengths, strict=True):
+            places += range(position, position + len(opening))
+            position += len(opening) + length
             if length:
-                self._values.append((slot, self.size + len(opening), width))
-            self.size += len(opening) + length
-        self._places = np.array(places, np.intp)
-        self._openings = np.frombuffer(b"".join(openings), np.uint8)
+                self._values.append((slot, position - length, widths.get(slot.feature, 1)))
+        self.size = position + (FOOT.size if framed else 0)
+        self._places: Array | slice = np.array(places, np.intp)
+        self._constants = np.frombuffer(b"".join([first, *openings]), np.uint8)
+        if self.size < LARGE_RECORD:  # copying a small record whole is faster than picking out its constant bytes
+            whole = np.zeros(self.size, np.uint8)
+            whole[self._places] = self._constants
+            self._places = slice(None)
+            self._constants = whole
 
-    def fill(self, block: Array, start: int, heads: Array) -> None:
-        """Writes the entries of each row of `heads` into a row of `block`, from its byte `start` on."""
-        count, stride = block.shape
-        block[:, start + self._places] = self._openings
+    def fill(self, block: Array, heads: Array) -> None:
+        """Writes each row of `heads` into a row of `block`."""
+        block[:, self._places] = self._constants
+        count = len(block)
         for slot, position, width in self._values:
-            position += start
             if slot.dtype.kind == "b":
                 np.minimum(heads[:, slot.offset : slot.offset + slot.size], 1, out=block[:, position:][:, : slot.size])
             elif slot.kind == "int":
                 shape = (width, count, slot.count or 0)
-                varint.write_padded(
-                    _column(heads, slot), np.ndarray(shape, np.uint8, block, position, (1, stride, width))
-                )
+                digits: Array = np.ndarray(shape, np.uint8, block, position, (1, self.size, width))
+                varint.write_padded(_column(heads, slot), digits)
             else:
                 source: Array = np.ndarray(count, opaque(slot.size), heads, slot.offset, heads.shape[1:])
-                np.ndarray(count, source.dtype, block, position, (stride,))[...] = source
+                np.ndarray(count, source.dtype, block, position, (self.size,))[...] = source
 
 
 def _column(heads: Array, slot: Slot) -> Array:

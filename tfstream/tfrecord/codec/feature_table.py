@@ -17,6 +17,11 @@ from tfstream.tfrecord.codec.framing import FOOT, HEAD, Records, at_each_byte, v
 
 _FEW = 24  # up to this many records, protobuf is faster
 _MOST_ENTRIES = 4096  # in one record; each costs a round of numpy calls
+# As 0-d arrays, which numpy takes in half the time of scalars.
+_ONE, _TWO, _TOP_BITS, _EVEN_DIGITS, _ODD_DIGITS, _LOW_PAIR, _HIGH_PAIR = (
+    np.array(word, np.int64) for word in (1, 2, 0x80808080, 0x007F007F, 0x3F803F80, 0x3FFF, 0x3FFF << 14)
+)
+_IS_LIST_TAG = np.array([bytes([tag]) in TAGS.values() for tag in range(256)])
 # For a length of no valid width, and of 1 to 4 bytes: the mask of its bits, and its size with the tag before it.
 _LENGTH_MASKS = np.array([-1, 0xFF, 0xFFFF, 0xFFFFFF, 0xFFFFFFFF], np.int64)
 _OPENING_SIZES = np.array([1 << 40, 2, 3, 4, 5], np.int64)
@@ -37,7 +42,7 @@ class FeatureTable:
         tags, self._features, ends = _fields(data, key_stops, stops)
         self._is_pair &= (tags == SECOND[0]) & (ends == stops)
         self._tags, lists, ends = _fields(data, self._features, stops)
-        self._usual = (ends == stops) & ((self._tags == 0x0A) | (self._tags == 0x12) | (self._tags == 0x1A))
+        self._usual = (ends == stops) & _IS_LIST_TAG.take(self._tags)
         tags, values, ends = _fields(data, lists, stops)
         self._usual &= (lists == stops) | ((tags == FIRST[0]) & (ends == stops))
         # An empty bytes_list has no value, which is not the same as one empty value.
@@ -53,18 +58,18 @@ class FeatureTable:
     def parse(cls, records: Records) -> FeatureTable | None:
         """None unless protobuf would accept every record, and each has at least one entry."""
         ends = records.sizes.cumsum() - FOOT.size
-        tags, positions, stops = _fields(records.data, ends - records.sizes + FOOT.size + HEAD.size, ends)
-        if not ((tags == FIRST[0]) & (stops == ends) & (positions < ends)).all():
+        tags, positions, stops = _fields(records.data, records.starts + HEAD.size, ends)
+        if not _all((tags == FIRST[0]) & (stops == ends) & (positions < ends)):
             return None
         owners = np.arange(len(records))
         rounds: list[tuple[Array, Array, Array]] = []  # round n has the n-th entry of each record
         while len(owners):
             tags, starts, positions = _fields(records.data, positions, ends)
-            if ((tags != FIRST[0]) | (positions > ends)).any() or len(rounds) == _MOST_ENTRIES:
+            if not _all((tags == FIRST[0]) & (positions <= ends)) or len(rounds) == _MOST_ENTRIES:
                 return None
             rounds.append((owners, starts, positions))
-            more = positions < ends
-            owners, positions, ends = owners[more], positions[more], ends[more]
+            if not _all(more := positions < ends):
+                owners, positions, ends = owners[more], positions[more], ends[more]
         table = cls(records, *map(np.concatenate, zip(*rounds, strict=True)))
         return table if table._is_valid() else None
 
@@ -85,11 +90,11 @@ class FeatureTable:
         if kind != "raw":
             whole_numbers = data[stops - 1] < 0x80 if kind == "int" else (stops - starts) % 4 == 0
             good &= np.where(starts == stops, empty, whole_numbers)
-        return views(data, starts, stops) if good.all() else None
+        return views(data, starts, stops) if _all(good) else None
 
     def spans(self) -> dict[str, tuple[int, int, int]] | None:
         """For a table of one record, by key: the tag of the list, and where its values start and stop."""
-        if not (self._usual | (self._features == self._stops)).all():
+        if not _all(self._usual | (self._features == self._stops)):
             return None
         keys = [str(key, "utf-8") for key in views(self._records.data, self._keys, self._keys + self._key_sizes)]
         spans = zip((self._tags * self._usual).tolist(), self._starts.tolist(), self._stops.tolist(), strict=True)
@@ -97,18 +102,23 @@ class FeatureTable:
 
     def _is_valid(self) -> bool:
         """Protobuf also refuses a record for a bad key or a bad Feature that nobody asks for."""
-        if not self._is_pair.all():
+        if not _all(self._is_pair):
             return False
         data = self._records.data
         try:
             for size in set(self._key_sizes.tolist()) - {0}:
                 for key in set(at_each_byte(data, f"S{size}")[self._keys[self._key_sizes == size]].tolist()):
                     key.decode()
-            for feature in views(data, self._features[~self._usual], self._stops[~self._usual]):
-                example_pb2.Feature.FromString(bytes(feature))
+            for entry in (~self._usual).nonzero()[0].tolist():
+                example_pb2.Feature.FromString(data[self._features[entry] : self._stops[entry]].tobytes())
         except (UnicodeDecodeError, DecodeError):
             return False
         return True
+
+
+def _all(mask: Array) -> bool:
+    """`mask.all()`, in a fifth of the time for a short array."""
+    return int(np.count_nonzero(mask)) == len(mask)
 
 
 def _fields(data: Array, positions: Array, ends: Array) -> tuple[Array, Array, Array]:
@@ -117,13 +127,13 @@ def _fields(data: Array, positions: Array, ends: Array) -> tuple[Array, Array, A
     A field that does not lie wholly before its end is given a stop beyond that end. A record's CRC follows every
     end, so the four bytes that are read for a length always exist.
     """
-    places = np.minimum(positions, ends - 1)
+    places = np.minimum(positions, ends - _ONE)
     words = at_each_byte(data[1:], np.uint32)[places].astype(np.int64)
-    last_bytes = ~words & 0x80808080
-    masks = last_bytes ^ (last_bytes - 1)  # up to the first byte that ends a varint; -1 if none does
+    last_bytes = ~words & _TOP_BITS
+    masks = last_bytes ^ (last_bytes - _ONE)  # up to the first byte that ends a varint; -1 if none does
     words &= masks
     # Close the gaps between the groups of 7 bits, and then between those of 14.
-    words = (words & 0x007F007F) | (words >> 1 & 0x3F803F80)
-    words = (words & 0x3FFF) | (words >> 2 & 0x3FFF << 14)
+    words = (words & _EVEN_DIGITS) | (words >> _ONE & _ODD_DIGITS)
+    words = (words & _LOW_PAIR) | (words >> _TWO & _HIGH_PAIR)
     starts = positions + _OPENING_SIZES.take(_LENGTH_MASKS.searchsorted(masks))
     return data.take(places), starts, starts + words

@@ -15,17 +15,13 @@ import numpy as np
 from crc32c import crc32c
 
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.dtypes import opaque
+from tfstream.schema.dtypes import DType, opaque
 from tfstream.schema.field import default_value
 from tfstream.schema.rows import RowLayout, Slot
-from tfstream.tfrecord.codec import example_bytes, framing, varint
-from tfstream.tfrecord.codec.example_bytes import TAGS
+from tfstream.tfrecord.codec import example_bytes, framing, scratch, varint
 from tfstream.tfrecord.codec.feature_table import FeatureTable
 from tfstream.tfrecord.codec.framing import CACHE_BYTES, FOOT, HEAD, LARGE_RECORD, OVERHEAD, BadRecord, Records
 from tfstream.tfrecord.codec.scattered import Scattered
-
-Selector = slice | Array
-"""Selects records, by their first bytes or by their rows in the columns. With a slice, numpy makes no extra copy."""
 
 _LAYOUTS = 32  # the most that one reader remembers
 _RECORDS_PER_LAYOUT = 128  # on average, at most one layout is learnt per this many records, in case none repeats
@@ -41,30 +37,58 @@ class FixedLayoutReader:
         self._exact = exact
         self._layouts: list[FixedLayout] = []  # replaced and never changed, because threads may share a reader
         self._credit = _LAYOUTS * _RECORDS_PER_LAYOUT
+        # Roughly how much of a large record is fetched into temporary arrays: its keys and its varints.
+        self._fetched_bytes = 256 + sum(slot.size for slot in row_layout.slots if slot.kind == "int")
 
     def read(self, records: Records | Scattered) -> tuple[Columns, list[int]] | None:
         """The columns, and the numbers of the records whose rows are left unfilled. None if it declines all."""
-        sizes = records.sizes
-        count = len(sizes)
+        count = len(records.sizes)
         if self.row_layout.tail or not count:
             return None
-        size = framing.common_size(sizes)
-        total = size * count or int(sizes.sum())
+        size = framing.common_size(records.sizes)
         if isinstance(records, Records) and not records.sizes_fit(size):
             return None
         # Columns far larger than the records are allocated only after the reference has checked the records.
-        if count * self.row_layout.head_size > 64 * total + CACHE_BYTES:
+        if count * self.row_layout.head_size > 64 * (size * count or int(records.sizes.sum())) + CACHE_BYTES:
             return None
-        fields: Any = self.row_layout.schema.fields
-        columns = {key: np.empty((count, *field.shape), field.dtype) for key, field in fields.items()}
+        columns: Columns = {}
+        for slot in self.row_layout.slots:
+            field: Any = self.row_layout.schema.fields[slot.key]
+            columns[slot.key] = scratch.empty((count, *field.shape), field.dtype)
         self._credit = min(self._credit + count, _LAYOUTS * _RECORDS_PER_LAYOUT)
-        # Roughly how much of a large record is fetched into temporary arrays: its keys and its varints.
-        fetched_bytes = 1024 + sum(slot.size for slot in self.row_layout.slots if slot.kind == "int")
         done = np.zeros(count, bool)
-        for group in _groups(records, size, fetched_bytes):
+        for group in self._groups(records, size):
             self._read_group(group, columns, done)
         rest = (~done).nonzero()[0].tolist()
         return (columns, rest) if len(rest) < count else None
+
+    def _groups(self, records: Records | Scattered, common_size: int) -> Iterator[_Group]:
+        """Splits records into groups of one size that fit in the cache.
+
+        Large records stay where they are. Small ones are gathered into a block, which is left out if a CRC fails.
+        """
+        sizes = records.sizes
+        for numbers in [np.arange(len(sizes))] if common_size else _by_size(sizes):
+            low = int(numbers[0])
+            size = int(sizes[low])
+            adjacent = int(numbers[-1]) - low == len(numbers) - 1  # then slices take the place of index arrays
+            if size >= LARGE_RECORD:
+                data, starts = records.data, records.starts[numbers]
+                step = max(CACHE_BYTES // min(size, self._fetched_bytes), 1)
+            else:
+                block = records.slice(low, low + len(numbers)) if adjacent else records.take(numbers)
+                try:
+                    framing.check(block)
+                except BadRecord:
+                    continue
+                step = CACHE_BYTES // size
+            for first in range(0, len(numbers), step):
+                last = min(first + step, len(numbers))
+                rows = slice(low + first, low + last) if adjacent else numbers[first:last]
+                if size >= LARGE_RECORD:
+                    yield _Group(data, size, starts[first:last], rows)
+                else:
+                    yield _Group(block.data[first * size : last * size], size, None, rows)
 
     def _read_group(self, group: _Group, columns: Columns, done: Array) -> None:
         """Tries the known layouts, the most recently used first, and then learns new ones."""
@@ -75,7 +99,7 @@ class FixedLayoutReader:
                 if not layout.copy(matching, columns):
                     return
                 done[matching.rows] = True
-                self._layouts = [layout, *(other for other in self._layouts if other is not layout)][:_LAYOUTS]
+                self._layouts = [layout, *[other for other in self._layouts if other is not layout]][:_LAYOUTS]
             if others is None:
                 return
             group = others
@@ -84,30 +108,29 @@ class FixedLayoutReader:
         if self._credit < _RECORDS_PER_LAYOUT:
             return None
         self._credit -= _RECORDS_PER_LAYOUT
-        start = 0 if isinstance(group.starts, slice) else int(group.starts[0])
+        start = 0 if group.starts is None else int(group.starts[0])
         return FixedLayout.learn(group.data[start : start + group.size].copy(), self.row_layout, exact=self._exact)
 
 
 class _Group(NamedTuple):
-    """Records of one size: where they start in `data`, and their rows in the columns."""
+    """Records of one size. They start at the bytes `starts` of `data`, or else `data` holds them back to back."""
 
     data: Array
     size: int
-    starts: Selector
-    rows: Selector
+    starts: Array | None
+    rows: slice | Array  # in the columns
 
-    def fetch(self, position: int, size: int) -> Array:
-        """An item of `size` bytes from each record. `position` counts from the start of a record."""
-        items: Array = np.ndarray(len(self.data) - self.size + 1, opaque(size), self.data, position, (1,))
-        return items[self.starts]
-
-    def fetch_bytes(self, position: int, size: int) -> Array:
-        """`fetch`, as a `(count, size)` array of bytes."""
-        return self.fetch(position, size)[:, None].view(np.uint8)
+    def fetch(self, position: int, dtype: DType) -> Array:
+        """The item at this byte of each record."""
+        data, size, starts, _ = self
+        if starts is None:
+            return np.ndarray(len(data) // size, dtype, data, position, (size,))
+        items: Array = np.ndarray(len(data) - size + 1, dtype, data, position, (1,))[starts]
+        return items
 
     def numbered(self) -> tuple[Array, Array]:
         """`starts` and `rows`, as arrays."""
-        starts = np.arange(0, len(self.data), self.size) if isinstance(self.starts, slice) else self.starts
+        starts = np.arange(0, len(self.data), self.size) if self.starts is None else self.starts
         rows = np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows
         return starts, rows
 
@@ -119,11 +142,9 @@ class _Group(NamedTuple):
 class FixedLayout:
     """Where the values lie in records like `record`. `mask` has the bits that such records share."""
 
-    def __init__(
-        self, record: Array, mask: Array, values: list[tuple[Slot, int, int]], defaults: dict[str, Array]
-    ) -> None:
+    def __init__(self, record: Array, mask: Array, values: list[tuple[Slot, int, DType]], defaults: Columns) -> None:
         self.size = len(record)
-        self._values = values  # each slot with its position, and with the width of its varints or 0
+        self._values = values  # each slot with its position, and with the dtype of its stored bytes
         self._defaults = defaults
         sparse = self.size >= LARGE_RECORD and np.count_nonzero(mask) * _SPARSE < self.size
         self._places = np.flatnonzero(mask) if sparse else None
@@ -152,118 +173,78 @@ class FixedLayout:
                 defaults[slot.key] = default_value(field)
                 continue
             tag, start, stop = spans.get(slot.feature, (0, 0, 0))
-            if tag != TAGS[slot.kind][0]:
+            if tag != example_bytes.TAGS[slot.kind][0]:
                 return None
-            width = 0
             if slot.kind == "int" and slot.count:
                 width = (stop - start) // slot.count
                 continuation_bits = (b"\1" * (width - 1) + b"\0") * slot.count
                 if width > varint.WIDEST or (record[start:stop] >> 7).tobytes() != continuation_bits:
                     return None
                 mask[start:stop] = 0x80
+                values.append((slot, start, np.dtype((np.uint8, (slot.count, width)))))
             elif stop - start != slot.size:
                 return None
-            if slot.count:
-                values.append((slot, start, width))
+            elif slot.count:
+                values.append((slot, start, opaque(slot.size)))
         return cls(record, mask, values, defaults)
 
     def split(self, group: _Group) -> tuple[_Group | None, _Group | None]:
         """The records that have this layout, and the others."""
-        if isinstance(group.starts, slice) and self._matches_all(group.data):
-            return group, None
-        if self._places is None:
-            compared = group.fetch_bytes(0, self.size) & self._mask
+        if group.starts is None:
+            compared = group.data
+        elif self._places is None:
+            compared = group.fetch(0, opaque(self.size)).view(np.uint8)
         else:
-            compared = group.data[np.add.outer(group.starts, self._places)] & self._mask  # type: ignore[arg-type]
-        if compared.tobytes() == self._expected.tobytes() * len(compared):
+            compared = group.data[np.add.outer(group.starts, self._places).ravel()]
+        # Against repeated copies of the mask, numpy runs one long loop, and not a short loop for each record.
+        masks, expected = self._repeated
+        if len(masks) < len(compared):
+            count = len(compared) // len(self._mask)
+            masks, expected = self._repeated = np.tile(self._mask, count), self._expected.tobytes() * count
+        compared = compared & masks[: len(compared)]
+        if expected.startswith(compared.data):
             return group, None
         item = f"S{len(self._mask)}"
-        same = compared.view(item)[:, 0] == self._expected.view(item)
+        same = compared.view(item) == self._expected.view(item)
         return group.where(same), group.where(~same)
 
-    def _matches_all(self, block: Array) -> bool:
-        """Against repeated copies of the mask, numpy runs one long loop, and not a short loop for each record."""
-        masks, expected = self._repeated
-        if len(masks) < len(block):
-            masks = np.tile(self._mask, len(block) // self.size)
-            expected = self._expected.tobytes() * (len(block) // self.size)
-            self._repeated = masks, expected
-        return expected.startswith((block & masks[: len(block)]).data)
-
     def copy(self, group: _Group, columns: Columns) -> bool:
-        """Copies records of this layout into their rows. False if an integer does not fit its field.
-
-        Also False for a bad CRC in large records. The comparison has covered their headers.
-        """
+        """Copies records of this layout into their rows. False if an integer does not fit, or a CRC fails."""
         large = []
-        for slot, position, width in self._values:
+        for slot, position, stored in self._values:
             column = columns[slot.key]
-            if width:
-                digits = group.fetch_bytes(position, (slot.count or 0) * width)
-                numbers = varint.read_padded(digits.reshape(len(digits), -1, width))
+            if slot.kind == "int":
+                numbers = varint.read_padded(group.fetch(position, stored))
                 if example_bytes.first_misfit(numbers, slot.dtype) is not None:
                     return False
-                column.reshape(len(column), -1)[group.rows] = numbers
+                column.reshape(-1, numbers.shape[1])[group.rows] = numbers
             elif slot.size < LARGE_RECORD:
-                np.ndarray(len(column), opaque(slot.size), column)[group.rows] = group.fetch(position, slot.size)
+                np.ndarray(len(column), stored, column)[group.rows] = group.fetch(position, stored)
             else:
-                large.append((position, slot.size, column))
+                large.append((position, slot.size, np.ndarray(column.nbytes, np.uint8, column).data))
         for key, default in self._defaults.items():
             columns[key][group.rows] = default
         return self.size < LARGE_RECORD or _copy_and_check(group, large)
 
 
-def _groups(records: Records | Scattered, common_size: int, fetched_bytes: int) -> Iterator[_Group]:
-    """Splits records into groups of one size that fit in the cache.
-
-    Large records stay where they are. Small ones are copied together, unless they already lie back to back,
-    and are left out unless their CRCs hold.
-    """
-    data, sizes = records.data, records.sizes
-    if isinstance(records, Scattered):
-        starts = records.starts
-    else:
-        starts = np.arange(0, len(data), common_size) if common_size else sizes.cumsum() - sizes
-    for numbers in [range(len(sizes))] if common_size else _by_size(sizes):
-        size = int(sizes[numbers[0]])
-        step = max(CACHE_BYTES // (size if size < LARGE_RECORD else min(size, fetched_bytes)), 1)
-        for first in range(0, len(numbers), step):
-            part = numbers[first : first + step]
-            adjacent = part[-1] - part[0] == len(part) - 1
-            rows: Any = slice(part[0], part[-1] + 1) if adjacent else part
-            if size >= LARGE_RECORD:
-                yield _Group(data, size, starts[rows], rows)
-                continue
-            if adjacent and isinstance(records, Records):
-                block = Records(data[starts[part[0]] : starts[part[-1]] + size], sizes[rows])
-            else:
-                block = framing.gather(data, starts[rows], sizes[rows])
-            try:
-                framing.check(block)
-            except BadRecord:
-                continue
-            yield _Group(block.data, size, slice(None, None, size), rows)
-
-
-def _copy_and_check(group: _Group, large: list[tuple[int, int, Array]]) -> bool:
+def _copy_and_check(group: _Group, large: list[tuple[int, int, memoryview]]) -> bool:
     """Copies the values at these positions, of these sizes, into these columns. Whether the payloads' CRCs hold.
 
     Each record is copied and then checked: the copy fetches memory faster, and leaves the record in the cache.
-    With index arrays, numpy would copy each value twice.
+    The comparison with the layout has already checked the headers.
     """
     source = group.data.data
-    targets = [(position, size, np.ndarray(column.nbytes, np.uint8, column).data) for position, size, column in large]
     starts, rows = group.numbered()
     foot = group.size - FOOT.size
     crcs = []
     for start, row in zip(starts.tolist(), rows.tolist(), strict=True):
-        for position, size, target in targets:
+        for position, size, target in large:
             target[row * size : (row + 1) * size] = source[start + position : start + position + size]
         crcs.append(crc32c(source[start + HEAD.size : start + foot]))
-    return framing.masked(np.array(crcs, np.uint32)).tobytes() == group.fetch(foot, FOOT.size).tobytes()
+    return framing.masked(np.array(crcs, np.uint32)).tobytes() == group.fetch(foot, opaque(FOOT.size)).tobytes()
 
 
-def _by_size(sizes: Array) -> list[Any]:
+def _by_size(sizes: Array) -> list[Array]:
     """The record numbers for each size that has enough records."""
     order = sizes.argsort(kind="stable")
     edges = [0, *(np.diff(sizes[order]).nonzero()[0] + 1).tolist(), len(sizes)]

@@ -51,6 +51,11 @@ class Records:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    @property
+    def starts(self) -> Array:
+        starts: Array = self.sizes.cumsum() - self.sizes
+        return starts
+
     def slice(self, start: int, stop: int) -> Records:
         if start == 0 and stop >= len(self):
             return self
@@ -59,8 +64,7 @@ class Records:
         return Records(self.data[position : position + int(sizes.sum())], sizes)
 
     def take(self, numbers: list[int] | Array) -> Records:
-        sizes = self.sizes[numbers]
-        return gather(self.data, self.sizes.cumsum()[numbers] - sizes, sizes)
+        return gather(self.data, self.starts[numbers], self.sizes[numbers])
 
     def payloads(self) -> Iterator[memoryview]:
         """Each record without its framing. Nothing is checked."""
@@ -148,16 +152,20 @@ def frame_all(payloads: Sequence[Buffer]) -> Records:
 
 def sign(records: Records) -> None:
     """Fills in the CRC of each payload."""
-    data = records.data
-    size = records.common_size()
-    feet = records.sizes.cumsum() - FOOT.size
-    if OVERHEAD < size < LARGE_RECORD:
-        # Fast path: numpy makes small bytes objects faster than Python makes views.
+    data, sizes = records.data, records.sizes
+    if len(records) <= _FEW:
+        end = 0
+        for payload in records.payloads():
+            end += len(payload) + OVERHEAD
+            FOOT.pack_into(data.data, end - FOOT.size, masked_crc(payload))
+        return
+    # Fast path: numpy masks and stores the CRCs. It also makes small bytes objects faster than Python makes views.
+    feet = sizes.cumsum() - FOOT.size
+    if OVERHEAD < (size := records.common_size()) < LARGE_RECORD:
         payloads = np.ndarray(len(records), f"V{size - OVERHEAD}", data, HEAD.size, (size,)).tolist()
     else:
-        payloads = views(data, feet - records.sizes + OVERHEAD, feet)
-    crcs = np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))
-    at_each_byte(data, np.uint32)[feet] = masked(crcs)
+        payloads = views(data, feet - sizes + OVERHEAD, feet)
+    at_each_byte(data, np.uint32)[feet] = masked(np.fromiter(map(crc32c, payloads), np.uint32, len(payloads)))
 
 
 def payload_at(data: memoryview, position: int) -> memoryview | None:
@@ -226,5 +234,8 @@ def _intact(records: Records) -> bool:
 
 def _resetting(stored: Array) -> Array:
     stored -= _DELTA
-    crcs: Array = ((stored << _15) | (stored >> _17)) ^ _RESET
+    crcs: Array = stored << _15
+    stored >>= _17
+    crcs |= stored
+    crcs ^= _RESET
     return crcs

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from tfstream.schema.batch import Array, Columns
-from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.framing import Records
+from tfstream.schema.batch import Array
+from tfstream.tfrecord.codec.framing import Records, gather
 
 
 @dataclass(frozen=True)
@@ -23,23 +18,17 @@ class Scattered:
 
     def confirm(self) -> None:
         """Called after bytes were copied out of `data`. A subclass raises if that memory has become invalid."""
-        self.items(np.uint8, self.starts[:0])
 
-    def items(self, dtype: Any, places: Array) -> Array:
-        found: Array = framing.at_each_byte(self.data, dtype)[places]
-        return found
+    def take(self, numbers: list[int] | Array) -> Records:
+        records = gather(self.data, self.starts[numbers], self.sizes[numbers])
+        self.confirm()
+        return records
 
-    def take(self, numbers: list[int] | slice) -> Records:
-        """A copy of some of the records, back to back."""
-        records = framing.gather(self.data, self.starts[numbers], self.sizes[numbers])
+    def slice(self, start: int, stop: int) -> Records:
+        records = gather(self.data, self.starts[start:stop], self.sizes[start:stop])
         self.confirm()
         return records
 
     def collect(self) -> Records:
-        """A copy of the records, back to back."""
-        return self.take(slice(None))
-
-
-class Picker:
-    def __init__(self, decoder: Any) -> None:
-        self.decode: Callable[[Records | Scattered], Columns | Records] = decoder.decode
+        """A copy of all the records."""
+        return self.slice(0, len(self.sizes))

@@ -1,12 +1,14 @@
-"""Reusable buffers for raw records and for the decoder's temporary copies.
+"""Recycles the large buffers that reading allocates for every batch.
 
-The C library returns a large block to the kernel when it is freed, so a fresh buffer for each batch costs a page
-fault for every 4 KiB, about as much as decoding it. A buffer is reused only after the array that was handed out,
-and every view of that array, has been garbage collected. Decoded columns never come from here.
+The C library returns a large block to the kernel when it is freed, so each fresh buffer costs a page fault for every
+4 KiB, about as much as decoding it. A buffer is reused only when it would otherwise have been freed: after the array
+that was handed out, and every view of that array, has been garbage collected.
 """
 
 from __future__ import annotations
 
+import contextlib
+import math
 import weakref
 from collections import deque
 
@@ -14,23 +16,31 @@ import numpy as np
 
 from tfstream.limits import KIB, MIB
 from tfstream.schema.batch import Array
+from tfstream.schema.dtypes import DType
 
 _SMALLEST = 128 * KIB  # the C library reuses smaller blocks itself
 _LARGEST = 5 * MIB
-_idle: deque[Array] = deque(maxlen=4)  # `append` and `pop` are atomic, so threads need no lock
+_BYTE = np.dtype(np.uint8)
+_idle: deque[Array] = deque(maxlen=8)  # its methods are atomic, so threads need no lock
 
 
-def empty(size: int) -> Array:
-    """Like `np.empty(size, np.uint8)`."""
+def empty(shape: int | tuple[int, ...], dtype: DType = _BYTE) -> Array:
+    """Like `np.empty`, for a dtype that holds no objects."""
+    size = (shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize
     if not _SMALLEST <= size <= _LARGEST:
-        return np.empty(size, np.uint8)
-    try:
-        buffer = _idle.pop()
-    except IndexError:
-        buffer = None
-    if buffer is None or len(buffer) < size:
-        buffer = np.empty(size + size // 8, np.uint8)  # the next block may be a little larger
-    # Through a memoryview, so that views of `array` keep `array` alive, and not just `buffer`.
+        return np.empty(shape, dtype)
+    buffer = _buffer(size)
+    # Through a memoryview, so that views of `array` keep `array` alive, and not only `buffer`.
     array: Array = np.frombuffer(buffer.data, np.uint8, size)
     weakref.finalize(array, _idle.append, buffer).atexit = False
-    return array
+    return np.ndarray(shape, dtype, array)
+
+
+def _buffer(size: int) -> Array:
+    with contextlib.suppress(IndexError):  # another thread took the last one
+        for _ in range(len(_idle)):
+            buffer = _idle.pop()
+            if size <= len(buffer) <= size + size // 4:  # an array that is kept must not pin much more than it holds
+                return buffer
+            _idle.appendleft(buffer)
+    return np.empty(size + size // 8, np.uint8)  # the next batch may be a little larger

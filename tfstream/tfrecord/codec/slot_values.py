@@ -38,11 +38,14 @@ class Examples:
 
 def parts_of(slot: Slot, field: Field, examples: Examples) -> list[Any]:
     """A part for each record."""
-    table = examples.table
-    parts: list[Any] | None = table.runs(slot.feature, slot.kind, empty=None in field.shape) if table else None
-    if parts is None:
-        parts = [_part(slot, field, features.get(slot.feature), n) for n, features in enumerate(examples.maps())]
+    parts = stored_parts(slot, field, examples)
     return _integers(slot, parts) if slot.kind == "int" else parts
+
+
+def stored_parts(slot: Slot, field: Field, examples: Examples) -> list[Any]:
+    """`parts_of`, except that an "int" slot's parts are still runs of varints."""
+    runs = examples.table.runs(slot.feature, slot.kind, empty=None in field.shape) if examples.table else None
+    return runs or [_part(slot, field, present.get(slot.feature), n) for n, present in enumerate(examples.maps())]
 
 
 def _integers(slot: Slot, runs: list[Any]) -> list[Any]:
@@ -56,7 +59,7 @@ def _integers(slot: Slot, runs: list[Any]) -> list[Any]:
 
 
 def _part(slot: Slot, field: Field, feature: Any, index: int) -> Any:
-    """The part of one parsed Feature. Integers of an "int" slot are still a run of varints."""
+    """The part of one parsed Feature, for `stored_parts`."""
     if feature is None:
         return None
     name = feature.WhichOneof("kind")
