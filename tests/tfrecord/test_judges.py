@@ -12,8 +12,9 @@ from tests.tfrecord.strategies import NUMBERS, bits, columns_of, datasets, value
 from tfstream import Field, SchemaError, tfrecord
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import stores_shape
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import frame_all
-from tfstream.tfrecord.codec.projection import Decoder, Encoder
 
 
 def restored(field, values):
