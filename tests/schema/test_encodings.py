@@ -18,8 +18,8 @@ from tfstream.schema.encoding_table import ENCODINGS
 from tfstream.schema.encodings import tensor_pb2
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.framing import frame_all
-from tfstream.tfrecord.codec.projection import Decoder
 
 PIXELS = np.arange(48, dtype="u1").reshape(4, 4, 3)
 

@@ -14,7 +14,8 @@ from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec.projection import Decoder, Encoder
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.encoder import Encoder
 
 NOTHING = Schema.of(None)
 RICH = Schema.of(

@@ -18,7 +18,8 @@ from tfstream.schema.arrays import objects
 from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec.projection import Decoder, Encoder
+from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.encoder import Encoder
 
 
 def packer_for(sample, declared=None):

@@ -18,7 +18,6 @@ from tfstream.schema.arrays import BYTES_LIKE, as_array, objects
 from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import BYTES, STR
 from tfstream.schema.encoding_table import ENCODINGS, encoding_of
-from tfstream.schema.encoding_table import IMAGES as IMAGES
 
 Shape = tuple[int | None, ...]
 

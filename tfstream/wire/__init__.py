@@ -5,7 +5,7 @@
     ingest_server              the daemon's side of ingest, also with no I/O
     sockets                    ZeroMQ: a client's `Connection` and the daemon's `Listener`
     keys, curve                key files, and the CurveZMQ handshake
-    hosts, listening           host names in IPv4 and IPv6, and a probe for whether anything listens
+    hosts                      host names in IPv4 and IPv6, and a probe for whether anything listens
 
 Nothing here has a lock: each object is used by one thread at a time. The only thread that this package starts is
 `tfstream-gate`, in a daemon with keys, which decides whether to admit each new peer.

@@ -1,7 +1,7 @@
 """CurveZMQ's handshake: the daemon's check of a client's key, and a client's diagnosis of a failed handshake.
 
 ZeroMQ reports a failed handshake only to a monitor, which takes two more sockets. So a `Connection` has no monitor.
-If it gets no answer, a `Probe` repeats the handshake with one.
+If it gets no answer, a `KeyProbe` repeats the handshake with one.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def start_gate(socket: zmq.Socket[bytes], admit: Callable[[str, str], bool]) -> 
     threading.Thread(target=run, name="tfstream-gate", daemon=True).start()
 
 
-class Greeting:
+class MechanismProbe:
     """Asks a daemon which mechanism it uses, with the start of a greeting and no more.
 
     A whole greeting with the wrong mechanism would not do: the daemon may hang up before it has sent its own.
@@ -119,7 +119,7 @@ class _TrialHandshake:
         self._monitor.close()
 
 
-class Probe:
+class KeyProbe:
     """`dial(kind, keys, prepare)` returns a socket that it has connected after a call of `prepare`."""
 
     def __init__(self, address: str, keys: Keys | None, dial: _Dial) -> None:
@@ -127,13 +127,15 @@ class Probe:
         self._keys = keys
         self._dial = dial
         self._uses_curve = False  # a greeting has shown that the daemon uses CURVE
-        self._step: Greeting | _TrialHandshake = Greeting(dial) if keys is None else _TrialHandshake(dial, keys)
+        self._step: MechanismProbe | _TrialHandshake = (
+            MechanismProbe(dial) if keys is None else _TrialHandshake(dial, keys)
+        )
 
     def passed(self) -> bool:
         """True if keys are not the problem, and False until that is known. Raises if they are. Never waits."""
         daemon = f"the daemon at {self._address}"
         keys = self._keys
-        if isinstance(self._step, Greeting):
+        if isinstance(self._step, MechanismProbe):
             mechanism = self._step.mechanism()
             if keys is None:
                 if mechanism == b"CURVE":
@@ -165,7 +167,7 @@ class Probe:
                     "Check the address, or put that daemon's public key on the file's daemon line"
                 )
             self.close()
-            self._step = Greeting(self._dial)
+            self._step = MechanismProbe(self._dial)
         return outcome == _SUCCEEDED
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Host names, which can stand for IPv4 addresses, IPv6 addresses or both.
+"""What ZeroMQ does not do with addresses: resolve a host name in both IP families, and see whether anything listens.
 
 ZeroMQ connects to a name in one of the two families only, and does not bind to a name at all.
 """
@@ -61,3 +61,24 @@ def local_addresses(host: str) -> list[str]:
     if not found:
         raise OSError(errno.EADDRNOTAVAIL, f"{host} is not this host")
     return list(dict.fromkeys(found))
+
+
+def refuses(address: str, timeout: float) -> bool:
+    """True only if it is certain, within `timeout` seconds, that nothing listens at `address`.
+
+    ZeroMQ hides that: it queues messages and keeps connecting.
+    """
+    scheme, _, place = address.partition("://")
+    try:
+        if scheme == "ipc":
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(timeout)
+                probe.connect(f"\0{place[1:]}" if place.startswith("@") else place)
+        else:
+            host, _, port = place.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout).close()
+    except (ConnectionRefusedError, FileNotFoundError):
+        return True
+    except OSError:
+        return False
+    return False

@@ -10,6 +10,7 @@ A signal handler that has interrupted a call may only read the counters and call
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -49,21 +50,16 @@ class OutboxEvent(enum.IntEnum):
 
 
 _CHANGES = {
-    OutboxState.GREETING: {
-        OutboxEvent.WELCOME: OutboxState.READY,
-        OutboxEvent.SCHEMA_ERROR: OutboxState.REJECTED,
-        OutboxEvent.OTHER_ERROR: OutboxState.FAILED,
-    },
-    OutboxState.READY: {
-        OutboxEvent.PROPOSAL: OutboxState.GREETING,
-        OutboxEvent.SESSION_LOST: OutboxState.GREETING,
-        OutboxEvent.SCHEMA_ERROR: OutboxState.REJECTED,
-        OutboxEvent.OTHER_ERROR: OutboxState.FAILED,
-    },
-    OutboxState.REJECTED: {OutboxEvent.PROPOSAL: OutboxState.GREETING},
-    OutboxState.FAILED: {},
+    (OutboxState.GREETING, OutboxEvent.WELCOME): OutboxState.READY,
+    (OutboxState.GREETING, OutboxEvent.SCHEMA_ERROR): OutboxState.REJECTED,
+    (OutboxState.GREETING, OutboxEvent.OTHER_ERROR): OutboxState.FAILED,
+    (OutboxState.READY, OutboxEvent.PROPOSAL): OutboxState.GREETING,
+    (OutboxState.READY, OutboxEvent.SESSION_LOST): OutboxState.GREETING,
+    (OutboxState.READY, OutboxEvent.SCHEMA_ERROR): OutboxState.REJECTED,
+    (OutboxState.READY, OutboxEvent.OTHER_ERROR): OutboxState.FAILED,
+    (OutboxState.REJECTED, OutboxEvent.PROPOSAL): OutboxState.GREETING,
 }
-TRANSITIONS = {state: dict.fromkeys(OutboxEvent, state) | changes for state, changes in _CHANGES.items()}
+TRANSITIONS = {pair: _CHANGES.get(pair, pair[0]) for pair in itertools.product(OutboxState, OutboxEvent)}
 """The next state, by state and event. An event that `_CHANGES` does not list leaves the state as it is."""
 
 
@@ -214,7 +210,7 @@ class Outbox:
         return RefusedError(f"{self.stream} is finished, and takes no more samples")
 
     def _apply(self, event: OutboxEvent) -> None:
-        self.state = TRANSITIONS[self.state][event]
+        self.state = TRANSITIONS[self.state, event]
 
     def _due_hello(self, now: float) -> list[bytes]:
         if now - self._hello_at < _REPEAT_HELLO:

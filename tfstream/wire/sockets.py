@@ -70,8 +70,8 @@ class Connection:
         self.name = f"the daemon at {address}"
         self._address = address
         self._keys = client_keys(keys)
-        self._key_probe: curve.Probe | None = None
-        self._route_probe: curve.Greeting | None = None
+        self._key_probe: curve.KeyProbe | None = None
+        self._route_probe: curve.MechanismProbe | None = None
         self._open()
 
     def _open(self) -> None:
@@ -128,7 +128,7 @@ class Connection:
         return header.bytes, b"" if last is header else last.buffer
 
     def _check_handshake(self) -> None:
-        self._key_probe = self._key_probe or curve.Probe(self._address, self._keys, partial(self._dial, self._route))
+        self._key_probe = self._key_probe or curve.KeyProbe(self._address, self._keys, partial(self._dial, self._route))
         try:
             if self._key_probe.passed():
                 self._stop_probing()
@@ -136,7 +136,7 @@ class Connection:
             self.reset()
             raise
         if self._other_route is not None:
-            self._route_probe = self._route_probe or curve.Greeting(partial(self._dial, self._other_route))
+            self._route_probe = self._route_probe or curve.MechanismProbe(partial(self._dial, self._other_route))
             if self._route_probe.mechanism() is not None:
                 self._take_route(self._other_route)
 

@@ -9,21 +9,21 @@ import tfstream
 from tests.support import wait_until
 from tfstream import Producer
 from tfstream.client.producer.producer import NamedProducer, declare_fields
-from tfstream.client.producer.states import TRANSITIONS, SenderEvent, SenderState
+from tfstream.client.producer.sender import TRANSITIONS, SenderEvent, SenderState
 from tfstream.schema.schema import Schema
 
 
 def test_every_state_can_be_closed_and_none_reopens():
     for state in SenderState:
-        assert TRANSITIONS[TRANSITIONS[state][SenderEvent.SEAL]][SenderEvent.RELEASE] is SenderState.CLOSED
+        assert TRANSITIONS[TRANSITIONS[state, SenderEvent.SEAL], SenderEvent.RELEASE] is SenderState.CLOSED
     for event in SenderEvent:
-        assert TRANSITIONS[SenderState.CLOSING][event] in (SenderState.CLOSING, SenderState.CLOSED)
-        assert TRANSITIONS[SenderState.CLOSED][event] is SenderState.CLOSED
+        assert TRANSITIONS[SenderState.CLOSING, event] in (SenderState.CLOSING, SenderState.CLOSED)
+        assert TRANSITIONS[SenderState.CLOSED, event] is SenderState.CLOSED
 
 
 def test_a_transition_runs_no_python_function_where_a_signal_handler_could_start():
     assert SenderState.__hash__ is SenderEvent.__hash__ is int.__hash__
-    assert all(type(row) is dict and set(row) == set(SenderEvent) for row in TRANSITIONS.values())
+    assert type(TRANSITIONS) is dict and len(TRANSITIONS) == len(SenderState) * len(SenderEvent)
 
 
 def test_the_states_of_a_whole_life(tmp_path):

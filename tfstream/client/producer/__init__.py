@@ -5,11 +5,11 @@ A sample passes through these parts. Start with `sender`, which says which threa
     Producer.send -> row -> RowBuffer -> Outbox -> IngestChannel -> a daemon, a root or a Spool
 
     producer                the public class: checks arguments and samples
-    sender, states          the state behind a producer, and its life cycle
+    sender                  the state behind a producer, and its life cycle
     schema_handshake        the first contact
     row_buffer, timer       gather rows into messages
     backpressure, flushing  wait for room, and for confirmation
-    exit_hooks, signals     flush when the process ends; `main_thread` helps to install the handlers
+    exit_hooks, signals     flush when the process ends
     spool, forwarder        a local root that takes samples first, and the copying of one stream into another
     finish                  ends a stream
 

@@ -61,8 +61,6 @@ def _try_admit(sender: Sender, rows: Rows, earlier: int) -> bool:
     kept = part.count if len(part.data) <= free else 0
     _take(sender, rows.slice(0, kept))
     outbox.dropped += rows.count - kept
-    if sender.spool is not None:
-        sender.spool.dropped = outbox.dropped
     return True
 
 

@@ -26,8 +26,8 @@ from tfstream.store.format.layout import check_name
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.text import logger
+from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.framing import FOOT, BadRecord, Records
-from tfstream.tfrecord.codec.projection import Decoder
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import Outbox
 

@@ -21,8 +21,7 @@ from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import seconds
 from tfstream.client.producer.backpressure import admit
 from tfstream.client.producer.flushing import flush
-from tfstream.client.producer.sender import Sender, SenderSettings
-from tfstream.client.producer.states import SenderState
+from tfstream.client.producer.sender import Sender, SenderSettings, SenderState
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument
@@ -136,7 +135,9 @@ class Producer(StrictAttributes):
     def send_batch(self, columns: Mapping[str, Any]) -> None:
         """Checks and copies samples that are given as columns. If any is wrong, none is sent."""
         sender = self._sender
-        packer = sender.packer if sender.state is SenderState.SENDING else sender.agree(columns, batched=True)
+        packer = (
+            sender.packer if sender.state is SenderState.SENDING else sender.handshake.settle(columns, batched=True)
+        )
         if packer is not None:
             admit(sender, packer.rows(columns))
 
@@ -181,7 +182,7 @@ def declare_fields(producer: Producer, lacking: Callable[[Schema], Schema]) -> S
 
     Declares nothing once a sample has been sent. Returns all the fields that are known.
     """
-    return producer._sender.declare(lacking)
+    return producer._sender.handshake.declare(lacking)
 
 
 def is_closed(producer: Producer) -> bool:

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfstream import limits
-from tfstream.client.transport.ingest_channel import IngestChannel
 from tfstream.client.waiting import Wait
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.infer import infer
@@ -18,43 +17,38 @@ from tfstream.schema.packer import Packer, batch_length, too_large
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import is_branch, key_of, leaves
 
+if TYPE_CHECKING:
+    from tfstream.client.producer.sender import Sender
+
 _T = TypeVar("_T")
 
 
 class SchemaHandshake:
-    """Callers' threads take turns under `_lock`, which is taken before `Sender.lock` and held while waiting.
+    """Callers' threads take turns under `_lock`, which is taken before `Sender.lock` and held while waiting."""
 
-    `fallback` may give a schema for a stream that does not exist yet. A spool gives that of its target.
-    """
-
-    def __init__(
-        self,
-        declared: Schema,
-        timeout: float | None,
-        connect: Callable[[], IngestChannel],
-        fallback: Callable[[], Schema | None],
-    ) -> None:
+    def __init__(self, sender: Sender, declared: Schema) -> None:
+        self._sender = sender
         self.declared = declared
-        self._timeout = timeout
-        self._connect = connect
-        self._fallback = fallback
-        self._packer: Packer | None = None
         self._lock = threading.RLock()  # reentrant, so that a signal handler is refused and does not hang
         self._busy = False
 
+    def first_row(self, sample: Any) -> bytes:
+        packer = self.settle(sample, batched=False)
+        assert packer is not None
+        return packer.row(sample)
+
     def settle(self, first: Any, *, batched: bool) -> Packer | None:
         """The packer for the agreed schema, or None if `first` is an empty batch for a new stream."""
+        self._sender.require_open()
         with self._lock:
-            if self._packer is None:
-                self._packer = self._not_reentered(lambda: self._agree(first, batched))
-            return self._packer
+            return self._not_reentered(lambda: self._settle(first, batched))
 
     def declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
         """Declares the fields that `lacking(known)` returns, unless the schema is settled. Returns all known fields."""
+        self._sender.require_open()
         with self._lock:
-            if self._packer is not None:
-                return self._packer.schema
-            return self._not_reentered(lambda: self._declare(lacking))
+            packer = self._sender.packer
+            return packer.schema if packer else self._not_reentered(lambda: self._declare(lacking))
 
     def _not_reentered(self, job: Callable[[], _T]) -> _T:
         """Not a context manager: Ctrl-C could come between `__enter__` and the block, and leave `_busy` set."""
@@ -66,17 +60,27 @@ class SchemaHandshake:
         finally:
             self._busy = False
 
+    def _fallback(self) -> Schema | None:
+        """A new spool starts from the schema of its target's stream."""
+        return self._sender.spool.target_schema() if self._sender.spool else None
+
     def _declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
-        stored = self._connect().greet(None, Wait(self._timeout)) or self._fallback()
+        stored = self._sender.connect().greet(None, Wait(self._sender.settings.stall_timeout)) or self._fallback()
         own = self.declared
         known = own if stored is None else stored.extend(own)
         added = lacking(known).items()
         self.declared = Schema(own.items() + added, own.inferred, own.empty.items())
         return Schema(known.items() + added)
 
+    def _settle(self, first: Any, batched: bool) -> Packer | None:
+        packer = self._sender.packer or self._agree(first, batched)
+        if packer is not None:
+            self._sender.start_sending(packer)
+        return packer
+
     def _agree(self, first: Any, batched: bool) -> Packer | None:
-        wait = Wait(self._timeout)
-        channel = self._connect()
+        wait = Wait(self._sender.settings.stall_timeout)
+        channel = self._sender.connect()
         declared = self.declared
         stored = channel.greet(None, wait)
         while True:

@@ -1,7 +1,6 @@
 """The state behind a `Producer`. It keeps every sample until the target has it on disk.
 
-A `Sender` outlives a `Producer` that is dropped unclosed, so that its timer can flush and close it. `states` has its
-life cycle. These may call it:
+A `Sender` outlives a `Producer` that is dropped unclosed, so that its timer can flush and close it. These may call it:
 
     the caller's threads    everything. `Producer.send` adds a row to `buffer` with no lock: see `row_buffer`
     the timer thread        `serve` when callers have gone quiet; `seal`, a flush and `release` for an orphan
@@ -17,6 +16,8 @@ life cycle. These may call it:
 from __future__ import annotations
 
 import copy
+import enum
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -30,7 +31,6 @@ from tfstream.client.producer.flushing import flush_while_progressing
 from tfstream.client.producer.row_buffer import RowBuffer
 from tfstream.client.producer.schema_handshake import SchemaHandshake
 from tfstream.client.producer.spool import Spool
-from tfstream.client.producer.states import TRANSITIONS, SenderEvent, SenderState
 from tfstream.client.producer.timer import SenderTimer
 from tfstream.client.transport.ingest_channel import IngestChannel, Link, link_to
 from tfstream.client.waiting import from_signal_handler
@@ -40,6 +40,40 @@ from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.ingest_client import Outbox
+
+
+class SenderState(enum.IntEnum):
+    UNCONNECTED = enum.auto()  # no link and no thread yet
+    AGREEING = enum.auto()  # connected. The first sample that fits settles the schema
+    SENDING = enum.auto()
+    CLOSING = enum.auto()  # refuses samples, and still delivers those that it has
+    CLOSED = enum.auto()  # the link, the spool and the thread are freed
+
+
+class SenderEvent(enum.IntEnum):
+    CONNECT = enum.auto()  # the first `send`, or the constructor if there is a spool
+    AGREE = enum.auto()  # the target has accepted the schema
+    SEAL = enum.auto()  # `close`, the last exit hook, a fatal signal, or the timer of a dropped producer
+    RELEASE = enum.auto()  # the last flush has ended, well or not
+    FORK = enum.auto()  # in the child only
+
+
+_CHANGES = {
+    (SenderState.UNCONNECTED, SenderEvent.CONNECT): SenderState.AGREEING,
+    (SenderState.UNCONNECTED, SenderEvent.SEAL): SenderState.CLOSING,
+    (SenderState.AGREEING, SenderEvent.AGREE): SenderState.SENDING,
+    (SenderState.AGREEING, SenderEvent.SEAL): SenderState.CLOSING,
+    (SenderState.AGREEING, SenderEvent.FORK): SenderState.UNCONNECTED,
+    (SenderState.SENDING, SenderEvent.SEAL): SenderState.CLOSING,
+    (SenderState.SENDING, SenderEvent.FORK): SenderState.UNCONNECTED,
+    (SenderState.CLOSING, SenderEvent.RELEASE): SenderState.CLOSED,
+}
+TRANSITIONS = {pair: _CHANGES.get(pair, pair[0]) for pair in itertools.product(SenderState, SenderEvent)}
+"""The next state, by state and event.
+
+An event that `_CHANGES` does not list leaves the state as it is. It is not an error, because events race: one thread
+may close a producer while another agrees its schema.
+"""
 
 
 @dataclass(frozen=True)
@@ -76,21 +110,22 @@ class Sender:
         self.outbox = Outbox(self.settings.stream, producer_id)
         self.buffer = RowBuffer(self.outbox)
 
+        self.handshake = SchemaHandshake(self, declared)
+
         # Set by `connect`, under the handshake's lock or in the constructor.
-        self._handshake = SchemaHandshake(declared, self.settings.stall_timeout, self.connect, self._target_schema)
         self.channel: IngestChannel | None = None  # None again after `release`
         self.spool: Spool | None = None
 
-        # Set by `agree`, and then constant. Threads that race there all set the same values.
+        # Set by `start_sending`, under the handshake's lock, and then constant.
         self.packer: Packer | None = None
-        self.row: Callable[[Any], bytes] = self._first_row
+        self.row: Callable[[Any], bytes] = self.handshake.first_row
 
         self.timer = SenderTimer(self)
         self._release_lock = threading.RLock()  # makes a second `release` wait until the first has finished
 
     def _apply(self, event: SenderEvent) -> None:
         # This needs no lock. An IntEnum hashes in C, so neither a thread nor a signal handler can run in between.
-        self.state = TRANSITIONS[self.state][event]
+        self.state = TRANSITIONS[self.state, event]
 
     @property
     def closed(self) -> bool:
@@ -114,7 +149,7 @@ class Sender:
         if channel is None:
             exit_hooks.watch(self)  # a child of `fork` starts with no senders on its list
             if self.settings.spool is not None:
-                self.spool = Spool(self.settings.spool, self.settings)
+                self.spool = Spool(self.settings.spool, self.settings, self.outbox)
             link = self.settings.link(self.settings.target) if self.spool is None else self.spool.link
             channel = self.channel = IngestChannel(link, self.outbox, self.lock)
             if self.closed:  # meanwhile, by another thread or a signal handler
@@ -125,28 +160,11 @@ class Sender:
             self._apply(SenderEvent.CONNECT)
         return channel
 
-    def declare(self, lacking: Callable[[Schema], Schema]) -> Schema:
-        self.require_open()
-        return self._handshake.declare(lacking)
-
-    def agree(self, first: Any, *, batched: bool) -> Packer | None:
-        """Settles the schema on the first sample or batch. Returns None for an empty batch that implies no schema."""
-        self.require_open()
-        packer = self._handshake.settle(first, batched=batched)
-        if packer is not None:
-            self.buffer.fields = len(packer.schema)
-            self.packer = packer
-            self._apply(SenderEvent.AGREE)
-            self.row = packer.row  # last, so that after Ctrl-C the next `send` comes here again
-        return packer
-
-    def _first_row(self, sample: Any) -> bytes:
-        packer = self.agree(sample, batched=False)
-        assert packer is not None
-        return packer.row(sample)
-
-    def _target_schema(self) -> Schema | None:
-        return None if self.spool is None else self.spool.target_schema()
+    def start_sending(self, packer: Packer) -> None:
+        self.buffer.fields = len(packer.schema)
+        self.packer = packer
+        self._apply(SenderEvent.AGREE)
+        self.row = packer.row  # last, so that after Ctrl-C the next `send` returns to the handshake
 
     # SENDING
 
@@ -247,7 +265,7 @@ class Sender:
     def detach(self) -> None:
         """In a child of `fork`: becomes a new producer, and leaves the parent's samples, sockets and files alone."""
         if self.state is not SenderState.CLOSED:
-            self._reset(self._handshake.declared, os.urandom(16))
+            self._reset(self.handshake.declared, os.urandom(16))
             self._apply(SenderEvent.FORK)
 
     # Counts and errors, in any state

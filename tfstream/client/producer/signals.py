@@ -17,9 +17,6 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from tfstream.client.producer import main_thread
-from tfstream.client.producer.main_thread import get_native_handler, set_native_handler
-
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 FLUSH_SECONDS = 20.0  # Kubernetes and Slurm send SIGKILL after 30
 _ECHO_SECONDS = 0.1  # a repeat within this time is the same request: timeout(1) signals a process and then its group
@@ -33,6 +30,13 @@ While it is installed, the watcher knows that a signal was meant for `_handle`, 
 run and then restored `_handle`.
 """
 
+# Python's C API reads and sets the operating system's handler from any thread. `signal` needs the main thread.
+_get_native = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_native = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))
+_Callback = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, _Callback, ctypes.c_void_p)(("Py_AddPendingCall", ctypes.pythonapi))
+_DO_NOTHING = ctypes.cast(ctypes.CDLL(None).abs, ctypes.c_void_p).value or 0
+
 
 class _SignalState:
     def __init__(self) -> None:
@@ -44,7 +48,8 @@ class _SignalState:
         self.pipe: tuple[int, int] | None = None  # the wakeup descriptor: Python writes each signal's number to it
         self.python_handler = _DEFAULT  # the native handler that `signal.signal` installs
 
-        # Written by the main thread, and read by the watcher.
+        # These need no lock.
+        self.renewing = False  # the main thread has been asked to renew the handlers, and has not yet done so
         self.handled_at: float | None = None  # when the main thread began to flush
 
 
@@ -57,17 +62,17 @@ def take_over(flush: Callable[[float, bool], bool]) -> None:
     with _state.lock, contextlib.suppress(*_INSTALL_ERRORS):
         _state.flush = flush
         _state.wanted = True
-        if not main_thread.is_current():
+        if not _on_main_thread():
             renew()
         free = [number for number in SIGNALS if _is_free(number)]
         if not free:
             return
         _listen()
         for number in free:
-            if main_thread.is_current():
+            if _on_main_thread():
                 signal.signal(number, _handle)
-                _state.python_handler = get_native_handler(number)
-            set_native_handler(number, _MARKED_HANDLER)
+                _state.python_handler = _get_native(number)
+            _set_native(number, _MARKED_HANDLER)
 
 
 def give_back(unless: Callable[[], bool]) -> None:
@@ -87,28 +92,44 @@ def renew() -> None:
 
     They are at their default if no producer was made on the main thread, or if asyncio has removed its own handler.
     """
-    at_default = (get_native_handler(n) == _DEFAULT and signal.getsignal(n) == signal.SIG_DFL for n in SIGNALS)
-    if _state.wanted and any(at_default):
-        _renewal.request()
+    at_default = (_get_native(n) == _DEFAULT and signal.getsignal(n) == signal.SIG_DFL for n in SIGNALS)
+    main = threading.main_thread()
+    if not (_state.wanted and any(at_default)) or _state.renewing or not main.is_alive():
+        return
+    _state.renewing = True
+    if _add_pending_call(_RENEWAL, None):
+        _state.renewing = False  # Python's queue is full
+    elif main.ident is not None and _get_native(signal.SIGURG) in (_DEFAULT, _DO_NOTHING):
+        # A main thread that waits for a lock, a thread or a future runs pending calls when a signal interrupts it.
+        # SIGURG is ignored by default, so a handler that does nothing changes nothing else.
+        _set_native(signal.SIGURG, _DO_NOTHING)
+        signal.pthread_kill(main.ident, signal.SIGURG)
 
 
-def _renew_on_main_thread() -> None:
+def _renew_on_main_thread(_: object) -> int:
+    """Runs between two bytecodes of the main thread, as a signal handler does."""
     with _state.lock:
+        _state.renewing = False
         if _state.wanted:
             take_over(_state.flush)
+    return 0
 
 
-_renewal = main_thread.MainThreadCall(_renew_on_main_thread)
+_RENEWAL = _Callback(_renew_on_main_thread)  # never freed, since the interpreter may still hold its address
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _is_free(number: int) -> bool:
     """Whether installing a handler for this signal would displace nobody else's."""
     handler = signal.getsignal(number)
-    native = get_native_handler(number)
+    native = _get_native(number)
     if handler is _handle:
         return native in (_DEFAULT, _state.python_handler)
     # Python does not know of the handlers that C libraries install.
-    return handler == signal.SIG_DFL and main_thread.is_current() and (native == _DEFAULT or _in_loader_worker())
+    return handler == signal.SIG_DFL and _on_main_thread() and (native == _DEFAULT or _in_loader_worker())
 
 
 def _in_loader_worker() -> bool:
@@ -119,12 +140,9 @@ def _in_loader_worker() -> bool:
 
 def _restore_defaults() -> None:
     for number in SIGNALS:
-        if (
-            get_native_handler(number) == _MARKED_HANDLER
-            and (other := set_native_handler(number, _DEFAULT)) != _MARKED_HANDLER
-        ):
-            set_native_handler(number, other)  # the main thread has just installed this one
-    if not main_thread.is_current():
+        if _get_native(number) == _MARKED_HANDLER and (other := _set_native(number, _DEFAULT)) != _MARKED_HANDLER:
+            _set_native(number, other)  # the main thread has just installed this one
+    if not _on_main_thread():
         return
     for number in SIGNALS:
         if signal.getsignal(number) is _handle and _is_free(number):
@@ -148,7 +166,7 @@ def _listen() -> None:
             os.set_blocking(end, False)
     while _arrived(_state.pipe[0]):
         pass  # these signals were for other handlers
-    if main_thread.is_current():
+    if _on_main_thread():
         _swap_wakeup(-1, _state.pipe[1])
     if not _state.watching:
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread in an exit hook
@@ -172,7 +190,7 @@ def _watch(pipe: int) -> None:
         poller.poll()
         with _state.lock:
             numbers = [number for number in _arrived(pipe) if number in SIGNALS and signal.getsignal(number) is _handle]
-            numbers = [number for number in numbers if get_native_handler(number) in (_MARKED_HANDLER, _DEFAULT)]
+            numbers = [number for number in numbers if _get_native(number) in (_MARKED_HANDLER, _DEFAULT)]
             if not numbers and not _state.wanted:
                 _state.watching = False
                 return
@@ -204,7 +222,7 @@ def _flush_and_die(number: int) -> NoReturn:
 
 
 def _die(number: int) -> NoReturn:
-    set_native_handler(number, _DEFAULT)
+    _set_native(number, _DEFAULT)
     signal.raise_signal(number)
     os._exit(128 + number)  # the first process of a container cannot die of its own signal
 

@@ -35,7 +35,8 @@ _ASK_SECONDS = 1.0
 
 
 class Spool:
-    def __init__(self, root: Path, settings: SenderSettings) -> None:
+    def __init__(self, root: Path, settings: SenderSettings, outbox: Outbox) -> None:
+        self._outbox = outbox  # the producer's. Its count of dropped samples is passed on, for the target's metrics
         self._root = root
         self._settings = settings
         shard_bytes = max(1, min(_LARGEST_SHARD, settings.spool_bytes // 8))
@@ -44,7 +45,6 @@ class Spool:
         self.link.open_existing()
 
         # Written by the producer's threads.
-        self.dropped = 0  # how many samples the producer has dropped, for the target's metrics
         self._stopping = False
 
         # Written by the spool's thread.
@@ -134,12 +134,12 @@ class Spool:
             )
             self._forwarder = forwarder
             while not self._stopping:
-                forwarder.outbox.dropped = self.dropped
+                forwarder.outbox.dropped = self._outbox.dropped
                 forwarder.step()
                 if log.pause() and forwarder.outbox.confirmed >= housekeeper.sealed_end > housekeeper.released:
                     forwarder.save()  # the producer is waiting for this room
             forwarder.save()
-            forwarder.outbox.dropped = self.dropped
+            forwarder.outbox.dropped = self._outbox.dropped
             link.send(forwarder.outbox.bye())
         finally:
             link.close(linger=0.1)

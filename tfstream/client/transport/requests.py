@@ -14,7 +14,7 @@ from tfstream.errors import Timeout
 from tfstream.schema.rows import Buffer
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
-from tfstream.wire.listening import refuses
+from tfstream.wire.hosts import refuses
 
 # In seconds:
 GRACE = 1.0  # however short the timeout, a daemon that listens has this long to answer

@@ -15,10 +15,8 @@ from tfstream import limits
 from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.arrays import BYTES_LIKE, as_array
 from tfstream.schema.batch import Array
-from tfstream.schema.encoding_table import IMAGES, Encoding, encoding_of, load
+from tfstream.schema.encoding_table import IMAGES, Encoding, load
 from tfstream.schema.field import Field, Shape, check_shape, fit, is_text
-
-SIGNATURES = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff"}
 
 FAILURES = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error)  # that Pillow raises
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -34,10 +32,6 @@ class ImageEncoding(Encoding):
     save_options: dict[str, Any]
 
     compresses = holds_shape = takes_files = True
-
-    def depth(self, data: bytes) -> tuple[int, bool]:
-        """The file's bits per channel, and whether Pillow would drop some of them."""
-        return 8, False
 
     def check(self, field: Field) -> None:
         dtype, shape = field.dtype.name, field.shape
@@ -131,10 +125,10 @@ class ImageEncoding(Encoding):
             image = opener(io.BytesIO(data))
         except FAILURES as error:
             raise CorruptionError(f"a damaged {self.name} file: {error}") from None
-        bits, truncated = self.depth(data)
+        bits = 16 if self.name == "png" and data[24] == 16 else 8  # bytes 24 and 25: the depth and the colour type
         if (bits == 16) != (field.dtype == np.uint16):
             raise SchemaError(f"an image of {bits} bits does not fit {field.dtype.name}")
-        if truncated or (bits == 16 and _wanted_channels(field, image) != 1):
+        if bits == 16 and (data[25] != 0 or _wanted_channels(field, image) != 1):
             raise SchemaError("Pillow reads 16-bit images of one channel only. Declare Field('bytes', encoding='png')")
         if field.dtype == np.float32 and image.mode != "RGBA":
             raise SchemaError(f"a float32 image is stored as RGBA, not as {image.mode}")
@@ -143,14 +137,6 @@ class ImageEncoding(Encoding):
         if math.prod(shape) * field.dtype.itemsize > limits.INFLATED_BYTES:
             raise CorruptionError(f"an image of shape {shape} is over the limit of {limits.INFLATED_BYTES} bytes")
         return image
-
-
-def pack(field: Field, value: Any) -> bytes:
-    return encoding_of(field).pack(field, value)
-
-
-def unpack(field: Field, data: bytes) -> Array:
-    return encoding_of(field).unpack(field, data, field.shape)
 
 
 def format_of(data: bytes) -> str | None:
