@@ -8,16 +8,9 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from tfstream.daemon.config.settings import AuthSettings
 from tfstream.wire.messages import Refused
-
-
-@dataclass(frozen=True)
-class _Grant:
-    name: str
-    streams: dict[str, re.Pattern[str]]  # by action
 
 
 def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
@@ -33,7 +26,7 @@ class Grants:
 
     def update(self, auth: AuthSettings) -> None:
         self._grants = {
-            client.key.hex(): _Grant(name, {"write": _any_of(client.write), "read": _any_of(client.read)})
+            client.key.hex(): (name, {"write": _any_of(client.write), "read": _any_of(client.read)})
             for name, client in auth.clients.items()
         }
 
@@ -50,13 +43,13 @@ class Grants:
     def _permit(self, user: str, stream: str | None, action: str) -> None:
         if self._unauthenticated:
             return
-        grant = self._grants.get(user)
-        if grant is None:
+        name, patterns = self._grants.get(user, (None, {}))
+        if name is None:
             raise Refused(f"the key {user} has been revoked. Add it to the daemon's auth.clients again", "denied")
         # The answer does not reveal whether the stream exists. The slice bounds the work; valid names are shorter.
-        if stream is not None and not grant.streams[action].match(stream[:256]):
+        if stream is not None and not patterns[action].match(stream[:256]):
             raise Refused(
-                f"the client {grant.name} may not {action} {stream!r:.150}. "
-                f"Add it to the daemon's auth.clients.{grant.name}.{action}",
+                f"the client {name} may not {action} {stream!r:.150}. "
+                f"Add it to the daemon's auth.clients.{name}.{action}",
                 "denied",
             )

@@ -85,10 +85,6 @@ class VectorAutoreset:
         hook = vars(self._base).get("step")
         return isinstance(hook, _NameRecorder) and name not in hook.names and name not in self._reset_names
 
-    @property
-    def may_overwrite_finals(self) -> bool:
-        return self._overwritten is not None
-
     def check_final(self, previous: Any, final: Any, following: Any) -> None:
         """Raises if final observations keep coming as copies of the next episode's first.
 

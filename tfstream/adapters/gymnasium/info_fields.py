@@ -175,13 +175,11 @@ def info_of_env(infos: VectorInfo, names: Iterable[str], index: int, count: int)
     """One environment's part of a vector's info. Gymnasium's mask `_key` says which environments have `key`."""
     if type(infos) is not dict and not isinstance(infos, Mapping):
         return {name: infos[index][name] for name in names if name in infos[index]}
-    own = {}
+    own: dict[str, Any] = {}
     for name in names:
         if name in infos and ((mask := infos.get(f"_{name}")) is None or mask[index]):
             value = infos[name]
-            if type(value) is np.ndarray:
-                own[name] = value[index] if value.shape[:1] == (count,) else value
-            elif isinstance(value, Mapping):
+            if type(value) is not np.ndarray and isinstance(value, Mapping):
                 own[name] = info_of_env(value, _unmasked(value), index, count)
             else:
                 own[name] = value[index] if _is_column(value, count) else value

@@ -29,6 +29,7 @@ class _PendingRow:
     step: int = 0
 
     def end(self, fields: RowFields, *, terminal: bool = False) -> None:
+        """Sends the episode's final row, if one is under way."""
         under_way = self.observation is not None and self.step > 0 and fields.sent
         observation = self.observation
         self.observation = None
@@ -43,7 +44,7 @@ class _PendingRow:
         return replace(self, episode=secrets.randbits(63))
 
 
-class Record(Recorder[_PendingRow], gymnasium.Wrapper[Any, Any, Any, Any]):
+class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
     """Sends every step of `env` to a producer, which stays the caller's to flush and close.
 
     Args:

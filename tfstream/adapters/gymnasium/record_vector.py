@@ -52,7 +52,7 @@ class _PendingRows:
         return replace(copy.deepcopy(self), episodes=_new_ids(len(self.episodes)))
 
 
-class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-arg,unused-ignore]
+class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ignore]
     """`Record` for a vector environment in any autoreset mode. Each step is one `send_batch`."""
 
     def __init__(self, envs: VectorEnv[Any, Any, Any], producer: Producer, *, info_keys: Iterable[str] = ()) -> None:
@@ -193,8 +193,7 @@ class RecordVector(Recorder[_PendingRows], VectorWrapper):  # type: ignore[type-
             finals.append(self._fields.copy_observation(final))
             final_infos.append(infos.copy_chosen(final_info))
             pending.infos[index] = infos.copy_chosen(first_info)
-            if autoreset.may_overwrite_finals:
-                autoreset.check_final(_rows(before.observations, index), finals[-1], _rows(pending.observations, index))
+            autoreset.check_final(_rows(before.observations, index), finals[-1], _rows(pending.observations, index))
         stacked = map_leaves(lambda *values: np.stack([as_array(value) for value in values]), *finals)
         return stacked, objects(final_infos)
 

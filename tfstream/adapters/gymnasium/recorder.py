@@ -9,29 +9,18 @@ import copy
 import functools
 import os
 import weakref
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 from tfstream.adapters.gymnasium.row_fields import RowFields
 from tfstream.attributes import StrictAttributes
 from tfstream.client.producer.producer import close_hooks, is_closed
 
-
-class PendingObservations(Protocol):
-    def end(self, fields: RowFields) -> None:
-        """Sends the final row of each episode that is under way, as truncated."""
-
-    def with_new_ids(self) -> Any:
-        """A copy with new episode ids."""
+_recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()  # by `id`
 
 
-_P = TypeVar("_P", bound=PendingObservations)
-
-_recorders: weakref.WeakValueDictionary[int, Recorder[Any]] = weakref.WeakValueDictionary()  # by `id`
-
-
-class Recorder(StrictAttributes, Generic[_P]):
+class Recorder(StrictAttributes):
     _fields: RowFields
-    _pending: _P
+    _pending: Any  # the observations that wait for their rows, with the methods `end` and `with_new_ids`
 
     @property  # because `StrictAttributes` lets only properties be set
     def env(self) -> Any:
@@ -71,7 +60,7 @@ class Recorder(StrictAttributes, Generic[_P]):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _end_episodes(pending: PendingObservations, fields: RowFields, pid: int) -> None:
+def _end_episodes(pending: Any, fields: RowFields, pid: int) -> None:
     """Does nothing in a child of `fork`, where the episodes are the parent's."""
     if pid == os.getpid() and fields.sent and not is_closed(fields.producer):
         pending.end(fields)

@@ -9,9 +9,8 @@ one epoch, and a *loop* is one `for batch in loader`, which may read only part o
 3. Each worker reads its share as `stream_passes` or `file_passes` defines it; `passes` is their interface.
 4. Every batch brings its worker's position back, and `loop_tracker` records it in the trainer's process.
 
-`wrapper_state` resumes users' datasets that wrap ours. `processes` deals with ranks and workers, and has the only
-threads: a worker's watchdog and a warning timer. `tensors` and `collate` convert batches. Every use of another
-library's private names is in `private_apis`.
+`processes` deals with ranks and workers, and has the only threads: a worker's watchdog and a warning timer.
+`tensors` and `collate` convert batches. Every use of another library's private names is in `private_apis`.
 """
 
 from tfstream.adapters.torch import loader_hooks

@@ -7,19 +7,17 @@ worker or not, find a `WorkerChannel`, and only move that process's cursor.
 from __future__ import annotations
 
 import copy
-import dataclasses
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tfstream.adapters.torch.epoch_tracker import EpochTracker
-from tfstream.adapters.torch.frameworks import FrameworkContext, datasets_in, detect_frameworks
-from tfstream.adapters.torch.loop_tracker import CHANNELS, LoopTracker, WorkerChannel
-from tfstream.adapters.torch.passes import EpochPosition, LoopSetup, Passes, WorkerCursor
+from tfstream.adapters.torch.frameworks import datasets_in, detect_frameworks
+from tfstream.adapters.torch.loop_tracker import CHANNELS, WorkerChannel
+from tfstream.adapters.torch.passes import EpochPosition, LoopSetup, Passes
 from tfstream.adapters.torch.processes import worker_of
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer
@@ -39,13 +37,14 @@ class _EpochAttribute:
 
 
 class EpochDataset(StrictAttributes, IterableDataset[T]):
-    """Users subclass its subclasses, so it keeps its state in one attribute and has few public names."""
+    """Users subclass its subclasses, so it has few attributes of its own."""
 
     epoch = _EpochAttribute()
+    epoch_tracker: EpochTracker  # for the adapter's DataLoader hooks
     _spawned_channel: WorkerChannel | None = None  # a spawned worker inherits no `CHANNELS`
 
     def __init__(self, passes: Passes) -> None:
-        self._epoch_tracker = EpochTracker(passes, type(self).__name__)
+        self._attach(EpochTracker(passes))
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the pass that the next loop reads. Every rank must be given the same number."""
@@ -54,11 +53,11 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         prepared_datasets = datasets_in(getattr(frameworks.prepared, "dataset", None))
         if frameworks.accelerate_starts_loop and any(dataset is self for dataset in prepared_datasets):
             return  # this is Accelerate's own count, which starts from 0 again after every resume
-        self._epoch_tracker.choose(epoch)
+        self.epoch_tracker.choose(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and the position after the last batch that the training step was given. It holds for all ranks."""
-        tracker = self._epoch_tracker
+        tracker = self.epoch_tracker
         if (channel := self._channel()) is not None:
             cursor = channel.cursor
             turn = cursor.turn if cursor.progress() is None else cursor.setup.workers - 1
@@ -76,21 +75,12 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop continue from a `state_dict`, which may be another rank's."""
         if (channel := self._channel()) is None:
-            self._epoch_tracker.load(state)
+            self.epoch_tracker.load(state)
             return
-        position = self._epoch_tracker.parse(state).position
+        position = self.epoch_tracker.parse(state)[0]
         cursor = channel.cursor
         if position.progress is not None and position.epoch >= channel.plan.start.epoch:
             channel.cursor = cursor.restarted(position, state.get("turn"))
-
-    @property
-    def epoch_tracker(self) -> EpochTracker:
-        """For the adapter's DataLoader hooks."""
-        return self._epoch_tracker
-
-    def begin_loop(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopTracker:
-        """For the adapter's DataLoader hooks: decides what a new loop reads."""
-        return self._epoch_tracker.begin_loop(self._with_ranks(setup, frameworks), frameworks)
 
     def __iter__(self) -> Iterator[T]:
         # Both generators yield a single iterator. So errors come from `next`, where one from `iter` would kill a
@@ -98,62 +88,51 @@ class EpochDataset(StrictAttributes, IterableDataset[T]):
         if (channel := self._channel()) is not None:
             return itertools.chain.from_iterable(self._through_loader(channel))
         if get_worker_info() is not None:
-            self._epoch_tracker.adopt_trainers_choice()
+            self.epoch_tracker.adopt_trainers_choice()
         return itertools.chain.from_iterable(self._without_loader())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_epoch_tracker": copy.copy(self._epoch_tracker), "_spawned_channel": self._channel()}
+        return {**vars(self), "_spawned_channel": self._channel()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_epoch_tracker" not in state:  # a pickle of the first release
+        if "epoch_tracker" in state:
+            self._attach(copy.copy(state["epoch_tracker"]))  # so that a shallow copy has its own epoch
+        else:  # a pickle of the first release
             chosen = vars(self).pop("_epoch").values[0]
-            passes = self._take_released_passes(vars(self))
-            self._epoch_tracker = EpochTracker(passes, type(self).__name__, None if chosen < 0 else chosen)
+            self._attach(EpochTracker(self._take_released_passes(vars(self)), None if chosen < 0 else chosen))
+
+    def _attach(self, tracker: EpochTracker) -> None:
+        vars(self)["epoch_tracker"] = tracker
+        tracker.passes.dataset = self
 
     @abstractmethod
     def _take_released_passes(self, state: dict[str, Any]) -> Passes:
         """Makes `Passes` of the attributes that the first release pickled, and removes those from `state`."""
 
-    def _read_items(self, cursor: WorkerCursor) -> Iterator[T]:
-        return self._epoch_tracker.passes.read(cursor)
-
     def _channel(self) -> WorkerChannel | None:
-        return self._spawned_channel or CHANNELS.get({}).get(id(self))
-
-    def _with_ranks(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopSetup:
-        accelerate_ranks = frameworks.accelerate_ranks(self, setup.unwrapped)
-        rank, world_size = accelerate_ranks or self._epoch_tracker.passes.ranks.now()
-        return dataclasses.replace(
-            setup,
-            rank=rank,
-            world_size=world_size,
-            trains=torch.is_grad_enabled(),
-            evaluates=frameworks.evaluates,
-            lightning=frameworks.trainer is not None,
-            accelerate=accelerate_ranks is not None,
-            dispatched=frameworks.dispatches_to_ranks,
-        )
+        return self._spawned_channel or CHANNELS.get({}).get(self.epoch_tracker)
 
     def _through_loader(self, channel: WorkerChannel) -> Iterator[Iterator[T]]:
         last = channel.cursor
         if last.ended and not last.setup.unwrapped:  # a wrapper repeats this dataset within one loop
-            progress = self._epoch_tracker.passes.following_progress(last.start.progress)
+            progress = self.epoch_tracker.passes.following_progress(last.start.progress)
             cursor = last.restarted(EpochPosition(last.start.epoch + 1, progress))
         else:
             cursor = last.restarted(last.start, last.turn)
         channel.cursor = cursor
-        yield self._read_items(cursor)
+        yield self.epoch_tracker.passes.read(cursor)
         cursor.ended = True
 
     def _without_loader(self) -> Iterator[Iterator[T]]:
         """A direct loop over the dataset, or one by a loader whose hooks could not find the dataset in its wrapper."""
-        loop = self.begin_loop(LoopSetup(workers=worker_of()[1], unwrapped=is_unwrapped(self)), detect_frameworks())
+        setup = LoopSetup(workers=worker_of()[1], unwrapped=is_unwrapped(self))
+        loop = self.epoch_tracker.begin_loop(setup, detect_frameworks())
         loop.cursor = loop.plan
         if get_worker_info() is not None:  # a worker cannot know whether the others finish, so its epoch stays
-            self._epoch_tracker.loop = None
+            self.epoch_tracker.loop = None
         try:
-            yield self._read_items(loop.cursor)
+            yield self.epoch_tracker.passes.read(loop.cursor)
             loop.exhausted = True
         finally:
             loop.closed = True
@@ -164,5 +143,5 @@ def is_unwrapped(dataset: Any) -> bool:
     return isinstance(dataset, EpochDataset) and type(dataset).__iter__ is EpochDataset.__iter__
 
 
-def epoch_datasets_in(wrapper: Any) -> list[EpochDataset[Any]]:
-    return [dataset for dataset in datasets_in(wrapper) if isinstance(dataset, EpochDataset)]
+def trackers_in(wrapper: Any) -> list[EpochTracker]:
+    return [dataset.epoch_tracker for dataset in datasets_in(wrapper) if isinstance(dataset, EpochDataset)]

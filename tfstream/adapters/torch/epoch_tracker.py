@@ -7,9 +7,12 @@ that take equally many batches therefore agree on the epoch without exchanging a
 from __future__ import annotations
 
 import copy
+import dataclasses
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
 
 from tfstream.adapters.torch.frameworks import FrameworkContext
 from tfstream.adapters.torch.loop_tracker import LoopTracker
@@ -27,26 +30,19 @@ _VERSION = 1
 _live: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], EpochTracker]] = weakref.WeakKeyDictionary()
 
 
-class SavedState(NamedTuple):
-    position: EpochPosition
-    finished: bool
-    lightning_offset: int | None
-
-
 class EpochTracker:
     """The epoch of one dataset. The next loop follows the latest of `choose`, `load` and the last loop."""
 
-    def __init__(self, passes: Passes, dataset_name: str, epoch: int | None = None) -> None:
+    def __init__(self, passes: Passes, epoch: int | None = None) -> None:
         self.passes = passes
         self.loop: LoopTracker | None = None  # the last loop, unless `choose` or `load` came after it
         self.last_setup: LoopSetup | None = None
         self.batches_to_skip = 0  # by the next loader, to resume a state that holds only a number of batches
-        self._dataset_name = dataset_name
         self._epoch = epoch  # of the last loop, or as chosen or loaded since; None until it is first needed
         self._chosen: int | None = None  # the last number given to `choose`
         self._shared_chosen = Shared([-1])  # the same, for persistent workers that have no channel
         self._just_chosen = False  # `choose` was called after the last loop began
-        self._loaded: SavedState | None = None  # from `load` until the next loop
+        self._loaded: tuple[EpochPosition, bool] | None = None  # as `delivered` gives it, until the next loop
         self._skipped_epoch: int | None = None  # the pass whose trained batches a loaded state already skips
         self._lightning_offset: int | None = None  # this dataset's epoch minus Lightning's
 
@@ -63,7 +59,7 @@ class EpochTracker:
         return self._next_epoch()
 
     def choose(self, epoch: int) -> None:
-        if self._loaded is not None and epoch != self._loaded.position.epoch:
+        if self._loaded is not None and epoch != self._loaded[0].epoch:
             self.batches_to_skip = 0
         self._shared_chosen.values[0] = self._chosen = self._epoch = epoch
         self._just_chosen = True
@@ -78,7 +74,22 @@ class EpochTracker:
 
     # Loops
 
+    def complete_setup(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopSetup:
+        """Adds the ranks, and what the frameworks are doing, to what a loader knows."""
+        accelerate_ranks = frameworks.accelerate_ranks(self.passes.dataset, setup.unwrapped)
+        rank, world_size = accelerate_ranks or self.passes.ranks.now()
+        return dataclasses.replace(
+            setup,
+            rank=rank,
+            world_size=world_size,
+            trains=torch.is_grad_enabled(),
+            lightning=frameworks.trainer is not None,
+            accelerate=accelerate_ranks is not None,
+            dispatched=frameworks.dispatches_to_ranks,
+        )
+
     def begin_loop(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopTracker:
+        setup = self.complete_setup(setup, frameworks)
         self.passes.check_ranks(setup)
         epoch = self._next_epoch()
         if frameworks.training_epoch is not None:
@@ -87,7 +98,7 @@ class EpochTracker:
         if getattr(frameworks.prepared, "skip_batches", 0):
             self._check_skip_first_batches(frameworks.prepared, epoch, setup)
         plan = self.passes.plan(epoch, setup, self._chosen)
-        self.loop = LoopTracker(plan, frameworks, self._loaded is not None and self._loaded.finished)
+        self.loop = LoopTracker(plan, frameworks, self._loaded is not None and self._loaded[1])
         self.last_setup = setup
         self._epoch = epoch
         self._just_chosen = False
@@ -112,7 +123,7 @@ class EpochTracker:
         if self.loop is not None:
             return self.loop.delivered(before_lookahead)
         if self._loaded is not None and not self._just_chosen:
-            return self._loaded.position, self._loaded.finished
+            return self._loaded
         epoch = self._next_epoch()
         return EpochPosition(epoch, self.passes.pending_progress(epoch)), False
 
@@ -139,28 +150,36 @@ class EpochTracker:
             "lead": self._lightning_offset,
         }
 
-    def parse(self, state: Mapping[str, Any]) -> SavedState:
+    def dump_loop_start(self) -> dict[str, Any]:
+        """The state at the start of the running loop, or at the end of a finished loop."""
+        position, finished = self.delivered()
+        return self.dump(position if finished or self.loop is None else self.loop.plan.start, finished)
+
+    def parse(self, state: Mapping[str, Any]) -> tuple[EpochPosition, bool, int | None]:
+        """The position, whether its pass is finished, and the offset from Lightning's epoch."""
         try:
             if state[STATE_KEY] != _VERSION:
                 raise ValueError(f"its version is {state[STATE_KEY]!r:.20}, and this tfstream reads {_VERSION}")
             epoch = integer("epoch", state["epoch"])
             progress = None if state["progress"] is None else self.passes.parse_progress(state["progress"])
             offset = None if state["lead"] is None else int(state["lead"])
-            return SavedState(EpochPosition(epoch, progress), bool(state["finished"]), offset)
+            return EpochPosition(epoch, progress), bool(state["finished"]), offset
         except (LookupError, TypeError, ValueError) as error:
-            raise BadArgument(f"this is not the state_dict() of this {self._dataset_name}: {error}") from None
+            raise BadArgument(
+                f"this is not the state_dict() of this {type(self.passes.dataset).__name__}: {error}"
+            ) from None
 
     def load(self, state: Mapping[str, Any], *, of_loop_start: bool = False) -> None:
         """`of_loop_start` says that the trained batches come after the state, and that the caller skips them."""
-        saved = self.parse(state)
-        self.passes.resume_at(saved.position)
+        position, finished, offset = self.parse(state)
+        self.passes.resume_at(position)
         self.loop = None
         self.batches_to_skip = 0
-        self._epoch = saved.position.epoch + saved.finished
+        self._epoch = position.epoch + finished
         self._just_chosen = False
-        self._loaded = saved
-        self._skipped_epoch = None if saved.finished or of_loop_start else saved.position.epoch
-        self._lightning_offset = saved.lightning_offset
+        self._loaded = position, finished
+        self._skipped_epoch = None if finished or of_loop_start else position.epoch
+        self._lightning_offset = offset
 
     # Accelerate and Lightning
 
@@ -173,8 +192,9 @@ class EpochTracker:
         order = self.passes.order(setup)
         knows_epoch = epoch > 0 or self._chosen is not None
         if order == "random" or (order == "by epoch" and not knows_epoch):
+            name = type(self.passes.dataset).__name__
             raise BadArgument(
-                f"skip_first_batches would skip other samples than were trained on, because this {self._dataset_name} "
+                f"skip_first_batches would skip other samples than were trained on, because this {name} "
                 "is shuffled and does not know the order of the interrupted pass. Call dataset.set_epoch(epoch) first"
                 f"{', and give the dataset a seed' if order == 'random' else ''}. Or call "
                 "accelerator.register_for_checkpointing(dataset) before saving and loading, which needs no skipping"
@@ -183,7 +203,7 @@ class EpochTracker:
     def _epoch_under_lightning(self, own_epoch: int, lightning_epoch: int) -> int:
         """Follows Lightning's epoch, which also advances when an epoch is cut short, and is in all its checkpoints."""
         last_loop = self.loop if self.loop is not None and self.loop.under_lightning else None
-        keeps_own_epoch = self._just_chosen or (self._loaded is not None and not self._loaded.finished)
+        keeps_own_epoch = self._just_chosen or (self._loaded is not None and not self._loaded[1])
         if last_loop is not None and last_loop.miscounted_by_lightning() and not self._just_chosen:
             self.passes.resume_at(last_loop.latest)
             keeps_own_epoch = True

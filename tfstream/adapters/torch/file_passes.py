@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from torch.utils.data import get_worker_info
 
 from tfstream.adapters.torch.passes import EpochPosition, LoopSetup, Order, Passes, WorkerCursor
 from tfstream.adapters.torch.processes import Ranks, in_process_group
+from tfstream.adapters.torch.tensors import collatable, map_leaves, needs_conversion
+from tfstream.client.arguments import integer
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument
-from tfstream.tfrecord.described import Form
+from tfstream.tfrecord.described import Form, Typed
 from tfstream.tfrecord.discovery.paths import require_same_schema
 from tfstream.tfrecord.io.storage import OpenShard
 from tfstream.tfrecord.loaders.file_epoch import Balance, FileEpoch, Progress
@@ -47,12 +49,16 @@ class FilePasses(Passes):
     ranks: Ranks
     splits: list[tuple[Files, float]]
     form: Form
-    seed: int | None
     schema_stamps: Mapping[str, int | None]  # to notice a schema file that was replaced
-    never_repeats: bool = False  # each record comes exactly once, even if that leaves the ranks unequal
-    queue_size: int = 0
-    infinite: bool = False
+    seed: int | None
+    drop_last: bool | None
+    mixes: bool = False  # the dataset has the attribute `infinite`
     _warned: bool = False
+
+    def __post_init__(self) -> None:
+        self.seed = None if self.seed is None else integer("seed", self.seed, 0, 2**128)
+        for files, _ in self.splits if self.drop_last else ():
+            files.count()
 
     def check_ranks(self, setup: LoopSetup) -> None:
         growing = [path for files, _ in self.splits for path in files.paths if isinstance(path, OpenShard)]
@@ -63,7 +69,7 @@ class FilePasses(Passes):
             )
 
     def order(self, setup: LoopSetup) -> Order:
-        if not self.queue_size and len(self.splits) == 1:
+        if not self.dataset.shuffle_queue_size and len(self.splits) == 1:
             return "fixed"
         # PyTorch's random state differs among ranks, and all of them must be able to resume from one rank's state.
         has_ranks = setup.world_size > 1 or (setup.accelerate and in_process_group())
@@ -83,6 +89,9 @@ class FilePasses(Passes):
         return _FileCursor(setup, EpochPosition(epoch, progress))
 
     def read(self, cursor: WorkerCursor) -> Iterator[Any]:
+        return transformed(self._samples(cursor), self.form, self.dataset.transform)
+
+    def _samples(self, cursor: WorkerCursor) -> Iterator[Any]:
         progress: Progress = cursor.start.progress
         share = _share_of(cursor)
         samples = FileEpoch(self.splits, progress).samples(self.form, cursor.setup.rank, share)
@@ -108,15 +117,16 @@ class FilePasses(Passes):
         return Progress(**saved)
 
     def _new_pass(self, setup: LoopSetup, file_seed: int, sample_seed: int, shuffle_epoch: int) -> Progress:
-        balance = self._balance(setup)
+        infinite = self.mixes and bool(self.dataset.infinite)
+        balance = "none" if infinite else self._balance(setup)
         alone = setup.world_size == setup.workers == 1
         progress = Progress(
             files=self._checksum(),
             file_seed=file_seed,
             sample_seed=sample_seed,
             shuffle_epoch=shuffle_epoch,
-            queue_size=self.queue_size,
-            infinite=self.infinite,
+            queue_size=self.dataset.shuffle_queue_size or 0,
+            infinite=infinite,
             world_size=setup.world_size,
             batch_size=setup.batch_size,
             drop_last=setup.drop_last,
@@ -137,17 +147,14 @@ class FilePasses(Passes):
         return progress
 
     def _balance(self, setup: LoopSetup) -> Balance:
-        if self.infinite:
-            return "none"
         if setup.dispatched:  # Accelerate drops the samples that it cannot divide, from any step but the last
             return "full" if setup.workers > 1 else "none"
-        if setup.world_size == 1 or self.never_repeats:
+        if setup.world_size == 1 or (self.drop_last is not None and not self.drop_last):
             return "none"
         if setup.accelerate:  # its `gather` needs batches of equal size
             return "samples"
         # A rank with one batch more would wait for ever for the others' gradients or metrics.
-        in_lockstep = setup.yields_steps and (setup.trains or setup.evaluates) and in_process_group()
-        return "batches" if in_lockstep else "none"
+        return "batches" if setup.synchronizes and in_process_group() else "none"
 
     def _seeds(self, epoch: int, setup: LoopSetup, chosen_epoch: int | None) -> tuple[int, int, int]:
         """The seed for the order of files, the seed for the order of samples, and the epoch that goes into both."""
@@ -161,6 +168,13 @@ class FilePasses(Passes):
     def _checksum(self) -> int:
         names = [(list(map(_name_of, files.paths)), weight) for files, weight in self.splits]
         return zlib.crc32(json.dumps(names).encode())
+
+
+def transformed(samples: Iterable[Any], form: Form, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
+    """Unlike a generator, the result continues after an error in `transform`."""
+    if isinstance(form, Typed) and any(map(needs_conversion, form.schema.fields.values())):
+        samples = (map_leaves(collatable, sample) for sample in samples)
+    return iter(samples) if transform is None else map(transform, samples)
 
 
 def _name_of(path: str) -> str:

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from tfstream.adapters.torch.epoch_dataset import EpochDataset
-from tfstream.adapters.torch.file_passes import FilePasses
-from tfstream.adapters.torch.frameworks import FrameworkContext
-from tfstream.adapters.torch.loop_tracker import LoopTracker
-from tfstream.adapters.torch.passes import LoopSetup, WorkerCursor
+from tfstream.adapters.torch.file_passes import FilePasses, transformed
 from tfstream.adapters.torch.processes import Ranks
-from tfstream.adapters.torch.tensors import collatable, map_leaves, needs_conversion
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer
 from tfstream.errors import BadArgument, SchemaError
@@ -57,34 +52,9 @@ class _FileDataset(EpochDataset[Any]):
     transform = _settable("transform", _checked_transform)
     shuffle_queue_size = _settable("shuffle_queue_size", _checked_queue_size)
 
-    def __init__(
-        self,
-        splits: list[tuple[Files, float]],
-        form: Form,
-        stamps: Mapping[str, int | None],
-        ranks: Ranks,
-        seed: int | None,
-        drop_last: bool | None,
-    ) -> None:
-        seed = None if seed is None else integer("seed", seed, 0, 2**128)
-        super().__init__(FilePasses(ranks, splits, form, seed, stamps, drop_last is not None and not drop_last))
-        if drop_last:
-            for files, _ in splits:
-                files.count()
-
-    def begin_loop(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopTracker:
-        self._passes.queue_size = self.shuffle_queue_size or 0
-        return super().begin_loop(setup, frameworks)
-
-    @property
-    def _passes(self) -> FilePasses:
-        return cast(FilePasses, self._epoch_tracker.passes)
-
-    def _read_items(self, cursor: WorkerCursor) -> Iterator[Any]:
-        return _transformed(self._passes.read(cursor), self._passes.form, self.transform)
-
     def _take_released_passes(self, state: dict[str, Any]) -> FilePasses:
-        return FilePasses(state.pop("_ranks"), state.pop("_splits"), state.pop("_form"), state.pop("_seed"), {})
+        ranks, splits, form, seed = map(state.pop, ("_ranks", "_splits", "_form", "_seed"))
+        return FilePasses(ranks, splits, form, {}, seed, None, mixes=isinstance(self, MultiTFRecordDataset))
 
 
 class TFRecordDataset(_FileDataset):
@@ -131,8 +101,10 @@ class TFRecordDataset(_FileDataset):
         vars(self).update(data_path=data_path, index_path=index_path)
         self.shuffle_queue_size = shuffle_queue_size
         self.transform = transform
-        files, form, stamps = _find(data_path, index_path, description, sequence_description, schema, split)
-        super().__init__([(files, 1.0)], form, stamps, Ranks(rank, world_size), seed, drop_last)
+        data_path, files = _select(data_path, index_path, split)
+        stamps = _schema_stamps(files.paths, schema)
+        form = _form(data_path, description, sequence_description, schema, split)
+        super().__init__(FilePasses(Ranks(rank, world_size), [(files, 1.0)], form, stamps, seed, drop_last))
 
 
 class MultiTFRecordDataset(_FileDataset):
@@ -177,11 +149,7 @@ class MultiTFRecordDataset(_FileDataset):
         every_path = [path for files, _ in found for path in files.paths]
         stamps = _schema_stamps(every_path, schema)
         form = _form(every_path, description, sequence_description, schema)
-        super().__init__(found, form, stamps, Ranks(rank, world_size), seed, drop_last)
-
-    def begin_loop(self, setup: LoopSetup, frameworks: FrameworkContext) -> LoopTracker:
-        self._passes.infinite = bool(self.infinite)
-        return super().begin_loop(setup, frameworks)
+        super().__init__(FilePasses(Ranks(rank, world_size), found, form, stamps, seed, drop_last, mixes=True))
 
 
 class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
@@ -205,7 +173,9 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         split: str | None = None,
     ) -> None:
         self.transform = transform
-        files, self._form, self._stamps = _find(data_path, index_path, description, sequence_description, schema, split)
+        data_path, files = _select(data_path, index_path, split)
+        self._stamps = _schema_stamps(files.paths, schema)
+        self._form = _form(data_path, description, sequence_description, schema, split)
         self._files: list[Indexed] = []
         for path, index in zip(files.paths, files.named, strict=True):
             self._files.append(Indexed(path, {}, index))
@@ -242,7 +212,7 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
             found = self._file(owner).samples((chosen[places] - self._edges[owner]).tolist(), self._form)
             for place, sample in zip(places.tolist(), found, strict=True):
                 samples[place] = sample
-        return list(_transformed(iter(samples), self._form, self.transform))
+        return list(transformed(samples, self._form, self.transform))
 
     def _file(self, number: int) -> Indexed:
         file = self._open.get(number)
@@ -256,28 +226,16 @@ class TFRecordMapDataset(StrictAttributes, Dataset[Any]):
         return file
 
 
-def _find(
-    data_path: Paths,
-    index_path: Paths | None,
-    description: Description,
-    sequences: Description,
-    schema: Fields,
-    split: str | None,
-) -> tuple[Files, Form, Mapping[str, int | None]]:
-    """The files, how to decode their records, and the stamps of their schema files."""
-    if isinstance(data_path, Iterator):
-        data_path = list(data_path)
-    files = Files(paths.select(data_path, None, split).files, index_path)
-    stamps = _schema_stamps(files.paths, schema)
-    return files, _form(data_path, description, sequences, schema, split), stamps
+def _select(data_path: Paths, index_path: Paths | None, split: str | None) -> tuple[Paths, Files]:
+    """`data_path` in a form that can be read again, and its files."""
+    data_path = list(data_path) if isinstance(data_path, Iterator) else data_path
+    return data_path, Files(paths.select(data_path, None, split).files, index_path)
 
 
-def _form(
-    files: Any, description: Description, sequences: Description, schema: Fields, split: str | None = None
-) -> Form:
+def _form(files: Any, description: Description, steps: Description, schema: Fields, split: str | None = None) -> Form:
     if schema is None or schema is False:
-        return Described(description, sequences)
-    if description is not None or sequences is not None:
+        return Described(description, steps)
+    if description is not None or steps is not None:
         raise BadArgument("give a description or a schema, not both")
     found = paths.select(files, None if schema is True else schema, split).common_schema()
     if found is None:
@@ -288,9 +246,3 @@ def _form(
 def _schema_stamps(files: Sequence[str], schema: Fields) -> dict[str, int | None]:
     """For `require_same_schema`. Take them before reading the schema, so that no replacement goes unnoticed."""
     return {path: paths.schema_stamp(path) for path in files} if schema is True else {}
-
-
-def _transformed(samples: Iterator[Any], form: Form, transform: Transform) -> Iterator[Any]:
-    if isinstance(form, Typed) and any(map(needs_conversion, form.schema.fields.values())):
-        samples = map(functools.partial(map_leaves, collatable), samples)
-    return samples if transform is None else map(transform, samples)

@@ -2,6 +2,9 @@
 
 The hooks tell our datasets when a loop begins, and which of the prefetched batches have reached the trainer. For a
 loader over any other dataset, each hook only calls the original method.
+
+A user's dataset may wrap or subclass ours, and its items need not match ours. Unless such a *wrapper* passes our
+state on, it is resumed by reading its loop again from the start, and dropping the batches that were trained on.
 """
 
 from __future__ import annotations
@@ -11,13 +14,14 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader
 
-from tfstream.adapters.torch import private_apis, wrapper_state
-from tfstream.adapters.torch.epoch_dataset import epoch_datasets_in, is_unwrapped
+from tfstream.adapters.torch import private_apis
+from tfstream.adapters.torch.epoch_dataset import is_unwrapped, trackers_in
 from tfstream.adapters.torch.epoch_tracker import STATE_KEY, EpochTracker
 from tfstream.adapters.torch.frameworks import (
     DispatchCheck,
@@ -30,11 +34,14 @@ from tfstream.adapters.torch.loop_tracker import CHANNELS, LoopTracker, WorkerCh
 from tfstream.adapters.torch.passes import LoopSetup, WorkerCursor
 from tfstream.adapters.torch.private_apis import TORCHDATA_BATCHES, TORCHDATA_FINISHED
 from tfstream.adapters.torch.streams import ReplayDataset
-from tfstream.adapters.torch.wrapper_state import STARTS_KEY
+from tfstream.client.waiting import log
+
+_STARTS_KEY = "tfstream_starts"  # in the state of a loader over a wrapper
 
 _Loops = list[tuple[EpochTracker, LoopTracker]]  # a pair for each of our datasets under one loader
 
-_channels_of: weakref.WeakKeyDictionary[Any, dict[int, WorkerChannel]] = weakref.WeakKeyDictionary()  # by loader
+# For each loader. The keys are weak, because a tracker leads to its dataset, which may hold the loader.
+_channels_of: weakref.WeakKeyDictionary[Any, MutableMapping[EpochTracker, WorkerChannel]] = weakref.WeakKeyDictionary()
 
 
 class _WorkerReport:
@@ -127,24 +134,25 @@ class _TrackingIterator:
 
 def _begin_loops(loader: Any, frameworks: FrameworkContext) -> _Loops:
     """Begins a loop in each of our datasets, and posts its plan."""
+    yields_steps = loader.batch_size is not None or frameworks.training_epoch is not None
     setup = LoopSetup(
         workers=max(loader.num_workers, 1),
         batch_size=loader.batch_size or 1,
         drop_last=loader.drop_last,
         in_order=getattr(loader, "in_order", True),
-        yields_steps=loader.batch_size is not None or frameworks.training_epoch is not None or frameworks.evaluates,
+        synchronizes=frameworks.evaluates or (yields_steps and torch.is_grad_enabled()),
         unwrapped=is_unwrapped(unsharded(loader.dataset)),
     )
     if not loader.persistent_workers or loader not in _channels_of:
-        _channels_of[loader] = {}
+        _channels_of[loader] = weakref.WeakKeyDictionary()
     channels = _channels_of[loader]
     loops = []
-    for dataset in epoch_datasets_in(loader.dataset):
-        loop = dataset.begin_loop(setup, frameworks)
-        if id(dataset) not in channels:
-            channels[id(dataset)] = WorkerChannel(loader.persistent_workers)
-        channels[id(dataset)].post(loop.plan)
-        loops.append((dataset.epoch_tracker, loop))
+    for tracker in trackers_in(loader.dataset):
+        loop = tracker.begin_loop(setup, frameworks)
+        if tracker not in channels:
+            channels[tracker] = WorkerChannel(loader.persistent_workers)
+        channels[tracker].post(loop.plan)
+        loops.append((tracker, loop))
     return loops
 
 
@@ -152,7 +160,7 @@ def _begin_loops(loader: Any, frameworks: FrameworkContext) -> _Loops:
 def _connected(loader: Any) -> Iterator[None]:
     """Workers that start within this block inherit the channels, and add a report to each batch."""
     channels = _channels_of[loader]
-    in_order = [channels[id(dataset)] for dataset in epoch_datasets_in(loader.dataset)]
+    in_order = [channels[tracker] for tracker in trackers_in(loader.dataset)]
     collate = loader.collate_fn
     loader.collate_fn = functools.partial(_collate_with_report, collate, in_order)
     token = CHANNELS.set(channels)
@@ -164,14 +172,14 @@ def _connected(loader: Any) -> Iterator[None]:
 
 
 def _iter(original: Callable[..., Any], loader: Any) -> Any:
-    datasets = epoch_datasets_in(loader.dataset)
+    trackers = trackers_in(loader.dataset)
     replays = [dataset for dataset in datasets_in(loader.dataset) if isinstance(dataset, ReplayDataset)]
-    if not datasets and not replays:
+    if not trackers and not replays:
         return original(loader)
     frameworks = detect_frameworks()
     for replay in replays:
         replay.begin_loop(frameworks)
-    if frameworks.training_epoch is not None and any(dataset.epoch_tracker.passes.is_live for dataset in datasets):
+    if frameworks.training_epoch is not None and any(tracker.passes.is_live for tracker in trackers):
         state = private_apis.lightning_loader_state(frameworks.trainer.fit_loop, loader)
         if state is not None:
             loader.load_state_dict(state)
@@ -187,7 +195,7 @@ def _init(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) 
     if isinstance(dataset, ReplayDataset):
         resumable = not loader.num_workers
     else:
-        resumable = bool(epoch_datasets_in(dataset)) and getattr(loader, "in_order", True)
+        resumable = bool(trackers_in(dataset)) and getattr(loader, "in_order", True)
     # Accelerate would call `state_dict` at every step, and never save the result.
     if not resumable or hasattr(loader, "state_dict") or detect_frameworks().prepared is not None:
         return
@@ -195,25 +203,59 @@ def _init(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) 
         loader.state_dict = dataset.state_dict
         loader.load_state_dict = dataset.load_state_dict
     else:
-        loader.state_dict = functools.partial(wrapper_state.state_dict, dataset)
-        loader.load_state_dict = functools.partial(wrapper_state.load_state_dict, dataset)
+        loader.state_dict = functools.partial(_wrapper_state_dict, dataset)
+        loader.load_state_dict = functools.partial(_load_wrapper_state_dict, dataset)
+
+
+def _has_state(wrapper: Any) -> bool:
+    return hasattr(wrapper, "state_dict") and hasattr(wrapper, "load_state_dict")
+
+
+def _wrapper_state_dict(wrapper: Any) -> dict[str, Any]:
+    trackers = trackers_in(wrapper)
+    if _has_state(wrapper) and all(tracker.loop is None or tracker.loop.exact for tracker in trackers):
+        return {"dataset": wrapper.state_dict()}
+    if not all(tracker.passes.repeatable for tracker in trackers):
+        return {_STARTS_KEY: [tracker.dump(*tracker.delivered()) for tracker in trackers], "batches": 0}
+    starts = [tracker.dump_loop_start() for tracker in trackers]
+    loop = trackers[0].loop
+    batches = trackers[0].batches_to_skip if loop is None else max(loop.loader_batches - loop.lookahead, 0)
+    return {_STARTS_KEY: starts, "batches": 0 if any(start["finished"] for start in starts) else batches}
+
+
+def _load_loop_starts(wrapper: Any, state: Mapping[str, Any]) -> None:
+    for tracker, start in zip(trackers_in(wrapper), state[_STARTS_KEY], strict=True):
+        tracker.load(start, of_loop_start=True)
+
+
+def _load_wrapper_state_dict(wrapper: Any, state: Mapping[str, Any]) -> None:
+    if _STARTS_KEY not in state:
+        wrapper.load_state_dict(state["dataset"])
+        return
+    _load_loop_starts(wrapper, state)
+    trackers_in(wrapper)[0].batches_to_skip = state["batches"]
+    if state["batches"]:
+        log.warning(
+            "tfstream: resuming %s by reading %d batches again. That is exact only if they are the same as before, "
+            "from as many ranks and workers. To spare it, have your dataset pass on state_dict and load_state_dict",
+            *(type(wrapper).__name__, state["batches"]),
+        )
 
 
 def _torchdata_state_dict(original: Callable[..., Any], loader: Any) -> Any:
     """The dataset's own state, or for a wrapper torchdata's state together with the start of the loop."""
     if is_unwrapped(dataset := unsharded(loader.dataset)):
         return dataset.state_dict()
-    datasets = epoch_datasets_in(loader.dataset)
-    if not datasets:
+    if not (trackers := trackers_in(loader.dataset)):
         return original(loader)
     frameworks = detect_frameworks()
     frameworks.check_loader_state()
     if loader not in _channels_of:  # torchdata is about to start the first loop, in order to have a state
         _begin_loops(loader, frameworks)
-    starts = wrapper_state.start_states(loader.dataset)
-    loop = datasets[0].epoch_tracker.loop
+    starts = [tracker.dump_loop_start() for tracker in trackers]
+    loop = trackers[0].loop
     with _connected(loader):
-        return {**((loop and loop.torchdata_state) or original(loader)), STARTS_KEY: starts}
+        return {**((loop and loop.torchdata_state) or original(loader)), _STARTS_KEY: starts}
 
 
 def _torchdata_load_state_dict(original: Callable[..., Any], loader: Any, state_dict: Mapping[str, Any]) -> None:
@@ -221,11 +263,11 @@ def _torchdata_load_state_dict(original: Callable[..., Any], loader: Any, state_
     if is_unwrapped(dataset) and STATE_KEY in state_dict:
         dataset.load_state_dict(state_dict)
         return
-    if STARTS_KEY in state_dict:
-        wrapper_state.load_start_states(loader.dataset, state_dict[STARTS_KEY])
+    if _STARTS_KEY in state_dict:
+        _load_loop_starts(loader.dataset, state_dict)
         _channels_of.pop(loader, None)
-        if wrapper_state.is_finished(state_dict[STARTS_KEY]):  # Lightning ends an epoch without telling the loader
-            state_dict = {**state_dict, TORCHDATA_FINISHED: True} if wrapper_state.has_state(dataset) else {}
+        if any(start["finished"] for start in state_dict[_STARTS_KEY]):  # Lightning stops before StopIteration
+            state_dict = {**state_dict, TORCHDATA_FINISHED: True} if _has_state(dataset) else {}
     elif is_unwrapped(dataset) and not loader.num_workers and state_dict.get("dataset_state", {}) is None:
         # The state is from a dataset that had no `state_dict`. torchdata would restart the pass instead of skipping.
         dataset.epoch_tracker.batches_to_skip = 0 if state_dict[TORCHDATA_FINISHED] else state_dict[TORCHDATA_BATCHES]

@@ -9,6 +9,7 @@ import collections
 import contextvars
 import pickle
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from tfstream.adapters.torch.frameworks import FrameworkContext
@@ -17,10 +18,10 @@ from tfstream.adapters.torch.processes import Shared
 from tfstream.errors import BadArgument
 
 _SHARED_WORDS = 32 * 1024
-_HEADER_BYTES = 16  # two words: the plan's serial number and its length
+_HEADER_BYTES = 8  # the first word is the plan's serial number
 
-CHANNELS: contextvars.ContextVar[dict[int, WorkerChannel]] = contextvars.ContextVar("tfstream_channels")
-"""The channels by the `id` of their dataset, while a loader's own code runs. A forked worker keeps them for life."""
+CHANNELS: contextvars.ContextVar[Mapping[Any, WorkerChannel]] = contextvars.ContextVar("tfstream_channels")
+"""The channels by their `EpochTracker`, while a loader's own code runs. A forked worker keeps them for life."""
 
 
 class WorkerChannel:
@@ -46,15 +47,13 @@ class WorkerChannel:
                 raise BadArgument("this position is too large for persistent workers. Use persistent_workers=False")
             room[: len(data)] = data
             self._serial += 1
-            self._shared.values[1] = len(data)
             self._shared.values[0] = self._serial
 
     @property
     def cursor(self) -> WorkerCursor:
         """Also brings `plan` up to date."""
         if self._shared is not None and (serial := self._shared.values[0]) != self._serial:
-            room = memoryview(self._shared.values).cast("B")[_HEADER_BYTES:]
-            self.plan = pickle.loads(room[: self._shared.values[1]])
+            self.plan = pickle.loads(memoryview(self._shared.values).cast("B")[_HEADER_BYTES:])
             self._serial = serial
             self._cursor = None
         if self._cursor is None:

@@ -26,10 +26,9 @@ class LoopSetup:
     batch_size: int = 1
     drop_last: bool = False
     in_order: bool = True
-    yields_steps: bool = False  # each item of the loader is one step: the loader batches, or Lightning steps on it
     unwrapped: bool = True  # no wrapper or subclass changes what the dataset yields
     trains: bool = False  # gradients were enabled when the loop began
-    evaluates: bool = False  # Lightning validates or tests in this loop
+    synchronizes: bool = False  # ranks are expected to exchange gradients or metrics after each batch
     lightning: bool = False
     accelerate: bool = False
     dispatched: bool = False  # Accelerate reads on rank 0 for several ranks
@@ -67,7 +66,9 @@ class WorkerCursor(ABC):
 class Passes(ABC):
     """What each epoch of a dataset contains. Only `read` and `following_progress` run in a loader's workers."""
 
+    dataset: Any  # set by the dataset that holds this
     ranks: Ranks
+    repeatable = True  # a pass that is read again comes in the same batches
     live_key: str | None = None  # equal for live datasets that would read the same samples
     _resumed: EpochPosition | None = None
 
@@ -75,11 +76,6 @@ class Passes(ABC):
     def is_live(self) -> bool:
         """Whether a pass has no end, so that each epoch continues where the last one stopped."""
         return False
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether a pass that is read again comes in the same batches."""
-        return True
 
     def first_epoch(self) -> int:
         return 0

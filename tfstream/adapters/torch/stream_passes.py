@@ -33,19 +33,13 @@ class StreamPasses(Passes):
         self._fixed_for = fixed_for  # the rank and world size under which the range was fixed
         self._range = stream_range
         self._collectives_at_loop_start = 0
+        shuffle = stream_range.arguments["shuffle"]
+        self._is_shuffled = shuffle is not None and shuffle is not False
+        self.repeatable = stream_range.arguments["batch_size"] is not None
 
     @property
     def is_live(self) -> bool:
         return bool(self._range.arguments["follow"]) and None in listed(self._range.arguments["stop"])
-
-    @property
-    def repeatable(self) -> bool:
-        return self._range.arguments["batch_size"] is not None
-
-    @property
-    def _is_shuffled(self) -> bool:
-        shuffle = self._range.arguments["shuffle"]
-        return shuffle is not None and shuffle is not False
 
     def count(self, epoch: int, setup: LoopSetup) -> int | None:
         """This rank's batches in a loop over `epoch`, if that is known."""

@@ -77,14 +77,14 @@ class StreamDataset(EpochDataset[TensorBatch]):
         With `all_ranks` it counts for every rank. That is the default for ranks that train in lockstep: gradients
         are enabled, and the ranks have waited for one another in this loop. Others each commit for themselves.
         """
-        setup = self._epoch_tracker.last_setup or self._with_ranks(LoopSetup(), FrameworkContext())
+        setup = self.epoch_tracker.last_setup or self.epoch_tracker.complete_setup(LoopSetup(), FrameworkContext())
         self._passes.commit(position, setup, all_ranks)
 
     def __len__(self) -> int:
         """This rank's batches in the running loop, or else in the next. Lightning is told those of a whole pass."""
         frameworks = detect_frameworks()
-        setup = self._with_ranks(LoopSetup(unwrapped=is_unwrapped(self)), frameworks)
-        epoch = self._epoch_tracker.epoch()
+        setup = self.epoch_tracker.complete_setup(LoopSetup(unwrapped=is_unwrapped(self)), frameworks)
+        epoch = self.epoch_tracker.epoch()
         if setup.lightning:
             self._passes.check_ranks(setup)
         if frameworks.training_epoch is not None:
@@ -101,7 +101,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
 
     @property
     def _passes(self) -> StreamPasses:
-        return cast(StreamPasses, self._epoch_tracker.passes)
+        return cast(StreamPasses, self.epoch_tracker.passes)
 
     def _take_released_passes(self, state: dict[str, Any]) -> StreamPasses:
         return StreamPasses(state.pop("_ranks"), state.pop("_agreed"), state.pop("_range"))

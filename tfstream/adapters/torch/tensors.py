@@ -104,11 +104,7 @@ class _PipedTensor:
         return cls(array) if array.nbytes <= _PIPED_BYTES else leaf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpiped, (self._array,)
-
-
-def _unpiped(array: Any) -> torch.Tensor:
-    return torch.from_numpy(array)
+        return torch.from_numpy, (self._array,)
 
 
 def refuse_second_batching(*_: Any, **__: Any) -> NoReturn:
