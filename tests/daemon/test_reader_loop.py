@@ -68,11 +68,12 @@ REQUESTS = {
 }
 
 
-def fill(target, stream, start, stop, **options):
+def fill(target, stream, start, stop):
     """Records of varying size, so that a shard's summary grows with its samples."""
     numbers = np.arange(start, stop)
-    with tfstream.Producer(target, stream, **options) as producer:
-        producer.send_batch({"episode_id": numbers // 25, "step": numbers % 25, "x": numbers % 2 * 1000})
+    with tfstream.Producer(target, stream) as producer:
+        texts = ["x" * (number % 2) for number in range(start, stop)]
+        producer.send_batch({"episode_id": numbers // 25, "step": numbers % 25, "x": texts})
 
 
 @pytest.fixture
@@ -145,7 +146,7 @@ def bytes_read(daemon):
     ("kind", "spread"), [("steps", "one shard"), *((kind, "a shard each") for kind in ("steps", "read", "take"))]
 )
 def test_many_readers_cost_no_more_than_each_alone(watched, kind, spread):
-    count, size, piece = 12, 24_000, 400
+    count, size, piece = 12, 12_000, 100
     for shard in range(1 if spread == "one shard" else count):
         fill(watched.root, "s", shard * size, (shard + 1) * size)
     watched.start()

@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from tfstream.errors import BadArgument, Error, StorageError, Timeout
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
-from tfstream.store.source import Source
 from tfstream.tfrecord.discovery.paths import PathLike
 
 DOWN_AFTER = 3.0  # seconds without an answer, after which one of many sources counts as down
@@ -49,15 +48,18 @@ class SourceSet:
         self.many = len(addresses) > 1
         self.chosen = ChosenFields(fields)
         self._keys = keys
-        self._mapped = mapped
-        self._timeout = timeout
-        self._patience = PATIENCE if timeout is None and patience is None else patience
-        self._grace = LEAST_TIMEOUT
+        grace = LEAST_TIMEOUT
         if self.many:
-            self._timeout = DOWN_AFTER if timeout is None else min(timeout / 2, DOWN_AFTER)
-            self._patience = None
-            self._grace = min(LEAST_TIMEOUT, DOWN_AFTER)
-        self.all = [Feed(self.open(a), str(a), stream, index, self.chosen) for index, a in enumerate(addresses)]
+            timeout = DOWN_AFTER if timeout is None else min(timeout / 2, DOWN_AFTER)
+            patience = None
+            grace = min(LEAST_TIMEOUT, DOWN_AFTER)
+        elif timeout is None and patience is None:
+            patience = PATIENCE
+        self._contact_seconds = max(timeout or 0, grace)
+        self.open = partial(open_source, stream=stream, keys=keys, timeout=timeout, patience=patience, grace=grace)
+        self.all = [
+            Feed(self.open(a, mapped=mapped), str(a), stream, index, self.chosen) for index, a in enumerate(addresses)
+        ]
         self.chosen.feeds = self.all
         self.asked = self.all[0]
         self._contacted = not self.many
@@ -73,17 +75,6 @@ class SourceSet:
     def __str__(self) -> str:
         return f"stream {self.stream} at {len(self)} sources" if self.many else str(self.all[0])
 
-    def open(self, address: Any) -> Source:
-        return open_source(
-            address,
-            self.stream,
-            keys=self._keys,
-            timeout=self._timeout,
-            patience=self._patience,
-            grace=self._grace,
-            mapped=self._mapped,
-        )
-
     def contact(self) -> None:
         """The first time, calls all of many sources at once, so that those which are down cost one wait in all."""
         if not self.close.alive:
@@ -91,7 +82,7 @@ class SourceSet:
         if not self._contacted:
             self._contacted = True
             probes = {feed: feed.probe.start() for feed in self if not feed.source.is_local}
-            deadline = time.monotonic() + max(self._timeout or 0, self._grace)
+            deadline = time.monotonic() + self._contact_seconds
             for feed, tried in probes.items():
                 tried.wait(max(0.0, deadline - time.monotonic()))
                 if not feed.up():

@@ -30,6 +30,7 @@ _LARGEST_SHARD = 1 << 52
 _PEEK_BYTES = 4096  # holds most openings and most summaries
 
 _Message = TypeVar("_Message", pb.Header, pb.Entry)
+_StandIn = Callable[["Journal", memoryview], "bytes | None"]
 
 ReadAt = Callable[[int, int], "bytes | memoryview"]
 """Takes a position and a length, and gives those bytes of a file. It gives fewer at the file's end."""
@@ -109,8 +110,6 @@ class Journal:
             raise self.damage(str(error), 0) from None
         self.started = self.ended = self.header.time
         self.complete = False
-        self.stand_in: Callable[[Journal, memoryview], bytes | None] = lambda journal, rest: None
-        """Gives the payload that belongs in a bad last record, if there is a copy of it."""
 
     @property
     def earliest(self) -> int:
@@ -123,17 +122,18 @@ class Journal:
         """The next commit in this journal must not be earlier."""
         return self.ended if self.map.end > self.map.first else self.earliest
 
-    def feed(self, data: bytes | memoryview, until: int | None = None) -> None:
+    def feed(self, data: bytes | memoryview, until: int | None = None, stand_in: _StandIn | None = None) -> None:
         """Applies the entries in `data`, which begins at `size`.
 
         Stops at a record that is not whole, and before a commit at or past the offset `until`.
+        `stand_in` gives the payload that belongs in a bad last record, if there is a copy of it.
         """
         view = memoryview(data)
         base = self.size
         while self.size - base < len(view):
             payload: bytes | memoryview | None = framing.payload_at(view, self.size - base)
-            if payload is None and (until is None or self.map.end < until):
-                payload = self.stand_in(self, view[self.size - base :])
+            if payload is None and stand_in and (until is None or self.map.end < until):
+                payload = stand_in(self, view[self.size - base :])
             if payload is None:
                 return
             entry = parse(pb.Entry(), payload, self.name)

@@ -54,7 +54,6 @@ class _Tail:
         except BaseException:
             file.close()
             raise
-        self.journal.stand_in = functools.partial(trailer.stand_in, folder)
 
     def opened(self) -> JournalFile:
         if self._file is None:
@@ -78,7 +77,7 @@ class _Tail:
     def feed(self, data: bytes, until: int | None) -> bytes:
         """Applies the commits below the offset `until`. Returns the bytes that are left."""
         start = self.journal.size
-        self.journal.feed(data, until)
+        self.journal.feed(data, until, functools.partial(trailer.stand_in, self._folder))
         used = self.journal.size - start
         if used:
             self._last_crc = data[used - FOOT.size : used]
