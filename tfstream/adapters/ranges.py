@@ -10,10 +10,9 @@ from typing import Any
 
 from tfstream.client.arguments import listed
 from tfstream.client.reader.commits import NEEDS_A_NAME, Commits
-from tfstream.client.reader.position import Position
+from tfstream.client.reader.position import Position, ReaderShare
 from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.reader import WorkerReader, waits_of
-from tfstream.client.reader.share import ReaderShare
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Batch

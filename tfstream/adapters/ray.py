@@ -35,7 +35,7 @@ from tfstream.schema import tree
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.store.source import Source
-from tfstream.tfrecord.codec.decoder import Allowance, Decoder
+from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.sockets import is_address
@@ -222,17 +222,17 @@ def _tables(extent: _Extent, cuts: range, schema: Schema, names: list[str], acce
         keys = [key for key in schema.fields if key in state.schema.fields]
         wanted = keys if 0 < len(keys) < len(state.schema) else None
         decoder = Decoder(schema)
-        allowance = Allowance(schema)
+        budget = DecodeBudget(schema)
         for first, records in _pieces(source, cuts, wanted, access.skips_gaps):
-            # Values that inflate need smaller tables. The allowance depends only on the samples, so attempts agree.
+            # Values that inflate need smaller tables. The budget depends only on the samples, so attempts agree.
             row = 0
-            while len(part := records.slice(row, row + allowance.count)):
+            while len(part := records.slice(row, row + budget.count)):
                 try:
                     columns = decoder.decode(part)
                 except BadRecord as error:
                     damaged = f"the sample at offset {first + row + error.index} is damaged"
                     raise CorruptionError(f"{where}: {damaged}: {error}. Run `tfstream verify`") from None
-                allowance.measure(columns)
+                budget.measure(columns)
                 row += len(part)
                 yield to_table(schema, columns).select(names)
 

@@ -51,17 +51,13 @@ def scan(feed: Feed, start: int, stop: int) -> Iterator[tuple[int, Array]]:
     while start < stop:
         try:
             steps = feed.source.steps(start, stop)
-            if (state := feed.source.state) and _is_last_needs_shards(state.schema):
+            if (state := feed.source.state) and "is_last" in state.schema.fields.keys() - step_keys(state.schema):
                 steps = _with_is_last(feed, state.schema, start, steps)
         except ExpiredError as error:
             start = error.stop
             continue
         yield start, steps
         start += len(steps)
-
-
-def _is_last_needs_shards(schema: Schema) -> bool:
-    return "is_last" in schema.fields and "is_last" not in step_keys(schema)
 
 
 def _with_is_last(feed: Feed, schema: Schema, start: int, steps: Array) -> Array:

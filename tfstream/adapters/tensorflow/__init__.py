@@ -3,8 +3,8 @@
 `streams` wraps a Reader in `Dataset.from_generator`, so Python checks and decodes the records. Each iterator has a
 thread that waits for batches (`polling`), so that TensorFlow's own threads never block for long in Python.
 
-`files` builds a pipeline of TensorFlow's ops alone. `parsing` turns serialized Examples into tensors for it, with
-`palette` for PNG masks. `tensors` has the dtypes and ragged tensors that both kinds of dataset use.
+`files` builds a pipeline of TensorFlow's ops alone. `parsing` turns serialized Examples into tensors for it.
+`tensors` has the dtypes and ragged tensors that both kinds of dataset use.
 """
 
 from tfstream.adapters.tensorflow.files import file_dataset

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+import struct
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfstream.adapters.tensorflow.palette import with_grey_palette
 from tfstream.adapters.tensorflow.tensors import dtype_of, plain, ragged, shapes_by_size
 from tfstream.errors import SchemaError
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import Kind, kind_of
 from tfstream.schema.schema import Schema, stores_shape
 from tfstream.tfrecord import tf_snippet
+
+_COLOUR_TYPE_AT = 25  # in a PNG file
+_HAS_PALETTE = b"\3"
+_GREYS = b"PLTE" + bytes(level for level in range(256) for _ in range(3))
+_GREY_CHUNK = struct.pack(">I", 3 * 256) + _GREYS + struct.pack(">I", zlib.crc32(_GREYS))
 
 
 def parser(schema: Mapping[str, Any] | Schema) -> Callable[[Any], dict[str, Any]]:
@@ -178,7 +184,7 @@ class _FieldParser:
         field = self._field
         options = tf_snippet.image_options(field)
         if field.encoding == "png" and field.dtype == np.uint8 and options["channels"] == 1:
-            stored = with_grey_palette(stored)
+            stored = _with_grey_palette(stored)
         pixels = getattr(tf.io, f"decode_{field.encoding}")(stored, **options)
         if field.dtype == np.float32:
             pixels = tf.bitcast(pixels, tf.float32)[:, :, None]
@@ -213,3 +219,21 @@ class _FieldParser:
         message = f"{self._key}: {problem}"
         with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[tf.constant(message)])]):
             return tf.identity(value)
+
+
+def _with_grey_palette(png: Any) -> Any:
+    """Makes TensorFlow read a mask's classes from a PNG with a palette. Left alone, it gives the colours' brightness.
+
+    In the new palette, index n is the grey n. As in our own decoder, a palette of greys stays.
+    """
+
+    def replaced() -> Any:
+        # A chunk is the size of its data, its type, the data and a CRC.
+        before, after = tf.unstack(tf.strings.split(png, b"PLTE", maxsplit=1), 2)
+        start = tf.strings.length(before) - 4
+        size = tf.io.decode_raw(tf.strings.substr(before, start, 4), tf.int32, little_endian=False)[0]
+        colours = tf.reshape(tf.io.decode_raw(tf.strings.substr(after, 0, size), tf.uint8), (-1, 3))
+        grey = tf.strings.substr(before, 0, start) + _GREY_CHUNK + tf.strings.substr(after, size + 4, -1)
+        return tf.where(tf.reduce_all(colours == colours[:, :1]), png, grey)
+
+    return tf.cond(tf.strings.substr(png, _COLOUR_TYPE_AT, 1) == _HAS_PALETTE, replaced, lambda: png)

@@ -2,10 +2,10 @@
 
 A batch is made in stages:
 
-1. Choose offsets. `range_plan` turns `start` and `stop` into offsets at each source (a `source_range` each).
-   `resume_checks` refuses a position that does not hold there.
+1. Choose offsets. `range_plan` turns `start` and `stop` into offsets at each source.
+   `source_range` is one source's part, and refuses a position that does not hold there.
 2. Order and split them. `schedule` picks the source that gives the next batch, and tracks the position.
-   `permutation` is the order of a shuffle. `share` says which batches belong to this rank and worker.
+   `permutation` is the order of a shuffle. `position.ReaderShare` says which batches belong to this rank and worker.
 3. Fetch and decode. `batching` fetches the offsets of this reader's batches, in order or shuffled.
    `sequential` serves a single reader in order, which prefetches whole runs of records instead.
 

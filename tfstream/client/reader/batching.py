@@ -5,15 +5,14 @@ A pass moves on only when it returns batches, so a call that raised can be repea
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tfstream import limits
 from tfstream.client.reader.permutation import Permutation, WindowedPermutation
-from tfstream.client.reader.position import Position
-from tfstream.client.reader.share import ReaderShare
+from tfstream.client.reader.position import Position, ReaderShare
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sources.chosen_fields import Widened
 from tfstream.client.sources.feed import Feed
@@ -38,38 +37,22 @@ class DecodedBatches:
     resume_at: list[int]
 
 
-class Pass(ABC):
-    """One pass over some samples. `next` is the place of the next unread sample in the pass's order."""
+class RoundPass:
+    """A pass that is split into rounds. `offsets_at` gives the batch offsets at some places of the pass's order."""
 
-    def __init__(self, sources: SourceSet, share: ReaderShare, start: int) -> None:
-        self.next = start
+    in_order = False  # whether a source should read ahead of the offsets asked for
+    ready = False  # see `SequentialPass`: this kind of pass prefetches no batch
+
+    def __init__(
+        self, sources: SourceSet, share: ReaderShare, start: int, offsets_at: Callable[[Array], Array]
+    ) -> None:
+        self.next = start  # the place of the next unread sample
         self.round = 0  # the number of the round at `next`, which decides the worker that reads it
         self.done = False
         self._sources = sources
         self._share = share
-
-    @property
-    def ready(self) -> bool:
-        """Whether a prefetched batch is in memory."""
-        return False
-
-    @abstractmethod
-    def advance(self, wait: float) -> DecodedBatches | None:
-        """The next batches. None if there are none within `wait` seconds, or if the pass is `done`."""
-
-
-class RoundPass(Pass):
-    """A pass that is split into rounds. A subclass supplies the order."""
-
-    in_order = False  # whether a source should read ahead of the offsets asked for
-
-    def __init__(self, sources: SourceSet, share: ReaderShare, start: int) -> None:
-        super().__init__(sources, share, start)
+        self._offsets_at = offsets_at
         self._gaps: list[tuple[int, int]] = []  # ranges of batch offsets that are skipped
-
-    @abstractmethod
-    def _offsets_at(self, places: Array) -> Array:
-        """The batch offsets of the samples at these places of the order."""
 
     def _own_places(self, batch_size: int, left: int) -> Array:
         """This rank's places within a round, when `left` samples are left."""
@@ -78,7 +61,7 @@ class RoundPass(Pass):
     def _skip_lost_rounds(self, end: int, round_size: int) -> None:
         """Moves past the rounds that lie wholly in a gap, if the order allows that."""
 
-    def _read_rounds(self, end: int, final: bool) -> DecodedBatches | None:
+    def read_rounds(self, end: int, final: bool) -> DecodedBatches | None:
         """This reader's batches of the next rounds before place `end`. With `final`, the pass ends there."""
         share = self._share
         while True:
@@ -166,9 +149,9 @@ class InOrderPass(RoundPass):
     def __init__(
         self, sources: SourceSet, share: ReaderShare, part: SourceRange, start: int, by_offset: str | None
     ) -> None:
-        super().__init__(sources, share, start)
         self._part = part
-        self._base = part.feed.base
+        self._base = base = part.feed.base
+        super().__init__(sources, share, start, lambda places: places + base)
         self._ranks_by_offset = by_offset is not None and share.world_size > 1
         if by_offset == "workers" and share.workers > 1:
             self.next -= start % share.round_size
@@ -179,10 +162,7 @@ class InOrderPass(RoundPass):
     def advance(self, wait: float) -> DecodedBatches | None:
         share = self._share
         rounds_needed = (share.worker - self.round) % share.workers + 1
-        return self._read_rounds(*self._part.wait_for(self.next + rounds_needed * share.round_size, wait))
-
-    def _offsets_at(self, places: Array) -> Array:
-        return places + self._base
+        return self.read_rounds(*self._part.available(self.next + rounds_needed * share.round_size, wait))
 
     def _own_places(self, batch_size: int, left: int) -> Array:
         places = super()._own_places(batch_size, left)
@@ -196,28 +176,20 @@ class InOrderPass(RoundPass):
                 self.round += rounds
 
 
-class ShuffledPass(RoundPass):
-    """One permutation of the samples of all `ranges`, each of which is a source, a start and a stop."""
+def shuffled_order(ranges: list[tuple[Feed, int, int]], position: Position) -> Callable[[Array], Array]:
+    """The `offsets_at` of one permutation of all `ranges`, each of which is a source, a start and a stop."""
+    # The ranges lie end to end. Adding its range's shift to an item gives the item's batch offset.
+    ends = np.cumsum([stop - start for _, start, stop in ranges], dtype=np.int64)
+    shifts: Array = np.array([feed.base + stop for feed, _, stop in ranges]) - ends
+    key = position.size, position.shuffle or 0, position.epoch
+    order = WindowedPermutation(*key, *position.window) if position.window else Permutation(*key)
 
-    def __init__(
-        self, sources: SourceSet, share: ReaderShare, ranges: list[tuple[Feed, int, int]], position: Position
-    ) -> None:
-        super().__init__(sources, share, position.done)
-        sizes = np.array([stop - start for _, start, stop in ranges], np.int64)
-        self._size = int(sizes.sum())
-        # The ranges lie end to end. Adding its range's shift to an item gives the item's batch offset.
-        self._ends = np.cumsum(sizes)
-        self._shifts = np.array([feed.base + stop for feed, _, stop in ranges]) - self._ends
-        key = self._size, position.shuffle or 0, position.epoch
-        self._order = WindowedPermutation(*key, *position.window) if position.window else Permutation(*key)
-
-    def advance(self, wait: float) -> DecodedBatches | None:
-        return self._read_rounds(self._size, final=True)
-
-    def _offsets_at(self, places: Array) -> Array:
-        items = self._order(places)
-        offsets: Array = items + self._shifts[np.searchsorted(self._ends, items, "right")]
+    def offsets_at(places: Array) -> Array:
+        items = order(places)
+        offsets: Array = items + shifts[np.searchsorted(ends, items, "right")]
         return offsets
+
+    return offsets_at
 
 
 def window_for(ranges: list[tuple[Feed, int, int]]) -> list[int] | None:

@@ -9,9 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tfstream.client.reader.position import Position
-from tfstream.client.reader.resume_checks import check_history
-from tfstream.client.reader.share import ReaderShare
+from tfstream.client.reader.position import Position, ReaderShare
+from tfstream.client.reader.source_range import check_history
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
@@ -30,6 +29,7 @@ class Commits:
         self._sources = sources
         self._name = name
         self._token = token
+        self.close = sources.close
 
     def commit(self, position: Position, share: ReaderShare, began: Position | None, all_ranks: bool) -> None:
         """Stores `position` at every source that is up. `began` is `RangePlan.began`."""
@@ -55,9 +55,6 @@ class Commits:
         if not all(feed.up() for feed in self._sources):
             raise Timeout(self._sources.describe(f"this position was not stored in {self._sources}"))
         raise StorageError(f"this position is not one of {self._sources}, so was not stored")
-
-    def close(self) -> None:
-        self._sources.close()
 
     def _commit_at(self, feed: Feed, position: Position, share: ReaderShare | None, began: Position | None) -> bool:
         """Returns whether the position names this source's stream. A `share` of None commits for all ranks."""

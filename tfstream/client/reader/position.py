@@ -1,4 +1,4 @@
-"""Where a reader goes on, as plain JSON values.
+"""Where a reader goes on, as plain JSON values, and which share of the batches it reads.
 
 A position names streams by identity and counts samples, never batches, so it holds for any kind of
 source, any order of a list of sources, and any number of ranks, workers or batch size.
@@ -117,3 +117,43 @@ class Position:
             return False
         ordered = all(self.starts[identity] <= offset for identity, offset in self.offsets.items())
         return ordered and len(self.offsets) == len(self.starts) and self.done <= self.size
+
+
+@dataclass
+class ReaderShare:
+    """Which batches are this reader's. Ranks and workers divide a pass with no communication among them.
+
+    A *round* is `world_size * batch_size` consecutive samples of the pass's order. Rank r gets the r-th batch of every
+    round, and a rank's loader workers take the rounds in turn.
+    """
+
+    batch_size: int | None
+    rank: int = 0
+    world_size: int = 1
+    worker: int = 0
+    workers: int = 1
+    skips_gaps: bool = False
+
+    @property
+    def whole(self) -> bool:
+        """Whether this reader gets every batch."""
+        return self.world_size == self.workers == 1
+
+    @property
+    def round_size(self) -> int:
+        return self.world_size * (self.batch_size or 1)
+
+    @property
+    def owner(self) -> list[int]:
+        """This share as `Position.owner` stores it."""
+        owner = [self.rank, self.world_size, self.batch_size or 0, self.workers]
+        return [*owner, self.worker] if self.workers > 1 else owner
+
+    @classmethod
+    def of_owner(cls, owner: list[int]) -> ReaderShare:
+        rank, world_size, batch_size, workers = owner[:4]
+        return cls(batch_size, rank, world_size, owner[4] if len(owner) > 4 else 0, workers)
+
+    def rounds(self, samples: int) -> int:
+        """The number of rounds in so many samples. Only a single rank reads a last partial round."""
+        return samples // self.round_size if self.world_size > 1 else -(-samples // self.round_size)

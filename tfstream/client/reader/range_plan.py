@@ -14,11 +14,17 @@ from datetime import datetime
 from typing import Any
 
 from tfstream.client.reader.batching import window_for
-from tfstream.client.reader.commits import resume_point
-from tfstream.client.reader.position import Position
-from tfstream.client.reader.resume_checks import check_seed, not_the_owner, position_in, unplaced
-from tfstream.client.reader.share import ReaderShare
-from tfstream.client.reader.source_range import NO_END, SourceRange, source_ranges
+from tfstream.client.reader.commits import announce, resume_point
+from tfstream.client.reader.position import Position, ReaderShare
+from tfstream.client.reader.source_range import (
+    NO_END,
+    SourceRange,
+    check_seed,
+    not_the_owner,
+    position_in,
+    source_ranges,
+    unplaced,
+)
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait, log
@@ -48,7 +54,6 @@ class RangePlan:
         self.sources = sources
         self.share = share
         self.seed = seed
-        self.name = name
         self.timeout = timeout
         self._given = Position.load(start) if isinstance(start, Mapping) else None  # one position for all sources
         self.parts = source_ranges(sources, self._given or start, stop)
@@ -58,6 +63,7 @@ class RangePlan:
         self.chosen_epoch: int | None = None  # set by the adapters, before the first batch
         self.own_order = False  # set by the schedule: this reader takes whichever source has samples
         self._follow = follow
+        self._name = name
         self._shuffle_began = Position(sources.stream)  # kept for `began`, which must not call a source
 
         words = {part.start for part in self.parts if isinstance(part.start, str)}
@@ -93,7 +99,7 @@ class RangePlan:
         seen = part.feed.state
         state = part.feed.refresh(seen.end + 1 if seen else 0, wait)
         if part.start == "committed":
-            part.start = (resume_point(part.feed, self.name or "", self.share) if state else None) or "earliest"
+            part.start = (resume_point(part.feed, self._name or "", self.share) if state else None) or "earliest"
         if state is None:
             self._resolve_absent(part)
             return part.resolved
@@ -269,6 +275,13 @@ class RangePlan:
         return [
             (feeds[identity], position.starts[identity], stop) for identity, stop in sorted(position.offsets.items())
         ]
+
+    def announce(self, part: SourceRange) -> None:
+        """Tells a source, once, that this rank reads under the reader's name."""
+        if self._name and self.share.world_size > 1 and self.share.worker == 0 and part.identity and not part.announced:
+            self.sources.asked = part.feed  # the source to blame for a Timeout
+            announce(part.feed, self._name, self.share.rank)
+            part.announced = True
 
     def began(self) -> Position:
         """Where this reader was told to start, for its commits. Leaves out the sources that start at "committed"."""

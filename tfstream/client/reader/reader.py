@@ -18,10 +18,9 @@ from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds, seed_of, skips_gaps
 from tfstream.client.reader.batching import DecodedBatches
 from tfstream.client.reader.commits import NEEDS_A_NAME, Commits
-from tfstream.client.reader.position import Position
+from tfstream.client.reader.position import Position, ReaderShare
 from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.schedule import InOrderSchedule, ShuffledSchedule
-from tfstream.client.reader.share import ReaderShare
 from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait

@@ -3,15 +3,16 @@
 Wherever a position must hold for other ranks or workers, the order of the rounds follows from the arguments alone.
 The one exception is ranks or workers that follow many sources: each takes whichever source has samples, so its
 positions name it as their `owner`, and no other may resume from them.
+
+Both schedules have `advance`, which returns the next batches, or None if there are none within `wait` seconds or the
+schedule is `done`; and `position_at`, which returns the position after one of the batches that it returned last.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import deque
 
-from tfstream.client.reader.batching import DecodedBatches, InOrderPass, Pass, ShuffledPass
-from tfstream.client.reader.commits import announce
+from tfstream.client.reader.batching import DecodedBatches, InOrderPass, RoundPass, shuffled_order
 from tfstream.client.reader.position import Position
 from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.sequential import SequentialPass
@@ -19,42 +20,16 @@ from tfstream.client.reader.source_range import SourceRange
 from tfstream.errors import Timeout
 
 
-class Schedule(ABC):
-    def __init__(self, plan: RangePlan) -> None:
-        self.done = False
-        self._plan = plan
-        self._sources = plan.sources
-        self._share = plan.share
-        self._position = Position(plan.sources.stream)
-        self._announced: set[SourceRange] = set()
-
-    @abstractmethod
-    def advance(self, wait: float) -> DecodedBatches | None:
-        """The next batches. None if there are none within `wait` seconds, or if the schedule is `done`."""
-
-    @abstractmethod
-    def position_at(self, resume_at: int) -> Position:
-        """The position after one of the batches that `advance` returned last."""
-
-    def awaited(self) -> str:
-        return self._plan.awaited()
-
-    def _announce(self, part: SourceRange) -> None:
-        """Tells a source, once, that this rank reads under the reader's name."""
-        name = self._plan.name
-        if name is not None and self._share.world_size > 1 and self._share.worker == 0 and part not in self._announced:
-            announce(part.feed, name, self._share.rank)
-            self._announced.add(part)
-
-
-class InOrderSchedule(Schedule):
+class InOrderSchedule:
     """Reads each source in order: one source after the other, or with `plan.own_order` whichever has samples."""
 
     def __init__(self, plan: RangePlan) -> None:
-        super().__init__(plan)
+        self.done = False
+        self._plan = plan
+        self._position = Position(plan.sources.stream)
         self._started = False
         self._unread = deque(plan.parts)  # the parts that are not read to their end; the first is tried next
-        self._passes: dict[SourceRange, Pass] = {}
+        self._passes: dict[SourceRange, InOrderPass | SequentialPass] = {}
         self._current = plan.parts[0]  # the part that gave the last batches
         self._round = 0  # when the sources are read one after the other, their rounds are numbered through
 
@@ -63,11 +38,11 @@ class InOrderSchedule(Schedule):
         return self._position
 
     def awaited(self) -> str:
-        if self._sources.many or not self._passes:
-            return super().awaited()
-        size = self._share.round_size
+        if self._plan.sources.many or not self._passes:
+            return self._plan.awaited()
+        size = self._plan.share.round_size
         samples = f"{size} samples" if size > 1 else "a sample"
-        return f"{samples} from offset {self._passes[self._current].next} of {self._sources}"
+        return f"{samples} from offset {self._passes[self._current].next} of {self._plan.sources}"
 
     def advance(self, wait: float) -> DecodedBatches | None:
         if not self._started:
@@ -79,7 +54,7 @@ class InOrderSchedule(Schedule):
                 if part.feed.up() and (part.resolved or self._plan.resolve(part, wait)) and part.identity:
                     decoded = self._advance_part(part, wait)
             except Timeout as error:
-                self._sources.lose(part.feed, error)
+                self._plan.sources.lose(part.feed, error)
             current = self._passes.get(part)
             if part.resolved and (not part.identity or (current and current.done)):
                 self._unread.popleft()
@@ -99,10 +74,10 @@ class InOrderSchedule(Schedule):
         plan.resolve_all()
         plan.check_owners()
         owned = any(part.position and part.position.owner for part in plan.parts)
-        plan.own_order = owned or (self._sources.many and (self._share.whole or not plan.common_end))
+        plan.own_order = owned or (plan.sources.many and (plan.share.whole or not plan.common_end))
         self._started = True
-        if plan.own_order and not self._share.whole:
-            self._position.owner = self._share.owner
+        if plan.own_order and not plan.share.whole:
+            self._position.owner = plan.share.owner
         for part in plan.parts:
             if not part.resolved and part.position:  # a source that is down keeps its place in the position
                 self._position.update(plan.in_this_epoch(part.position))
@@ -116,10 +91,10 @@ class InOrderSchedule(Schedule):
         by_offset = plan.by_offset(part)
         if by_offset and not plan.own_order:
             by_offset = "ranks"  # a rank's workers take turns from a common start
-        if self._share.whole:
-            self._passes[part] = SequentialPass(self._sources, self._share, part, start)
+        if plan.share.whole:
+            self._passes[part] = SequentialPass(plan.sources, plan.share, part, start)
         else:
-            self._passes[part] = InOrderPass(self._sources, self._share, part, start, by_offset)
+            self._passes[part] = InOrderPass(plan.sources, plan.share, part, start, by_offset)
         self._position.epoch = plan.epoch
         self._position.update(plan.start_position(part))
 
@@ -127,7 +102,7 @@ class InOrderSchedule(Schedule):
         if part not in self._passes:
             self._plan.check_owners()
             self._begin_pass(part)
-        self._announce(part)
+        self._plan.announce(part)
         current = self._passes[part]
         if not self._plan.own_order:
             current.round = self._round
@@ -141,10 +116,14 @@ class InOrderSchedule(Schedule):
         return decoded
 
 
-class ShuffledSchedule(Schedule):
+class ShuffledSchedule:
     """Reads one permutation of all sources, so it waits while any of them is down."""
 
-    _pass: ShuffledPass | None = None  # made once all parts are resolved
+    def __init__(self, plan: RangePlan) -> None:
+        self.done = False
+        self.awaited = plan.awaited
+        self._plan = plan
+        self._pass: RoundPass | None = None  # made once all parts are resolved
 
     def position_at(self, resume_at: int) -> Position:
         self._position.done = resume_at
@@ -155,18 +134,17 @@ class ShuffledSchedule(Schedule):
         if self._pass is None:
             if not plan.resolve_all(wait):
                 return None
-            self._position = plan.begin_shuffle()
-            self._pass = ShuffledPass(self._sources, self._share, plan.shuffled_ranges(self._position), self._position)
-        if self.done or not all(feed.up() for feed in self._sources):
+            self._position = start = plan.begin_shuffle()
+            order = shuffled_order(plan.shuffled_ranges(start), start)
+            self._pass = RoundPass(plan.sources, plan.share, start.done, order)
+        if self.done or not all(feed.up() for feed in plan.sources):
             return None
         try:
             for part in plan.parts:
-                if part.identity:
-                    self._sources.asked = part.feed  # the source to blame for a Timeout
-                    self._announce(part)
-            decoded = self._pass.advance(wait)
+                plan.announce(part)
+            decoded = self._pass.read_rounds(self._position.size, final=True)
         except Timeout as error:
-            self._sources.lose(self._sources.asked, error)
+            plan.sources.lose(plan.sources.asked, error)
             return None
         self.done = self._pass.done
         return decoded

@@ -11,8 +11,8 @@ from collections import deque
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.reader.batching import DecodedBatches, Pass, report_gap
-from tfstream.client.reader.share import ReaderShare
+from tfstream.client.reader.batching import DecodedBatches, report_gap
+from tfstream.client.reader.position import ReaderShare
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import CorruptionError, ExpiredError
@@ -23,9 +23,15 @@ from tfstream.tfrecord.codec.framing import BadRecord, Records
 DECODE_BYTES = 512 * limits.KIB
 
 
-class SequentialPass(Pass):
+class SequentialPass:
+    """Has the interface of `InOrderPass`."""
+
     def __init__(self, sources: SourceSet, share: ReaderShare, part: SourceRange, start: int) -> None:
-        super().__init__(sources, share, start)
+        self.next = start
+        self.round = 0  # unused: there are no workers
+        self.done = False
+        self._sources = sources
+        self._share = share
         self._part = part
         self._feed = part.feed
         self._least = share.batch_size or 1  # the samples that a batch waits for
@@ -36,13 +42,14 @@ class SequentialPass(Pass):
 
     @property
     def ready(self) -> bool:
+        """Whether a batch is in memory."""
         return self._buffered >= self._least
 
     def advance(self, wait: float) -> DecodedBatches | None:
         while (needed := self._least - self._buffered) > 0:
             # For a single sample the read itself waits, which saves a round trip.
             until = self._fetch_at + needed if needed > 1 else 0
-            end, final = self._part.wait_for(until, wait)
+            end, final = self._part.available(until, wait)
             if final and self._fetch_at >= end:
                 break
             if not final and end < until:
@@ -117,7 +124,6 @@ class SequentialPass(Pass):
         self._buffered -= count
         while count > 0:
             start, records = self._runs.popleft()
-            if count < len(records):  # `Records.slice` would add up the sizes of all the rest
-                rest = Records(records.data[int(records.sizes[:count].sum()) :], records.sizes[count:])
-                self._runs.appendleft((start + count, rest))
+            if count < len(records):
+                self._runs.appendleft((start + count, records.slice(count, len(records))))
             count -= len(records)

@@ -2,7 +2,7 @@
 
 A batch is made in stages:
 
-1. Choose offsets. `pools` tracks which offsets of one source can be drawn, under the replay's `rules`, and `pool_set`
+1. Choose offsets. `pools` tracks which offsets of one source can be drawn, under the replay's rules, and `pool_set`
    keeps a pool for each source up to date. `sumtree` holds the priorities.
 2. Draw. `sampler` decides whether a batch must wait, and draws from the pools with a seeded generator.
 3. Widen each draw to its window. `step_links` knows each step's neighbours in its episode.

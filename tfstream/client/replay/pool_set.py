@@ -5,8 +5,7 @@ A source that has not answered yet keeps its saved state here, so saving again l
 
 from __future__ import annotations
 
-from tfstream.client.replay.pools import Pool, PriorityPool, UniformPool
-from tfstream.client.replay.rules import DrawRules
+from tfstream.client.replay.pools import DrawRules, PriorityPool, UniformPool
 from tfstream.client.replay.saved_state import SourceState
 from tfstream.client.sources.feed import OFFSET_BITS, Feed
 from tfstream.client.sources.source_set import SourceSet
@@ -19,7 +18,7 @@ class PoolSet:
     """Not thread-safe: the replay's lock guards it."""
 
     def __init__(self, sources: SourceSet, rules: DrawRules, saved: dict[str, SourceState]) -> None:
-        self.by_source: dict[int, Pool] = {}
+        self.by_source: dict[int, UniformPool] = {}
         self._sources = sources
         self._rules = rules
         self._saved = dict(saved)  # by identity; an entry leaves when its pool is made
@@ -33,10 +32,10 @@ class PoolSet:
     @property
     def stored(self) -> int:
         """The samples that `max_ratio` counts. It includes sources with only a saved state, whose draws count too."""
-        known: list[Pool | SourceState] = [*self.by_source.values(), *self._saved.values()]
+        known: list[UniformPool | SourceState] = [*self.by_source.values(), *self._saved.values()]
         return sum(source.stop - source.origin for source in known)
 
-    def refresh(self) -> list[Pool]:
+    def refresh(self) -> list[UniformPool]:
         """Catches up with the sources. Returns the pools that can be drawn from now."""
         self._sources.contact()
         ready = []
@@ -44,7 +43,7 @@ class PoolSet:
             try:
                 if feed.up() and (state := feed.refresh()) is not None:
                     pool = self.by_source.get(feed.index)
-                    if pool is None or pool.outgrown(state):
+                    if pool is None or pool.outgrown():
                         pool = self._build(feed, state, pool)
                     pool.follow(state)
                     if pool.count:
@@ -53,7 +52,7 @@ class PoolSet:
                 self._sources.lose(feed, error)
         return ready
 
-    def _build(self, feed: Feed, state: StreamState, previous: Pool | None) -> Pool:
+    def _build(self, feed: Feed, state: StreamState, previous: UniformPool | None) -> UniformPool:
         """Makes a source's first pool, or replaces the `previous` one after the capacity has grown."""
         kind = PriorityPool if self._rules.alpha or self._rules.episodic else UniformPool
         pool = kind(feed, state, self._rules)
@@ -100,9 +99,10 @@ class PoolSet:
         owners = offsets >> OFFSET_BITS
         parts = [(index, offsets[owners == index] - (index << OFFSET_BITS)) for index in set(owners.tolist())]
         for index, own in parts:
-            if not self._reached(index, own[-1]) or self._outgrown(self.by_source[index]):
+            pool = self.by_source.get(index)
+            if pool is None or own[-1] >= pool.stop or pool.outgrown():
                 self.refresh()
-            if not self._reached(index, own[-1]):
+            if index not in self.by_source or own[-1] >= self.by_source[index].stop:
                 missing = f"{self._sources} has no offset {own[-1] + (index << OFFSET_BITS)}"
                 raise BadArgument(self._sources.describe(missing))
         for index, own in parts:
@@ -111,9 +111,3 @@ class PoolSet:
             own_masses = masses[owners == index]
             pool.update(own, own_masses)
             self._rules.highest = float(own_masses[own >= pool.retained_from].max(initial=self._rules.highest))
-
-    def _reached(self, index: int, offset: int) -> bool:
-        return index in self.by_source and offset < self.by_source[index].stop
-
-    def _outgrown(self, pool: Pool) -> bool:
-        return pool.feed.state is not None and pool.outgrown(pool.feed.state)

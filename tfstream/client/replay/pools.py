@@ -6,81 +6,79 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tfstream.client.episodes import report_repeats, require_steps, scan
-from tfstream.client.replay.rules import DrawRules
-from tfstream.client.replay.saved_state import SourceState
+from tfstream.client.replay.saved_state import Capacity, SourceState
 from tfstream.client.replay.step_links import StepLinks, find
 from tfstream.client.replay.sumtree import SlidingArray, SumTree
 from tfstream.client.sources.feed import Feed
+from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
 from tfstream.store.state import StreamState
 
 STEPS_AT_ONCE = 1 << 15  # bounds the temporary arrays
 
 
-class Pool(ABC):
+@dataclass
+class DrawRules:
+    """`Replay`'s checked arguments of the same names, and `highest`. The sampler and all pools share one instance."""
+
+    batch_size: int
+    window: int | None
+    pad: bool
+    min_size: int
+    alpha: float | None
+    max_ratio: float | None
+    exclude: Array  # sorted
+    weights: list[float] | None
+    rank: int
+    world_size: int
+    # These change while the replay is in use.
+    beta: float
+    capacity: Capacity = Capacity(None, None, None)  # noqa: RUF009
+    highest: float = 1.0  # the largest mass so far, which a new sample gets
+
+    def __post_init__(self) -> None:
+        if self.max_ratio == 0:
+            raise BadArgument("max_ratio=0 allows no draw. Leave it out for no limit")
+        if self.pad and self.window is None:
+            raise BadArgument("pad=True fills up windows: add window=")
+
+    @property
+    def episodic(self) -> bool:
+        """Whether it depends on a sample's episode if the sample can be drawn."""
+        return self.window is not None or len(self.exclude) > 0
+
+    @property
+    def steps_needed(self) -> int:
+        """How many consecutive steps must be stored before the first of them can be drawn."""
+        return 1 if self.pad or self.window is None else self.window
+
+
+class UniformPool:
+    """Draws single samples, each equally likely."""
+
     def __init__(self, feed: Feed, state: StreamState, rules: DrawRules) -> None:
         self.feed = feed
         self.identity = state.identity.hex()
         self.origin = state.first  # the source's oldest offset when it was first seen; `max_ratio` counts from here
         self._rules = rules
         self.start = self.stop = self._evicted = _oldest(state, rules.capacity.current)
+        self._gaps: list[tuple[int, int]] = []  # sorted, not touching, and within the bounds
 
     @property
-    @abstractmethod
     def count(self) -> int:
         """How many offsets can be drawn."""
+        return self.stop - self.start - sum(stop - start for start, stop in self._gaps)
 
     @property
     def mass(self) -> float:
         """The sum of the samples' masses."""
         return self.count
-
-    @abstractmethod
-    def draw(self, random: np.random.Generator, count: int) -> Array: ...
-
-    @abstractmethod
-    def drop(self, start: int, stop: int) -> None:
-        """Stops drawing these offsets."""
-
-    def follow(self, state: StreamState) -> None:
-        """Evicts the samples that have left the capacity or the stream, and adds the new ones."""
-        self._evicted = _oldest(state, self._rules.capacity.current)
-        self.drop(0, self._evicted)
-        if state.end > self.stop:
-            self._extend(state.end)
-            self.stop = state.end
-
-    def _extend(self, end: int) -> None:  # noqa: B027
-        """Prepares the offsets from `stop` up to `end` for drawing."""
-
-    def outgrown(self, state: StreamState) -> bool:
-        """Whether the capacity has grown to include offsets that this pool has evicted."""
-        return _oldest(state, self._rules.capacity.current) < self._evicted
-
-    def save(self) -> SourceState:
-        assert self.feed.state is not None
-        return SourceState(self.origin, self.stop, self.feed.state.terms.before(self.stop))
-
-    def restore(self, saved: SourceState) -> None:
-        """Call `follow` first."""
-        self.origin = saved.origin
-
-
-class UniformPool(Pool):
-    """Draws single samples, each equally likely."""
-
-    _gaps: tuple[tuple[int, int], ...] = ()  # sorted, not touching, and within the bounds
-
-    @property
-    def count(self) -> int:
-        return self.stop - self.start - (sum(stop - start for start, stop in self._gaps) if self._gaps else 0)
 
     def draw(self, random: np.random.Generator, count: int) -> Array:
         offsets = random.integers(self.start, self.start + self.count, count)
@@ -89,6 +87,7 @@ class UniformPool(Pool):
         return offsets
 
     def drop(self, start: int, stop: int) -> None:
+        """Stops drawing these offsets."""
         if stop <= self.start:
             return
         others = []
@@ -101,10 +100,32 @@ class UniformPool(Pool):
             self.start, self.stop = stop, max(self.stop, stop)
         else:
             others.append((start, min(stop, self.stop)))
-        self._gaps = tuple(sorted(others))
+        self._gaps = sorted(others)
+
+    def follow(self, state: StreamState) -> None:
+        """Evicts the samples that have left the capacity or the stream, and adds the new ones."""
+        self._evicted = _oldest(state, self._rules.capacity.current)
+        self.drop(0, self._evicted)
+        if state.end > self.stop:
+            self._extend(state.end)
+
+    def _extend(self, end: int) -> None:
+        self.stop = end
+
+    def outgrown(self) -> bool:
+        """Whether the capacity has grown to include offsets that this pool has evicted."""
+        return self.feed.state is not None and _oldest(self.feed.state, self._rules.capacity.current) < self._evicted
+
+    def save(self) -> SourceState:
+        assert self.feed.state is not None
+        return SourceState(self.origin, self.stop, self.feed.state.terms.before(self.stop))
+
+    def restore(self, saved: SourceState) -> None:
+        """Call `follow` first."""
+        self.origin = saved.origin
 
 
-class PriorityPool(Pool):
+class PriorityPool(UniformPool):
     """Draws in proportion to a mass per sample. The mass is 0 for an excluded step, and for one that starts no window.
 
     After the capacity has shrunk, the masses from `retained_from` up to `start` are kept for when it grows again.
@@ -157,7 +178,7 @@ class PriorityPool(Pool):
             start = max(self.retained_from, self.start)
             stop = min(_oldest(state, self._rules.capacity.current), self.stop)
             if start < stop:
-                self._retained_until(stop)[start - self.retained_from :] = self.tree.between(start, stop)
+                self._retained_until(stop)[start - self.retained_from :] = self.tree.leaves.between(start, stop)
         super().follow(state)
 
     def _retained_until(self, stop: int) -> Array:
@@ -169,12 +190,13 @@ class PriorityPool(Pool):
         self.tree.cover(self.start, end)
         if self._rules.window:
             self.links.cover(self.start, end)
-        if not self._rules.episodic:
+        if self._rules.episodic:
+            for start, steps in scan(self.feed, self.stop, end):
+                for row in range(0, len(steps), STEPS_AT_ONCE):
+                    self._add_steps(start + row, steps[row : row + STEPS_AT_ONCE])
+        else:
             self.tree.fill(self.stop, end, self._rules.highest)
-            return
-        for start, steps in scan(self.feed, self.stop, end):
-            for row in range(0, len(steps), STEPS_AT_ONCE):
-                self._add_steps(start + row, steps[row : row + STEPS_AT_ONCE])
+        self.stop = end
 
     def _add_steps(self, start: int, steps: Array) -> None:
         """Gives a mass to every step that these new steps make drawable."""
@@ -209,7 +231,7 @@ class PriorityPool(Pool):
     def save(self) -> SourceState:
         if not self._rules.alpha:
             return super().save()
-        masses = np.concatenate([self._retained_until(self.start), self.tree.between(self.start, self.stop)])
+        masses = np.concatenate([self._retained_until(self.start), self.tree.leaves.between(self.start, self.stop)])
         return replace(super().save(), masses=masses)
 
     def restore(self, saved: SourceState) -> None:

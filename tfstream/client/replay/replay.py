@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import absolute, integer, number, rank_of, seconds
 from tfstream.client.episodes import episode_ids
 from tfstream.client.replay.pool_set import PoolSet
-from tfstream.client.replay.rules import DrawRules
+from tfstream.client.replay.pools import DrawRules
 from tfstream.client.replay.sampler import Exhausted, Sampler
-from tfstream.client.replay.saved_state import MAX_MASS, Capacity, ReplayState
+from tfstream.client.replay.saved_state import MAX_MASS, VERSION, Capacity, parse_state
 from tfstream.client.replay.sumtree import MIN_MASS
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
@@ -193,40 +194,41 @@ class Replay(StrictAttributes):
     def state_dict(self) -> dict[str, Any]:
         """The seed, the number of draws, `beta`, `capacity` and the priorities, as plain JSON values."""
         with self._lock:
-            state = ReplayState(
-                seed=self._sampler.seed,
-                batches=self._sampler.batches,
-                draws=self._sampler.draws * self._rules.world_size,
-                alpha=self._rules.alpha or 0.0,
-                beta=self._rules.beta,
-                highest=self._rules.highest,
-                capacity=self._rules.capacity,
-                sources=self._sampler.pools.save(),
-            )
-        return state.dump()
+            sources = self._sampler.pools.save()
+            state = {
+                "version": VERSION,
+                "seed": self._sampler.seed,
+                "batches": self._sampler.batches,
+                "draws": self._sampler.draws * self._rules.world_size,
+                "alpha": self._rules.alpha or 0.0,
+                "beta": self._rules.beta,
+                "highest": self._rules.highest,
+                "capacity": asdict(self._rules.capacity),
+            }
+        return {**state, "sources": {identity: source.dump() for identity, source in sources.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from a `state_dict`. It may be another rank's: each rank still draws differently."""
-        saved = ReplayState.parse(state)
+        saved = parse_state(state)
         alpha = self._rules.alpha or 0.0
-        if saved.alpha and saved.alpha != alpha:
-            raise BadArgument(f"this state holds priorities for alpha={saved.alpha}, not {alpha}. Use the same alpha")
+        if (theirs := saved["alpha"]) and theirs != alpha:
+            raise BadArgument(f"this state holds priorities for alpha={theirs}, not {alpha}. Use the same alpha")
         with self._lock:
-            PoolSet(self._sources, self._rules, saved.sources).check_saved()
+            PoolSet(self._sources, self._rules, saved["sources"]).check_saved()
             self._restore(saved)
 
-    def _restore(self, saved: ReplayState) -> None:
+    def _restore(self, saved: dict[str, Any]) -> None:
         """Calls no source: each pool takes its saved part when its source first answers."""
         # If this replay's capacity is not the one that the saved replay was made with, the caller chose it anew.
-        if saved.capacity is not None and saved.capacity.initial == self.capacity:
-            current = self._checked_capacity(saved.capacity.current)
-            self._rules.capacity = self._rules.capacity.changed_to(saved.capacity.largest).changed_to(current)
-        self._rules.beta = saved.beta
-        self._rules.highest = saved.highest
-        self._sampler.seed = saved.seed
-        self._sampler.batches = saved.batches
-        self._sampler.draws = -(-saved.draws // self._rules.world_size)
-        self._sampler.pools = PoolSet(self._sources, self._rules, saved.sources)
+        if (capacity := saved["capacity"]) is not None and capacity.initial == self.capacity:
+            current = self._checked_capacity(capacity.current)
+            self._rules.capacity = self._rules.capacity.changed_to(capacity.largest).changed_to(current)
+        self._rules.beta = saved["beta"]
+        self._rules.highest = saved["highest"]
+        self._sampler.seed = saved["seed"]
+        self._sampler.batches = saved["batches"]
+        self._sampler.draws = -(-saved["draws"] // self._rules.world_size)
+        self._sampler.pools = PoolSet(self._sources, self._rules, saved["sources"])
         self._sampler.reseed()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -241,7 +243,7 @@ class Replay(StrictAttributes):
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         Replay.__init__(self, **pickled["arguments"])
         self._sampler.worker = pickled["worker"]
-        self._restore(ReplayState.parse(pickled["state"]))
+        self._restore(parse_state(pickled["state"]))
         self._sampler.pid = pickled["pid"]  # so that a copy in another process counts as forked
         vars(self).update(pickled["attributes"])
 

@@ -12,12 +12,11 @@ import secrets
 import numpy as np
 
 from tfstream.client.replay.pool_set import PoolSet
-from tfstream.client.replay.pools import Pool, PriorityPool
-from tfstream.client.replay.rules import DrawRules
+from tfstream.client.replay.pools import DrawRules, PriorityPool, UniformPool
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import ExpiredError, RefusedError, Timeout
-from tfstream.schema.batch import Array, Batch, Columns
+from tfstream.schema.batch import Array, Batch
 from tfstream.schema.field import Field, is_text
 
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # how far apart two batches start in the generator's cycle
@@ -59,7 +58,11 @@ class Sampler:
             pools = [pool for pool in pools if weights[pool.feed.index]]
         if (awaited := self._awaited_for_weights(pools) or self._awaited(pools)) is not None:
             return awaited
-        batch = self._batch_of(*self._draw(pools))
+        try:
+            batch = self._fetch(*self._draw(pools))
+        except Timeout as error:
+            self._sources.lose(self._sources.asked, error)
+            return None
         if batch is not None:
             if len(pools) < len(self._sources) and not weights:
                 self._report_absent()
@@ -69,7 +72,7 @@ class Sampler:
 
     # Whether a batch must wait. Both methods return words that follow "waiting for", and raise if the wait cannot end.
 
-    def _awaited(self, pools: list[Pool]) -> str | None:
+    def _awaited(self, pools: list[UniformPool]) -> str | None:
         rules = self._rules
         if pools and self.draws and rules.max_ratio is None:
             return None
@@ -93,7 +96,7 @@ class Sampler:
             raise error(f"the stream is finished, so it is no use waiting for {awaited}")
         return awaited
 
-    def _awaited_for_weights(self, pools: list[Pool]) -> str | None:
+    def _awaited_for_weights(self, pools: list[UniformPool]) -> str | None:
         """Every source with a weight above 0 must have something to draw."""
         weights = self._rules.weights
         if not weights or not self._sources.many:
@@ -126,7 +129,7 @@ class Sampler:
 
     # Drawing offsets, and widening them to windows.
 
-    def _draw(self, pools: list[Pool]) -> tuple[Array, Array]:
+    def _draw(self, pools: list[UniformPool]) -> tuple[Array, Array]:
         """The drawn offsets (with windows, a row of them for each draw), and their importance weights."""
         if self.pid != os.getpid():
             self.reseed(forked=True)
@@ -145,7 +148,7 @@ class Sampler:
         offsets, weights = (np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True))
         return offsets, weights
 
-    def _draw_from(self, pool: Pool, count: int, least: float) -> tuple[Array, Array]:
+    def _draw_from(self, pool: UniformPool, count: int, least: float) -> tuple[Array, Array]:
         """`least` is the smallest scaled mass in any pool, whose sample has the importance weight 1."""
         offsets = pool.draw(self._random, count)
         weights = np.ones(count, np.float32)
@@ -157,23 +160,26 @@ class Sampler:
                 offsets = pool.links.windows(offsets, self._rules.window)
         return offsets + pool.feed.base, weights
 
-    def _scale(self, pool: Pool) -> float:
+    def _scale(self, pool: UniformPool) -> float:
         """Makes the masses of all pools comparable. With fixed shares, each counts against its own pool's mean."""
         return pool.count / pool.mass if self._rules.weights else 1.0
 
     # Fetching and decoding.
 
-    def _batch_of(self, offsets: Array, weights: Array) -> Batch | None:
+    def _fetch(self, offsets: Array, weights: Array) -> Batch | None:
+        """Returns None if some of the samples are gone, after taking those out of their pool."""
         mask = None
         if self._rules.window:
             mask = np.ones(offsets.shape, bool)
             np.not_equal(offsets[:, 1:], offsets[:, :-1], out=mask[:, 1:])  # a repeated offset is padding
         try:
-            columns = self._fetch(offsets if mask is None else offsets[mask])
-        except Timeout as error:
-            self._sources.lose(self._sources.asked, error)
-            return None
-        if columns is None:
+            columns = self._sources.gather(offsets if mask is None else offsets[mask])
+        except ExpiredError as error:
+            feed = self._sources.asked
+            start, stop = feed.gap(error)
+            if start > 0:
+                log.warning("tfstream: drawing around offsets %d up to %d of %s, which are lost", start, stop, feed)
+            self.pools.by_source[feed.index].drop(start, stop)
             return None
         schema = self._sources.chosen.schema
         if mask is not None:
@@ -186,18 +192,6 @@ class Sampler:
         if mask is not None and not self._rules.pad:
             vars(batch)["_unpadded"] = True  # for n_step_returns, which cannot tell that from a mask of ones
         return batch
-
-    def _fetch(self, offsets: Array) -> Columns | None:
-        """Returns None if some of the samples are gone, after taking those out of their pool."""
-        try:
-            return self._sources.gather(offsets)
-        except ExpiredError as error:
-            feed = self._sources.asked
-            start, stop = feed.gap(error)
-            if start > 0:
-                log.warning("tfstream: drawing around offsets %d up to %d of %s, which are lost", start, stop, feed)
-            self.pools.by_source[feed.index].drop(start, stop)
-            return None
 
 
 def _padded(column: Array, mask: Array, field: Field) -> Array:

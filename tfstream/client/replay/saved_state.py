@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,11 +28,6 @@ class Capacity:
     def changed_to(self, value: int | None) -> Capacity:
         largest = None if value is None or self.largest is None else max(value, self.largest)
         return Capacity(self.initial, value, largest)
-
-    @classmethod
-    def parse(cls, saved: Mapping[str, Any]) -> Capacity:
-        values = (saved[key] for key in ("initial", "current", "largest"))
-        return cls(*(None if value is None else integer("capacity", value, 1) for value in values))
 
 
 @dataclass(frozen=True)
@@ -63,41 +58,23 @@ class SourceState:
         return cls(origin, integer("start", saved["start"]) + len(masses), term, masses)
 
 
-@dataclass(frozen=True)
-class ReplayState:
-    seed: int
-    batches: int
-    draws: int  # over all ranks
-    alpha: float
-    beta: float
-    highest: float  # the mass that a new sample gets
-    capacity: Capacity | None
-    sources: dict[str, SourceState]  # by the stream's identity
-
-    def dump(self) -> dict[str, Any]:
+def parse_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks a `Replay.state_dict()`. The result has a `Capacity` or None, and a `SourceState` for each source."""
+    try:
+        if state["version"] != VERSION:
+            raise ValueError(f"its version is {state['version']!r:.20}, and this tfstream reads {VERSION}")
+        if not 1 <= number("highest", state["highest"]) <= MAX_MASS:
+            raise ValueError(f"its highest priority is {state['highest']}")
+        capacity = None
+        if state.get("capacity"):
+            values = (state["capacity"][key] for key in ("initial", "current", "largest"))
+            capacity = Capacity(*(None if value is None else integer("capacity", value, 1) for value in values))
         return {
-            "version": VERSION,
-            **vars(self),
-            "capacity": self.capacity and asdict(self.capacity),
-            "sources": {identity: source.dump() for identity, source in self.sources.items()},
+            "seed": integer("seed", state["seed"], 0, 2**128),
+            **{key: integer(key, state[key]) for key in ("batches", "draws")},
+            **{key: number(key, state[key]) for key in ("alpha", "beta", "highest")},
+            "capacity": capacity,
+            "sources": {str(identity): SourceState.parse(saved) for identity, saved in state["sources"].items()},
         }
-
-    @classmethod
-    def parse(cls, state: Mapping[str, Any]) -> ReplayState:
-        try:
-            if state["version"] != VERSION:
-                raise ValueError(f"its version is {state['version']!r:.20}, and this tfstream reads {VERSION}")
-            if not 1 <= number("highest", state["highest"]) <= MAX_MASS:
-                raise ValueError(f"its highest priority is {state['highest']}")
-            return cls(
-                seed=integer("seed", state["seed"], 0, 2**128),
-                batches=integer("batches", state["batches"]),
-                draws=integer("draws", state["draws"]),
-                alpha=number("alpha", state["alpha"]),
-                beta=number("beta", state["beta"]),
-                highest=float(state["highest"]),
-                capacity=Capacity.parse(state["capacity"]) if state.get("capacity") else None,
-                sources={str(identity): SourceState.parse(saved) for identity, saved in state["sources"].items()},
-            )
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise BadArgument(f"this is not the state_dict() of a Replay: {error!r:.200}") from None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise BadArgument(f"this is not the state_dict() of a Replay: {error!r:.200}") from None

@@ -47,7 +47,7 @@ class SumTree:
 
     def __init__(self) -> None:
         self.count = 0
-        self._leaves = SlidingArray(np.float32)
+        self.leaves = SlidingArray(np.float32)
         self._sums = [SlidingArray(np.float64, FAN**level) for level in range(1, LEVELS + 1)]
         self._least = [SlidingArray(np.float32, FAN**level, np.inf) for level in range(1, LEVELS + 1)]
 
@@ -62,21 +62,18 @@ class SumTree:
 
     def cover(self, start: int, stop: int) -> None:
         """Makes room for these offsets. Those before `start` must have been cleared."""
-        for level in (self._leaves, *self._sums, *self._least):
+        for level in (self.leaves, *self._sums, *self._least):
             level.cover(start, stop)
 
     def get(self, offsets: Array) -> Array:
-        masses: Array = self._leaves.array[offsets - self._leaves.base]
+        masses: Array = self.leaves.array[offsets - self.leaves.base]
         return masses
-
-    def between(self, start: int, stop: int) -> Array:
-        return self._leaves.between(start, stop)
 
     def set(self, offsets: Array, masses: Array | float) -> None:
         """`offsets` are sorted and distinct."""
         if len(offsets):
-            leaves = self._leaves.array
-            places = offsets - self._leaves.base
+            leaves = self.leaves.array
+            places = offsets - self.leaves.base
             self.count -= int(np.count_nonzero(leaves[places]))
             leaves[places] = masses
             self.count += int(np.count_nonzero(leaves[places]))
@@ -92,7 +89,7 @@ class SumTree:
             nodes = nodes >> FAN_BITS
             nodes = nodes[np.concatenate(([True], nodes[1:] != nodes[:-1]))]
             if level == 0:
-                below = self._leaves.array.reshape(-1, FAN)[nodes]
+                below = self.leaves.array.reshape(-1, FAN)[nodes]
                 smallest = np.where(below > MIN_MASS, below, np.float32(np.inf))
             else:
                 below = self._sums[level - 1].array.reshape(-1, FAN)[nodes]
@@ -105,8 +102,8 @@ class SumTree:
         dice = random.random((LEVELS + 1, count))
         running = np.cumsum(self._sums[-1].array)
         nodes = np.searchsorted(running, (1 - dice[0]) * running[-1])
-        for level, die in zip((*self._sums[-2::-1], self._leaves), dice[1:], strict=True):
+        for level, die in zip((*self._sums[-2::-1], self.leaves), dice[1:], strict=True):
             running = level.array.reshape(-1, FAN)[nodes].cumsum(axis=1, dtype=np.float64)
             nodes = nodes * FAN + (running >= ((1 - die) * running[:, -1])[:, None]).argmax(axis=1)
-        offsets: Array = nodes + self._leaves.base
+        offsets: Array = nodes + self.leaves.base
         return offsets
