@@ -119,18 +119,18 @@ class Untyped:
     def decode(self, records: Records) -> UntypedBlock:
         count = len(records)
         if count <= _FEW:
-            return UntypedBlock(count, listed=self._reference(records))
-        first = self._reference(records.slice(0, 1))[0]
+            return UntypedBlock(count, listed=self._samples(records))
+        first = self._samples(records.slice(0, 1))[0]
         # Many sizes mean many layouts, which would be learnt in vain.
         few_sizes = len(set(records.sizes[:_FEW].tolist())) <= _FEW // 4
         found = self._read_fixed(records, first) if few_sizes else None
         if found is None:
-            return UntypedBlock(count, listed=self._samples_like(first, records))
+            return UntypedBlock(count, listed=self._samples(records, first))
         columns, rest = found
         if not rest:
             return UntypedBlock(count, columns)
         with example_bytes.renumbered(rest):
-            others = self._samples_like(first, records.take(rest))
+            others = self._samples(records.take(rest), first)
         if all(_form(sample) == _form(first) for sample in others):
             for key, column in columns.items():
                 column[rest] = [sample[key] for sample in others]
@@ -160,22 +160,19 @@ class Untyped:
         steps.finish()
         return result
 
-    def _reference(self, records: Records) -> list[Sample]:
+    def _samples(self, records: Records, first: Sample | None = None) -> list[Sample]:
+        """`first` is the sample of the block's first record, if that has already been decoded."""
         framing.check(records)
-        return self._parse(records, starts_block=True)
-
-    def _samples_like(self, first: Sample, records: Records) -> list[Sample]:
-        framing.check(records)
-        return _from_table(records, first) or self._parse(records, starts_block=False)
-
-    def _parse(self, records: Records, *, starts_block: bool) -> list[Sample]:
-        """`message_of` is slow, so it sees only the first record of a block, and records that look unusual."""
+        if first and (samples := _from_table(records, first)):
+            return samples
         arrays = _ArrayBuilder(self._dtypes)
         samples = []
         payloads = list(records.payloads())
         for index, (payload, example) in enumerate(zip(payloads, example_bytes.parse(payloads), strict=True)):
             present = example.features.feature
-            if (starts_block and not index) or not present or example_bytes.only_field_start(payload) == len(payload):
+            # `message_of` is slow, so it sees only a block's first record, and records that look unusual.
+            unusual = not present or example_bytes.only_field_start(payload) == len(payload)
+            if unusual or (first is None and not index):
                 message = message_of(payload)
                 if message == "sequence":
                     raise Mismatch("it is a SequenceExample. tfstream.tfrecord.read_sequences reads those", index)

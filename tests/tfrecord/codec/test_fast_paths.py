@@ -122,6 +122,19 @@ def test_a_malformed_feature_is_refused_even_if_nobody_reads_it(unread, shape):
     assert assert_same(decode, Schema.of({"x": Field("int64", shape)}), records).__name__ == "NotExample"
 
 
+@pytest.mark.parametrize("key", ["i", "f"])
+def test_vectors_equal_the_columns_of_the_general_loop(key):
+    def flattened(field, records):
+        return [value.reshape(-1) for value in decode(Schema.of({key: field}), records)[key]]
+
+    for seed in SEEDS[:60]:
+        records = random_case(seed, fixed=False)[1]
+        dtype = "int32" if key == "i" else "float32"
+        vectors, matrices = (outcome(flattened, Field(dtype, shape), records) for shape in ([None], [None, 1]))
+        # An error's message may quote the shape.
+        assert vectors[::2] == matrices[::2] if isinstance(vectors, tuple) else vectors == matrices
+
+
 def test_projection_equals_the_reference():
     def through_projection(schema, records):
         return decode(schema, projection.project(records, schema))

@@ -105,17 +105,17 @@ class Decoder:
         slot = self._slots[key][-1]
         if field.shape == (None,) and not (is_text(field) or is_packed(field) or field.shape_from):
             runs = stored_parts(slot, field, examples)
-            # Vectors of numbers skip the general loop below, unless one is absent or of a wrong size.
-            with contextlib.suppress(TypeError, ValueError):
-                if slot.kind == "int":
-                    return objects(integer_arrays(slot.feature, runs, slot.dtype))
+            # Fast path for vectors of numbers. The loop below handles one that is absent or of a wrong size.
+            if slot.kind == "int" and None not in runs:
+                return objects(integer_arrays(slot.feature, runs, slot.dtype))
+            if not any(run is None or len(run) % slot.dtype.itemsize for run in runs):
                 return objects([np.frombuffer(run, slot.dtype).copy() for run in runs])
         parts, shapes = self._parts(key, examples)
         shape: Any = (len(parts), *field.shape)
         if slot.count is not None:
             data = b"".join(self._sized(slot, parts))
             return np.frombuffer(data, field.dtype).reshape(shape).copy()
-        # Single strings skip the general loop below.
+        # Single strings need no array of their own.
         if field.dtype.kind == "S" and not field.shape and field.encoding != "tensor":
             return objects(field.default.item() if part is None else bytes(part) for part in parts)
         if field.dtype.kind == "U" and not field.shape and field.encoding != "tensor":

@@ -2,7 +2,7 @@
 
 Two records of one size have the same layout if they agree in every byte outside the values, and in the
 continuation bits of their varints. One record of each layout is parsed, and the others are compared with it.
-A record is accepted only if its CRCs hold and the reference would read the same values. Nothing here raises.
+A record is accepted only if its CRCs hold and the reference would read the same values. Damage raises nothing.
 """
 
 from __future__ import annotations
@@ -201,7 +201,7 @@ class FixedLayout:
         if len(masks) < len(compared):
             count = len(compared) // len(self._mask)
             masks, expected = self._repeated = np.tile(self._mask, count), self._expected.tobytes() * count
-        compared = compared & masks[: len(compared)]
+        compared = np.bitwise_and(compared, masks[: len(compared)], scratch.temporary(len(compared)))
         if expected.startswith(compared.data):
             return group, None
         item = f"S{len(self._mask)}"

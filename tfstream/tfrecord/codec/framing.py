@@ -18,6 +18,7 @@ from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import opaque
 from tfstream.schema.rows import Buffer
+from tfstream.tfrecord.codec import scratch
 
 HEAD = struct.Struct("<QI")
 FOOT = struct.Struct("<I")
@@ -214,14 +215,14 @@ def _intact(records: Records) -> bool:
     position = 0
     for first in range(0, len(sizes), step):
         part = sizes[first : first + step]
+        copy = scratch.temporary(size * len(part) or int(part.sum()))
+        copy[:] = data[position : position + len(copy)]
         if size:  # strided views take the place of index arrays
-            copy = data[position : position + size * len(part)].copy()
             lengths: Array = np.ndarray(len(part), np.int64, copy, 0, (size,))
             crcs: Array = np.ndarray((2, len(part)), np.uint32, copy, 8, (size - HEAD.size, size))
             crcs[...] = _resetting(crcs.copy())
         else:
             ends = part.cumsum()
-            copy = data[position : position + int(ends[-1])].copy()
             lengths = at_each_byte(copy, np.int64)[ends - part]
             places = np.concatenate([ends - part + 8, ends - FOOT.size])
             crcs = at_each_byte(copy, np.uint32)

@@ -1,14 +1,15 @@
 """Recycles the large buffers that reading allocates for every batch.
 
 The C library returns a large block to the kernel when it is freed, so each fresh buffer costs a page fault for every
-4 KiB, about as much as decoding it. A buffer is reused only when it would otherwise have been freed: after the array
-that was handed out, and every view of that array, has been garbage collected.
+4 KiB, about as much as decoding it. A buffer from `empty` is reused only when it would otherwise have been freed:
+after the array that was handed out, and every view of that array, has been garbage collected.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import weakref
 from collections import deque
 
@@ -20,8 +21,10 @@ from tfstream.schema.dtypes import DType
 
 _SMALLEST = 128 * KIB  # the C library reuses smaller blocks itself
 _LARGEST = 5 * MIB
+_TEMPORARY = 256 * KIB
 _BYTE = np.dtype(np.uint8)
 _idle: deque[Array] = deque(maxlen=8)  # its methods are atomic, so threads need no lock
+_this_thread = threading.local()
 
 
 def empty(shape: int | tuple[int, ...], dtype: DType = _BYTE) -> Array:
@@ -34,6 +37,16 @@ def empty(shape: int | tuple[int, ...], dtype: DType = _BYTE) -> Array:
     array: Array = np.frombuffer(buffer.data, np.uint8, size)
     weakref.finalize(array, _idle.append, buffer).atexit = False
     return np.ndarray(shape, dtype, array)
+
+
+def temporary(size: int) -> Array:
+    """`size` bytes that this thread's next call may overwrite. It is cheaper than `empty`, and stays in the cache."""
+    if size > _TEMPORARY:
+        return np.empty(size, np.uint8)
+    if not hasattr(_this_thread, "buffer"):
+        _this_thread.buffer = np.empty(_TEMPORARY, np.uint8)
+    buffer: Array = _this_thread.buffer
+    return buffer[:size]
 
 
 def _buffer(size: int) -> Array:
