@@ -11,8 +11,6 @@ from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import Records
 
-__all__ = ["Decoder", "Encoder", "project"]
-
 _FEW = 48  # up to this many records, protobuf is faster than learning their layout
 
 
