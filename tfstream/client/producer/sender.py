@@ -26,6 +26,9 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
+from tfstream import limits
 from tfstream.client.producer import exit_hooks
 from tfstream.client.producer.flushing import flush_while_progressing
 from tfstream.client.producer.row_buffer import RowBuffer
@@ -161,6 +164,9 @@ class Sender:
         return channel
 
     def start_sending(self, packer: Packer) -> None:
+        # Until a process has freed a larger block, glibc returns each message's memory to the kernel, and the page
+        # faults double the cost of sending large samples. This block is freed at once, and none of it is touched.
+        np.empty(16 * limits.MIB, np.uint8)
         self.buffer.fields = len(packer.schema)
         self.packer = packer
         self._apply(SenderEvent.AGREE)
