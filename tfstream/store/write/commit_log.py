@@ -357,6 +357,7 @@ class Log:
             self._publish(writer, group)
         if not closing:
             return self._committer.rest(writer)
+        self.housekeeper.stopping = True
         if writer.exists:
             writer.rotate()
         self._release(None)

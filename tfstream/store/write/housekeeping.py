@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from tfstream.errors import Error
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
@@ -45,6 +46,8 @@ class Housekeeper:
 
         # The commit task's.
         self._active = False
+        self.stopping = False
+        """Once set, all work is left to `stop`, and deleting by age to the next start: a stop has a deadline."""
         self._open_bytes = 0
         self._unsealed: deque[tuple[int, int]] = deque()  # first offsets and sizes; a round pops from the left
 
@@ -78,7 +81,7 @@ class Housekeeper:
         self.wake()
 
     def wake(self) -> None:
-        if self._active:
+        if self._active and not self.stopping:
             self._scheduler.wake(self._run)
 
     # Called by the commit task.
@@ -172,9 +175,10 @@ class Housekeeper:
         if not self._counted:
             return
         unsealed = self.stored_bytes - self._retention.stored_bytes
+        policy = replace(self.policy, keep_age=None) if self.stopping else self.policy
         try:
             self.deleted += self._retention.apply(
-                self.policy, time.time_ns(), unsealed, released=self.released, held=self.held
+                policy, time.time_ns(), unsealed, released=self.released, held=self.held
             )
         finally:
             if self._retention.first != self.first:
