@@ -122,15 +122,12 @@ class CommitIndex:
     def _walk(self, file: JournalBytes, buffer: _ReadBuffer, number: int, end: int, goal: int) -> Iterator[_Commit]:
         """The commits from a checkpoint on, until the offset `end` or the summary. It prefetches up to `goal`."""
         offset, position, time = self._checkpoints[3 * number : 3 * number + 3]
-        parsed = 0
+        small_bytes = 0  # of the small entries so far; the prefetch grows with them
         weight = 0  # of the entries since the last checkpoint
         while offset < end:
             commit = self._large.get(position)
             if commit is None:
-                # The steps up to `goal`, and a guess at the rest of their entries that grows with the walk.
-                left = max(0, goal - offset)
-                ahead = min(left * STEP.itemsize + min(parsed, left) * _ENTRY_BYTES, _MOST_AHEAD)
-                parsed += 1
+                ahead = min(max(0, goal - offset) * (STEP.itemsize + _ENTRY_BYTES), small_bytes, _MOST_AHEAD)
                 if (commit := self._parse(file, buffer, offset, position, ahead)) is None:
                     return
             if weight + commit.weight > _CHECKPOINT_ENTRIES:
@@ -138,6 +135,7 @@ class CommitIndex:
                 weight = 0
                 self._checkpoints[3 * number : 3 * number + 3] = array("q", [offset, position, time])
             weight += commit.weight
+            small_bytes += commit.size if commit.size <= _LARGE_ENTRY else 0
             offset = commit.end
             position += commit.size
             time = commit.time
@@ -170,7 +168,7 @@ class CommitIndex:
 
 
 class _ReadBuffer:
-    """Serves reads at rising positions, and reads no byte twice."""
+    """Serves reads at rising positions, mostly from what it has prefetched."""
 
     def __init__(self, read: journal.ReadAt) -> None:
         self._read = read
@@ -180,7 +178,7 @@ class _ReadBuffer:
     def get(self, position: int, size: int, ahead: int = 0) -> memoryview:
         data = self._data[position - self._position :]
         if len(data) < size:
-            data = self._data = memoryview(b"".join([data, self._read(position + len(data), size - len(data) + ahead)]))
+            data = self._data = memoryview(self._read(position, size + ahead))
             self._position = position
         return data[:size]
 
