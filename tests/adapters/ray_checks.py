@@ -318,7 +318,7 @@ def a_write_task_that_is_killed_halfway_stores_each_row_once(folder):
         """Its first attempt dies as soon as one batch is on disk."""
 
         def write(self, blocks, ctx):
-            send = adapter._NamedProducer.send_batch
+            send = adapter.NamedProducer.send_batch
 
             def send_and_die(producer, batch):
                 send(producer, {key: column[:-1] for key, column in batch.items()})
@@ -327,7 +327,7 @@ def a_write_task_that_is_killed_halfway_stores_each_row_once(folder):
                 os.kill(os.getpid(), signal.SIGKILL)
 
             if not marker.exists():
-                adapter._NamedProducer.send_batch = send_and_die
+                adapter.NamedProducer.send_batch = send_and_die
             return super().write(blocks, ctx)
 
     def noise(batch):

@@ -210,3 +210,14 @@ def test_text_in_is_last_is_refused(tmp_path):
     write(tmp_path, "s", {"episode_id": [1], "step": [0], "is_last": ["False"]})
     with pytest.raises(tfstream.SchemaError, match="text in is_last"):
         tfstream.open(tmp_path, "s").episodes()
+
+
+def test_an_excluded_id_may_be_a_float_only_if_that_is_exact(tmp_path):
+    write(tmp_path, "s", steps(interleaved([5, 5])))
+    batch = tfstream.Replay(tmp_path, "s", batch_size=50, exclude=np.float32([1])).sample()
+    assert set(batch["episode_id"].tolist()) == {2}
+    for inexact in (1.5, 1e18):
+        with pytest.raises(ValueError, match="an episode id in exclude"):
+            tfstream.Replay(tmp_path, "s", batch_size=1, exclude=[inexact])
+        with pytest.raises(ValueError, match="an episode id in exclude"):
+            tfstream.datasets.export(tmp_path, "s", tmp_path / "out", exclude=[inexact])
