@@ -20,7 +20,7 @@ from tfstream.schema.packer import Packer, copy_column
 from tfstream.schema.rows import LENGTH, RowLayout, Rows, Slot
 from tfstream.schema.schema import DECODED_BYTES, Schema, stores_shape
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.example_bytes import Mismatch, integer_arrays, renumbered
+from tfstream.tfrecord.codec.example_bytes import Mismatch, integer_arrays, integers, renumbered
 from tfstream.tfrecord.codec.fixed_layout import FixedLayoutReader
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.scattered import Scattered
@@ -106,12 +106,18 @@ class Decoder:
         if field.shape == (None,) and not (is_text(field) or is_packed(field) or field.shape_from):
             runs = stored_parts(slot, field, examples)
             # Fast path for vectors of numbers. The loop below handles one that is absent or of a wrong size.
-            if slot.kind == "int" and None not in runs:
+            if slot.kind == "int" and not any(run is None for run in runs):
                 return objects(integer_arrays(slot.feature, runs, slot.dtype))
             if not any(run is None or len(run) % slot.dtype.itemsize for run in runs):
                 return objects([np.frombuffer(run, slot.dtype).copy() for run in runs])
+        shape: Any = (len(examples.records), *field.shape)
+        if slot.kind == "int" and slot.count:
+            # Fast path for integers of fixed shape, if each record has the right number of them.
+            runs = [run or b"" for run in stored_parts(slot, field, examples)]
+            pieces = list(integers(slot.feature, runs, slot.dtype))
+            if pieces and all(edges == list(range(0, len(edges) * slot.count, slot.count)) for _, edges in pieces):
+                return np.concatenate([values for values, _ in pieces]).reshape(shape)
         parts, shapes = self._parts(key, examples)
-        shape: Any = (len(parts), *field.shape)
         if slot.count is not None:
             data = b"".join(self._sized(slot, parts))
             return np.frombuffer(data, field.dtype).reshape(shape).copy()
@@ -195,9 +201,6 @@ class DecodeBudget:
         self._seen += len(columns[self._measured_keys[0]])
         affordable = DECODED_BYTES // (self._known_bytes + self._measured_bytes + 1)
         self.count = max(1, min(affordable, 4 * self._seen, _MOST_ESTIMATED))
-
-
-Allowance = DecodeBudget
 
 
 def _missing(key: str, present: Any, index: int) -> Mismatch:

@@ -72,21 +72,22 @@ class FixedLayoutReader:
             low = int(numbers[0])
             size = int(sizes[low])
             adjacent = int(numbers[-1]) - low == len(numbers) - 1  # then slices take the place of index arrays
-            if size >= LARGE_RECORD:
-                data, starts = records.data, records.starts[numbers]
-                step = max(CACHE_BYTES // min(size, self._fetched_bytes), 1)
+            apart = size >= LARGE_RECORD and not (adjacent and isinstance(records, Records))
+            if apart:
+                starts = records.starts[numbers]
             else:
                 block = records.slice(low, low + len(numbers)) if adjacent else records.take(numbers)
                 try:
-                    framing.check(block)
+                    if size < LARGE_RECORD:
+                        framing.check(block)
                 except BadRecord:
                     continue
-                step = CACHE_BYTES // size
+            step = max(CACHE_BYTES // (size if size < LARGE_RECORD else min(size, self._fetched_bytes)), 1)
             for first in range(0, len(numbers), step):
                 last = min(first + step, len(numbers))
                 rows = slice(low + first, low + last) if adjacent else numbers[first:last]
-                if size >= LARGE_RECORD:
-                    yield _Group(data, size, starts[first:last], rows)
+                if apart:
+                    yield _Group(records.data, size, starts[first:last], rows)
                 else:
                     yield _Group(block.data[first * size : last * size], size, None, rows)
 
@@ -190,10 +191,10 @@ class FixedLayout:
 
     def split(self, group: _Group) -> tuple[_Group | None, _Group | None]:
         """The records that have this layout, and the others."""
-        if group.starts is None:
-            compared = group.data
-        elif self._places is None:
-            compared = group.fetch(0, opaque(self.size)).view(np.uint8)
+        if self._places is None:
+            compared = group.data if group.starts is None else group.fetch(0, opaque(self.size)).view(np.uint8)
+        elif group.starts is None:
+            compared = group.data.reshape(-1, self.size).take(self._places, axis=1).ravel()
         else:
             compared = group.data[np.add.outer(group.starts, self._places).ravel()]
         # Against repeated copies of the mask, numpy runs one long loop, and not a short loop for each record.
@@ -218,9 +219,9 @@ class FixedLayout:
                 if example_bytes.first_misfit(numbers, slot.dtype) is not None:
                     return False
                 column.reshape(-1, numbers.shape[1])[group.rows] = numbers
-            elif slot.size < LARGE_RECORD:
+            elif slot.size < LARGE_RECORD or group.starts is None:
                 np.ndarray(len(column), stored, column)[group.rows] = group.fetch(position, stored)
-            else:
+            else:  # with an index array, numpy would copy it twice
                 large.append((position, slot.size, np.ndarray(column.nbytes, np.uint8, column).data))
         for key, default in self._defaults.items():
             columns[key][group.rows] = default
