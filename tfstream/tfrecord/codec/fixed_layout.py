@@ -35,6 +35,7 @@ class FixedLayoutReader:
     def __init__(self, row_layout: RowLayout, *, exact: bool = False) -> None:
         self.row_layout = row_layout
         self._exact = exact
+        self._forms: list[Any] = [(key, field.shape, field.dtype) for key, field in row_layout.schema.fields.items()]
         self._layouts: list[FixedLayout] = []  # replaced and never changed, because threads may share a reader
         self._credit = _LAYOUTS * _RECORDS_PER_LAYOUT
         # Roughly how much of a large record is fetched into temporary arrays: its keys and its varints.
@@ -51,55 +52,61 @@ class FixedLayoutReader:
         # Columns far larger than the records are allocated only after the reference has checked the records.
         if count * self.row_layout.head_size > 64 * (size * count or int(records.sizes.sum())) + CACHE_BYTES:
             return None
-        columns: Columns = {}
-        for slot in self.row_layout.slots:
-            field: Any = self.row_layout.schema.fields[slot.key]
-            columns[slot.key] = scratch.empty((count, *field.shape), field.dtype)
+        columns = {key: scratch.empty((count, *shape), dtype) for key, shape, dtype in self._forms}
         self._credit = min(self._credit + count, _LAYOUTS * _RECORDS_PER_LAYOUT)
-        done = np.zeros(count, bool)
-        for group in self._groups(records, size):
-            self._read_group(group, columns, done)
-        rest = (~done).nonzero()[0].tolist()
-        return (columns, rest) if len(rest) < count else None
+        copied = [rows for group in self._groups(records, size) for rows in self._read_group(group, columns)]
+        if len(copied) == 1 and isinstance(copied[0], slice) and copied[0] == slice(0, count):
+            return columns, []
+        unfilled = np.ones(count, bool)
+        for rows in copied:
+            unfilled[rows] = False
+        return (columns, unfilled.nonzero()[0].tolist()) if copied else None
 
     def _groups(self, records: Records | Scattered, common_size: int) -> Iterator[_Group]:
         """Splits records into groups of one size that fit in the cache.
 
         Large records stay where they are. Small ones are gathered into a block, which is left out if a CRC fails.
         """
-        sizes = records.sizes
-        for numbers in [np.arange(len(sizes))] if common_size else _by_size(sizes):
+        data, sizes = records.data, records.sizes
+        all_numbers: list[Any] = [range(len(sizes))] if common_size else _by_size(sizes)
+        for numbers in all_numbers:
             low = int(numbers[0])
-            size = int(sizes[low])
-            adjacent = int(numbers[-1]) - low == len(numbers) - 1  # then slices take the place of index arrays
-            apart = size >= LARGE_RECORD and not (adjacent and isinstance(records, Records))
-            if apart:
-                starts = records.starts[numbers]
-            else:
-                block = records.slice(low, low + len(numbers)) if adjacent else records.take(numbers)
+            count = len(numbers)
+            size = common_size or int(sizes[low])
+            adjacent = numbers[-1] - low == count - 1  # then slices take the place of index arrays
+            chosen = slice(low, low + count) if adjacent else numbers
+            starts = None
+            if adjacent and isinstance(records, Records):
+                block = records.slice(low, low + count).data
                 try:
                     if size < LARGE_RECORD:
-                        framing.check(block)
+                        framing.check(Records(block, sizes[chosen]))
                 except BadRecord:
                     continue
+            elif size < LARGE_RECORD:
+                block = framing.at_each_byte(data, opaque(size))[records.starts[chosen]].view(np.uint8)
+                if not framing.intact_copy(block, size):
+                    continue
+            else:
+                starts = records.starts[chosen]
             step = max(CACHE_BYTES // (size if size < LARGE_RECORD else min(size, self._fetched_bytes)), 1)
-            for first in range(0, len(numbers), step):
-                last = min(first + step, len(numbers))
+            for first in range(0, count, step):
+                last = min(first + step, count)
                 rows = slice(low + first, low + last) if adjacent else numbers[first:last]
-                if apart:
-                    yield _Group(records.data, size, starts[first:last], rows)
+                if starts is None:
+                    yield _Group(block[first * size : last * size], size, None, rows)
                 else:
-                    yield _Group(block.data[first * size : last * size], size, None, rows)
+                    yield _Group(data, size, starts[first:last], rows)
 
-    def _read_group(self, group: _Group, columns: Columns, done: Array) -> None:
-        """Tries the known layouts, the most recently used first, and then learns new ones."""
+    def _read_group(self, group: _Group, columns: Columns) -> Iterator[slice | Array]:
+        """Yields the rows that it fills. Tries the known layouts, the most recently used first, and then new ones."""
         known = [layout for layout in self._layouts if layout.size == group.size]
         while (layout := known.pop(0) if known else self._learn(group)) is not None:
             matching, others = layout.split(group)
             if matching is not None:
                 if not layout.copy(matching, columns):
                     return
-                done[matching.rows] = True
+                yield matching.rows
                 self._layouts = [layout, *[other for other in self._layouts if other is not layout]][:_LAYOUTS]
             if others is None:
                 return

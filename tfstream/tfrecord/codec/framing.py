@@ -240,3 +240,23 @@ def _resetting(stored: Array) -> Array:
     crcs |= stored
     crcs ^= _RESET
     return crcs
+
+
+def intact_copy(copy: Array, size: int) -> bool:
+    """Fast path: `_intact` for records of one size that are already a copy. Overwrites their payloads' CRCs.
+
+    With those CRCs unmasked, the CRC of intact records depends only on their size and their number.
+    """
+    return size >= OVERHEAD and _unmasked_crc(copy, size) == _intact_crc(size, len(copy) // size)
+
+
+def _unmasked_crc(copy: Array, size: int) -> int:
+    feet: Array = np.ndarray(len(copy) // size, np.uint32, copy, size - FOOT.size, (size,))
+    rotated = feet - _DELTA
+    np.bitwise_or(rotated << _15, rotated >> _17, feet)
+    return int(crc32c(copy.data))
+
+
+@functools.lru_cache(maxsize=1024)
+def _intact_crc(size: int, count: int) -> int:
+    return _unmasked_crc(np.frombuffer(bytearray(frame(bytes(size - OVERHEAD))) * count, np.uint8), size)

@@ -19,16 +19,11 @@ class Scattered:
     def confirm(self) -> None:
         """Called after bytes were copied out of `data`. A subclass raises if that memory has become invalid."""
 
-    def take(self, numbers: list[int] | Array) -> Records:
+    def take(self, numbers: list[int] | slice) -> Records:
+        """A copy of some of the records, back to back."""
         records = gather(self.data, self.starts[numbers], self.sizes[numbers])
         self.confirm()
         return records
 
-    def slice(self, start: int, stop: int) -> Records:
-        records = gather(self.data, self.starts[start:stop], self.sizes[start:stop])
-        self.confirm()
-        return records
-
     def collect(self) -> Records:
-        """A copy of all the records."""
-        return self.slice(0, len(self.sizes))
+        return self.take(slice(None))
