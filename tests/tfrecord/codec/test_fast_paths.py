@@ -155,10 +155,14 @@ def test_the_block_check_equals_the_reference():
         lengths = rng.integers(0, 9, 20) if seed % 2 else [seed % 7] * 20
         records = framing.frame_all([rng.bytes(length) for length in lengths])
         assert framing._intact(records)
+        size = records.common_size()
+        assert not size or framing.intact_copy(records.data.copy(), size)
         records.sizes[rng.integers(20, size=2)] += rng.choice([0, 0, 1, -1, 1 << 62], 2)
         for place in rng.integers(len(records.data), size=seed % 3):
             records = wire.damaged(records, place, 1 << seed % 8)
-        assert_same(checked, records)
+        result = assert_same(checked, records)
+        if size and records.common_size():
+            assert framing.intact_copy(records.data.copy(), size) == (result == "decoded")
 
 
 @settings(max_examples=60, derandomize=True)
