@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -296,4 +297,26 @@ def rest(where: str | None, seconds: float) -> dict[str, Any]:
         }
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (rest, latency, crowd, catch_up, flood, growth)}
+def many_streams(where: str | None, seconds: float) -> dict[str, Any]:
+    """A daemon with `retention.max_age` and 1,000 idle streams with open shards; and how long its stop takes."""
+    with mock.patch.dict(os.environ, TFSTREAM_RETENTION_MAX_AGE="7 days"), running(where) as system:
+        for number in range(1000):
+            with tfstream.Producer(system.ingest, f"stream-{number}") as producer:
+                producer.send(system.samples[0])
+        time.sleep(seconds)
+        pid = system.server.pid
+        before = cpu_seconds(pid)
+        time.sleep(2 * seconds)
+        found = {
+            "cpu_share": (cpu_seconds(pid) - before) / (2 * seconds),
+            "threads": len(os.listdir(f"/proc/{pid}/task")),
+            "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+            "server_bytes": peak_bytes(pid),
+        }
+        began = time.monotonic()
+        system.server.terminate()
+        status = system.server.wait()
+        return {**found, "stop_seconds": time.monotonic() - began, "stop_status": status}
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (rest, many_streams, latency, crowd, catch_up, flood, growth)}

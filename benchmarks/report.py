@@ -20,10 +20,9 @@ def tables(throughput: dict[str, Any]) -> str:
     ratios: dict[str, dict[str, str]] = {}
     for row in throughput["ratios"]:
         cell = f"{row['ratio']:.2g}" if row["ratio"] < 10 else f"{row['ratio']:.0f}"
-        cell = f"{cell} ({row['target']})" if row["ratio"] >= row["target"] else f"**{cell}** ({row['target']})"
         peers = " or ".join(peer.split()[1] for peer in row["peers"])
         ratios.setdefault(f"{row['ours']} ÷ {peers}", {})[row["workload"]] = cell
-    made = [_table(["ratio (goal)", *figures], [[k, *(v.get(w, "") for w in figures)] for k, v in ratios.items()])]
+    made = [_table(["ratio", *figures], [[k, *(v.get(w, "") for w in figures)] for k, v in ratios.items()])]
     labels = dict.fromkeys(label for found in figures.values() for label in found)
     for action in ("write", "read"):
         rows = []

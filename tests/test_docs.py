@@ -1,6 +1,7 @@
 """The README's code runs, links lead somewhere, and the reference pages list what exists."""
 
 import ast
+import contextlib
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 import tfstream
 from tests.isolated import assert_isolated, run_isolated
-from tests.support import COMMAND, REPOSITORY, run_page, tfstream_command
+from tests.support import COMMAND, REPOSITORY, blocks_of, run_page, tfstream_command
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -43,12 +44,50 @@ def test_readme(tmp_path):
     assert len(tfstream.tfrecord.load(tmp_path / "datasets/cartpole")["action"]) == 1000
 
 
+def follow_the_tutorial(folder):
+    assert_isolated()  # it uses the default ports
+    os.chdir(folder)
+    for name, code in zip(["simulate.py", "train.py", "epochs.py"], blocks_of("docs/tutorial.md"), strict=True):
+        (folder / name).write_text(code)
+    _, simulate, _, _, export = blocks_of("docs/tutorial.md", "sh")
+    env = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+
+    with contextlib.ExitStack() as stack:
+
+        def start(*command):
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            return process
+
+        daemon = start(*COMMAND, "serve")
+        subprocess.run(["bash", "-ec", simulate], env=env, check=True)
+        trainer = start(sys.executable, "train.py")
+        first = [trainer.stdout.readline() for _ in range(10)]
+        for process in (trainer, daemon):
+            process.kill()
+            process.wait()
+        start(*COMMAND, "serve")
+        start(sys.executable, "simulate.py")
+        resumed = subprocess.check_output([sys.executable, "train.py"], text=True).splitlines()
+        epochs = subprocess.check_output([sys.executable, "epochs.py"], text=True).splitlines()
+        subprocess.run(["bash", "-ec", export], env=env, check=True)
+        return first + resumed, epochs
+
+
+def test_tutorial(tmp_path):
+    lines, epochs = run_isolated(follow_the_tutorial, tmp_path)
+    assert [int(line.split()[0]) for line in lines] == list(range(20_000, 300_001, 20_000))
+    assert min(float(line.split()[-1]) for line in lines[:10]) < 0.1
+    assert len(epochs) == 2 and float(epochs[-1].split()[-1]) < 0.1
+    assert sum(tfstream.datasets.info(tmp_path / "datasets/pendulum").splits.values()) == 300_000
+
+
 def test_producing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page("docs/producing.md")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, REPOSITORY / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links(page):
     broken = []
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):

@@ -1,4 +1,4 @@
-"""The sizes beyond which input is refused. docs/reliability.md lists them for users."""
+"""The sizes beyond which input is refused. docs/limits.md lists them for users."""
 
 KIB = 1 << 10
 MIB = 1 << 20
