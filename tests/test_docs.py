@@ -97,6 +97,12 @@ def test_links(page):
     assert not broken
 
 
+def test_the_files_that_the_contributors_guide_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", prose(REPOSITORY / "CONTRIBUTING.md"))
+    missing = [name for name in named if not any((REPOSITORY / top / name).exists() for top in (".", "tfstream"))]
+    assert len(named) > 20 and all("NAME" in name for name in missing), missing
+
+
 def test_the_readme_lists_every_page():
     assert set(re.findall(r"\(docs/(\w+\.md)", prose(PAGES[0]))) == {page.name for page in PAGES[1:]}
 

@@ -1,4 +1,15 @@
-"""A durable log for numpy samples, stored as TFRecord shards."""
+"""A durable log for numpy samples, stored as TFRecord shards.
+
+    Producer             sends samples to a daemon (`tfstream serve`), or writes them to a folder
+    Reader               reads a stream in batches, each sample once, and resumes from a saved position
+    Replay               draws random batches, with priorities and windows
+    open, streams        look at a stream, and read samples by offset
+    Field                declares a dtype, a shape or an encoding
+    tfrecord, datasets   read and write plain TFRecord files, and datasets that TensorFlow Datasets loads
+    adapters             PyTorch, TensorFlow, Gymnasium and Ray
+
+docs/tutorial.md is the place to start. CONTRIBUTING.md has a map of the packages.
+"""
 
 from __future__ import annotations
 

@@ -126,8 +126,8 @@ def test_what_a_killed_commit_left_is_removed_and_a_live_commit_is_left_alone(tm
 
 def test_the_examples_of_the_docs_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_page("docs/reliability.md")
-    [settings] = blocks_of("docs/reliability.md", "yaml")
+    run_page("docs/retention.md")
+    [settings] = blocks_of("docs/retention.md", "yaml")
     (tmp_path / "tfstream.yaml").write_text(settings)
     assert tfstream_command("serve", "--config", "tfstream.yaml", "--check").returncode == 0
     [row] = json.loads(tfstream_command("ls", "--json", "data").stdout)

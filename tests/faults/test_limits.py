@@ -131,7 +131,7 @@ def test_a_file_cannot_make_its_reader_take_more_memory_than_the_limits(tmp_path
 
 
 def test_the_docs_state_every_limit():
-    page, units = (REPOSITORY / "docs/reliability.md").read_text(), {"": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
+    page, units = (REPOSITORY / "docs/limits.md").read_text(), {"": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
     rows = re.findall(r"(?m)^\| `([A-Z_]+)` \| ([\d,]+) ?(\w*)( - 1)? \|", page)
     stated = {name: int(number.replace(",", "")) * units[unit] - bool(less) for name, number, unit, less in rows}
     assert stated == {name: value for name, value in vars(limits).items() if name.isupper() and name[1:] != "IB"}
