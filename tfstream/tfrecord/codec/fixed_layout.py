@@ -52,7 +52,8 @@ class FixedLayoutReader:
         # Columns far larger than the records are allocated only after the reference has checked the records.
         if count * self.row_layout.head_size > 64 * (size * count or int(records.sizes.sum())) + CACHE_BYTES:
             return None
-        columns = {key: scratch.empty((count, *shape), dtype) for key, shape, dtype in self._forms}
+        empty: Any = scratch.empty if count * self.row_layout.head_size > CACHE_BYTES // 2 else np.empty
+        columns = {key: empty((count, *shape), dtype) for key, shape, dtype in self._forms}
         self._credit = min(self._credit + count, _LAYOUTS * _RECORDS_PER_LAYOUT)
         copied = [rows for group in self._groups(records, size) for rows in self._read_group(group, columns)]
         if len(copied) == 1 and isinstance(copied[0], slice) and copied[0] == slice(0, count):

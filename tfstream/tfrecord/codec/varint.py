@@ -8,6 +8,7 @@ from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 
 WIDEST = 10
+_WEIGHTS = np.uint64(128) ** np.arange(WIDEST, dtype=np.uint64)
 _BYTES = [bytes([byte]) for byte in range(256)]
 
 
@@ -51,6 +52,9 @@ def read_padded(digits: Array) -> Array:
     size = digits.shape[2]
     if size == 1:
         return digits[:, :, 0]
+    if digits.size <= 512:  # for a small batch, the number of numpy calls is the cost
+        few: Array = (digits & 0x7F) @ _WEIGHTS[:size]
+        return few
     values: Array = digits[:, :, -1].astype(np.uint32 if size <= 4 else np.uint64)
     for place in range(size - 2, -1, -1):
         values <<= values.dtype.type(7)
