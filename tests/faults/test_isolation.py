@@ -89,6 +89,21 @@ def test_a_hung_stream_that_fills_the_buffer_leaves_room_for_the_others(bench, t
     assert running.intake.buffered_bytes == 0
 
 
+def test_a_hung_stream_is_no_backlog_for_which_readers_are_throttled(bench, monkeypatch):
+    disk = Troubled()
+    running = bench(disk=disk)
+    bad = running.producer("bad")
+    disk.healthy.clear()
+    add(bad, 1, 2)
+    running.until(bad, lambda: disk.hit)
+    running.intake.tick()
+    assert running.intake.backlog_bytes == running.intake.buffered_bytes > 0
+    monkeypatch.setattr(ingest_server, "_HUNG_SECONDS", 0)
+    running.intake.tick()
+    assert running.intake.backlog_bytes == 0 < running.intake.buffered_bytes
+    disk.healthy.set()
+
+
 def test_an_exception_in_one_streams_encoder_fails_only_that_stream(bench, tmp_path, monkeypatch):
     running = bench()
     bad, good = running.producer("bad"), running.producer()

@@ -151,6 +151,14 @@ def test_its_clients_and_commands_work_with_todays_daemon(release, serve, tmp_pa
     assert checked([tfstream.open(other.reader, "steps").read()]) == EVERYTHING
 
 
+def test_its_producer_cannot_write_to_a_stream_that_todays_idle_daemon_holds(release, serve):
+    daemon = serve()
+    programs.send(daemon.ingest, "steps", 0, 10)
+    script = "import sys, tfstream; tfstream.Producer(sys.argv[1], 'steps').send({'n': 0})"
+    with pytest.raises(AssertionError, match="in use by the daemon"):
+        release.run("-c", script, daemon.root)
+
+
 def test_todays_clients_work_with_its_daemon_and_it_can_go_on_with_todays_root(release, tmp_path):
     """Hosts are upgraded one at a time, and an upgrade can be taken back."""
     with Daemon(tmp_path, shard=SMALL_SHARDS) as daemon:

@@ -42,7 +42,7 @@ class IngestLoop:
                 self.intake.refuse(peer, 0, error)
         self.intake.submit()
         now = time.monotonic()
-        self.throttle.worked(began, now, size, self.intake.buffered_bytes)
+        self.throttle.worked(began, now, size, self.intake.backlog_bytes)
         if now - self._ticked >= 1:
             self._ticked = now
             self.intake.tick()

@@ -36,6 +36,7 @@ _SMALLEST_WINDOW = 16 * limits.KIB
 _BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windows, and disks that hang
 _TURN_BYTES = 64 * limits.MIB
 _TURN_SECONDS = 10.0  # a producer that has stopped holds up the others for at most this long
+_HUNG_SECONDS = 10.0  # a commit that takes longer counts as hung
 _SESSION_SECONDS = 60.0
 _LAST_NUMBER = 1 << 62
 _MARK_BYTES = 16
@@ -162,6 +163,7 @@ class Intake:
         self._sending: tuple[set[_Session], set[_Session]] = (set(), set())  # in this second, and in the last
         self._turns = Turns(self._turn_is_over)
         self.buffered_bytes = 0
+        self._hung_bytes = 0  # the part of those that belongs to hung streams, as of the last `tick`
 
         # Counters: by stream, by stream, and by reason.
         self.producers: Counter[str] = Counter()
@@ -172,6 +174,11 @@ class Intake:
     def idle(self) -> bool:
         """Whether `tick` has nothing to do."""
         return not self._sessions
+
+    @property
+    def backlog_bytes(self) -> int:
+        """The bytes that wait for a working disk. Throttling readers would not help a hung stream."""
+        return self.buffered_bytes - self._hung_bytes
 
     def phase(self, peer: bytes) -> PeerPhase:
         return self._phases.get(peer, PeerPhase.UNKNOWN)
@@ -221,6 +228,7 @@ class Intake:
     def tick(self) -> None:
         """Call about once a second."""
         self._sending = (set(), self._sending[0])
+        self._hung_bytes = sum(size for stream, size in self._buffered.items() if _is_hung(stream))
         silent_since = time.monotonic() - _SESSION_SECONDS
         for peer in [peer for peer, session in self._sessions.items() if session.heard < silent_since]:
             self._move(peer, PeerEvent.END)
@@ -345,7 +353,7 @@ class Intake:
         if ping.sent > session.seat.expected:
             raise Busy(f"samples from {session.seat.expected} to be sent again", "gap")
         # A stream whose commit hangs gets no more turns, which the other streams would have to wait out.
-        if ping.wants and session.heard - (stream.busy_since or session.heard) < _TURN_SECONDS:
+        if ping.wants and not _is_hung(stream):
             self._sending[0].add(session)
             self._turns.ask((session, ping.sent), ping.wants)
         turn = ping.sent + 1 if self._turns.has((session, ping.sent)) else 0
@@ -408,6 +416,11 @@ def state_message(state: StreamState, known_fields: int) -> pb.State:
     """The schema is left out if the client knows all its fields."""
     schema = json_form.dumps(state.schema) if len(state.schema) > known_fields else ""
     return pb.State(identity=state.identity, schema=schema, first=state.first, end=state.end, finished=state.finished)
+
+
+def _is_hung(stream: Log) -> bool:
+    since = stream.busy_since
+    return since is not None and time.monotonic() - since > _HUNG_SECONDS
 
 
 def _welcome(expected: int, mark: bytes = b"") -> pb.Welcome:
