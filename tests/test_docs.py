@@ -125,6 +125,17 @@ def test_the_reference_lists_every_public_name():
         assert names == set(ast.literal_eval(re.search(r"__all__ = (\[.*?\])", source, re.DOTALL)[1])), module
 
 
+@pytest.mark.parametrize("first", ["Producer", "Reader", "tfrecord", "datasets"])
+def test_threads_may_use_the_public_names_for_the_first_time_at_once(first):
+    script = """
+import concurrent.futures, operator, sys, tfstream
+names = [sys.argv[1], "Reader", "Producer", "Replay", "open", "tfrecord.File", "tfrecord.write", "compat", "datasets"]
+with concurrent.futures.ThreadPoolExecutor(len(names)) as pool:
+    print(len(list(pool.map(lambda name: operator.attrgetter(name)(tfstream), names))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, first], text=True) == "9\n"
+
+
 def test_importing_loads_nothing_heavy():
     script = "import sys, tfstream; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

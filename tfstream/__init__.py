@@ -13,9 +13,9 @@ docs/tutorial.md is the place to start. CONTRIBUTING.md has a map of the package
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tfstream import lazy
 from tfstream.errors import (
     CorruptionError,
     Error,
@@ -63,30 +63,20 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import tfstream` costs neither ZeroMQ nor protobuf.
-_HOMES = {
-    "Episode": "client.episodes",
-    "Producer": "client.producer",
-    "Reader": "client.reader.reader",
-    "Replay": "client.replay.replay",
-    "Returns": "client.returns",
-    "Shard": "store.state",
-    "Stats": "client.producer",
-    "Stream": "client.stream",
-    "n_step_returns": "client.returns",
-    "open": "client.stream",
-    "streams": "client.stream",
-}
-_SUBMODULES = ("adapters", "compat", "datasets", "tfrecord")
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in _SUBMODULES:
-            return importlib.import_module(f"tfstream.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'tfstream' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"tfstream.{_HOMES[name]}"), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return sorted({*__all__, *_SUBMODULES, "__version__"})
+lazy.export(
+    __name__,
+    {
+        "Episode": "client.episodes",
+        "Producer": "client.producer",
+        "Reader": "client.reader.reader",
+        "Replay": "client.replay.replay",
+        "Returns": "client.returns",
+        "Shard": "store.state",
+        "Stats": "client.producer",
+        "Stream": "client.stream",
+        "n_step_returns": "client.returns",
+        "open": "client.stream",
+        "streams": "client.stream",
+        **{name: name for name in ("adapters", "compat", "datasets", "tfrecord")},
+    },
+)

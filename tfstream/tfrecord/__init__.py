@@ -17,8 +17,15 @@ From the bottom up:
 Start with `reading.py` and `writer.py`.
 """
 
-from tfstream.tfrecord.file import File
-from tfstream.tfrecord.reading import load, read, read_sequences, records
-from tfstream.tfrecord.writer import Writer, write
+from typing import TYPE_CHECKING
+
+from tfstream import lazy
+
+if TYPE_CHECKING:
+    from tfstream.tfrecord.file import File
+    from tfstream.tfrecord.reading import load, read, read_sequences, records
+    from tfstream.tfrecord.writer import Writer, write
 
 __all__ = ["File", "Writer", "load", "read", "read_sequences", "records", "write"]
+
+lazy.export(__name__, {**dict.fromkeys(__all__, "reading"), "File": "file", "Writer": "writer", "write": "writer"})

@@ -17,6 +17,13 @@ The caller's own thread does the sending. There is also a `tfstream-producer` th
 `tfstream-spool` thread for each spool, and one `tfstream-signals` thread while any producer is open.
 """
 
-from tfstream.client.producer.producer import Producer, Stats
+from typing import TYPE_CHECKING
+
+from tfstream import lazy
+
+if TYPE_CHECKING:
+    from tfstream.client.producer.producer import Producer, Stats
 
 __all__ = ["Producer", "Stats"]
+
+lazy.export(__name__, dict.fromkeys(__all__, "producer"))
