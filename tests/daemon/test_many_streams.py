@@ -34,6 +34,17 @@ sys.argv = sys.argv[3:]
 runpy.run_module("tfstream", run_name="__main__")
 """
 
+# Two workers, and a pause before each shard is completed.
+SLOW_TO_SEAL = """
+import runpy, sys, time
+from tfstream.store.write import context, shard_writer
+context.WORKERS = 2
+seconds, rotate = float(sys.argv[1]), shard_writer.ShardWriter.rotate
+shard_writer.ShardWriter.rotate = lambda writer: (time.sleep(seconds), rotate(writer))
+sys.argv = sys.argv[4:]
+runpy.run_module("tfstream", run_name="__main__")
+"""
+
 
 def ask_all(sockets, requests):
     for socket, request in zip(sockets, requests, strict=True):
@@ -41,7 +52,7 @@ def ask_all(sockets, requests):
     return [messages.parse_reply(socket.recv()) for socket in sockets]
 
 
-def write_to_every_stream(daemon, producer):
+def write_to_every_stream(daemon, producer, streams=STREAMS):
     """One sample each, from many connections at once."""
     with zmq.Context() as context, contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(context.socket(zmq.DEALER)) for _ in range(PRODUCERS)]
@@ -51,7 +62,7 @@ def write_to_every_stream(daemon, producer):
             socket.connect(daemon.ingest)
         hello = pb.Hello(producer=bytes([producer]) * 16, schema=SCHEMA)
         append = messages.request_head(pb.Request(fields=1, append=pb.Append(count=1))) + np.int64(producer).tobytes()
-        for first in range(0, STREAMS, PRODUCERS):
+        for first in range(0, streams, PRODUCERS):
             hellos = [pb.Request(stream=f"s{first + n}", hello=hello) for n in range(PRODUCERS)]
             assert all(reply.HasField("welcome") for reply in ask_all(sockets, map(messages.request_head, hellos)))
             assert [reply.ack.durable for reply in ask_all(sockets, [append] * PRODUCERS)] == [1] * PRODUCERS
@@ -98,6 +109,33 @@ def test_a_thousand_streams_cost_few_threads_no_descriptors_and_no_wake_ups(tmp_
             if producer == 1:
                 daemon.start()
     assert all(tfstream.open(tmp_path / "root", f"s{n}").read()["n"].tolist() == [1, 2] for n in range(0, STREAMS, 37))
+
+
+def test_commits_go_on_when_connections_leave_only_a_few_descriptors(daemon, locks_need_no_descriptor):
+    process = psutil.Process(daemon.process.pid)
+    with contextlib.ExitStack() as stack:
+        producers = [stack.enter_context(tfstream.Producer(daemon.ingest, f"s{n}", timeout=120)) for n in range(100)]
+        for n in range(2):
+            for producer in producers:
+                producer.send({"n": n})
+            for producer in producers:
+                producer.flush()
+            wait_until(lambda: not files_under(process, daemon.root))
+            if n == 0:
+                used = set(map(int, os.listdir(f"/proc/{process.pid}/fd")))
+                limit = sorted(set(range(max(used) + 10)) - used)[4]
+                process.rlimit(psutil.RLIMIT_NOFILE, (limit, limit))
+    assert "raise the limit on open files" in daemon.log()
+    assert all(tfstream.open(daemon.root, f"s{n}").read()["n"].tolist() == [0, 1] for n in range(100))
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(0.1, 0), (600, 1)])
+def test_a_stop_with_no_time_to_seal_fails_only_if_the_disk_hangs(tmp_path, seconds, status):
+    with Daemon(tmp_path, prefix=[sys.executable, "-c", SLOW_TO_SEAL, str(seconds)]) as daemon:
+        write_to_every_stream(daemon, 1, PRODUCERS)
+        assert daemon.stop() == status
+        assert "no time to seal" in daemon.log()
+    assert all(len(tfstream.open(daemon.root, f"s{n}")) == 1 for n in range(PRODUCERS))
 
 
 def test_an_idle_stream_stays_locked_without_a_descriptor_and_goes_on(daemon, locks_need_no_descriptor):

@@ -138,6 +138,36 @@ def test_stuck_requests_hold_up_no_other_stream_and_no_other_kind(watched, ask, 
     assert all(answered(reply()) for reply in waiting)
 
 
+def test_the_unanswered_requests_of_a_hung_stream_lock_out_no_other(watched, ask):
+    watched.start()
+    for stream in ("slow", "other"):
+        fill(watched.ingest, stream, 0, 200)
+    (watched.folder / "hold" / "preadv").touch()
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.rcvtimeo = 120_000
+        socket.connect(watched.reader)
+        for number in range(70):  # more than the daemon holds
+            socket.send(messages.request_head(pb.Request(id=number, stream="slow", take=pb.Take())) + bytes(512 << 10))
+        for number in range(70, 400):  # and the last of the room
+            socket.send(messages.request_head(pb.Request(id=number, stream="slow", **REQUESTS["read"])))
+        while (reply := messages.parse_reply(socket.recv_multipart()[0])).id < 70:
+            assert reply.refusal.kind == pb.Refusal.RETRY
+        assert reply.refusal.kind == pb.Refusal.RETRY
+        assert answered(ask(watched, "other", **REQUESTS["read"])())
+
+
+@pytest.mark.parametrize("count", [0, 50, 500])
+def test_a_stream_whose_folder_was_removed_is_not_judged_by_its_old_state(daemon, ask, count):
+    fill(daemon.ingest, "s", 0, 200)
+    shutil.rmtree(daemon.root / "s")
+    if count:
+        fill(daemon.root, "s", 0, count)
+    reply = ask(daemon, "s", watch=pb.Watch(until=100, wait_ms=500))()
+    assert not reply.HasField("refusal") and reply.state.end == count
+    wait_until(lambda: "its files were removed" in daemon.log())
+
+
 def bytes_read(daemon):
     return int(Path(f"/proc/{daemon.process.pid}/io").read_text().split()[1])
 

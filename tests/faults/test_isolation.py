@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -176,6 +177,32 @@ def test_an_idle_writer_does_not_write_into_files_that_were_restored_under_it(be
     with pytest.raises(StorageError, match="restored"):
         running.send(outbox, 3)
     assert values(tmp_path) == [1]
+
+
+def test_a_journal_that_was_only_touched_is_still_the_writers(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(committer, "_IDLE_SECONDS", 0)
+    running = bench()
+    outbox = running.producer()
+    log = running.logs.get("s")
+    for number in range(3):
+        wait_until(lambda: log.busy_since is None)
+        os.utime(StreamFolder(tmp_path, "s").file(0, JOURNAL), (number, number))
+        running.send(outbox, number)
+    assert running.logs.get("s") is log and log.errors == 0
+    assert values(tmp_path) == [0, 1, 2]
+
+
+def test_retention_leaves_alone_a_stream_that_has_replaced_its_own(bench, tmp_path):
+    folder = write_shards(tmp_path, 3)
+    running = bench()
+    running.producer()
+    log = running.logs.get("s")
+    wait_until(lambda: log.housekeeper.sealed_end == 3)
+    shutil.rmtree(folder.path)
+    write_shards(tmp_path, 5)
+    log.set_policy(replace(log.policy, keep_bytes=1))
+    wait_until(lambda: log.error or log.housekeeper.deleted)
+    assert values(tmp_path) == [0, 1, 2, 3, 4] and log.state is None
 
 
 def test_retention_deletes_when_the_open_shard_grows_past_the_bound(bench, tmp_path):

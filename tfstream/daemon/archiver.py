@@ -134,7 +134,7 @@ class Archiver(Collector):
     def __init__(self, settings: ArchiveSettings) -> None:
         self._streams: dict[str, _StreamUploads] = {}
         self._bucket = None if settings.url is None else _connect(settings.url, settings)
-        self._noticing = Scheduler("tfstream-archive-notice", 1)
+        self._noticing = Scheduler("tfstream-archive-notice", _STREAMS_AT_ONCE)
         self._uploading = Scheduler("tfstream-archive", _STREAMS_AT_ONCE)
 
     def opening(self, stream: Log) -> None:

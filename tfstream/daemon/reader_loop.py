@@ -142,6 +142,7 @@ class ReaderLoop:
         self._workers = {work: FairWorkers(f"tfstream-read-{work}", count) for work, count in _THREADS.items()}
         self._open: dict[tuple[bytes, int], _OpenRequest] = {}
         self._open_bytes = 0
+        self._open_bytes_of: Counter[str] = Counter()  # by stream
         self._held: dict[str, list[_OpenRequest]] = {}
         self._timers: dict[int, set[str]] = {}  # for each tick, the streams whose held requests are looked at again
         self._throttled: deque[tuple[float, _OpenRequest, _Reply]] = deque()  # with the time when each is due
@@ -209,7 +210,7 @@ class ReaderLoop:
                 raise Refused(f"this is the daemon's reader socket. Write to {self._ingest}", "wrong_socket")
             if kind != "list":
                 self._permit(user, check_name(request.stream))
-            if self._open_bytes + cost > _REQUEST_BYTES:
+            if not self._has_room(request.stream, cost):
                 raise Busy("the daemon to answer other readers", "overloaded")
         except Error as error:
             self._refuse(peer, request_id, error)
@@ -219,11 +220,23 @@ class ReaderLoop:
         until = request.read.start + 1 if kind == "read" else request.watch.until
         deadline = time.monotonic() + min((request.read.wait_ms or request.watch.wait_ms) / 1000, _LONGEST_WAIT)
         asked = self._open[peer, request_id] = _OpenRequest(peer, user, request, kind, body, cost, until, deadline)
-        self._open_bytes += cost
+        self._count_open(request.stream, cost)
         if asked.is_early(self._durable(request.stream), if_unknown=False):
             self._hold(asked)
         else:
             self._submit([asked])
+
+    def _has_room(self, stream: str, cost: int) -> bool:
+        """Past the bound, a stream with few open requests is still served: a hung stream must not lock out the rest."""
+        total = self._open_bytes + cost
+        share = _REQUEST_BYTES // (len(self._open_bytes_of) + 1)
+        return total <= _REQUEST_BYTES or (total <= 2 * _REQUEST_BYTES and self._open_bytes_of[stream] + cost <= share)
+
+    def _count_open(self, stream: str, cost: int) -> None:
+        self._open_bytes += cost
+        self._open_bytes_of[stream] += cost
+        if not self._open_bytes_of[stream]:
+            del self._open_bytes_of[stream]
 
     def _durable(self, stream: str) -> StreamState | None:
         """The stream's state, if this daemon writes it."""
@@ -273,6 +286,10 @@ class ReaderLoop:
         known = self._sources.entries.get(stream)
         if known and (isinstance(result, StorageError) or known[0].state is None):
             del self._sources.entries[stream]  # the folder holds no stream, or may hold another one
+        if (writing := self._logs.get(stream)) and (written := writing.state):
+            seen = known[0].state if known else None
+            if seen is None or seen.identity != written.identity:
+                writing.check_place()  # its folder may have been removed, and the loop must not wait by a stale state
         now = time.monotonic()
         for asked in group:
             if result is None:
@@ -285,7 +302,7 @@ class ReaderLoop:
     def _send(self, asked: _OpenRequest, result: _Reply | Error) -> None:
         request = asked.request
         del self._open[asked.peer, request.id]
-        self._open_bytes -= asked.cost
+        self._count_open(request.stream, -asked.cost)
         if isinstance(result, Error):
             self._refuse(asked.peer, request.id, result)
             return

@@ -247,8 +247,12 @@ class _Daemon:
         if reads_stopped:
             sockets.finish_sending()
         if not sealed:
-            log.error("the disk was too slow to seal in time. Nothing confirmed is lost; the next start will seal")
-            return 1
+            log.warning("there was no time to seal every open shard. They stay readable, and the next run seals them")
+            now = time.monotonic()
+            hung = [each.name for each in self._logs.all() if now - (each.busy_since or now) > _STOP_SECONDS * 0.75]
+            if hung:
+                log.error("%s: the disk does not answer. Nothing confirmed is lost", ", ".join(hung))
+            return 1 if hung else 0
         self._archiver.drain(_STOP_SECONDS - (time.monotonic() - began))
         self._lock.release()
         log.info("stopped")

@@ -4,7 +4,8 @@ A message stays queued until the daemon confirms that it is durable. Every fault
 disk) has the same cure: send Hello again, and resume from the sample number in the Welcome.
 
 An `Outbox` has no lock and no thread. Its owner makes one call at a time; for a `Producer`, under `Sender.lock`.
-A signal handler that has interrupted a call may only read the counters and call `copy`.
+A signal handler that has interrupted a call may only read the counters, call `copy`, and raise `confirmed` to what
+that copy was told.
 """
 
 from __future__ import annotations

@@ -131,7 +131,8 @@ class Turns:
 
 
 class Intake:
-    """All fields belong to the ingest thread, so there is no lock. Metrics read the counters from another thread.
+    """All fields belong to the ingest thread, so there is no lock. Metrics read the counters from another thread,
+    and the daemon's thread that admits keys adds to `refusals`, under a reason that only it uses.
 
     `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
     which is named to a reader that has connected here by mistake.

@@ -6,6 +6,7 @@ import click
 
 from tfstream.cli.locations import refuse_stream_folder
 from tfstream.cli.options import keys_option
+from tfstream.cli.printing import echo
 from tfstream.client.producer.finish import finish
 
 
@@ -19,4 +20,4 @@ def command(target: str, stream: str, keys: str | None) -> None:
     TARGET is a daemon's ingest address, or a root.
     """
     refuse_stream_folder(target)
-    click.echo(f"{stream} is finished at offset {finish(target, stream, keys=keys)}")
+    echo(f"{stream} is finished at offset {finish(target, stream, keys=keys)}")

@@ -113,10 +113,10 @@ class Sender:
         self.outbox = Outbox(self.settings.stream, producer_id)
         self.buffer = RowBuffer(self.outbox)
 
-        self.handshake = SchemaHandshake(self, declared)
+        self.handshake = SchemaHandshake(self, declared)  # constant; it has a lock of its own
 
         # Set by `connect`, under the handshake's lock or in the constructor.
-        self.channel: IngestChannel | None = None  # None again after `release`
+        self.channel: IngestChannel | None = None  # `release` clears it, under `_release_lock`
         self.spool: Spool | None = None
 
         # Set by `start_sending`, under the handshake's lock, and then constant.

@@ -18,7 +18,7 @@ TEMPORARY = ".tmp"
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _FILE = re.compile(r"([0-9]{20})(\.[a-z]+)")
-_NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
+NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
 
 
 class OutOfDescriptors(StorageError):
@@ -26,7 +26,7 @@ class OutOfDescriptors(StorageError):
 
 
 def storage_error(what: str, error: OSError) -> StorageError:
-    kind = OutOfDescriptors if error.errno in _NO_DESCRIPTOR else StorageError
+    kind = OutOfDescriptors if error.errno in NO_DESCRIPTOR else StorageError
     return kind(f"{what}: {error.strerror}")
 
 
@@ -102,7 +102,7 @@ class StreamFolder:
             with os.scandir(self.path) as entries:
                 return any(entry.name.endswith(JOURNAL) and parse_file_name(entry.name) for entry in entries)
         except OSError as error:
-            if error.errno in _NO_DESCRIPTOR:
+            if error.errno in NO_DESCRIPTOR:
                 raise storage_error(f"cannot list {self.path}", error) from None
             return False
 

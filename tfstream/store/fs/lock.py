@@ -41,11 +41,20 @@ class Lock:
         self._process = os.getpid()
         self._mapping: int | None = None
         self._fd: int | None = _acquire(path, what, cure, ingest)
+        self._path = path
+        self._status = os.fstat(self._fd)
         with contextlib.suppress(OSError):  # then the descriptor holds the lock
             if ingest is not None and _can_hold_by_mapping(path.parent):
                 self._mapping = _map(self._fd)
                 _close(self._fd)
                 self._fd = None
+
+    def in_place(self) -> bool:
+        """False once the file was removed or replaced, as with its folder. Another process can then take the lock."""
+        try:
+            return os.path.samestat(self._status, os.stat(self._path))
+        except FileNotFoundError:
+            return False
 
     def release(self) -> None:
         if self._process != os.getpid():

@@ -122,10 +122,12 @@ class JournalFollower:
         self._unchanged_if = None
         known = self.state
         trusted = vouched = self._trusted()
-        if trusted and known and trusted.end < known.end:
-            trusted = None  # the writer is recovering, and this follower has already synced further
+        if trusted and known and (trusted.end < known.end or trusted.identity != known.identity):
+            trusted = None  # the writer is recovering and this follower has synced further, or the folder was replaced
         try:
-            while (newest := self._follow(trusted)) is None:
+            while (newest := self._follow(trusted)) is None or (trusted and trusted.identity != newest.header.identity):
+                if newest is not None:
+                    trusted = None  # the writer vouches for a stream that another has replaced
                 if not self._rescan(trusted):
                     if known is not None:
                         raise StorageError(f"{self._folder.path} has vanished. Was its root emptied?")

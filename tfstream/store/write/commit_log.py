@@ -18,7 +18,7 @@ from tfstream.errors import Busy, Error, RefusedError, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
-from tfstream.store.format.layout import StreamFolder
+from tfstream.store.format.layout import NO_DESCRIPTOR, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
 from tfstream.store.policy import Policy
 from tfstream.store.state import StreamState
@@ -32,7 +32,7 @@ from tfstream.text import logger
 
 log = logger("tfstream.store")
 
-_TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE, errno.ENFILE)
+_TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, *NO_DESCRIPTOR)
 _FIRST_DELAY = 0.1  # seconds between a failure and the next recovery
 _LONGEST_DELAY = 2.0
 _UNSEALED_SHARDS = 64  # commits wait when sealing is this far behind, or retention could not bound the disk
@@ -53,12 +53,13 @@ class Log:
     ) -> None:
         self.folder = folder
         self.name = folder.name
-        self.housekeeper = Housekeeper(folder, policy, context, self._housekept)
+        self.housekeeper = Housekeeper(folder, policy, context, self._on_housekeeping)
         self._context = context
         self._changed = changed
         self._released = threading.Event()
 
-        # Shared, and changed only under `_mutex`. Any thread may read one field without it, to report on the log.
+        # Shared, and changed only under `_mutex`. Any thread may read one field without it. A stale `_phase`,
+        # `_sequencer` or `_jobs` is harmless: `submit` checks again under `_mutex`, and a wake-up follows each change.
         self._mutex = threading.RLock()
         self._phase = LogPhase.OPENING
         self._state: StreamState | None = None
@@ -67,6 +68,7 @@ class Log:
         self._queued_bytes = 0  # of the jobs, and of the commit in progress
         self._advanced: set[Seat] = set()
         self._close_requested = False
+        self._check_requested = False
         self._backoff = 0.0  # it grows until a commit succeeds
         self._retry_at = 0.0
         self.failure = ""
@@ -79,7 +81,8 @@ class Log:
         self._encoded_shards = 0  # `completed_shards` when the encoder was last reset
         self.trimmed = 0
 
-        # The commit task's. While the log is `writable`, the ingest thread reads the shard writer under `_mutex`.
+        # The commit task's, which takes no lock for them. The ingest thread only calls the shard writer's `in_place`,
+        # and reads its producer table: `greet` says why that is safe.
         self._committer = Committer(folder, context, self.housekeeper)
         self.busy_since: float | None = None
         """When the commit task began its present run, by the monotonic clock."""
@@ -132,6 +135,12 @@ class Log:
             return f"free disk space: {self.folder.root} has {free >> 20} MiB, and min_free is {least >> 20} MiB"
         return ""
 
+    def check_place(self) -> None:
+        """Has the commit task give the stream up, if its files were removed or replaced."""
+        with self._mutex:
+            self._check_requested = True
+        self._wake()
+
     def close(self) -> None:
         """Commits what was submitted, seals the open shard and releases the stream. `join` waits for that."""
         with self._mutex:
@@ -149,8 +158,10 @@ class Log:
         """Call under `_mutex`, after setting the fields that the new phase promises."""
         self._phase = TRANSITIONS[self._phase, event]
 
-    def _housekept(self) -> None:
-        if self._jobs:  # they may have been waiting for shards to be sealed
+    def _on_housekeeping(self) -> None:
+        if self.housekeeper.displaced:
+            self.check_place()
+        elif self._jobs:  # they may have been waiting for shards to be sealed
             self._wake()
         self._changed(self)
 
@@ -320,12 +331,18 @@ class Log:
             return None
         self.busy_since = time.monotonic()
         try:
-            return self._step()
+            with self._context.taking_turns():
+                return self._step()
         except OSError as error:
             if not self.opened and error.errno not in _TRANSIENT:
                 self._release(StorageError(f"cannot open {self.folder.path} for writing: {error.strerror}"))
             elif error.errno == errno.ENOENT:  # a new log will take the lock again, and see what is left
                 self._release(Busy(f"{self.folder.path} to be opened again: its files were removed", "storage"))
+            elif error.errno in NO_DESCRIPTOR:
+                self._context.note_shortage()
+                self._fail(
+                    "a free file descriptor. Each connection takes one: raise the limit on open files (ulimit -n)"
+                )
             else:
                 self._fail(f"the disk of {self.folder.path} to work again: {error.strerror or error}")
         except Error as error:
@@ -350,13 +367,17 @@ class Log:
         jobs = []
         with self._mutex:
             closing = self._close_requested
+            checking = self._check_requested
+            self._check_requested = False
             if closing or self.housekeeper.backlog < _UNSEALED_SHARDS:
                 jobs = self._jobs
                 self._jobs = []
+        if checking:
+            self._committer.check_place(writer)
         for group in self._committer.commit(writer, jobs):
             self._publish(writer, group)
         if not closing:
-            return self._committer.rest(writer)
+            return self._committer.close_if_idle(writer)
         self.housekeeper.stopping = True
         if writer.exists:
             writer.rotate()

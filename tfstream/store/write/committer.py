@@ -49,10 +49,16 @@ class Committer:
             self.writer = ShardWriter(self._folder, disk, self._completed)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                self._housekeeper.start()  # retention may free the room that recovery needs
+                self._housekeeper.start(self._lock)  # retention may free the room that recovery needs
             raise
-        self._housekeeper.start()
+        self._housekeeper.start(self._lock)
         return self.writer
+
+    def check_place(self, writer: ShardWriter) -> None:
+        """Raises `FileNotFoundError` if the stream's files were removed or replaced."""
+        if self._lock is not None and not self._lock.in_place():
+            raise FileNotFoundError(errno.ENOENT, "its lock was removed", str(self._folder.lock))
+        writer.check_place()
 
     def commit(self, writer: ShardWriter, jobs: list[Job]) -> Iterator[list[Encoded]]:
         """Does the jobs in order. After each step that is durable, yields the samples that the step committed."""
@@ -74,11 +80,11 @@ class Committer:
             self._idle_at = time.monotonic() + _IDLE_SECONDS
             yield group
 
-    def rest(self, writer: ShardWriter) -> float | None:
+    def close_if_idle(self, writer: ShardWriter) -> float | None:
         """Closes the files unless another commit is likely soon. Returns the seconds until the next deadline."""
         rotation = self._rotation_due(writer)
         idle = self._idle_at - time.monotonic()
-        if idle > 0 and writer.has_open_files:
+        if idle > 0 and writer.has_open_files and not self._context.short_of_descriptors:
             self._has_file_slot = self._has_file_slot or self._context.file_slots.acquire(blocking=False)
             if self._has_file_slot:
                 return idle if rotation is None else min(idle, rotation)

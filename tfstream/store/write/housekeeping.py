@@ -5,6 +5,7 @@ The task runs when a shard is complete, a setting changes or a deadline comes. I
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from dataclasses import replace
 from tfstream.errors import Error
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import reclaim
+from tfstream.store.fs.lock import Lock
 from tfstream.store.policy import Policy
 from tfstream.store.write import sealing
 from tfstream.store.write.context import WriteContext
@@ -45,7 +47,7 @@ class Housekeeper:
         """No shard from this offset on is deleted: the archive does not have it yet."""
 
         # The commit task's.
-        self._active = False
+        self._lock: Lock | None = None  # the stream's, from `start` until `stop`
         self.stopping = False
         """Once set, all work is left to `stop`, and deleting by age to the next start: a stop has a deadline."""
         self._open_bytes = 0
@@ -55,6 +57,8 @@ class Housekeeper:
         self._round_lock = threading.Lock()
         self._retention = Retention(folder, self._disk)
         self._counted = False
+        self.displaced = False
+        """Whether the stream's folder was removed or replaced. Its files may be another writer's: touch none."""
         self.problem = ""
         """Why the last round failed, if it did."""
         self.first = 0
@@ -81,16 +85,16 @@ class Housekeeper:
         self.wake()
 
     def wake(self) -> None:
-        if self._active and not self.stopping:
+        if self._lock is not None and not self.stopping:
             self._scheduler.wake(self._run)
 
     # Called by the commit task.
 
-    def start(self) -> None:
+    def start(self, lock: Lock) -> None:
         """Call once recovery has found no damage. A second call does nothing."""
-        if not self._active:
+        if self._lock is None:
             self.first = min(self._folder.scan()[JOURNAL], default=0)
-            self._active = True
+            self._lock = lock
             self.wake()
 
     def note_open_shard(self, size: int) -> None:
@@ -111,27 +115,31 @@ class Housekeeper:
     def stop(self) -> None:
         """Runs the last round, which seals every complete shard."""
         with self._round_lock:
-            if self._active:
-                self._active = False
-                self._round()
+            if (lock := self._lock) is not None:
+                self._lock = None
+                self._round(lock)
                 self._retention.reclaimer.close()
 
     # The housekeeping task.
 
     def _run(self) -> float | None:
         with self._round_lock:
-            if not self._active:
+            if self._lock is None:
                 return None
-            self._round()
+            self._round(self._lock)
             if len(self._retention.reclaimer):
                 return reclaim.PERIOD
             return _RETRY_SECONDS if self.problem else self._retention.recheck_in
 
-    def _round(self) -> None:
+    def _round(self, lock: Lock) -> None:
         problems = []
         # Deleting goes on when sealing fails: it may be what frees the disk.
         for step in (self._seal, self._retain, self._reclaim):
             try:
+                if not lock.in_place():
+                    self.displaced = True
+                    self._changed()
+                    break
                 step()
             except Exception as error:
                 self.errors += 1
@@ -158,8 +166,9 @@ class Housekeeper:
             self._unsealed.popleft()
             self.sealed += 1
             self._changed()
-            self._retain()
-            self._reclaim()
+            with contextlib.suppress(Exception):  # sealing goes on; the round tries both again, and reports them
+                self._retain()
+                self._reclaim()
 
     def _count(self) -> None:
         files = self._folder.scan()

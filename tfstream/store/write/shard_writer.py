@@ -30,7 +30,7 @@ from tfstream.store.state import STEP
 from tfstream.store.terms import new_term
 from tfstream.store.write import recovery
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.framing import FOOT, Records
 
 _REMEMBERED_SETBACKS = 64
 
@@ -80,7 +80,10 @@ class ShardWriter:
         self._journal = recovery.recover(folder, disk)
         if self._journal is not None and self._journal.complete:
             self._begin(self._journal.schema, self._successor())
-        self._status = os.stat(self.journal.name) if self.exists else None
+        self._status: os.stat_result | None = None
+        self._last_crc = b""  # of the journal's last record
+        if self.exists:
+            self._status, self._last_crc = self._inspect_journal()
         for first in folder.scan()[OPEN]:
             if first < self.journal.map.first:
                 completed(first)
@@ -102,7 +105,7 @@ class ShardWriter:
     def in_place(self) -> bool:
         """False if the journal was deleted, moved or replaced. Writes could still succeed, but would be lost.
 
-        Safe on another thread, where it may be False by mistake while the writer is at work.
+        Safe on another thread. It is False by mistake while the writer is at work, and after a `touch`.
         """
         known = self._status
         if known is None:
@@ -116,8 +119,16 @@ class ShardWriter:
         return os.path.samestat(known, found) and (self.has_open_files or unchanged)
 
     def check_place(self) -> None:
-        if not self.in_place():
+        """Raises `FileNotFoundError` if the journal was really deleted, moved or replaced."""
+        if self._status is None or self.in_place():
+            return
+        found, last_crc = self._inspect_journal()
+        if not os.path.samestat(self._status, found) or (found.st_size, last_crc) != (
+            self.journal.size,
+            self._last_crc,
+        ):
             raise FileNotFoundError(errno.ENOENT, "its files were removed", self.journal.name)
+        self._status = found  # only its time has changed
 
     def set_schema(self, schema: Schema) -> None:
         """Creates the stream, or starts a new shard: all records of a shard have the same fields."""
@@ -184,6 +195,11 @@ class ShardWriter:
             self._journal_fd = self._shard_fd = None
             if journal_fd is not None:
                 self._status = os.fstat(journal_fd)
+
+    def _inspect_journal(self) -> tuple[os.stat_result, bytes]:
+        """The status of the file that has the journal's name, and its bytes where the last record's CRC belongs."""
+        with open(self.journal.name, "rb", buffering=0) as file:
+            return os.fstat(file.fileno()), os.pread(file.fileno(), FOOT.size, self.journal.size - FOOT.size)
 
     def _check_before_opening(self) -> None:
         """Files are opened by name, and the name may belong to another stream by now."""
@@ -266,6 +282,7 @@ class ShardWriter:
         self._disk.sync(self._journal_fd)
         self.check_place()
         current.apply(entry, len(record))
+        self._last_crc = record[-FOOT.size :]
 
     def _begin(self, schema: Schema, header: pb.Header) -> None:
         """Starts a journal, or replaces one that has no commit."""
@@ -275,3 +292,4 @@ class ShardWriter:
         self._disk.replace(path, [data])
         self._journal = Journal(str(path), data)
         self._status = os.stat(path)
+        self._last_crc = data[-FOOT.size :]
