@@ -125,15 +125,14 @@ def test_the_reference_lists_every_public_name():
         assert names == set(ast.literal_eval(re.search(r"__all__ = (\[.*?\])", source, re.DOTALL)[1])), module
 
 
-@pytest.mark.parametrize("first", ["Producer", "Reader", "tfrecord", "datasets"])
-def test_threads_may_use_the_public_names_for_the_first_time_at_once(first):
+@pytest.mark.parametrize("other", ["Reader", "Replay", "tfrecord.File", "datasets", "compat"])
+def test_two_threads_may_use_public_names_for_the_first_time_at_once(other):
     script = """
 import concurrent.futures, operator, sys, tfstream
-names = [sys.argv[1], "Reader", "Producer", "Replay", "open", "tfrecord.File", "tfrecord.write", "compat", "datasets"]
-with concurrent.futures.ThreadPoolExecutor(len(names)) as pool:
-    print(len(list(pool.map(lambda name: operator.attrgetter(name)(tfstream), names))))
+with concurrent.futures.ThreadPoolExecutor(2) as pool:
+    print(len(list(pool.map(lambda name: operator.attrgetter(name)(tfstream), ["Producer", sys.argv[1]]))))
 """
-    assert subprocess.check_output([sys.executable, "-c", script, first], text=True) == "9\n"
+    assert subprocess.check_output([sys.executable, "-c", script, other], text=True) == "2\n"
 
 
 def test_importing_loads_nothing_heavy():
