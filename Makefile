@@ -5,21 +5,28 @@ BIN := $(VENV)/bin
 PROTOS := $(shell find tfstream -name "*.proto")
 INSTALL := -m pip install --quiet
 
-# The tests that need no framework.
-CORE := tests/schema/test_values.py tests/tfrecord/codec/test_framing.py tests/tfrecord/test_files.py \
-	tests/client/producer/test_producer.py tests/client/producer/test_endings.py tests/client/reader/test_reader.py tests/client/replay/test_replay.py \
-	tests/daemon/test_server.py tests/daemon/config/test_config.py tests/daemon/test_auth.py tests/store/test_golden.py
+# The core's tests, which need no framework. The longest come first, so that the workers end together.
+CORE := tests/client/producer/test_producer.py tests/daemon/test_server.py tests/client/reader/test_reader.py \
+	tests/client/replay/test_replay.py tests/client/replay/test_windows.py tests/client/producer/test_states.py \
+	tests/schema tests/tfrecord/codec/test_codec.py tests/tfrecord/codec/test_framing.py tests/tfrecord/test_files.py \
+	tests/tfrecord/test_damage.py tests/faults/test_writer.py tests/store/write tests/store/test_golden.py \
+	tests/wire/test_ingest_client.py tests/test_atomic.py
+SLOW_CORE := tests/client/producer/test_endings.py tests/daemon/config/test_config.py tests/daemon/test_auth.py
+PYTEST_CORE := -m pytest -n 3 --dist loadfile --no-loadscope-reorder -k 'not (torch or jax_arrays or every_ending)'
 
-.PHONY: run test test-oldest test-install lint faults bench proto
+.PHONY: run quick test test-oldest test-install lint faults bench proto
 
 run: $(VENV)/.run
 	$(BIN)/tfstream demo
+
+quick: .venv-quick/.ready
+	.venv-quick/bin/python $(PYTEST_CORE) $(CORE) $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest -n 3 --dist loadfile -k 'not (torch or jax_arrays or every_ending)' $(CORE) $(ARGS)
+	.venv-oldest/bin/python $(PYTEST_CORE) $(SLOW_CORE) $(CORE) $(ARGS)
 
 test-install: $(VENV)/.dev
 	PYTHON=$(BIN)/python tests/install.sh
@@ -57,7 +64,12 @@ $(VENV)/.bench: benchmarks/requirements.txt $(VENV)/.dev
 	$(BIN)/python $(INSTALL) --requirement $<
 	touch $@
 
-.venv-oldest/.ready: tests/requirements-oldest.txt pyproject.toml
+.venv-quick/.ready: tests/requirements-core.txt pyproject.toml
+	$(PYTHON) -m venv .venv-quick
+	.venv-quick/bin/python $(INSTALL) --no-compile --editable . --requirement $<
+	touch $@
+
+.venv-oldest/.ready: tests/requirements-oldest.txt tests/requirements-core.txt pyproject.toml
 	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(INSTALL) --no-compile --editable . --requirement $<
 	touch $@
