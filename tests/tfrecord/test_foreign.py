@@ -107,3 +107,14 @@ def test_the_suggested_schema(tmp_path):
         "ids": Field("int64", (None,)),
         "tag": Field("bytes", (None,), default=[]),
     }
+
+
+@pytest.mark.parametrize("widths", [(2, 2, 2), (2, 2, 3, 2)])
+def test_files_with_no_schema_load_whole_when_their_lengths_agree_and_when_they_change(tmp_path, widths):
+    columns = [np.arange(60_000 * width).reshape(-1, width) % 100 + number for number, width in enumerate(widths)]
+    for number, column in enumerate(columns):
+        tfrecord.write(tmp_path / f"{number}.tfrecord", {"x": column})
+        (tmp_path / f"{number}.schema.json").unlink()
+    loaded = tfrecord.load(tmp_path)["x"]
+    assert (loaded.dtype == object) == (len(set(widths)) > 1)
+    assert [row.tolist() for row in loaded] == [row for column in columns for row in column.tolist()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ from tfstream.tfrecord.discovery.paths import Declared, Paths, require_same_sche
 from tfstream.tfrecord.io import scan
 from tfstream.tfrecord.io.storage import storage_of
 from tfstream.tfrecord.tfds.tfds_features import decoder_for
-from tfstream.tfrecord.untyped import Sample, Sequences, Untyped
+from tfstream.tfrecord.untyped import Sample, Sequences, Untyped, UntypedBlock
 
 T = TypeVar("T")
 Stamps = dict[str, int | None]
@@ -74,13 +75,13 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
     stamps = _stamps(selection.files, schema)
     files = selection.files
     known = selection.common_schema()
+    file_bytes = sum(storage_of(path).size(path) or 0 for path in files)
     if known is None:
         decode = Untyped().decode
-        return untyped.columns_of(part for path in files for block in scan.blocks(path) for part in block.apply(decode))
+        parts = (part for path in files for block in scan.blocks(path) for part in block.apply(decode))
+        return untyped.columns_of(_merged(parts, file_bytes))
     decoder = decoder_for(known)
-    gathered = _GrowingColumns(
-        decoder.decode(Records.join([])), sum(storage_of(path).size(path) or 0 for path in files)
-    )
+    gathered = _GrowingColumns(decoder.decode(Records.join([])), file_bytes)
     for path in files:
         for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
             gathered.add(columns)
@@ -148,6 +149,22 @@ def _refuse_opaque(records: Records) -> None:
         raise example_bytes.not_example(0)
 
 
+def _merged(parts: Iterator[UntypedBlock], file_bytes: int) -> Iterator[UntypedBlock]:
+    """Joins each run of blocks that have columns of the same keys, dtypes and lengths."""
+
+    def form_of(part: UntypedBlock) -> dict[str, tuple[Any, int]]:
+        return {key: (column.dtype, column.shape[1]) for key, column in (part.columns or {}).items()}
+
+    for form, run in itertools.groupby(parts, form_of):
+        if not form:
+            yield from run
+            continue
+        gathered = _GrowingColumns({key: np.empty((0, n), dtype) for key, (dtype, n) in form.items()}, file_bytes)
+        for part in run:
+            gathered.add(part.columns or {})
+        yield UntypedBlock(gathered.count, gathered.finish())
+
+
 class _GrowingColumns:
     """Columns that grow in place, because concatenating blocks would take twice the memory."""
 
@@ -155,23 +172,23 @@ class _GrowingColumns:
         sample_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in empty.values())
         # Pages that are never touched cost no memory, so the first guess is generous.
         room = min(file_bytes, 4 * limits.GIB) // (sample_bytes + 16)
-        self._count = 0
+        self.count = 0
         self._columns = {
             key: column if column.dtype == object else np.empty((room, *column.shape[1:]), column.dtype)
             for key, column in empty.items()
         }
 
     def add(self, columns: Columns) -> None:
-        start = self._count
+        start = self.count
         for key, column in columns.items():
-            self._count = start + len(column)
-            if self._count > len(self._columns[key]):
-                self._resize(key, self._count + self._count // 8)
-            self._columns[key][start : self._count] = column
+            self.count = start + len(column)
+            if self.count > len(self._columns[key]):
+                self._resize(key, self.count + self.count // 8)
+            self._columns[key][start : self.count] = column
 
     def finish(self) -> Columns:
         for key in self._columns:
-            self._resize(key, self._count)
+            self._resize(key, self.count)
         return self._columns
 
     def _resize(self, key: str, count: int) -> None:

@@ -245,7 +245,7 @@ def _stacked(values: list[Any]) -> Array:
 def _joined(pieces: list[tuple[int, Array]], count: int) -> Array:
     columns = [column for _, column in pieces]
     if sum(map(len, columns)) == count and columns[0].ndim == 2 and len({(c.dtype, c.shape[1:]) for c in columns}) == 1:
-        return np.concatenate(columns)
+        return columns[0] if len(columns) == 1 else np.concatenate(columns)
     values: list[Any] = [None] * count
     for first, column in pieces:
         values[first : first + len(column)] = column
