@@ -211,3 +211,29 @@ def test_an_idle_daemon_sends_again_what_the_archive_has_lost(serve, tmp_path):
         path.unlink()
         wait_until(path.exists, 30)
     assert read(url) == list(range(100))
+
+
+# The daemon, whose archiving threads hang when they open a file of the stream `hung`.
+HANGING = """
+import os, runpy, sys, threading
+original, flag = os.open, sys.argv[1]
+def hanging(path, *arguments, **options):
+    if "/root/hung/" in str(path) and "archive" in threading.current_thread().name:
+        open(flag, "w").close()
+        threading.Event().wait()
+    return original(path, *arguments, **options)
+os.open = hanging
+sys.argv = sys.argv[4:]
+runpy.run_module("tfstream", run_name="__main__")
+"""
+
+
+def test_a_stream_whose_files_hang_does_not_stop_the_archiving_of_another(tmp_path):
+    prefix = [sys.executable, "-c", HANGING, str(tmp_path / "hanging")]
+    settings = {"archive": {"url": f"file://{tmp_path}/archive"}, "shard": {"max_age": "100ms"}}
+    with Daemon(tmp_path, prefix=prefix, **settings) as daemon:
+        for stream, sign in (("hung", "hanging"), ("other", "archive/other/*.journal")):
+            with tfstream.Producer(daemon.ingest, stream) as producer:
+                producer.send({"n": 7})
+            wait_until(lambda: list(tmp_path.glob(sign)))  # noqa: B023
+    assert tfstream.open(settings["archive"]["url"], "other").read()["n"].tolist() == [7]
