@@ -84,7 +84,7 @@ class Host:
         with log._mutex:
             assert log.error is None, log.error
             idle = log.opened and not log.failure and log.busy_since is None and not log._jobs
-            return (idle or self._waiting) and not (log.housekeeper.backlog and log.housekeeper._active)
+            return (idle or self._waiting) and not (log.housekeeper.backlog and log.housekeeper._lock)
 
     def kill(self):
         with self._change:
