@@ -44,7 +44,7 @@ bench: $(VENV)/.bench .venv-reverb/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Generated code refuses a protobuf runtime older than its generator, and TensorFlow pins the runtime.
-# So the generator is the oldest that we support. Its wheels need PYTHON to be 3.10 or 3.11.
+# So the generator is older than any runtime that we support. Its wheels need PYTHON to be 3.10 or 3.11.
 proto: .venv-proto/.ready
 	.venv-proto/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. $(PROTOS)
 
