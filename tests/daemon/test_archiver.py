@@ -237,3 +237,23 @@ def test_a_stream_whose_files_hang_does_not_stop_the_archiving_of_another(tmp_pa
                 producer.send({"n": 7})
             wait_until(lambda: list(tmp_path.glob(sign)))  # noqa: B023
     assert tfstream.open(settings["archive"]["url"], "other").read()["n"].tolist() == [7]
+
+
+# The daemon, which is slow to count a sealed shard into the archive's backlog.
+SLOW_TO_NOTICE = """
+import runpy, sys, time
+from tfstream.store.archive.upload import Upload
+notice = Upload.notice
+Upload.notice = lambda upload, end: (time.sleep(0.3), notice(upload, end))
+sys.argv = sys.argv[3:]
+runpy.run_module("tfstream", run_name="__main__")
+"""
+
+
+def test_a_stop_reports_the_shard_that_it_sealed_while_the_archive_is_down(serve, url, archive):
+    archive.symlink_to(archive)  # every access fails
+    daemon = serve(prefix=[sys.executable, "-c", SLOW_TO_NOTICE], archive={"url": url})
+    send(daemon.ingest, 0, 10)
+    wait_until(lambda: "cannot archive" in daemon.log())
+    assert daemon.stop() == 0
+    assert "1 sealed shards are not archived" in daemon.log()

@@ -53,8 +53,8 @@ class _StreamUploads:
 
     @property
     def is_progressing(self) -> bool:
-        """Whether there is something to upload, and the last attempt did not fail."""
-        return not self._backoff and (self._has_unnoticed_shards() or self._has_work())
+        """Whether the backlog is still being counted, or there is something to upload and no attempt has failed."""
+        return self._has_unnoticed_shards() or (not self._backoff and self._has_work())
 
     def wake(self) -> None:
         if self._has_unnoticed_shards():
