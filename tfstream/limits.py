@@ -23,3 +23,9 @@ REMEMBERED_TERMS = 16_384  # of one stream: the times that a writer has opened i
 NAMED_READERS = 1024  # of one stream
 RANK_ENTRIES = 16_384  # of one stream: the ranks and workers of its named readers
 POSITION_BYTES = 64 * KIB
+
+CONDITION_CHARACTERS = 1 << 20  # a `where`, which may list the ids of many episodes
+CONDITION_DEPTH = 64
+ANNOTATION_NAMES = 256  # in one call of `annotate`
+ANNOTATION_BYTES = 1024  # one name, or one string value
+WINDOW_STEPS = 1 << 20  # from a window's first step to its last
