@@ -143,7 +143,7 @@ class _Extent:
 
 def _extent_at(address: str, access: _Access, merged: ChosenFields) -> _Extent:
     """Also adds the source's fields to `merged`."""
-    with closing(Feed(access.open(address), address, access.stream, 0, merged)) as feed:
+    with closing(Feed(lambda _: access.open(address), address, access.stream, 0, merged)) as feed:
         if (state := feed.refresh()) is None:
             raise SourceSet(address, access.stream, None, access.keys).missing()
         shards = feed.source.shards(state.first)

@@ -13,8 +13,10 @@ import numpy as np
 
 from tfstream.client.episodes import report_repeats, require_steps, scan
 from tfstream.client.replay.saved_state import Capacity, SourceState
-from tfstream.client.replay.step_links import StepLinks, find
-from tfstream.client.replay.sumtree import SlidingArray, SumTree
+from tfstream.client.replay.sumtree import SumTree
+from tfstream.client.sequences.linker import find
+from tfstream.client.sequences.sliding import SlidingArray
+from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array

@@ -157,7 +157,7 @@ class Sampler:
                 masses = pool.tree.get(offsets).astype(np.float64) * self._scale(pool)
                 weights[:] = np.minimum(least / masses, 1.0) ** self._rules.beta
             if self._rules.window:
-                offsets = pool.links.windows(offsets, self._rules.window)
+                offsets = pool.links.rows(offsets, 0, self._rules.window - 1)
         return offsets + pool.feed.base, weights
 
     def _scale(self, pool: UniformPool) -> float:

@@ -7,39 +7,15 @@ its leaves alone, not on their history: rounding never builds up, and a restored
 from __future__ import annotations
 
 import numpy as np
-import numpy.typing as npt
 
+from tfstream.client.sequences.sliding import SlidingArray
 from tfstream.schema.batch import Array
 
 FAN_BITS, LEVELS = 4, 3
 FAN = 1 << FAN_BITS
-SPAN = FAN**LEVELS  # offsets under one node of the top level
+SPAN = FAN**LEVELS  # offsets under one node of the top level; the alignment of a SlidingArray
 
 MIN_MASS = np.float32(1e-35)  # of a priority of 0, which is drawn only when there is nothing else
-
-
-class SlidingArray:
-    """An array with one item for every `unit` offsets. Item 0 is that of offset `base`."""
-
-    def __init__(self, dtype: npt.DTypeLike, unit: int = 1, fill: float = 0) -> None:
-        self.array: Array = np.empty(0, dtype)
-        self.base = 0
-        self._unit = unit
-        self._fill = fill
-
-    def cover(self, start: int, stop: int) -> None:
-        """Makes room for these offsets. Those before `start` may be forgotten."""
-        held = len(self.array) * self._unit
-        base = start - start % SPAN
-        size = ((stop - base) * 5 // 4 // SPAN + 1) * SPAN
-        if stop > self.base + held or held > 2 * size:
-            kept = self.array[(base - self.base) // self._unit :][: size // self._unit]
-            self.array, self.base = np.full(size // self._unit, self._fill, self.array.dtype), base
-            self.array[: len(kept)] = kept
-
-    def between(self, start: int, stop: int) -> Array:
-        """A view of these offsets' items. `unit` must be 1."""
-        return self.array[start - self.base : stop - self.base]
 
 
 class SumTree:

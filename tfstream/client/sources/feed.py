@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import datetime
 
 from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields
 from tfstream.client.sources.probe import Probe
 from tfstream.errors import CorruptionError, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Columns
+from tfstream.schema.schema import Schema
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import Decoder
@@ -20,23 +22,38 @@ OFFSET_BITS = 48  # in a batch's offsets; the bits above them hold the source's 
 class Feed:
     """`state` is the last state that the source showed. It may be read while the source is down; `source` may not."""
 
-    def __init__(self, source: Source, address: str, stream: str, index: int, chosen: ChosenFields) -> None:
-        self.source = source
+    def __init__(
+        self, open_stream: Callable[[str], Source], address: str, stream: str, index: int, chosen: ChosenFields
+    ) -> None:
+        self.source = source = open_stream(stream)
         self.address = address
         self.index = index
         self.base = index << OFFSET_BITS
         self.state: StreamState | None = None
-        self._stream = stream
+        self.stream = stream
+        self._open_stream = open_stream
+        self._others: dict[str, Source] = {}
         self._chosen = chosen
         self._keys: list[str] | None = None  # the fields to ask for; None for all
         self._record_bytes = 0
-        self._decoder: Decoder | None = None
+        self._decoders: dict[tuple[str, ...] | None, Decoder] = {}  # by the keys that they decode; None for all chosen
+        self._decoded_schema: Schema | None = None  # the chosen fields that `_decoders` were made for
         self.probe = Probe(source, str(self))
         self.up = self.probe.up
-        self.close = self.probe.close
 
     def __str__(self) -> str:
-        return f"stream {self._stream} at {self.address}"
+        return f"stream {self.stream} at {self.address}"
+
+    def open(self, stream: str) -> Source:
+        """Another stream at this address, with the same keys and timeouts. It is closed with this feed."""
+        if stream not in self._others:
+            self._others[stream] = self._open_stream(stream)
+        return self._others[stream]
+
+    def close(self) -> None:
+        self.probe.close()
+        for source in self._others.values():
+            source.close()
 
     def refresh(self, until: int = 0, wait: float = 0.0) -> StreamState | None:
         self.source.refresh(until, wait)
@@ -67,26 +84,41 @@ class Feed:
                 self._record_bytes = len(records.data) // (len(records) or 1)
                 return records
 
-    def take(self, offsets: Array, in_order: bool) -> Records | Scattered:
-        """Offsets `in_order` are copied, so that the source prefetches. Others stay in mapped shards, if any."""
+    def take(self, offsets: Array, in_order: bool, keys: tuple[str, ...] | None = None) -> Records | Scattered:
+        """Offsets `in_order` are copied, so that the source prefetches. Others stay in mapped shards, if any.
+
+        `keys` names the only fields that are needed, among the chosen ones.
+        """
         while True:
+            asked = self._asked_for(keys)
             found = None if in_order else self.source.scatter(offsets)
-            records = found or self.source.take(offsets, self._keys)
-            if not self._adopt():
+            records = found or self.source.take(offsets, asked)
+            self._adopt()
+            if asked is None or asked == self._asked_for(keys):
                 self._chosen.measure(records.sizes)
                 return records
 
-    def decode(self, records: Records | Scattered, offsets: Array) -> Columns:
-        if self._decoder is None or self._decoder.schema is not self._chosen.schema:
-            self._decoder = Decoder(self._chosen.schema)
+    def _asked_for(self, keys: tuple[str, ...] | None) -> list[str] | None:
+        if keys is None or self.state is None:
+            return self._keys
+        return [key for key in keys if key in self.state.schema.fields] or self._keys
+
+    def decode(self, records: Records | Scattered, offsets: Array, keys: tuple[str, ...] | None = None) -> Columns:
+        schema = self._chosen.schema
+        if schema is not self._decoded_schema:
+            self._decoders = {}
+            self._decoded_schema = schema
+        if (decoder := self._decoders.get(keys)) is None:
+            decoder = self._decoders[keys] = Decoder(schema if keys is None else schema.select(keys))
         try:
-            columns = self._decoder.decode(records)
+            columns = decoder.decode(records)
         except BadRecord as error:
             raise CorruptionError(
                 f"{self}: the sample at offset {offsets[error.index]} is damaged: {error}. "
                 "`tfstream verify` shows the extent, and `tfstream repair` saves the rest"
             ) from error
-        self._chosen.allowance.measure(columns)
+        if keys is None:
+            self._chosen.allowance.measure(columns)
         return columns
 
     def offset_at(self, when: datetime) -> int:

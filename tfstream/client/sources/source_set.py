@@ -8,11 +8,13 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial, reduce
 
 import numpy as np
 
+from tfstream import limits
 from tfstream.client.sources.chosen_fields import ChosenFields, naming_down
 from tfstream.client.sources.feed import OFFSET_BITS, Feed
 from tfstream.client.sources.opening import PATIENCE, addresses_of, list_streams, open_source
@@ -20,10 +22,14 @@ from tfstream.errors import BadArgument, Error, StorageError, Timeout
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
+from tfstream.store.source import Source
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.scattered import Scattered
 from tfstream.tfrecord.discovery.paths import PathLike
 
 DOWN_AFTER = 3.0  # seconds without an answer, after which one of many sources counts as down
 LEAST_TIMEOUT = 1.0  # however short the caller's wait for samples, a healthy source needs a moment to answer
+_PIECE_BYTES = 32 * limits.MIB
 
 
 class SourceSet:
@@ -58,8 +64,10 @@ class SourceSet:
         self._contact_seconds = max(timeout or 0, grace)
         self.open = partial(open_source, stream=stream, keys=keys, timeout=timeout, patience=patience, grace=grace)
         self.all = [
-            Feed(self.open(a, mapped=mapped), str(a), stream, index, self.chosen) for index, a in enumerate(addresses)
+            Feed(partial(_open, self.open, address, mapped), str(address), stream, index, self.chosen)
+            for index, address in enumerate(addresses)
         ]
+        self._record_bytes: dict[tuple[str, ...], int] = {}  # of the last fetch of only these keys
         self.chosen.feeds = self.all
         self.asked = self.all[0]
         self._contacted = not self.many
@@ -88,6 +96,23 @@ class SourceSet:
                 if not feed.up():
                     feed.probe.report()
 
+    def glimpse(self) -> Schema | None:
+        """The fields of all sources, so that a mistaken argument can be refused early.
+
+        None if a source does not answer at once, or has no such stream. Its errors are left to the first read.
+        """
+        with suppress(Error):
+            if self.many:
+                self.contact()
+                states = [feed.peek() for feed in self]
+            else:
+                with closing(self.open(self.asked.address, timeout=0, patience=None, mapped=False)) as source:
+                    states = [source.refresh()]
+            schemas = [state.schema for state in states if state is not None]
+            if len(schemas) == len(self):
+                return reduce(Schema.extend, schemas)
+        return None
+
     def lose(self, feed: Feed, error: Timeout) -> None:
         """Goes on without a source that did not answer, if there are others."""
         if not self.many:
@@ -109,31 +134,55 @@ class SourceSet:
         others = f"Its streams are {', '.join(names):.400}" if names else "It has no streams yet"
         return StorageError(f"there is no {self}. {others}")
 
-    def gather(self, offsets: Array, in_order: bool = False, planned: Schema | None = None) -> Columns:
+    def gather(
+        self, offsets: Array, in_order: bool = False, planned: Schema | None = None, keys: tuple[str, ...] | None = None
+    ) -> Columns:
         """The samples at a batch's `offsets`. If a source fails, `self.asked` is that source.
 
         Raises `Widened` rather than decode them under another schema than the one that was `planned` for.
+        `keys` limits the result to some of the planned fields.
         """
+        if keys is None:
+            return self._gather(offsets, in_order, planned, None)
+        # A root gives whole records, which may be far larger than these fields. So they are fetched in pieces.
+        parts = []
+        while len(offsets):
+            count = max(1, _PIECE_BYTES // self._record_bytes.get(keys, _PIECE_BYTES))
+            parts.append(self._gather(offsets[:count], in_order, planned, keys))
+            offsets = offsets[count:]
+        return join(parts)
+
+    def _gather(self, offsets: Array, in_order: bool, planned: Schema | None, keys: tuple[str, ...] | None) -> Columns:
         if not self.many:
-            records = self.asked.take(offsets, in_order)
+            records = self._take(self.asked, offsets, in_order, keys)
             self.chosen.expect(planned)
-            return self.asked.decode(records, offsets)
+            return self.asked.decode(records, offsets, keys)
         owners = offsets >> OFFSET_BITS
         order = np.argsort(owners, kind="stable")
         taken = []
         for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
             feed = self.asked = self.all[owners[rows[0]]]
             own = offsets[rows] - feed.base
-            taken.append((feed, feed.take(own, in_order), own))
+            taken.append((feed, self._take(feed, own, in_order, keys), own))
         # Decoding waits for the last answer, which may have added a field.
         self.chosen.expect(planned)
         parts = []
         for feed, records, own in taken:
             self.asked = feed  # records in a mapped shard can turn out to be gone as late as this
-            parts.append(feed.decode(records, own))
+            parts.append(feed.decode(records, own, keys))
         columns = join(parts)
         back = np.argsort(order)
         return {key: column[back] for key, column in columns.items()}
+
+    def _take(self, feed: Feed, offsets: Array, in_order: bool, keys: tuple[str, ...] | None) -> Records | Scattered:
+        records = feed.take(offsets, in_order, keys)
+        if keys is not None:
+            self._record_bytes[keys] = int(records.sizes.max())
+        return records
+
+
+def _open(open_at: Callable[..., Source], address: PathLike, mapped: bool, stream: str) -> Source:
+    return open_at(address, stream=stream, mapped=mapped)
 
 
 def _close(feeds: list[Feed]) -> None:
