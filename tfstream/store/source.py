@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from tfstream.schema.batch import Array
+from tfstream.schema.batch import Array, Columns
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.codec.scattered import Scattered
@@ -65,6 +65,20 @@ class Source(ABC):
         """As `read`, but only the samples' episode fields (dtype `STEP`), and without touching the shards."""
 
     @abstractmethod
+    def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
+        """As `read`, but the checked and decoded values of these scalar fields, in columns of one length.
+
+        Strings come in object arrays. A sample that is older than a field has its default.
+        """
+
+    @abstractmethod
+    def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The ranges within `start` and `stop` that were lost to damage, or that an archive lacks. No record is read.
+
+        They are sorted, and none touch. Offsets below `state.first` or past `state.end` are not among them.
+        """
+
+    @abstractmethod
     def offset_at(self, time_ns: int) -> int:
         """The first offset that was committed at or after this time, or the end.
 
@@ -86,3 +100,9 @@ class Source(ABC):
     @abstractmethod
     def close(self) -> None:
         """Releases sockets, mappings and downloads. A later call opens them again."""
+
+
+def add_gap(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Appends a range to sorted gaps, unless it is empty. One that touches the last gap extends it."""
+    if start < stop:
+        gaps.append((gaps.pop()[0] if gaps and gaps[-1][1] >= start else start, stop))

@@ -13,13 +13,14 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.client.transport.requests import Requester
-from tfstream.errors import CorruptionError, RefusedError, StorageError
+from tfstream.errors import CorruptionError, ExpiredError, RefusedError, StorageError
 from tfstream.objects.backend import is_url
 from tfstream.schema import json_form
-from tfstream.schema.batch import Array
+from tfstream.schema.batch import Array, Columns
 from tfstream.schema.rows import Buffer
 from tfstream.store.format.layout import check_name
-from tfstream.store.source import Source
+from tfstream.store.scalars import ScalarDecoders
+from tfstream.store.source import Source, add_gap
 from tfstream.store.state import STEP, Shard, StreamState
 from tfstream.store.terms import Terms
 from tfstream.tfrecord.codec.framing import Records
@@ -34,6 +35,7 @@ class DaemonSource(Source):
     def __init__(self, caller: Requester, stream: str) -> None:
         self._caller, self._stream = caller, check_name(stream)
         self._state: StreamState | None = None
+        self._scalars = ScalarDecoders(stream)
 
     @property
     def state(self) -> StreamState | None:
@@ -88,6 +90,31 @@ class DaemonSource(Source):
         if len(body) % STEP.itemsize:
             raise CorruptionError(f"an answer of {len(body)} bytes does not hold whole steps")
         return np.frombuffer(body, STEP).copy()
+
+    def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
+        records = self.read(start, stop, keys)
+        return self._scalars.decode(self.state and self.state.schema, keys, records, start)
+
+    def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return self._gaps_by_reading(start, stop)
+
+    def _gaps_by_reading(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """For a daemon that knows no request for gaps: reads one field of the shards that have lost records."""
+        found: list[tuple[int, int]] = []
+        shards = self.shards(start)
+        for number, shard in enumerate(shards):
+            assert self.state is not None
+            offset = max(start, shard.first)
+            end = min(stop, shard.first + shard.count)
+            while shard.lost and offset < end:
+                try:
+                    offset += len(self.read(offset, end, list(self.state.schema.fields)[:1]))
+                except ExpiredError as error:
+                    add_gap(found, offset, min(error.stop, end))
+                    offset = error.stop
+            if number + 1 < len(shards):
+                add_gap(found, end, min(stop, shards[number + 1].first))
+        return found
 
     def offset_at(self, time_ns: int) -> int:
         return int(self._call(self._request(locate=max(0, min(time_ns, (1 << 63) - 1))))[0].offset)

@@ -18,13 +18,14 @@ import numpy as np
 
 from tfstream.errors import ExpiredError, RefusedError, SchemaError, StorageError
 from tfstream.limits import MIB
-from tfstream.schema.batch import Array
+from tfstream.schema.batch import Array, Columns
 from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.read.commit_index import CommitIndex, JournalBytes
 from tfstream.store.read.shard_cache import ShardCache
 from tfstream.store.read.time_search import TimeSearch
-from tfstream.store.source import Source
+from tfstream.store.scalars import ScalarDecoders
+from tfstream.store.source import Source, add_gap
 from tfstream.store.state import STEP, Shard, StreamState, has_steps
 from tfstream.tfrecord.codec import scratch
 from tfstream.tfrecord.codec.framing import Records
@@ -94,6 +95,7 @@ class BaseSource(Source):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self._scalars = ScalarDecoders(name)
         self._locks = {os.getpid(): threading.RLock()}
 
     @property
@@ -152,6 +154,32 @@ class BaseSource(Source):
                 raise self._lost(shard_map, start)
             with self._commits_of(shard_map.first) as (index, file):
                 return index.steps(file, start, stop, state.schema)
+
+    def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
+        records = self.read(start, stop, keys)
+        return self._scalars.decode(self.state and self.state.schema, keys, records, start)
+
+    @retried
+    def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        state = self._reaching(stop - 1)
+        if state is None:
+            return []
+        found: list[tuple[int, int]] = []
+        offset = max(start, state.first)
+        stop = min(stop, state.end)
+        while offset < stop:
+            try:
+                with self._errors(offset):
+                    shard_map = self._map_with(offset)
+            except ExpiredError as error:
+                if self.state and offset >= self.state.first:
+                    add_gap(found, offset, min(error.stop, stop))
+                offset = error.stop
+                continue
+            for low, high in shard_map.gaps():
+                add_gap(found, max(low, offset), min(high, stop))
+            offset = shard_map.end
+        return found
 
     @retried
     def offset_at(self, time_ns: int) -> int:
