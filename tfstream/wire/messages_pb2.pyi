@@ -7,34 +7,40 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Ack(_message.Message):
-    __slots__ = ["dropped", "durable", "end", "pause", "turn", "window"]
+    __slots__ = ["dropped", "durable", "end", "in_line", "pause", "turn", "window"]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    IN_LINE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     dropped: int
     durable: int
     end: int
+    in_line: bool
     pause: str
     turn: int
     window: int
-    def __init__(self, durable: _Optional[int] = ..., end: _Optional[int] = ..., window: _Optional[int] = ..., pause: _Optional[str] = ..., dropped: _Optional[int] = ..., turn: _Optional[int] = ...) -> None: ...
+    def __init__(self, durable: _Optional[int] = ..., end: _Optional[int] = ..., window: _Optional[int] = ..., pause: _Optional[str] = ..., dropped: _Optional[int] = ..., turn: _Optional[int] = ..., in_line: bool = ...) -> None: ...
 
 class Append(_message.Message):
-    __slots__ = ["count", "dropped", "mark", "number", "skipped"]
+    __slots__ = ["count", "dropped", "mark", "number", "position", "size", "skipped"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     count: int
     dropped: int
     mark: bytes
     number: int
+    position: int
+    size: int
     skipped: int
-    def __init__(self, number: _Optional[int] = ..., count: _Optional[int] = ..., skipped: _Optional[int] = ..., dropped: _Optional[int] = ..., mark: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., count: _Optional[int] = ..., skipped: _Optional[int] = ..., dropped: _Optional[int] = ..., mark: _Optional[bytes] = ..., size: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ["count", "sizes"]
@@ -48,11 +54,22 @@ class Empty(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
+class Extent(_message.Message):
+    __slots__ = ["offset", "position", "size"]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    position: int
+    size: int
+    def __init__(self, offset: _Optional[int] = ..., position: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
 class Hello(_message.Message):
-    __slots__ = ["confirmed", "dropped", "forwarder", "producer", "schema", "seen", "sent"]
+    __slots__ = ["confirmed", "dropped", "forwarder", "pieces", "producer", "schema", "seen", "sent"]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     FORWARDER_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     PRODUCER_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
@@ -60,11 +77,22 @@ class Hello(_message.Message):
     confirmed: int
     dropped: int
     forwarder: bool
+    pieces: bool
     producer: bytes
     schema: str
     seen: int
     sent: int
-    def __init__(self, producer: _Optional[bytes] = ..., schema: _Optional[str] = ..., confirmed: _Optional[int] = ..., sent: _Optional[int] = ..., seen: _Optional[int] = ..., dropped: _Optional[int] = ..., forwarder: bool = ...) -> None: ...
+    def __init__(self, producer: _Optional[bytes] = ..., schema: _Optional[str] = ..., confirmed: _Optional[int] = ..., sent: _Optional[int] = ..., seen: _Optional[int] = ..., dropped: _Optional[int] = ..., forwarder: bool = ..., pieces: bool = ...) -> None: ...
+
+class Outline(_message.Message):
+    __slots__ = ["extents", "foot", "head"]
+    EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    FOOT_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    extents: _containers.RepeatedCompositeFieldContainer[Extent]
+    foot: bytes
+    head: bytes
+    def __init__(self, head: _Optional[bytes] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., foot: _Optional[bytes] = ...) -> None: ...
 
 class Ping(_message.Message):
     __slots__ = ["dropped", "sent", "wants"]
@@ -95,16 +123,18 @@ class Range(_message.Message):
     def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class Read(_message.Message):
-    __slots__ = ["keys", "start", "stop", "wait_ms"]
+    __slots__ = ["columns", "keys", "start", "stop", "wait_ms"]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    columns: bool
     keys: _containers.RepeatedScalarFieldContainer[str]
     start: int
     stop: int
     wait_ms: int
-    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+    def __init__(self, start: _Optional[int] = ..., stop: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ..., wait_ms: _Optional[int] = ..., columns: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ["kind", "message", "start", "stop"]
@@ -127,11 +157,14 @@ class Refusal(_message.Message):
     def __init__(self, kind: _Optional[_Union[Refusal.Kind, str]] = ..., message: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ["ack", "block", "id", "offset", "positions", "refusal", "shards", "state", "streams", "welcome"]
+    __slots__ = ["ack", "block", "columns", "id", "offset", "outline", "piece_bytes", "positions", "refusal", "shards", "state", "streams", "welcome"]
     ACK_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -140,23 +173,28 @@ class Reply(_message.Message):
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     ack: Ack
     block: Block
+    columns: int
     id: int
     offset: int
+    outline: Outline
+    piece_bytes: int
     positions: _containers.RepeatedCompositeFieldContainer[Position]
     refusal: Refusal
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     state: State
     streams: _containers.RepeatedScalarFieldContainer[str]
     welcome: Welcome
-    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., block: _Optional[_Union[Block, _Mapping]] = ..., streams: _Optional[_Iterable[str]] = ..., offset: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., positions: _Optional[_Iterable[_Union[Position, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., block: _Optional[_Union[Block, _Mapping]] = ..., streams: _Optional[_Iterable[str]] = ..., offset: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., positions: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ["append", "bye", "commit", "fields", "finish", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "terms", "version", "watch"]
+    __slots__ = ["append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "takes_outline", "terms", "version", "watch"]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     BYE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -168,6 +206,7 @@ class Request(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
+    TAKES_OUTLINE_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -175,8 +214,10 @@ class Request(_message.Message):
     append: Append
     bye: Ping
     commit: Position
+    extent: Extent
     fields: int
     finish: Empty
+    gaps: Range
     hello: Hello
     id: int
     identity: bytes
@@ -189,10 +230,11 @@ class Request(_message.Message):
     steps: Range
     stream: str
     take: Take
+    takes_outline: bool
     terms: bytes
     version: int
     watch: Watch
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ["count", "ended", "fields", "first", "index_path", "lost", "path", "sealed", "size", "started"]
@@ -255,15 +297,17 @@ class Watch(_message.Message):
     def __init__(self, until: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ["expected", "mark", "message_bytes", "message_samples", "sample_bytes"]
+    __slots__ = ["expected", "mark", "message_bytes", "message_samples", "piece_bytes", "sample_bytes"]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     expected: int
     mark: bytes
     message_bytes: int
     message_samples: int
+    piece_bytes: int
     sample_bytes: int
-    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
