@@ -1,6 +1,7 @@
 """Checks which client may write or read which stream. A user is a client's public key in hex, proved by the handshake.
 
-Every request is checked against the current grants, so revoking a key also affects its open connections.
+Every request is checked against the current grants, so revoking a key also affects its open connections. A
+stream's grants cover its annotations.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import re
 from collections.abc import Iterable
 
 from tfstream.daemon.config.settings import AuthSettings
+from tfstream.store.format.layout import owner_of
 from tfstream.wire.messages import Refused
 
 
@@ -47,9 +49,9 @@ class Grants:
         if name is None:
             raise Refused(f"the key {user} has been revoked. Add it to the daemon's auth.clients again", "denied")
         # The answer does not reveal whether the stream exists. The slice bounds the work; valid names are shorter.
-        if stream is not None and not patterns[action].match(stream[:256]):
+        if stream is not None and not patterns[action].match(owner_of(stream)[:256]):
             raise Refused(
-                f"the client {name} may not {action} {stream!r:.150}. "
+                f"the client {name} may not {action} {owner_of(stream)!r:.150}. "
                 f"Add it to the daemon's auth.clients.{name}.{action}",
                 "denied",
             )

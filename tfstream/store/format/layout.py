@@ -15,6 +15,8 @@ SEALED = ".tfrecord"
 INDEX = ".tfindex"
 EXPIRED = ".expired"
 TEMPORARY = ".tmp"
+ANNOTATIONS = ".annotations"
+"""The folder of a stream's annotations, inside the stream's. The dot keeps it out of globs and lists of streams."""
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _FILE = re.compile(r"([0-9]{20})(\.[a-z]+)")
@@ -43,6 +45,22 @@ def check_name(name: object, what: str = "stream") -> str:
     return name
 
 
+def annotations_of(stream: str) -> str:
+    """The name under which a stream's annotations are read, as a stream of their own. It is also their path."""
+    return f"{stream}/{ANNOTATIONS}"
+
+
+def owner_of(name: str) -> str:
+    """The stream whose annotations have this name. Any other name is returned as it is."""
+    return name.removesuffix(f"/{ANNOTATIONS}")
+
+
+def check_log_name(name: str) -> str:
+    """As `check_name`, but the name of a stream's annotations passes too."""
+    check_name(owner_of(name) if isinstance(name, str) else name)
+    return name
+
+
 def file_name(first: int, suffix: str) -> str:
     return f"{first:020d}{suffix}"
 
@@ -68,11 +86,11 @@ def stream_names(root: Path) -> list[str]:
 
 
 class StreamFolder:
-    """The folder of one stream."""
+    """The folder of one stream, or of its annotations."""
 
     def __init__(self, root: Path, name: str) -> None:
         self.root = root
-        self._place(check_name(name), root / name)
+        self._place(check_log_name(name), root / name)
 
     @classmethod
     def at(cls, path: Path) -> StreamFolder:

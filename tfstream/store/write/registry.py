@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tfstream import limits
 from tfstream.errors import Busy, RefusedError
-from tfstream.store.format.layout import OutOfDescriptors, StreamFolder
+from tfstream.store.format.layout import OutOfDescriptors, StreamFolder, check_name
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
 from tfstream.store.write.commit_log import Log
@@ -51,7 +51,7 @@ class LogRegistry:
         known = self._logs.get(name)
         if known is not None and known.error is None:
             return known
-        folder = StreamFolder(self.root, name)
+        folder = StreamFolder(self.root, check_name(name))
         try:
             if known is None and not create and not folder.exists():
                 return None
