@@ -135,7 +135,8 @@ class Intake:
     and the daemon's thread that admits keys adds to `refusals`, under a reason that only it uses.
 
     `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
-    which is named to a reader that has connected here by mistake.
+    which is named to a reader that has connected here by mistake. `annotate(peer, request, user)` takes a forwarder's
+    annotations, and answers them itself.
     """
 
     def __init__(
@@ -145,11 +146,13 @@ class Intake:
         *,
         permit: Callable[[str, str], None] = lambda user, stream: None,
         reader: str = "",
+        annotate: Callable[[bytes, pb.Request, str], None] | None = None,
     ) -> None:
         self._logs = logs
         self._send = send
         self._permit = permit
         self._reader = reader
+        self._annotate = annotate
 
         # Peers. Only `_move` removes from these.
         self._phases: dict[bytes, PeerPhase] = {}
@@ -191,6 +194,8 @@ class Intake:
             request_id = request.id
             if kind in ("hello", "finish"):
                 self._ask(peer, request, user)
+            elif kind == "annotate" and self._annotate is not None:
+                self._annotate(peer, request, user)
             elif kind not in messages.INGEST_KINDS:
                 raise Refused(f"this is the daemon's ingest socket. Read from {self._reader}", "wrong_socket")
             elif (session := self._sessions.get(peer)) is not None:

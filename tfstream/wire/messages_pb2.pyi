@@ -24,6 +24,24 @@ class Ack(_message.Message):
     window: int
     def __init__(self, durable: _Optional[int] = ..., end: _Optional[int] = ..., window: _Optional[int] = ..., pause: _Optional[str] = ..., dropped: _Optional[int] = ..., turn: _Optional[int] = ..., in_line: bool = ...) -> None: ...
 
+class Annotate(_message.Message):
+    __slots__ = ["episodes", "forwarder", "mark", "number", "seen", "values", "writer"]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    FORWARDER_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    episodes: _containers.RepeatedScalarFieldContainer[int]
+    forwarder: bool
+    mark: bytes
+    number: int
+    seen: int
+    values: _containers.RepeatedScalarFieldContainer[str]
+    writer: bytes
+    def __init__(self, writer: _Optional[bytes] = ..., forwarder: bool = ..., number: _Optional[int] = ..., seen: _Optional[int] = ..., mark: _Optional[bytes] = ..., episodes: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class Append(_message.Message):
     __slots__ = ["count", "dropped", "mark", "number", "position", "size", "skipped"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -187,7 +205,8 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., block: _Optional[_Union[Block, _Mapping]] = ..., streams: _Optional[_Iterable[str]] = ..., offset: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., positions: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ["append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "takes_outline", "terms", "version", "watch"]
+    __slots__ = ["annotate", "append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "takes_outline", "terms", "version", "watch"]
+    ANNOTATE_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     BYE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +230,7 @@ class Request(_message.Message):
     TERMS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WATCH_FIELD_NUMBER: _ClassVar[int]
+    annotate: Annotate
     append: Append
     bye: Ping
     commit: Position
@@ -234,7 +254,7 @@ class Request(_message.Message):
     terms: bytes
     version: int
     watch: Watch
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., annotate: _Optional[_Union[Annotate, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ["count", "ended", "fields", "first", "index_path", "lost", "path", "sealed", "size", "started"]
