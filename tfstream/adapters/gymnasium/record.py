@@ -27,6 +27,15 @@ class _PendingRow:
     info: InfoValues = field(default_factory=dict)
     episode: int = 0
     step: int = 0
+    carried: dict[str, Any] = field(default_factory=dict)  # of the last step's extras
+    env_id: int = field(default_factory=lambda: secrets.randbits(63))
+    env_step: int = 0
+
+    def number(self, row: dict[str, Any]) -> None:
+        """Gives `row` the next place in the environment's sequence. If it is then not stored, that leaves a gap."""
+        row["env_id"] = self.env_id
+        row["env_step"] = self.env_step
+        self.env_step += 1
 
     def end(self, fields: RowFields, *, terminal: bool = False) -> None:
         """Sends the episode's final row, if one is under way."""
@@ -35,13 +44,15 @@ class _PendingRow:
         self.observation = None
         if under_way:
             row = {"observation": observation, **fields.blanks(), "episode_id": self.episode, "step": self.step}
-            row.update(is_first=False, is_last=True, is_terminal=terminal)
+            row.update(self.carried, is_first=False, is_last=True, is_terminal=terminal)
+            if fields.unrolls:
+                self.number(row)
             if fields.infos.keys:
                 row.update(fields.infos.row(self.info))
             fields.producer.send(row)
 
     def with_new_ids(self) -> _PendingRow:
-        return replace(self, episode=secrets.randbits(63))
+        return replace(self, episode=secrets.randbits(63), env_id=secrets.randbits(63), env_step=0)
 
 
 class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -51,15 +62,25 @@ class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
         env: the environment. Its spaces give the fields that neither the producer nor its stream declares.
         producer: where the steps go. Recorders may share one.
         info_keys: the keys of `info` to keep, such as "speed" or "episode/r".
+        unrolls: add `env_id` and `env_step`, so that a reader's `by=("env_id", "env_step")` crosses resets.
+        carry: the extras that an episode's final row repeats from the step before. The others are zero there.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], producer: Producer, *, info_keys: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any],
+        producer: Producer,
+        *,
+        info_keys: Iterable[str] = (),
+        unrolls: bool = False,
+        carry: Iterable[str] = (),
+    ) -> None:
         if isinstance(env, VectorEnv):
             raise BadArgument("this is a vector environment: record it with RecordVector")
         super().__init__(env)
         self._resets_itself = any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in _wrappers_of(env))
         self._pending = _PendingRow()
-        self._attach(RowFields(env.observation_space, env.action_space, producer, info_keys))
+        self._attach(RowFields(env.observation_space, env.action_space, producer, info_keys, unrolls, carry))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts an episode. One that is under way ends as if it had been truncated."""
@@ -92,7 +113,11 @@ class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
         }
         if extras:
             fields.add_extras(row, extras)
+        if fields.carry:
+            pending.carried = fields.carried(row)
         result: tuple[Any, Any, bool, bool, dict[str, Any]] = self._env.step(action)
+        if fields.unrolls:
+            pending.number(row)
         observation, reward, terminated, truncated, info = result
         pending.observation = None  # ends the episode if the new observation cannot be copied
         pending.step += 1

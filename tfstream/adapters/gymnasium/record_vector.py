@@ -32,6 +32,8 @@ class _PendingRows:
     steps: Array
     in_episode: Array
     transition: dict[str, Any]  # the last actions, rewards and extras; a final row has zeros of their shapes
+    env_ids: Array
+    env_steps: Array  # of the next rows. Counted only for unrolls, and before a row can be refused
 
     def end(self, fields: RowFields, chosen: Array | np.bool_ = np.True_) -> None:
         truncated = chosen & self.in_episode & (self.steps > 0) & (fields.sent and self.observations is not None)
@@ -39,31 +41,57 @@ class _PendingRows:
         if truncated.any():
             finals = _rows(self.observations, truncated)
             terminal = np.zeros(truncated.sum(), bool)
-            rows = self.final_rows(finals, self.episodes[truncated], self.steps[truncated], terminal)
+            rows = self.final_rows(fields, truncated, finals, terminal, ahead=0)
+            self.env_steps = self.env_steps + truncated
             _send(fields, rows, self.infos[truncated])
 
-    def final_rows(self, observations: Any, episodes: Array, steps: Array, terminal: Array) -> dict[str, Any]:
-        count = len(steps)
+    def final_rows(
+        self, fields: RowFields, chosen: Array, observations: Any, terminal: Array, ahead: int
+    ) -> dict[str, Any]:
+        """The final rows of the `chosen` environments, which come `ahead` rows after the pending ones."""
+        count = len(terminal)
         rows = {"observation": observations, **map_leaves(lambda column: _zeros(column, count), self.transition)}
-        rows.update(episode_id=episodes, step=steps)
+        rows.update(episode_id=self.episodes[chosen], step=self.steps[chosen] + ahead)
+        if fields.carry:
+            rows.update(_rows(fields.carried(self.transition), chosen))
+        if fields.unrolls:
+            rows.update(env_id=self.env_ids[chosen], env_step=self.env_steps[chosen] + ahead)
         return {**rows, "is_first": np.zeros(count, bool), "is_last": np.ones(count, bool), "is_terminal": terminal}
 
     def with_new_ids(self) -> _PendingRows:
-        return replace(copy.deepcopy(self), episodes=_new_ids(len(self.episodes)))
+        count = len(self.episodes)
+        return replace(
+            copy.deepcopy(self), episodes=_new_ids(count), env_ids=_new_ids(count), env_steps=np.zeros(count, np.int64)
+        )
 
 
 class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ignore]
     """`Record` for a vector environment in any autoreset mode. Each step is one `send_batch`."""
 
-    def __init__(self, envs: VectorEnv[Any, Any, Any], producer: Producer, *, info_keys: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        envs: VectorEnv[Any, Any, Any],
+        producer: Producer,
+        *,
+        info_keys: Iterable[str] = (),
+        unrolls: bool = False,
+        carry: Iterable[str] = (),
+    ) -> None:
         if not isinstance(envs, VectorEnv):
             raise BadArgument("this is not a vector environment: record it with Record")
         super().__init__(envs)
-        fields = RowFields(envs.single_observation_space, envs.single_action_space, producer, info_keys)
+        fields = RowFields(envs.single_observation_space, envs.single_action_space, producer, info_keys, unrolls, carry)
         count = self._count = envs.num_envs
         self._autoreset = VectorAutoreset(envs)
         self._pending = _PendingRows(
-            None, np.empty(count, object), _new_ids(count), np.zeros(count, np.int64), np.zeros(count, bool), {}
+            observations=None,
+            infos=np.empty(count, object),
+            episodes=_new_ids(count),
+            steps=np.zeros(count, np.int64),
+            in_episode=np.zeros(count, bool),
+            transition={},
+            env_ids=_new_ids(count),
+            env_steps=np.zeros(count, np.int64),
         )
         self._attach(fields)
 
@@ -110,19 +138,32 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
         if extras:
             fields.add_extras(transition, extras)
             transition = map_leaves(self._column, transition)
+        if fields.carry:
+            fields.carried(transition)  # refuses an unknown name before the environments step
         transition = {"action": fields.copy_action(actions), **transition}
         result: tuple[Any, Any, Any, Any, Any] = self._env.step(actions)
         observations, rewards, terminated, truncated, info = result
 
         before = _PendingRows(
-            pending.observations, pending.infos, pending.episodes, pending.steps, pending.in_episode, transition
+            pending.observations,
+            pending.infos,
+            pending.episodes,
+            pending.steps,
+            pending.in_episode,
+            transition,
+            pending.env_ids,
+            pending.env_steps,
         )
-        pending.observations = None  # ends the episodes if the new observations cannot be copied
-        pending.observations = fields.copy_observation(observations)
+        if fields.unrolls:
+            pending.env_steps = before.env_steps + before.in_episode
+        pending.observations = None  # ends the episodes if the step's values cannot be copied
         transition["reward"] = as_array(rewards)
         terminated = as_array(terminated).astype(bool).ravel()
         over = terminated | as_array(truncated).astype(bool).ravel()
+        pending.observations = fields.copy_observation(observations)
         ended = before.in_episode & over
+        if fields.unrolls:
+            pending.env_steps += ended
         pending.infos = np.empty(self._count, object)
         pending.steps = before.steps + before.in_episode
         pending.in_episode = before.in_episode & ~over
@@ -154,11 +195,13 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
         rows = {"observation": before.observations, **before.transition}
         rows.update(episode_id=before.episodes, step=before.steps, is_first=before.steps == 0)
         rows["is_last"] = rows["is_terminal"] = np.zeros(self._count, bool)
+        if fields.unrolls:
+            rows.update(env_id=before.env_ids, env_step=before.env_steps)
         if len(infos) < self._count:
             places = before.in_episode.nonzero()[0]
             rows = map_leaves(lambda column: column.take(places, 0), rows)
         if len(ends):
-            last = before.final_rows(finals, before.episodes[ends], before.steps[ends] + 1, terminated[ends])
+            last = before.final_rows(fields, ends, finals, terminated[ends], ahead=1)
             rows = map_leaves(lambda *parts: np.concatenate(parts), rows, last)
             infos = np.concatenate([infos, final_infos])
             fields.infos.report_missing(info)

@@ -1,6 +1,6 @@
 """The base class of `Record` and `RecordVector`: closing, and continuing in a copy or in a child of `fork`.
 
-No step is stored twice: a copy records under new episode ids, and never ends the original's episodes.
+No step is stored twice: a copy records under new episode and environment ids, and never ends the original's episodes.
 """
 
 from __future__ import annotations

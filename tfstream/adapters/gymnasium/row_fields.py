@@ -24,6 +24,7 @@ _EPISODE_FIELDS = {
     "is_last": Field("bool"),
     "is_terminal": Field("bool"),
 }
+_UNROLL_FIELDS = {"env_id": Field("int64"), "env_step": Field("int64")}
 _RESERVED_NAMES = frozenset({"observation", "action", "info", "has_info", *_EPISODE_FIELDS})
 _IMMUTABLE = frozenset({int, float, bool, str, np.int64, np.int32, np.float32, np.float64})
 
@@ -31,16 +32,30 @@ _IMMUTABLE = frozenset({int, float, bool, str, np.int64, np.int32, np.float32, n
 class RowFields:
     """One recorder's fields in one producer. A copy starts afresh: it has not declared its fields or sent a row."""
 
-    def __init__(self, observations: Any, actions: Any, producer: Producer, info_keys: Iterable[str]) -> None:
+    def __init__(
+        self,
+        observations: Any,
+        actions: Any,
+        producer: Producer,
+        info_keys: Iterable[str] = (),
+        unrolls: bool = False,
+        carry: Iterable[str] = (),
+    ) -> None:
         if not isinstance(producer, Producer):
             raise BadArgument(f"producer must be a tfstream.Producer, got {producer!r:.80}")
+        if not isinstance(unrolls, bool | np.bool_):
+            raise BadArgument(f"unrolls is True or False, got {unrolls!r:.80}. Their length is the reader's window=")
+        unroll_fields = _UNROLL_FIELDS if unrolls else {}
         fields = {"observation": _space_fields(observations, "observation"), "action": _space_fields(actions, "action")}
-        self._implied = Schema.of({**fields, **_EPISODE_FIELDS})
+        self._implied = Schema.of({**fields, **_EPISODE_FIELDS, **unroll_fields})
+        self._reserved = _RESERVED_NAMES.union(unroll_fields)
         self._spaces = observations, actions
         self._extras: set[str] = set()
         self._blanks: dict[str, Any] | None = None
         self.producer = producer
         self.infos = InfoFields(info_keys)
+        self.unrolls = bool(unrolls)
+        self.carry = _carried_names(carry, self._reserved)
         self.copy_observation = _copier(observations, "observation")
         self.copy_action = _copier(actions, "action")
         self.scalar_reward = True
@@ -48,17 +63,28 @@ class RowFields:
         self.sent = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowFields, (*self._spaces, self.producer, self.infos.keys)
+        return RowFields, (*self._spaces, self.producer, self.infos.keys, self.unrolls, self.carry)
 
     def add_extras(self, row: dict[str, Any], extras: Mapping[str, Any]) -> None:
         """Copies `extras` into `row`."""
         for name, value in extras.items():
             if name not in self._extras:
-                if name in _RESERVED_NAMES:
+                if name in self._reserved:
                     raise SchemaError(f"{name}: the recorder writes this itself. Give the extra another name")
                 self._extras.add(name)
                 self._blanks = None
             row[name] = value if type(value) in _IMMUTABLE else _snapshot(value)
+
+    def carried(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The extras in `row` that a final row repeats."""
+        try:
+            return {name: row[name] for name in self.carry}
+        except KeyError as error:
+            extras = ", ".join(str(name) for name in row if name not in self._reserved) or "none"
+            raise BadArgument(
+                f"carry names {error}, which is not among this step's extras: {extras:.400}. Give it in "
+                "step(..., extras=), or correct the name"
+            ) from None
 
     def declare(self, seen: Iterable[InfoValues]) -> None:
         """Adds the fields that the producer and its stream lack. The `seen` infos give the types of the info fields."""
@@ -79,6 +105,14 @@ class RowFields:
             names = {"action", "reward", *self._extras}
             self._blanks = tree.build((path, blank(field)) for path, field in schema.items() if path[0] in names)
         return self._blanks
+
+
+def _carried_names(carry: Any, reserved: frozenset[str]) -> list[str]:
+    names = list(carry) if isinstance(carry, Iterable) and not isinstance(carry, str) else [carry]
+    for name in names:
+        if not isinstance(name, str) or name in reserved:
+            raise BadArgument(f"carry must name extras of your own, as in ['version'], got {name!r:.80}")
+    return names
 
 
 def _snapshot(value: Any) -> Any:
