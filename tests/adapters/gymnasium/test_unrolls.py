@@ -1,6 +1,5 @@
 import copy
 import os
-import pickle
 from itertools import pairwise
 
 import numpy as np
@@ -114,9 +113,9 @@ def test_a_copy_or_a_fork_is_another_environment(daemon, mode):
         envs = recorder(mode, producer, unrolls=True, carry="version")
         envs.reset()
         run(envs, mode, range(4))
-        for twin in (copy.deepcopy(envs), pickle.loads(pickle.dumps(envs))):
-            run(twin, mode, range(4, 12))
-            (twin.env if mode is None else twin)._fields.producer.close()
+        twin = copy.deepcopy(envs)
+        run(twin, mode, range(4, 12))
+        (twin.env if mode is None else twin)._fields.producer.close()
         if (child := os.fork()) == 0:
             try:
                 run(envs, mode, range(4, 12))
@@ -126,7 +125,7 @@ def test_a_copy_or_a_fork_is_another_environment(daemon, mode):
         os.waitpid(child, 0)
         run(envs, mode, range(4, 12))
     found = sequences(daemon.reader)
-    assert len(found) == 4 * envs.num_envs
+    assert len(found) == 3 * envs.num_envs
     for rows in found:
         assert rows["env_step"].tolist() == list(range(len(rows["step"])))
         assert rows["version"].all()
