@@ -1,10 +1,22 @@
-"""The settings that a stream's writer follows."""
+"""The settings that a stream's writer follows, and what differs for a stream of weights."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tfstream.limits import GIB, MIB
+from tfstream.schema.schema import Schema
+
+TREE_FIELD = "tfstream.tree"
+"""The field that a `Publisher` adds to a tree's leaves. It marks the stream as one of weights."""
+
+_WEIGHTS_SHARD_BYTES = MIB
+_WEIGHTS_SHARD_SECONDS = 0.1
+
+
+def holds_weights(schema: Schema) -> bool:
+    """Whether each sample is a version that replaces the one before. Retention then never takes the newest."""
+    return TREE_FIELD in schema.fields
 
 
 @dataclass(frozen=True)
@@ -23,3 +35,8 @@ class Policy:
     def shard_limit(self) -> int:
         """Retention deletes whole shards, so a shard must be well below what is kept."""
         return min(self.shard_bytes, max(1, self.keep_bytes // 2)) if self.keep_bytes else self.shard_bytes
+
+    def for_weights(self) -> Policy:
+        """Each version gets a shard that can be deleted by itself. Only small ones in quick succession share one."""
+        shard_age = _WEIGHTS_SHARD_SECONDS if self.shard_age is None else min(self.shard_age, _WEIGHTS_SHARD_SECONDS)
+        return replace(self, shard_bytes=min(self.shard_bytes, _WEIGHTS_SHARD_BYTES), shard_age=shard_age)

@@ -216,6 +216,7 @@ class Journal:
             finished=self.header.finished,
             terms=self.terms.table,
             setbacks=self.header.setbacks,
+            keep=self.header.keep,
         )
         if self.map.end == self.map.first:
             header.boot = self.header.boot

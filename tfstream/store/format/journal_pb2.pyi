@@ -42,13 +42,14 @@ class Entry(_message.Message):
     def __init__(self, commit: _Optional[_Union[Commit, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., terms: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ["boot", "finished", "first", "forgotten_before", "forgotten_forwarders_before", "identity", "producers", "setbacks", "terms", "time", "uptime", "version"]
+    __slots__ = ["boot", "finished", "first", "forgotten_before", "forgotten_forwarders_before", "identity", "keep", "producers", "setbacks", "terms", "time", "uptime", "version"]
     BOOT_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     FIRST_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_BEFORE_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FORWARDERS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     PRODUCERS_FIELD_NUMBER: _ClassVar[int]
     SETBACKS_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
@@ -61,13 +62,14 @@ class Header(_message.Message):
     forgotten_before: int
     forgotten_forwarders_before: int
     identity: bytes
+    keep: int
     producers: _containers.RepeatedCompositeFieldContainer[Producer]
     setbacks: _containers.RepeatedCompositeFieldContainer[Setback]
     terms: bytes
     time: int
     uptime: int
     version: int
-    def __init__(self, version: _Optional[int] = ..., identity: _Optional[bytes] = ..., first: _Optional[int] = ..., time: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., forgotten_before: _Optional[int] = ..., forgotten_forwarders_before: _Optional[int] = ..., finished: bool = ..., boot: _Optional[bytes] = ..., uptime: _Optional[int] = ..., setbacks: _Optional[_Iterable[_Union[Setback, _Mapping]]] = ..., terms: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., identity: _Optional[bytes] = ..., first: _Optional[int] = ..., time: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[Producer, _Mapping]]] = ..., forgotten_before: _Optional[int] = ..., forgotten_forwarders_before: _Optional[int] = ..., finished: bool = ..., boot: _Optional[bytes] = ..., uptime: _Optional[int] = ..., setbacks: _Optional[_Iterable[_Union[Setback, _Mapping]]] = ..., keep: _Optional[int] = ..., terms: _Optional[bytes] = ...) -> None: ...
 
 class Producer(_message.Message):
     __slots__ = ["end", "forwarder", "id", "mark", "number"]

@@ -14,13 +14,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
-from tfstream.errors import Busy, Error, RefusedError, StorageError
+from tfstream.errors import Busy, Error, RefusedError, SchemaError, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import NO_DESCRIPTOR, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
-from tfstream.store.policy import Policy
+from tfstream.store.policy import Policy, holds_weights
 from tfstream.store.state import StreamState
 from tfstream.store.write.committer import Committer, Job
 from tfstream.store.write.context import WriteContext
@@ -193,9 +193,20 @@ class Log:
             self._release(StorageError(f"cannot open {self.folder.path}: {error}. Raise the limit on threads"))
 
     def greet(
-        self, key: ProducerKey, proposal: Schema | None, *, identity: bytes, confirmed: int, sent: int, seen: int
+        self,
+        key: ProducerKey,
+        proposal: Schema | None,
+        *,
+        identity: bytes,
+        confirmed: int,
+        sent: int,
+        seen: int,
+        keep: int = 0,
     ) -> tuple[StreamState, Seat] | NoSeat:
-        """Seats a producer, once the stream's schema on disk covers the producer's proposal."""
+        """Seats a producer, once the stream's schema on disk covers the producer's proposal.
+
+        `keep` is a publisher's. It is stored ahead of the publisher's first version.
+        """
         with self._mutex:
             if (writer := self._usable_writer()) is None:
                 return NoSeat.LATER
@@ -221,6 +232,10 @@ class Log:
                 self._sequencer.seats[key] = seat
             if seat.durable < confirmed or state.end < seen:
                 raise behind(f"{self.name} has fewer samples than it confirmed to this producer")
+            if keep and not holds_weights(state.schema):
+                raise RefusedError(f"{self.name} holds samples, which `keep` would delete. Choose another stream")
+            if keep and keep != writer.journal.header.keep:
+                self._enqueue(lambda writer: writer.set_keep(keep))
             return state, seat
 
     def holds(self, seat: Seat) -> bool:
@@ -309,6 +324,8 @@ class Log:
         schema = proposal if sequencer is None else sequencer.schema.extend(proposal)
         if sequencer is not None and schema is sequencer.schema:
             return
+        if sequencer is not None and holds_weights(schema):
+            raise SchemaError(f"{self.name} can neither gain a field as a stream of weights, nor become one")
         json_form.dumps(schema)  # refuses a schema that is over the size limit
         if sequencer is None:
             self._sequencer = Sequencer(schema)
@@ -423,7 +440,7 @@ class Log:
         self._state = StreamState(
             journal.header.identity, journal.schema, first, journal.map.end, journal.header.finished
         )
-        self.housekeeper.note_open_shard(journal.map.size + journal.size)
+        self.housekeeper.note_journal(journal)
 
     def _release(self, error: Error | None) -> None:
         """`self.error` is set last: whoever sees it may open the stream again, and must find the lock free."""

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from tfstream.schema.schema import Schema
-from tfstream.store.format.layout import StreamFolder
+from tfstream.store.format import shard_files
+from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.fs.lock import Lock
+from tfstream.store.policy import Policy, holds_weights
 from tfstream.store.write.context import WriteContext
 from tfstream.store.write.housekeeping import Housekeeper
 from tfstream.store.write.sequencer import Encoded
@@ -49,8 +51,12 @@ class Committer:
             self.writer = ShardWriter(self._folder, disk, self._completed)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                if firsts := self._folder.scan()[JOURNAL]:
+                    self._housekeeper.note_journal(shard_files.open_journal(self._folder, firsts[-1]))
                 self._housekeeper.start(self._lock)  # retention may free the room that recovery needs
             raise
+        if self.writer.exists:
+            self._housekeeper.note_journal(self.writer.journal)
         self._housekeeper.start(self._lock)
         return self.writer
 
@@ -75,7 +81,7 @@ class Committer:
                     job(writer)
             if group:
                 began = time.monotonic()
-                writer.append([job.piece for job in group], self._housekeeper.policy.shard_limit)
+                writer.append([job.piece for job in group], self._policy(writer).shard_limit)
                 self._context.committed(time.monotonic() - began)
             self._idle_at = time.monotonic() + _IDLE_SECONDS
             yield group
@@ -104,10 +110,13 @@ class Committer:
             with contextlib.suppress(OSError):
                 self._lock.release()
 
+    def _policy(self, writer: ShardWriter) -> Policy:
+        policy = self._housekeeper.policy
+        return policy.for_weights() if holds_weights(writer.journal.schema) else policy
+
     def _rotation_due(self, writer: ShardWriter) -> float | None:
         """In how many seconds the open shard is too old. Its stored time lies ahead if the clock was set back."""
-        max_age = self._housekeeper.policy.shard_age
-        if max_age is None or not writer.exists or not writer.journal.map.size:
+        if not writer.exists or not writer.journal.map.size or (max_age := self._policy(writer).shard_age) is None:
             return None
         now = time.monotonic()
         if self._aging[0] != writer.journal.map.first:

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tfstream.errors import Error
+from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import reclaim
 from tfstream.store.fs.lock import Lock
-from tfstream.store.policy import Policy
+from tfstream.store.policy import Policy, holds_weights
 from tfstream.store.write import sealing
 from tfstream.store.write.context import WriteContext
 from tfstream.store.write.retention import Retention
@@ -44,13 +45,14 @@ class Housekeeper:
         self.released = 0
         """Shards below this offset are deleted whatever the policy: a spool has delivered them."""
         self.held: int | None = None
-        """No shard from this offset on is deleted: the archive does not have it yet."""
+        """No shard from this offset on is deleted: the archive does not have it yet. Weights do not wait for it."""
 
         # The commit task's.
         self._lock: Lock | None = None  # the stream's, from `start` until `stop`
         self.stopping = False
         """Once set, all work is left to `stop`, and deleting by age to the next start: a stop has a deadline."""
         self._open_bytes = 0
+        self._versions: tuple[int, int] | None = None  # of a stream of weights: its `keep`, and its end
         self._unsealed: deque[tuple[int, int]] = deque()  # first offsets and sizes; a round pops from the left
 
         # Changed only in a round, which holds `_round_lock`.
@@ -97,10 +99,18 @@ class Housekeeper:
             self._lock = lock
             self.wake()
 
-    def note_open_shard(self, size: int) -> None:
-        self._open_bytes = size
+    def note_journal(self, newest: Journal) -> None:
+        """Call before `start` if the stream exists, and after each commit."""
+        if holds_weights(newest.schema):
+            earlier = self._versions
+            self._versions = (newest.header.keep, newest.map.end)
+            if (
+                earlier != self._versions and not newest.map.size
+            ):  # otherwise the shard's completion is about to wake it
+                self.wake()
+        self._open_bytes = newest.map.size + newest.size
         bound = self.policy.keep_bytes
-        if bound is not None and self.stored_bytes > bound:
+        if bound is not None and self._lock is not None and self.stored_bytes > bound:
             self._scheduler.wake_in(self._run, _OVERSIZE_SECONDS)
 
     def completed(self, first: int) -> None:
@@ -185,10 +195,14 @@ class Housekeeper:
             return
         unsealed = self.stored_bytes - self._retention.stored_bytes
         policy = replace(self.policy, keep_age=None) if self.stopping else self.policy
+        released = self.released
+        held = self.held
+        if self._versions is not None:
+            keep, end = self._versions
+            released = max(released, end - keep) if keep else released
+            held = end - 1
         try:
-            self.deleted += self._retention.apply(
-                policy, time.time_ns(), unsealed, released=self.released, held=self.held
-            )
+            self.deleted += self._retention.apply(policy, time.time_ns(), unsealed, released=released, held=held)
         finally:
             if self._retention.first != self.first:
                 self.first = self._retention.first

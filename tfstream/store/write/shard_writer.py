@@ -26,6 +26,7 @@ from tfstream.store.format.producer_table import ProducerKey
 from tfstream.store.format.record_map import as_runs
 from tfstream.store.fs import clock
 from tfstream.store.fs.disk import Disk
+from tfstream.store.policy import holds_weights
 from tfstream.store.state import STEP
 from tfstream.store.terms import new_term
 from tfstream.store.write import recovery
@@ -140,6 +141,15 @@ class ShardWriter:
             self.rotate()
             self._begin(schema, self.journal.successor())
 
+    def set_keep(self, keep: int) -> None:
+        """Stores how many versions a stream of weights keeps, so that the bound holds with no publisher connected."""
+        if keep != self.journal.header.keep:
+            self.check_place()
+            self.rotate()
+            header = self.journal.successor()
+            header.keep = keep
+            self._begin(self.journal.schema, header)
+
     def finish(self) -> None:
         self.check_place()
         self.rotate()
@@ -152,6 +162,17 @@ class ShardWriter:
         if len(self.journal.producers) >= 3 * limits.REMEMBERED_PRODUCERS:
             self.rotate()  # only a new header forgets producers
         self._note_setback()
+        if not holds_weights(self.journal.schema):
+            self._fill_shards(pieces, shard_bytes)
+            return
+        # Each version has a commit of its own. A producer's `end` in the journal then tells it its version exactly.
+        for piece in pieces:
+            for index in range(len(piece.records)):
+                if 0 < self.journal.header.keep <= self.journal.map.end - self.journal.map.first:
+                    self.rotate()
+                self._fill_shards([piece.slice(index, index + 1)], shard_bytes)
+
+    def _fill_shards(self, pieces: Sequence[Piece], shard_bytes: int) -> None:
         group: list[Piece] = []
         used = self.journal.map.size
         for piece in pieces:
