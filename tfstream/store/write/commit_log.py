@@ -120,8 +120,8 @@ class Log:
         self.housekeeper.wake()
         self._wake()
 
-    def pause(self) -> str:
-        """Why producers have to hold their samples back, if they do."""
+    def pause(self, coming: int = 0) -> str:
+        """Why producers have to hold their samples back, if they do. `coming` bytes more must leave `min_free`."""
         bound = self.policy.full_bytes
         if bound is not None and self.housekeeper.stored_bytes + self.buffered_bytes >= bound:
             return f"room in {self.folder.path}, which has reached its bound of {bound} bytes"
@@ -131,8 +131,9 @@ class Log:
             free = self._context.free_bytes()
         except OSError as error:
             return f"the root {self.folder.root}: {error.strerror}"
-        if free < (least := self.policy.min_free):
-            return f"free disk space: {self.folder.root} has {free >> 20} MiB, and min_free is {least >> 20} MiB"
+        if free - coming < (least := self.policy.min_free):
+            has = f"{free >> 20} MiB" + (f", large samples need {coming >> 20} MiB" if free >= least else "")
+            return f"free disk space: {self.folder.root} has {has}, and min_free is {least >> 20} MiB"
         return ""
 
     def check_place(self) -> None:
@@ -275,7 +276,7 @@ class Log:
             if not encoded or sequencer is not self._sequencer:
                 return
             self._jobs += encoded
-            self._queued_bytes += sum(len(job.piece.records.data) for job in encoded)
+            self._queued_bytes += sum(job.piece.memory for job in encoded)
         self._wake()
 
     def advanced(self) -> set[Seat]:
@@ -417,7 +418,7 @@ class Log:
         return writer
 
     def _publish(self, writer: ShardWriter, group: list[Encoded]) -> None:
-        size = sum(len(job.piece.records.data) for job in group)
+        memory = sum(job.piece.memory for job in group)
         with self._mutex:
             # Numbers first: the end that a producer is told must not cover samples that it thinks unconfirmed.
             for job in group:
@@ -427,8 +428,8 @@ class Log:
                 self.samples += len(job.piece.records)
                 self._backoff = 0.0
             self._note_state(writer)
-            self._queued_bytes = max(0, self._queued_bytes - size)  # `abandon` may have zeroed it meanwhile
-            self.bytes += size
+            self._queued_bytes = max(0, self._queued_bytes - memory)  # `abandon` may have zeroed it meanwhile
+            self.bytes += sum(job.piece.size for job in group)
         self._changed(self)
 
     def _note_state(self, writer: ShardWriter) -> None:

@@ -10,7 +10,7 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +30,7 @@ from tfstream.store.policy import holds_weights
 from tfstream.store.state import STEP
 from tfstream.store.terms import new_term
 from tfstream.store.write import recovery
+from tfstream.store.write.large_record import LargeRecord
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import FOOT, Records
 
@@ -40,11 +41,21 @@ _REMEMBERED_SETBACKS = 64
 class Piece:
     """Encoded samples. `spans` says whose they are, in order: a producer, its first number, and a count."""
 
-    records: Records
+    records: Records | LargeRecord
     spans: Sequence[tuple[ProducerKey, int, int]]
     steps: bytes = b""
     marks: Mapping[tuple[ProducerKey, int], bytes] = field(default_factory=dict)
     """Forwarders' marks, by producer and the number at which a span ends. The commit with that end stores the mark."""
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes in a shard."""
+        return self.records.size if isinstance(self.records, LargeRecord) else len(self.records.data)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that it holds until it is written."""
+        return self.records.row_bytes if isinstance(self.records, LargeRecord) else len(self.records.data)
 
     def slice(self, start: int, stop: int) -> Piece:
         spans = []
@@ -57,6 +68,19 @@ class Piece:
             at += count
         steps = self.steps[start * STEP.itemsize : stop * STEP.itemsize]
         return Piece(self.records.slice(start, stop), spans, steps, self.marks)
+
+
+def _writes(group: Sequence[Piece], last: bytes) -> Iterator[list[Buffer]]:
+    """The records of a group, and then `last`, as the buffers of each write. Only a large record takes several."""
+    buffers: list[Buffer] = []
+    for piece in group:
+        if isinstance(piece.records, LargeRecord):
+            for parts in piece.records.drain():
+                yield buffers + parts
+                buffers = []
+        else:
+            buffers.append(piece.records.data.data)
+    yield [*buffers, last]
 
 
 class ShardWriter:
@@ -176,7 +200,7 @@ class ShardWriter:
         group: list[Piece] = []
         used = self.journal.map.size
         for piece in pieces:
-            while used + len(piece.records.data) > shard_bytes:
+            while used + piece.size > shard_bytes:
                 sizes = piece.records.sizes[: shard_bytes // framing.OVERHEAD + 1]
                 fit = max(int(np.cumsum(sizes).searchsorted(shard_bytes - used, "right")), 0 if used else 1)
                 self._commit([*group, piece.slice(0, fit)] if fit else group)
@@ -186,7 +210,7 @@ class ShardWriter:
                 used = 0
             if len(piece.records):
                 group.append(piece)
-                used += len(piece.records.data)
+                used += piece.size
         self._commit(group)
 
     def rotate(self) -> None:
@@ -260,9 +284,11 @@ class ShardWriter:
                 disk.sync_folder(self._folder.path)
         entry = pb.Entry(commit=self._describe(group))
         payload = entry.SerializeToString()
-        buffers: list[Buffer] = [piece.records.data.data for piece in group]
+        position = current.map.size
         try:
-            disk.write(self._shard_fd, current.map.size, [*buffers, trailer.pack(payload)])
+            for buffers in _writes(group, trailer.pack(payload)):
+                disk.write(self._shard_fd, position, buffers)
+                position += sum(map(len, buffers))
             disk.sync(self._shard_fd)
         except OSError:
             # Nobody has seen this commit. If it stayed, recovery would have to copy the shard on a failing disk.
