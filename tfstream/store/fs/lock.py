@@ -15,6 +15,7 @@ import mmap
 import os
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,40 @@ def _take(fd: int) -> None:
         except BlockingIOError:
             time.sleep(0.01)
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def turn(path: Path, seconds: float) -> Iterator[int]:
+    """Holds a lock that processes pass among themselves, and gives its descriptor. `BlockingIOError` after `seconds`.
+
+    The next in line holds the folder's lock while it waits. So a writer in a tight loop cannot starve the others.
+    """
+    deadline = time.monotonic() + seconds
+    with contextlib.ExitStack() as held:
+        with _held(os.open(path.parent, os.O_RDONLY), deadline):
+            fd = held.enter_context(_held(ownership.open_or_create(path), deadline))
+        yield fd
+
+
+@contextlib.contextmanager
+def _held(fd: int, deadline: float) -> Iterator[int]:
+    """Locks the file, and afterwards closes it."""
+    _descriptors.add(fd)
+    try:
+        began = time.monotonic()
+        while True:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if (now := time.monotonic()) >= deadline:
+                    raise
+                time.sleep(min(0.0002 + (now - began) / 10, 0.005))
+        yield fd
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a fork may have copied the descriptor before it was in `_descriptors`
+        _close(fd)
 
 
 def holder_of(path: Path) -> dict[str, Any]:

@@ -84,7 +84,11 @@ def _writes(group: Sequence[Piece], last: bytes) -> Iterator[list[Buffer]]:
 
 
 class ShardWriter:
-    """The caller holds the stream's lock. `completed` gets the first offset of each shard that is ready for sealing."""
+    """The caller holds the stream's lock. `completed` gets the first offset of each shard that is ready for sealing.
+
+    `resumed` is the newest journal, known to be just as a writer left it after a call that succeeded. This writer then
+    goes on in that one's term, and recovers nothing.
+    """
 
     def __init__(
         self,
@@ -92,6 +96,8 @@ class ShardWriter:
         disk: Disk,
         completed: Callable[[int], None],
         clock: Callable[[], int] = time.time_ns,
+        *,
+        resumed: Journal | None = None,
     ) -> None:
         self._folder = folder
         self._disk = disk
@@ -99,17 +105,18 @@ class ShardWriter:
         self._clock = clock
         self._journal_fd: int | None = None
         self._shard_fd: int | None = None
-        self._has_trailer = False  # whether the open shard ends in a copy of the last journal entry
-        self._term = new_term()
+        # Whether the open shard ends in a copy of the last journal entry.
+        self._has_trailer = resumed is not None and resumed.map.size > 0
+        self._term = (resumed.terms.before(resumed.map.end) if resumed else 0) or new_term()
         self._committed_at: int | None = None  # the uptime at the last commit
-        self._journal = recovery.recover(folder, disk)
+        self._journal = resumed or recovery.recover(folder, disk)
         if self._journal is not None and self._journal.complete:
             self._begin(self._journal.schema, self._successor())
         self._status: os.stat_result | None = None
         self._last_crc = b""  # of the journal's last record
         if self.exists:
             self._status, self._last_crc = self._inspect_journal()
-        for first in folder.scan()[OPEN]:
+        for first in () if resumed else folder.scan()[OPEN]:
             if first < self.journal.map.first:
                 completed(first)
 
@@ -155,10 +162,10 @@ class ShardWriter:
             raise FileNotFoundError(errno.ENOENT, "its files were removed", self.journal.name)
         self._status = found  # only its time has changed
 
-    def set_schema(self, schema: Schema) -> None:
+    def set_schema(self, schema: Schema, identity: bytes | None = None) -> None:
         """Creates the stream, or starts a new shard: all records of a shard have the same fields."""
         if self._journal is None:
-            identity = os.urandom(journal.IDENTITY_BYTES)
+            identity = identity or os.urandom(journal.IDENTITY_BYTES)
             self._begin(schema, pb.Header(version=journal.VERSION, identity=identity, time=self._clock()))
         else:
             self.check_place()
