@@ -193,17 +193,9 @@ class ShardWriter:
         if len(self.journal.producers) >= 3 * limits.REMEMBERED_PRODUCERS:
             self.rotate()  # only a new header forgets producers
         self._note_setback()
-        if not holds_weights(self.journal.schema):
-            self._fill_shards(pieces, shard_bytes)
+        if holds_weights(self.journal.schema):
+            self._append_versions(pieces, shard_bytes)
             return
-        # Each version has a commit of its own. A producer's `end` in the journal then tells it its version exactly.
-        for piece in pieces:
-            for index in range(len(piece.records)):
-                if 0 < self.journal.header.keep <= self.journal.map.end - self.journal.map.first:
-                    self.rotate()
-                self._fill_shards([piece.slice(index, index + 1)], shard_bytes)
-
-    def _fill_shards(self, pieces: Sequence[Piece], shard_bytes: int) -> None:
         group: list[Piece] = []
         used = self.journal.map.size
         for piece in pieces:
@@ -247,6 +239,16 @@ class ShardWriter:
             self._journal_fd = self._shard_fd = None
             if journal_fd is not None:
                 self._status = os.fstat(journal_fd)
+
+    def _append_versions(self, pieces: Sequence[Piece], shard_bytes: int) -> None:
+        """Commits each by itself, so that a producer's `end` in the journal says exactly which version it stored."""
+        for piece in pieces:
+            for index in range(len(piece.records)):
+                version = piece.slice(index, index + 1)
+                shard = self.journal.map
+                if shard.size + version.size > shard_bytes or 0 < self.journal.header.keep <= shard.end - shard.first:
+                    self.rotate()
+                self._commit([version])
 
     def _inspect_journal(self) -> tuple[os.stat_result, bytes]:
         """The status of the file that has the journal's name, and its bytes where the last record's CRC belongs."""
