@@ -26,7 +26,7 @@ from tfstream.errors import Busy, Error, ExpiredError, StorageError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.store.archive.tiered_source import NeedsArchive, TieredSource
-from tfstream.store.format.layout import OutOfDescriptors, check_name, stream_names
+from tfstream.store.format.layout import OutOfDescriptors, check_log_name, owner_of, stream_names
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.read.shard_cache import pinning
 from tfstream.store.state import StreamState
@@ -40,8 +40,12 @@ from tfstream.wire.sockets import Listener
 
 log = logger("tfstream.reads")
 
-_THREADS = {"tail": 3, "records": 4, "journals": 3, "positions": 3, "archive": 5}
-_WORK_OF = {"watch": "records", "read": "records", "take": "records", "commit": "positions", "positions": "positions"}
+_THREADS = {"tail": 3, "records": 4, "journals": 3, "positions": 3, "annotations": 3, "archive": 5}
+_WORK_OF = {
+    **dict.fromkeys(("watch", "read", "take"), "records"),
+    **dict.fromkeys(("commit", "positions"), "positions"),
+    "annotate": "annotations",
+}
 _TAIL_SAMPLES = 64  # a read this near the end finds its records in the page cache
 _LONGEST_WAIT = 5.0
 _TICK = 0.05  # timers are rounded up to this, so that many share a wake-up
@@ -127,12 +131,14 @@ class ReaderLoop:
         ingest: str,
         throttle: ReadThrottle,
         archiver: Archiver,
+        annotate: Callable[[str, pb.Request, StreamState | None], pb.Reply] | None = None,
     ) -> None:
         # Any thread may use these.
         self._logs = logs
         self._permit = permit
         self._ingest = ingest
         self._archiver = archiver
+        self._annotate = annotate
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tfstream-reads", daemon=True)
         self.loop: Poller[str | _Done] = Poller(listener)
@@ -158,7 +164,7 @@ class ReaderLoop:
 
     def readers(self) -> Counter[str]:
         """For each stream, the readers that have asked for something lately."""
-        return Counter(stream for _, stream in list(self._readers.entries))
+        return Counter(stream for _, stream in {(peer, owner_of(name)) for peer, name in list(self._readers.entries)})
 
     def start(self) -> None:
         self._thread.start()
@@ -209,7 +215,7 @@ class ReaderLoop:
             if kind in messages.INGEST_KINDS:
                 raise Refused(f"this is the daemon's reader socket. Write to {self._ingest}", "wrong_socket")
             if kind != "list":
-                self._permit(user, check_name(request.stream))
+                self._permit(user, check_log_name(request.stream))
             if not self._has_room(request.stream, cost):
                 raise Busy("the daemon to answer other readers", "overloaded")
         except Error as error:
@@ -342,6 +348,8 @@ class ReaderLoop:
         if source is None:
             names = [name for name in stream_names(self._logs.root) if self._permitted(asked.user, name)]
             return _Reply(pb.Reply(streams=names).SerializeToString(), None, False, 0, [])
+        if asked.kind == "annotate" and self._annotate is not None:
+            return _Reply(self._annotate(asked.user, request, source.refresh()).SerializeToString(), None, False, 0, [])
         if asked.deadline > time.monotonic() and asked.is_early(source.refresh(), if_unknown=not request.identity):
             return None
         readers = max(1, len(self._readers.entries))

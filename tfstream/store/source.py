@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from tfstream.errors import RefusedError
 from tfstream.schema.batch import Array, Columns
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
@@ -96,6 +97,10 @@ class Source(ABC):
     @abstractmethod
     def committed(self) -> dict[str, tuple[int, Any]]:
         """The offset and position of each named reader."""
+
+    def annotate(self, writer: bytes, number: int, seen: int, episode_id: int, values: str) -> None:
+        """Has a daemon store one annotation, as `Annotate` in messages.proto says."""
+        raise RefusedError("an archive cannot be annotated. Annotate the stream at its daemon or in its root")
 
     @abstractmethod
     def close(self) -> None:

@@ -18,7 +18,7 @@ from tfstream.objects.backend import is_url
 from tfstream.schema import json_form
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.rows import Buffer
-from tfstream.store.format.layout import check_name
+from tfstream.store.format.layout import check_log_name, check_name
 from tfstream.store.scalars import ScalarDecoders
 from tfstream.store.source import Source, add_gap
 from tfstream.store.state import STEP, Shard, StreamState
@@ -33,7 +33,7 @@ _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caug
 
 class DaemonSource(Source):
     def __init__(self, caller: Requester, stream: str) -> None:
-        self._caller, self._stream = caller, check_name(stream)
+        self._caller, self._stream = caller, check_log_name(stream)
         self._state: StreamState | None = None
         self._scalars = ScalarDecoders(stream)
 
@@ -141,6 +141,10 @@ class DaemonSource(Source):
     def committed(self) -> dict[str, tuple[int, Any]]:
         stored = self._call(self._request(positions=pb.Empty()))[0].positions
         return {position.name: (position.offset, json.loads(position.json)) for position in stored}
+
+    def annotate(self, writer: bytes, number: int, seen: int, episode_id: int, values: str) -> None:
+        annotate = pb.Annotate(writer=writer, number=number, seen=seen, episodes=[episode_id], values=[values])
+        self._call(self._request(annotate=annotate))
 
     def close(self) -> None:
         self._caller.close()

@@ -16,7 +16,7 @@ from tfstream.objects.bucket import Bucket
 from tfstream.objects.workers import DOWNLOADS
 from tfstream.store.format import journal
 from tfstream.store.format.journal import ShardSummary
-from tfstream.store.format.layout import JOURNAL, SEALED, check_name, file_name, is_name, parse_file_name
+from tfstream.store.format.layout import JOURNAL, SEALED, check_log_name, file_name, is_name, parse_file_name
 from tfstream.store.read.commit_index import CommitIndex
 from tfstream.store.read.shard_cache import ShardCache
 from tfstream.store.state import StreamState
@@ -44,7 +44,7 @@ class ArchiveListing:
 
     def __init__(self, objects: Bucket, name: str) -> None:
         self._objects = objects
-        self.url = f"{objects.url}/{check_name(name)}"
+        self.url = f"{objects.url}/{check_log_name(name)}"
         self.state: StreamState | None = None
         self.firsts: list[int] = []
         self.stored_bytes = 0

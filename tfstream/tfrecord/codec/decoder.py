@@ -193,12 +193,13 @@ class DecodeBudget:
         self.count = 1 if self._measured_keys else schema.affordable
 
     def measure(self, columns: Columns) -> None:
-        """Updates `count` from columns that were just decoded."""
-        if not self._measured_keys:
+        """Updates `count` from columns that were just decoded, which may be those of only some fields."""
+        measured = [columns[key] for key in self._measured_keys if key in columns]
+        if not measured:
             return
-        largest = sum(max((value.nbytes for value in columns[key]), default=0) for key in self._measured_keys)
+        largest = sum(max((value.nbytes for value in column), default=0) for column in measured)
         self._measured_bytes = max(largest, self._measured_bytes * 9 // 10)
-        self._seen += len(columns[self._measured_keys[0]])
+        self._seen += len(measured[0])
         affordable = DECODED_BYTES // (self._known_bytes + self._measured_bytes + 1)
         self.count = max(1, min(affordable, 4 * self._seen, _MOST_ESTIMATED))
 
