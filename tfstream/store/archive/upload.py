@@ -2,6 +2,8 @@
 
 No byte in the archive is ever changed, and nothing is remembered locally: after a crash, the archive's listing says
 what is left to do. A shard's journal goes last, and marks the shard as whole.
+
+Retention does not wait for the upload of weights. So of those only the newest shard is sent, and holes are normal.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.format import shard_files
 from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, StreamFolder
 from tfstream.store.format.record_map import RecordMap
+from tfstream.store.policy import holds_weights
 from tfstream.store.state import StreamState
 from tfstream.store.write.sealing import index_of
 from tfstream.text import logger
@@ -60,8 +63,8 @@ class Upload:
         waiting = list(self._waiting)
         return len(waiting), sum(shard.size for shard in waiting)
 
-    def notice(self, sealed_end: int) -> None:
-        """Takes note of the shards below `sealed_end`. It reads only the local disk."""
+    def notice(self, sealed_end: int, *, newest_only: bool = False) -> None:
+        """Takes note of the shards below `sealed_end`; for weights, of the `newest_only`. It reads only the disk."""
         if not self.noticed < sealed_end:
             return
         try:
@@ -69,7 +72,11 @@ class Upload:
         except (OSError, CorruptionError):
             is_next = False
         firsts = [self.noticed] if is_next else self._folder.scan()[JOURNAL]
-        self._waiting.extend(self._measured(firsts, self.noticed, sealed_end))
+        shards = self._measured(firsts, self.noticed, sealed_end)
+        if newest_only and shards:
+            self._waiting = deque(shards[-1:])  # a step that is under way keeps the old queue
+        else:
+            self._waiting.extend(shards)
         self.noticed = sealed_end
 
     def survey_again(self) -> None:
@@ -84,16 +91,21 @@ class Upload:
         surveyed = self._surveyed
         self._surveyed = False  # until this step has succeeded
         if not surveyed:
-            self._survey(state.identity)
-        elif self._waiting:
+            self._survey(state)
+        elif waiting := self._waiting:
             self.archive.relist()  # fails if the archive has lost its newest shard
-            if not self._is_there(self._waiting[0]):
-                self._send(self._waiting[0])
-            self.end = self._waiting.popleft().end
+            try:
+                if not self._is_there(waiting[0]):
+                    self._send(waiting[0])
+            except (CorruptionError, FileNotFoundError):
+                if not holds_weights(state.schema) or self._size(waiting[0].first, JOURNAL):
+                    raise
+            self.end = waiting.popleft().end
         elif self._may_finish(state):
             self.archive.relist()
             self._refuse_overlap(state.end, 1 << 63)
-            self._create(state.end, JOURNAL)
+            with self._opened(state.end, JOURNAL) as file:
+                self._create(state.end, JOURNAL, file)
             self._finished = True
         self._surveyed = True
 
@@ -113,9 +125,10 @@ class Upload:
         except FileNotFoundError:
             return 0
 
-    def _survey(self, identity: bytes) -> None:
+    def _survey(self, ours: StreamState) -> None:
         """Claims the stream's folder in the archive, and brings the backlog into line with what is there."""
         self._refuse_own_folder()
+        identity = ours.identity
         archive = ArchiveSource(self._objects, self._folder.name, shared=True)
         state = archive.refresh()
         self.archive = archive
@@ -127,8 +140,13 @@ class Upload:
         except FileExistsError:
             raise self._conflict("another stream of this name") from None
         self._objects.sweep(archive.listing.url)
-        self._requeue_lost(state.end if state else 0)
         self._finished = self._finished and state is not None and state.finished
+        archived = state.end if state else 0
+        if holds_weights(ours.schema):
+            if not (waiting := self._waiting) and archived < self.end:
+                waiting.extend(self._measured(self._folder.scan()[JOURNAL], 0, self.end)[-1:])
+            return
+        self._requeue_lost(archived)
         # A copied or restored root diverges from some offset on. So if the last listed shard is ours, all are.
         common = list(itertools.takewhile(self._is_listed, list(self._waiting)))
         if common and self._has_our_commits(common[-1]):
@@ -204,13 +222,16 @@ class Upload:
         self._refuse_overlap(shard.first, shard_map.end)
         suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
         listing = self.archive.listing
-        # Beside another host's journal, our records would become visible as its shard.
-        for suffix in suffixes:
-            if listing.has(shard.first, suffix):
-                self._compare(shard.first, suffix)
-        for suffix in suffixes:
-            if not listing.has(shard.first, suffix):
-                self._create(shard.first, suffix)
+        with contextlib.ExitStack() as stack:
+            # All are opened first, so that the upload of weights can outlast their deletion.
+            files = {suffix: stack.enter_context(self._opened(shard.first, suffix)) for suffix in suffixes}
+            # Beside another host's journal, our records would become visible as its shard.
+            for suffix, file in files.items():
+                if listing.has(shard.first, suffix):
+                    self._compare(shard.first, suffix, file)
+            for suffix, file in files.items():
+                if not listing.has(shard.first, suffix):
+                    self._create(shard.first, suffix, file)
         self.archive.relist(whole=listing.following(shard.first) is not None)
         if not listing.has(shard.first, *suffixes):
             raise StorageError(f"the store took {listing.file(shard.first, JOURNAL)}, but does not list it")
@@ -240,26 +261,27 @@ class Upload:
         if reaches_in or (self.archive.listing.following(first) or end) < end:
             raise self._diverged(first)
 
-    def _compare(self, first: int, suffix: str) -> None:
+    def _opened(self, first: int, suffix: str) -> BinaryIO:
+        return open(self._folder.file(first, suffix), "rb", buffering=0)
+
+    def _compare(self, first: int, suffix: str, file: BinaryIO) -> None:
         """Refuses an object that is not our file, unless it is one that the store kept of an interrupted upload."""
         listing = self.archive.listing
         entry = listing.entry(first, suffix)
         # The index was compared first. Beside our index and no journal, the start of our records is our own upload.
         unfinished = suffix == SEALED and listing.has(first, INDEX) and not listing.has(first, JOURNAL)
-        with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
-            content = _Content(file)
-            if unfinished and entry.size < content.size and self._objects.holds_start(entry, content):
-                self._objects.replace(entry.url, content)
-            elif not self._objects.holds(entry, content):
-                raise self._conflict(f"a different {entry.name}")
+        content = _Content(file)
+        if unfinished and entry.size < content.size and self._objects.holds_start(entry, content):
+            self._objects.replace(entry.url, content)
+        elif not self._objects.holds(entry, content):
+            raise self._conflict(f"a different {entry.name}")
 
-    def _create(self, first: int, suffix: str) -> None:
+    def _create(self, first: int, suffix: str, file: BinaryIO) -> None:
         url = self.archive.listing.file(first, suffix)
-        with open(self._folder.file(first, suffix), "rb", buffering=0) as file:
-            try:
-                self._objects.create(url, _Content(file))
-            except FileExistsError:
-                raise self._conflict(f"a different {url.rpartition('/')[2]}") from None
+        try:
+            self._objects.create(url, _Content(file))
+        except FileExistsError:
+            raise self._conflict(f"a different {url.rpartition('/')[2]}") from None
 
     def _diverged(self, offset: int) -> StorageError:
         return self._conflict(f"other samples from offset {offset} on. Was this root restored or copied?")
@@ -274,5 +296,6 @@ class Upload:
 class _Content(LocalFile):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
-        self.path = str(file.name)
-        self.size = os.fstat(file.fileno()).st_size
+        status = os.fstat(file.fileno())
+        self.path = str(file.name) if status.st_nlink else f"/proc/self/fd/{file.fileno()}"
+        self.size = status.st_size

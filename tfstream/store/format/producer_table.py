@@ -25,6 +25,10 @@ class ProducerTable:
     def __len__(self) -> int:
         return len(self._keys)
 
+    def end(self, key: ProducerKey) -> int:
+        """Where the last commit with a sample of this producer ended. 0 if the table does not have it."""
+        return self._numbers.get(key, (0, 0))[1]
+
     def note(self, commit: pb.Commit, numbers: Mapping[ProducerKey, int], marks: Mapping[ProducerKey, bytes]) -> None:
         """Writes these producers' next numbers and marks into a commit. The table changes only with `apply`."""
         places = []
