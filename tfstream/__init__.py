@@ -3,6 +3,7 @@
     Producer             sends samples to a daemon (`tfstream serve`), or writes them to a folder
     Reader               reads a stream in batches, each sample once, and resumes from a saved position
     Replay               draws random batches, with priorities and windows
+    Publisher            sends a model's weights back to the simulators, which each have a Subscriber
     open, streams        look at a stream, and read samples by offset
     Field                declares a dtype, a shape or an encoding
     tfrecord, datasets   read and write plain TFRecord files, and datasets that TensorFlow Datasets loads
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from tfstream.client.replay.replay import Replay
     from tfstream.client.returns import Returns, n_step_returns
     from tfstream.client.stream import Stream, open, streams
+    from tfstream.client.weights.publisher import Publisher
+    from tfstream.client.weights.subscriber import Subscriber
     from tfstream.store.state import Shard
 
 __version__ = "0.1.0"
@@ -47,6 +50,7 @@ __all__ = [
     "ExpiredError",
     "Field",
     "Producer",
+    "Publisher",
     "Reader",
     "RefusedError",
     "Replay",
@@ -56,6 +60,7 @@ __all__ = [
     "Stats",
     "StorageError",
     "Stream",
+    "Subscriber",
     "Timeout",
     "n_step_returns",
     "open",
@@ -68,12 +73,14 @@ lazy.export(
     {
         "Episode": "client.episodes",
         "Producer": "client.producer",
+        "Publisher": "client.weights.publisher",
         "Reader": "client.reader.reader",
         "Replay": "client.replay.replay",
         "Returns": "client.returns",
         "Shard": "store.state",
         "Stats": "client.producer",
         "Stream": "client.stream",
+        "Subscriber": "client.weights.subscriber",
         "n_step_returns": "client.returns",
         "open": "client.stream",
         "streams": "client.stream",

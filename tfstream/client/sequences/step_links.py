@@ -35,11 +35,15 @@ class StepLinks:
         chain may mix two episodes.
         """
         previous, repeats, unsure = self._linker.link(offsets, steps, self._oldest)
-        distances = offsets - previous
-        linked = (previous >= 0) & (distances <= _FARTHEST)
-        self._ahead.array[previous[linked] - self._ahead.base] = distances[linked]
-        self._behind.array[offsets[linked] - self._behind.base] = distances[linked]
+        linked = (previous >= 0) & (offsets - previous <= _FARTHEST)
+        self.join(previous[linked], offsets[linked])
         return repeats, self._unlink(unsure) if len(unsure) else unsure
+
+    def join(self, earlier: Array, later: Array) -> None:
+        """Links each of `earlier` to the step at the same place in `later`."""
+        distances = later - earlier
+        self._ahead.array[earlier - self._ahead.base] = distances
+        self._behind.array[later - self._behind.base] = distances
 
     def _unlink(self, newest: Array) -> Array:
         """Removes all links of the chains that end at these offsets. Returns all their offsets, sorted."""
