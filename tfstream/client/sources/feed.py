@@ -44,6 +44,11 @@ class Feed:
     def __str__(self) -> str:
         return f"stream {self.stream} at {self.address}"
 
+    @property
+    def schema(self) -> Schema | None:
+        """The fields of all the reader's sources, chosen or not."""
+        return self._chosen.whole
+
     def open(self, stream: str) -> Source:
         """Another stream at this address, with the same keys and timeouts. It is closed with this feed."""
         if stream not in self._others:
