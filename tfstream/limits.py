@@ -4,11 +4,11 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-SAMPLE_BYTES = 64 * MIB  # one sample of a stream, as sent
+SAMPLE_BYTES = GIB + MIB  # one sample of a stream, as sent: 1 GiB of values, with their lengths and shapes
 RECORD_BYTES = 2 * GIB - 1  # one payload of any file: protobuf's own limit
-INFLATED_BYTES = 512 * MIB  # one compressed value, once inflated
+INFLATED_BYTES = GIB  # one compressed value, once inflated
 SCHEMA_BYTES = 4 * MIB  # a schema as JSON
-MESSAGE_BYTES = SAMPLE_BYTES + MIB
+MESSAGE_BYTES = 65 * MIB
 MESSAGE_SAMPLES = 1 << 16
 
 FIELDS = 4096

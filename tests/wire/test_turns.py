@@ -1,24 +1,65 @@
 import threading
 
 import numpy as np
+import pytest
 
 import tfstream
+from tfstream.errors import Busy
 from tfstream.limits import MIB
-from tfstream.wire.ingest_server import Turns
+from tfstream.wire.turns import Turns
 
 
-def test_turns_come_in_order_within_the_bound_and_a_stopped_producer_loses_its_own():
-    over = set()
-    turns = Turns(over.__contains__)
-    for key, size in zip("abcde", (30, 30, 65, 1, 1), strict=True):
-        turns.ask(key, size * MIB)
-    assert turns.give(0) == ["a", "b"]
-    turns.ask("a", 30 * MIB)
-    over.add("a")
-    assert turns.give(1) == []
-    assert turns.give(11) == ["c"] and not turns.has("b")
-    over.update("cd")
-    assert turns.give(12) == ["e"]
+def given(turns, now):
+    return "".join(holder for holder, _ in turns.give(now))
+
+
+def line(**sizes):
+    turns = Turns()
+    for holder, size in sizes.items():
+        turns.ask(holder, 0, size * MIB, 0)
+    return turns
+
+
+def test_turns_come_in_order_and_last_until_the_message_is_stored():
+    turns = line(a=1000, b=20, c=1000, d=20)
+    assert given(turns, 0) == "ab"
+    stored = []
+    turns.arrived("a", lambda: bool(stored))
+    turns.ask("a", 1, 1000 * MIB, 1)
+    assert given(turns, 1) == "" and list(turns.awaiting_disk()) == [("a", 1000 * MIB)]
+    stored.append(True)
+    assert given(turns, 2) == "c"
+    turns.cancel("b")
+    assert given(turns, 3) == "d"
+
+
+def test_smaller_messages_share_a_bound_and_never_wait_for_huge_ones():
+    assert given(line(a=1000, b=1000, c=1000, d=16, e=16, f=15, g=2, h=1), 0) == "defab"
+
+
+def test_producers_that_are_silent_lose_their_turns_and_their_places_all_at_once():
+    turns = line(a=100, b=100, c=100, d=100, e=100, f=100)
+    assert given(turns, 0) == "ab"
+    turns.join("b", 0, 100 * MIB, 0, b"piece", 9)
+    turns.ask("a", 0, 100 * MIB, 9)  # only a piece renews a turn
+    turns.ask("f", 0, 100 * MIB, 9)
+    assert given(turns, 11) == "f"
+    assert [holder for holder in "abcdef" if turns.in_line(holder)] == ["b", "f"]
+    assert given(turns, 30) == "" and turns.has("b", 100 * MIB)  # nobody waits
+    assert given(turns, 45) == "" and not any(map(turns.in_line, "abcdef"))
+
+
+def test_pieces_join_in_order_and_only_under_a_turn():
+    turns = line(a=1)
+    with pytest.raises(Busy):
+        turns.join("a", 0, 6, 0, b"ab", 0)
+    given(turns, 0)
+    for position, piece in [(0, b"ab"), (2, b"cd"), (0, b"ab")]:
+        assert turns.join("a", 0, 6, position, piece, 0) is None
+    for first, size, position in [(0, 6, 5), (1, 6, 4), (0, 7, 4), (0, 2 * MIB, 4)]:
+        with pytest.raises(Busy):
+            turns.join("a", first, size, position, b"x", 0)
+    assert turns.join("a", 0, 6, 4, b"ef", 0) == b"abcdef"
 
 
 def test_many_producers_of_huge_samples_wait_for_their_turns_and_are_never_refused(daemon):

@@ -16,9 +16,8 @@ import numpy as np
 
 from tfstream.errors import SchemaError
 from tfstream.schema.field import Field
-from tfstream.schema.rows import RowLayout, is_plain_bytes, is_plain_vector
+from tfstream.schema.rows import COPY_BYTES, Buffer, RowLayout, array_bytes, is_plain_bytes, is_plain_vector
 
-_COPY_LIMIT = 4096  # `join` reads a larger array in place, which halves the time for a camera's frame
 _CODES = {np.dtype(code).name: code for code in "?bBhHiIqQd"}
 
 
@@ -36,22 +35,24 @@ class _FieldCode(NamedTuple):
 
 def compile_row_function(
     layout: RowLayout,
-    value: Callable[[str, Any], tuple[bytes, bytes]],
-    general: Callable[[Any], bytes],
+    value: Callable[[str, Any], tuple[Buffer, Buffer]],
+    general: Callable[[Any], Buffer],
     longest: int,
-) -> Callable[[Any], bytes]:
+    join: Callable[[Any], Buffer],
+) -> Callable[[Any], Any]:
     """A function with the same results as `general`, which it calls for an unusual sample.
 
     It calls `value` for the head and tail of an unusual value, or of a varying one of more than `longest` bytes.
+    `join` makes the row of its parts.
     """
     source = _RowFunction(layout, longest)
-    source.names.update(value=value, general=general, Unusual=_UnusualNesting)
+    source.names.update(value=value, general=general, join=join, Unusual=_UnusualNesting)
     source.visit(layout.schema.nest({key: key for key in layout.schema.fields}), "sample")
     source.finish([source.pack(key) for key in layout.schema.fields])
     body = "\n        ".join(source.lines)
     refusals = f"except {source.name((_UnusualNesting, SchemaError, struct.error, OverflowError, KeyError))}: pass"
     exec(f"def row(sample):\n    try:\n        {body}\n    {refusals}\n    return general(sample)", source.names)
-    row: Callable[[Any], bytes] = source.names["row"]
+    row: Callable[[Any], Any] = source.names["row"]
     return row
 
 
@@ -64,7 +65,7 @@ class _RowFunction:
         self.slots = {slot.key: slot for slot in layout.slots}
         self.lines: list[str] = []
         self.variables: dict[str, str] = {}
-        self.names: dict[str, Any] = {"join": b"".join, "ndarray": np.ndarray}
+        self.names: dict[str, Any] = {"array_bytes": array_bytes, "ndarray": np.ndarray}
 
     def name(self, value: Any) -> str:
         """Makes `value` a global of the function, and returns its name."""
@@ -113,8 +114,10 @@ class _RowFunction:
             ]
             return _FieldCode(code, v)
         test = f"{self._is_array(field, v)} and {v}.shape == {self.name(field.shape)}" if not field.labels else "False"
-        in_place = slot.size > _COPY_LIMIT and field.dtype.kind in "biufc"
-        data = f"({v} if {v}.flags.c_contiguous else {v}.tobytes())" if in_place else f"{v}.tobytes()"
+        in_place = slot.size > COPY_BYTES
+        data = f"array_bytes({v})" if in_place else f"{v}.tobytes()"
+        if in_place and field.dtype.kind in "biufc":  # `join` takes such an array as it is
+            data = f"({v} if {v}.flags.c_contiguous else {data})"
         self.lines.append(f"{v} = {data} if {test} else {general}[0]")
         return _FieldCode(None if in_place else f"{slot.size}s", v)
 

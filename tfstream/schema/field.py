@@ -183,7 +183,7 @@ def _convert(field: Field, array: Array, rounds: bool) -> Array:
 
 def _text(item: Any, dtype: dtypes.DType) -> bytes | str:
     if dtype == BYTES and isinstance(item, BYTES_LIKE):
-        return bytes(memoryview(item))
+        return item if type(item) is bytes else bytes(memoryview(item))
     if dtype == STR and isinstance(item, str):
         try:
             return item.encode().decode()

@@ -10,26 +10,40 @@ from typing import Any
 
 import numpy as np
 
+from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import BYTES_LIKE, as_array, element_count, text_bytes
 from tfstream.schema.batch import Array
 from tfstream.schema.compiled_packer import compile_row_function
 from tfstream.schema.dtypes import opaque
-from tfstream.schema.encoding_table import encoding_of
+from tfstream.schema.encoding_table import encoding_of, is_packed
 from tfstream.schema.field import Field, check_value_size, default_value, fit, is_text
-from tfstream.schema.rows import LENGTH, RowLayout, Rows, is_plain_bytes, is_plain_vector
+from tfstream.schema.rows import (
+    COPY_BYTES,
+    HUGE_BYTES,
+    LENGTH,
+    Buffer,
+    RowLayout,
+    Rows,
+    array_bytes,
+    concatenate,
+    is_plain_bytes,
+    is_plain_vector,
+)
 from tfstream.schema.schema import Schema, stores_shape
 
 Parts = tuple[bytes, bytes]
 """One field's part of a head, and of a tail."""
 
+_Views = tuple[Buffer, Buffer]  # `Parts` that may share memory with the caller's value
 _LONGEST_VALUE = (1 << 31) - 1
 
 
 class Packer:
     """Makes the rows of one schema. `row(sample)` gives one row, `rows(batch)` many.
 
-    A sample whose row would clearly be over `limit` bytes is refused before any value is copied.
+    With a `limit`, a sample whose row would clearly be over it is refused before any value is copied, and a large
+    row may be a `memoryview` instead of `bytes`.
     """
 
     def __init__(self, schema: Schema, limit: int | None = None) -> None:
@@ -45,16 +59,18 @@ class Packer:
             if self.layout.head_size > limit:
                 raise too_large(self.layout.head_size, limit)
             self._value_limit = (limit - self.layout.head_size) // max(1, len(self.layout.tail))
-        self.row: Callable[[Any], bytes] = compile_row_function(
-            self.layout, self._small_value, self.general_row, self._value_limit
-        )
+        self._join: Callable[[Any], Buffer] = b"".join if limit is None else concatenate
+        # The compiled function leaves a huge value of varying size to `general_row`, which copies it faster.
+        self._small_limit = self._value_limit if limit is None else min(self._value_limit, HUGE_BYTES)
+        join = self._join if self.layout.head_size >= HUGE_BYTES else b"".join
+        self.row = compile_row_function(self.layout, self._small_value, self.general_row, self._small_limit, join)
 
-    def general_row(self, sample: Any) -> bytes:
+    def general_row(self, sample: Any) -> Any:
         """The reference for `row`: the same result, with no fast path."""
         flat = self.schema.flatten(sample)
         self._check_size(flat)
         parts = [self._value(key, flat[key]) if key in flat else self.default(key) for key in self.schema.fields]
-        return b"".join([head for head, _ in parts] + [tail for _, tail in parts])
+        return self._join([head for head, _ in parts] + [tail for _, tail in parts])
 
     def rows(self, batch: Any) -> Rows:
         return self.flat_rows(self.schema.flatten(batch))
@@ -64,7 +80,7 @@ class Packer:
         count = batch_length(flat)
         usual = self._usual_columns(flat) if count and self.layout.tail else {}
         heads = np.empty((count, self.layout.head_size), np.uint8)
-        tails: list[list[bytes]] = []
+        tails: list[list[Buffer]] = []
         start = 0
         for key, slot in self._value_slots.items() if count else ():
             place = heads[:, start : slot.offset + slot.size]
@@ -72,6 +88,7 @@ class Packer:
             if key in flat and slot.count is not None:
                 copy_column(place, self._fit_column(key, flat[key]))
                 continue
+            parts: list[_Views]
             if key not in flat:
                 parts = [self.default(key)]
             else:
@@ -81,9 +98,10 @@ class Packer:
                 tails.append([tail for _, tail in parts] * (count // len(parts)))
         if not self.layout.tail:
             return Rows(heads.reshape(-1).data, count)
-        pieces = [piece for row in zip(map(bytes, heads), *tails, strict=True) for piece in row]
+        starts = map(bytes if self.layout.head_size <= COPY_BYTES else array_bytes, heads)
+        pieces = [piece for row in zip(starts, *tails, strict=True) for piece in row]
         edges = np.cumsum([0, *map(len, pieces)])[:: len(tails) + 1]
-        return Rows(b"".join(pieces), count, edges)
+        return Rows(self._join(pieces) if edges[-1] >= count * HUGE_BYTES else b"".join(pieces), count, edges)
 
     def widen(self, rows: Rows, old: RowLayout) -> Rows:
         """Rows of an earlier schema as rows of this one, with the defaults of the fields that joined since."""
@@ -127,10 +145,10 @@ class Packer:
             raise self.schema.blame(key, error) from None
         return 0
 
-    def _small_value(self, key: str, value: Any) -> Parts:
+    def _small_value(self, key: str, value: Any) -> _Views:
         """`_value` for the compiled function. Any `SchemaError` makes that fall back to `general_row`."""
         measured = self._limit is not None and self._value_slots[key].count is None
-        if measured and self._least_bytes(key, value) > self._value_limit:
+        if measured and self._least_bytes(key, value) > self._small_limit:
             raise SchemaError(f"{key}: may make the sample too large")
         return self._value(key, value)
 
@@ -151,19 +169,24 @@ class Packer:
     def default(self, key: str) -> Parts:
         """The head and the tail of a field's default."""
         if key not in self._defaults:
-            self._defaults[key] = self._value(key, default_value(self.schema.fields[key]))
+            head, tail = self._value(key, default_value(self.schema.fields[key]))
+            self._defaults[key] = bytes(head), bytes(tail)
         return self._defaults[key]
 
-    def _value(self, key: str, value: Any) -> Parts:
+    def _value(self, key: str, value: Any) -> _Views:
         field = self.schema.fields[key]
         encoding = encoding_of(field)
         shape = b""
+        data: Buffer
         try:
             if encoding.takes_files:
                 data = encoding.pack(field, value)
             else:
                 array = fit(field, value, rounds=key not in self.schema.inferred)
-                data = _strings(array) if is_text(field) and not field.encoding else encoding.pack(field, array)
+                if is_packed(field):
+                    data = encoding.pack(field, array)
+                else:
+                    data = _strings(array) if is_text(field) else array_bytes(array)
                 shape = np.array(array.shape, np.int64).tobytes() if stores_shape(field) else b""
         except SchemaError as error:
             raise self.schema.blame(key, error) from None
@@ -180,7 +203,9 @@ def _strings(array: Array) -> bytes:
 
 
 def too_large(size: int, limit: int) -> SchemaError:
-    return SchemaError(f"a sample of {size} bytes is over the limit of {limit}. Split it")
+    """A `limit` below this version's own is that of an older daemon."""
+    cure = "Upgrade the daemon, or split it" if size <= limits.SAMPLE_BYTES else "Split it"
+    return SchemaError(f"a sample of {size} bytes is over the limit of {limit}. {cure}")
 
 
 def _is_usual(field: Field, column: Any, most: int) -> bool:
@@ -193,10 +218,13 @@ def _is_usual(field: Field, column: Any, most: int) -> bool:
     return False
 
 
-def _usual_parts(column: Any) -> list[Parts]:
+def _usual_parts(column: Any) -> list[_Views]:
     if type(next(iter(column))) is bytes:
         return [(LENGTH.pack(len(item)), item) for item in column]
-    return [(LENGTH.pack(item.nbytes), item.tobytes()) for item in column]
+    return [
+        (LENGTH.pack(item.nbytes), array_bytes(item) if item.nbytes >= HUGE_BYTES else item.tobytes())
+        for item in column
+    ]
 
 
 def batch_length(flat: dict[str, Any]) -> int:

@@ -8,12 +8,13 @@ messages is a join and trimming one is a slice.
 
 from __future__ import annotations
 
+import codecs
 import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,6 +31,10 @@ Kind = Literal["float", "int", "raw", "strings"]
 In a row, each value of a "strings" slot follows its length (u32)."""
 
 LENGTH = struct.Struct("<I")
+COPY_BYTES = 4096  # a larger array is read in place, which halves the time for a camera's frame
+HUGE_BYTES = 4 << 20  # from this size on, numpy asks the kernel for huge pages
+
+_TEXT_BYTES = 1 << 20  # a longer string is checked in parts, since a copy as `str` can be four times its size
 
 
 @dataclass(frozen=True)
@@ -114,10 +119,10 @@ class RowLayout:
         self.slots.append(Slot(key, feature, kind, dtype, count, self.head_size, size))
         self.head_size += size
 
-    def collect(self, rows: Sequence[bytes]) -> Rows:
+    def collect(self, rows: Sequence[Buffer]) -> Rows:
         """Single rows as one `Rows`."""
         edges = np.cumsum([0, *map(len, rows)]) if self.tail else None
-        return Rows(b"".join(rows), len(rows), edges)
+        return Rows(rows[0] if len(rows) == 1 else b"".join(rows), len(rows), edges)
 
     def join(self, parts: Sequence[Rows]) -> Rows:
         if len(parts) == 1:
@@ -134,6 +139,11 @@ class RowLayout:
             return data.reshape(rows.count, self.head_size)
         heads: Array = np.lib.stride_tricks.sliding_window_view(data, self.head_size)[rows.edges[:-1]]
         return heads
+
+    def values(self, row: Buffer) -> list[tuple[Slot, memoryview]]:
+        """Each slot with its bytes in one valid row."""
+        view = memoryview(row)
+        return slot_values(self.slots, view[: self.head_size], view[self.head_size :])
 
     def parse(self, data: Buffer, count: int) -> Rows:
         """Validates untrusted rows. Whatever passes can be encoded as records."""
@@ -168,12 +178,14 @@ class RowLayout:
     def _check(self, slot: Slot, value: memoryview, head: memoryview) -> None:
         field = self.schema.fields[slot.key]
         if is_text(field):
-            items = split_strings(value) if field.shape else [value]
-            size = len(items)
+            size = 0
             unit = 1
+            is_str = field.dtype == STR
             try:
-                for item in items if field.dtype == STR else ():
-                    str(item, "utf-8")
+                for item in split_strings(value) if field.shape else [value]:
+                    size += 1
+                    if is_str:
+                        _decode(item)
             except UnicodeDecodeError:
                 raise SchemaError(f"{slot.key}: not valid UTF-8") from None
         else:
@@ -213,14 +225,46 @@ def is_plain_vector(field: Field) -> bool:
     return field.shape == (None,) and not (is_text(field) or field.labels or is_packed(field))
 
 
-def split_strings(value: memoryview) -> list[memoryview]:
+def concatenate(parts: Sequence[Any]) -> Buffer:
+    """`b"".join`. A large result is a view of an array, whose huge pages make the copy five times as fast."""
+    if sum(memoryview(part).nbytes for part in parts) < HUGE_BYTES:
+        return b"".join(parts)
+    return np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
+
+
+def array_bytes(array: Array) -> Buffer:
+    """An array's values in C order. The result may share the array's memory."""
+    if array.nbytes <= COPY_BYTES:
+        return array.tobytes()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def slot_values(slots: Sequence[Slot], head: Buffer, tail: Buffer) -> list[tuple[Slot, memoryview]]:
+    """Each of some adjacent slots with its bytes, out of their part of a head and of a tail."""
+    values = []
+    position = 0
+    for slot in slots:
+        value = memoryview(head)[slot.offset - slots[0].offset :][: slot.size]
+        if slot.count is None:
+            value = memoryview(tail)[position:][: LENGTH.unpack(value)[0]]
+            position += len(value)
+        values.append((slot, value))
+    return values
+
+
+def _decode(text: memoryview) -> None:
+    """Raises `UnicodeDecodeError` unless `text` is UTF-8."""
+    while len(text) > _TEXT_BYTES:
+        text = text[codecs.utf_8_decode(text[:_TEXT_BYTES], "strict", False)[1] :]
+    str(text, "utf-8")
+
+
+def split_strings(value: memoryview) -> Iterator[memoryview]:
     """The values of a "strings" slot."""
-    items = []
     position = 0
     while position < len(value):
         start = position + LENGTH.size
         position = start + (LENGTH.unpack_from(value, position)[0] if start <= len(value) else 0)
         if position > len(value):
             raise SchemaError("a list of strings is cut short")
-        items.append(value[start:position])
-    return items
+        yield value[start:position]

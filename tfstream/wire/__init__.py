@@ -3,6 +3,7 @@
     messages.proto, messages   the headers, and their conversion to and from bytes, errors and records. Start here
     ingest_client              the producer's side of ingest: a state machine with no I/O
     ingest_server              the daemon's side of ingest, also with no I/O
+    turns                      permits for large messages, which bound the daemon's memory; joins their pieces
     sockets                    ZeroMQ: a client's `Connection` and the daemon's `Listener`
     keys, curve                key files, and the CurveZMQ handshake
     hosts                      host names in IPv4 and IPv6, and a probe for whether anything listens

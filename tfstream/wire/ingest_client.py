@@ -20,10 +20,12 @@ from typing import NamedTuple
 from tfstream import limits
 from tfstream.errors import Busy, Error, RefusedError, SchemaError
 from tfstream.schema import json_form
-from tfstream.schema.rows import Buffer
+from tfstream.schema.packer import too_large
+from tfstream.schema.rows import Buffer, concatenate
 from tfstream.schema.schema import Schema
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
+from tfstream.wire.messages import Message, TwoFrames
 
 FIRST_WINDOW = 256 * limits.KIB
 
@@ -33,6 +35,8 @@ _PING_WHEN_WAITING = 0.5
 _PING_WHEN_IDLE = 10.0
 _WINDOW_LIFETIME = 2.0
 _SESSION_LIFETIME = 30.0
+
+_ATTEMPTS = 3  # after so many lost sessions with nothing confirmed, sending the same samples again is no progress
 
 
 class OutboxState(enum.IntEnum):
@@ -66,7 +70,7 @@ TRANSITIONS = {pair: _CHANGES.get(pair, pair[0]) for pair in itertools.product(O
 
 class _QueuedMessage(NamedTuple):
     end: int  # one past the number of its last sample
-    data: bytes
+    data: bytes | TwoFrames
 
 
 class Outbox:
@@ -92,11 +96,14 @@ class Outbox:
         self.sent = 0  # one past the greatest number that was ever sent
         self.confirmed = 0  # every sample below this number is durable
         self.dropped = 0  # the owner counts these, and the daemon reports them
+        self.progress = 0  # grows while a large message is on its way, which may take long to be confirmed
+        self._lost_sessions = 0  # since `confirmed` last grew
 
         # The handshake.
-        self._hello = pb.Hello(producer=producer, forwarder=forwarder)  # its `dropped` is what the daemon has counted
+        self._hello = pb.Hello(producer=producer, forwarder=forwarder, pieces=True)  # `dropped`: as the daemon counts
         self._hello_id = 1  # a Welcome or a refusal with another id is stale
         self._proposal = ""
+        self.keep = 0  # the owner sets this, as in `Hello`
 
         # What the daemon has said.
         self.welcome: pb.Welcome | None = None
@@ -104,6 +111,7 @@ class Outbox:
         self.schema: Schema | None = None  # of the stream; None if it does not exist
         self.finished = False
         self.seen = 0  # the stream's greatest end so far
+        self.own_end = 0  # as in `Ack`
         self.pause = ""  # what the daemon is waiting for
         self._window = 0  # how many bytes may be in flight
 
@@ -114,6 +122,7 @@ class Outbox:
         # A message that is larger than the window needs a turn. A turn is named by `_session_end + 1`.
         self._turn_asked = 0
         self._turn_granted = 0
+        self._pieces_end = 0  # the end of the last message that was sent in pieces
 
         # Times, by the owner's clock.
         self.heard: float | None = None  # of the last reply
@@ -127,6 +136,11 @@ class Outbox:
     def unsent(self) -> int:
         """How many messages wait for the window or for a Welcome."""
         return len(self._queue) - self.flying
+
+    @property
+    def sending_pieces(self) -> bool:
+        """Whether the link may still hold pieces. If the session is lost, they are of no use."""
+        return self.ready and self._pieces_end > self.confirmed
 
     @property
     def message_bytes(self) -> int:
@@ -154,6 +168,7 @@ class Outbox:
 
     def regreet(self) -> None:
         """Starts a new session, because messages may have been lost."""
+        self._lost_sessions += self.ready and bool(self._queue)
         self._apply(OutboxEvent.SESSION_LOST)
 
     def fail(self, error: Error) -> None:
@@ -162,10 +177,15 @@ class Outbox:
         self._apply(OutboxEvent.SCHEMA_ERROR if isinstance(self.error, SchemaError) else OutboxEvent.OTHER_ERROR)
 
     def add(self, rows: Sequence[Buffer], count: int, fields: int, *, skipped: int = 0, mark: bytes = b"") -> None:
-        """Queues one message of `count` rows. The other arguments are as in `Append` in messages.proto."""
+        """Queues one message of `count` rows. The other arguments are as in `Append` in messages.proto.
+
+        A large row that is given as one buffer is not copied, and must never change.
+        """
         number = self.number + skipped
         append = pb.Append(number=number, count=count, skipped=skipped, dropped=self.dropped, mark=mark)
-        data = b"".join([messages.request_head(pb.Request(fields=fields, append=append)), *rows])
+        head = messages.request_head(pb.Request(fields=fields, append=append))
+        large = count == 1 and sum(map(len, rows)) > messages.PIECE_BYTES
+        data = TwoFrames(head, rows[0] if len(rows) == 1 else concatenate(rows)) if large else b"".join([head, *rows])
         message = _QueuedMessage(number + count, data)
         # No call follows `len`, so KeyboardInterrupt cannot come between these three changes.
         self.bytes += len(data)
@@ -180,6 +200,8 @@ class Outbox:
             if isinstance(error, Busy):
                 self.pause = str(error)
                 self.regreet()
+            elif self.welcome and self.welcome.piece_bytes and messages.refuses_two_frames(reply.refusal):
+                self.regreet()  # an older daemon has taken over, and its Welcome will say so
             elif reply.id in (0, self._hello_id):
                 self.fail(error)
             return
@@ -193,7 +215,7 @@ class Outbox:
         if self.finished and self._queue and self.ready:
             self.fail(self.finished_error())
 
-    def due(self, now: float) -> list[bytes]:
+    def due(self, now: float) -> list[Message]:
         """The messages to send now."""
         if self.error is not None:
             return []
@@ -213,7 +235,7 @@ class Outbox:
     def _apply(self, event: OutboxEvent) -> None:
         self.state = TRANSITIONS[self.state, event]
 
-    def _due_hello(self, now: float) -> list[bytes]:
+    def _due_hello(self, now: float) -> list[Message]:
         if now - self._hello_at < _REPEAT_HELLO:
             return []
         self._hello_at = now
@@ -221,19 +243,27 @@ class Outbox:
         self._hello.confirmed = self.confirmed
         self._hello.sent = self.sent
         self._hello.seen = self.seen
+        self._hello.keep = self.keep
         request = pb.Request(id=self._hello_id, stream=self.stream, identity=self.identity, hello=self._hello)
         request.fields = len(self.schema or ())
         return [messages.request_head(request)]
 
-    def _due_in_session(self, now: float) -> list[bytes]:
+    def _due_in_session(self, now: float) -> list[Message]:
         # After a rest the window starts small again, since the daemon may have given that credit to other producers.
         window = self._window if now - self._acked_at < _WINDOW_LIFETIME else min(self._window, FIRST_WINDOW)
-        due = []
+        assert self.welcome is not None
+        due: list[Message] = []
         oversized = 0  # the size of the next message, if it has to wait for a turn
         while window and self.flying < len(self._queue):
             message = self._queue[self.flying]
             size = len(message.data)
-            if size > max(window, FIRST_WINDOW):
+            needs_turn = size > max(window, FIRST_WINDOW)
+            if needs_turn:
+                # Only a forwarder, or a producer whose daemon was replaced, can have queued such a sample.
+                if isinstance(message.data, TwoFrames) and len(message.data.body) > self.welcome.sample_bytes:
+                    if not self.flying:
+                        self.fail(too_large(len(message.data.body), self.welcome.sample_bytes))
+                    break
                 if self._turn_granted != self._session_end + 1:
                     oversized = size
                     break
@@ -243,7 +273,15 @@ class Outbox:
             self.flying += 1
             self._flying_bytes += size
             self._session_end = message.end
-            due.append(message.data)
+            if not isinstance(message.data, TwoFrames):
+                due.append(message.data)
+            elif not self.welcome.piece_bytes:
+                due.append(message.data.head + message.data.body)
+            elif needs_turn and size > self.welcome.piece_bytes:
+                self._pieces_end = message.end
+                due += messages.pieces(message.data, self.welcome.piece_bytes)
+            else:
+                due.append(message.data)
         waiting = self._queue or self.dropped > self._hello.dropped
         silent = not due and now - self._sent_at >= (_PING_WHEN_WAITING if waiting else _PING_WHEN_IDLE)
         if silent or (oversized and self._turn_asked != self._session_end + 1):
@@ -263,13 +301,17 @@ class Outbox:
         self.flying = len(received)
         self._flying_bytes = sum(received)
         self._session_end = reply.welcome.expected
-        self._turn_asked = self._turn_granted = 0
+        self._turn_asked = self._turn_granted = self._pieces_end = 0
         self._proposal = self.pause = ""
         self._hello_id += 1  # Hello is repeated, so this Welcome may come again
         self._apply(OutboxEvent.WELCOME)
 
     def _on_ack(self, ack: pb.Ack, now: float) -> None:
-        self.confirmed = max(self.confirmed, ack.durable)
+        self.own_end = max(self.own_end, ack.own_end)
+        if ack.durable > self.confirmed:
+            self.confirmed = ack.durable
+            self._lost_sessions = 0
+        self.progress += ack.in_line and self._lost_sessions < _ATTEMPTS
         self.seen = max(self.seen, ack.end)
         self._hello.dropped = max(self._hello.dropped, ack.dropped)
         self._session_end = max(self._session_end, ack.durable)  # a copy of this outbox may have sent more

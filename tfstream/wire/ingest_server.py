@@ -7,6 +7,7 @@ to go on. The work for a message or a commit does not depend on the number of st
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -26,7 +27,8 @@ from tfstream.text import logger
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import FIRST_WINDOW
-from tfstream.wire.messages import Refused
+from tfstream.wire.messages import Message, Refused
+from tfstream.wire.turns import Turns
 
 log = logger("tfstream.ingest")
 
@@ -34,9 +36,8 @@ CREDIT_BYTES = 48 * limits.MIB  # shared among the producers that are sending
 _LARGEST_WINDOW = 32 * limits.MIB
 _SMALLEST_WINDOW = 16 * limits.KIB
 _BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windows, and disks that hang
-_TURN_BYTES = 64 * limits.MIB
-_TURN_SECONDS = 10.0  # a producer that has stopped holds up the others for at most this long
 _HUNG_SECONDS = 10.0  # a commit that takes longer counts as hung
+_HUNG_BYTES = 160 * limits.MIB  # a larger commit gets more time, in proportion
 _SESSION_SECONDS = 60.0
 _LAST_NUMBER = 1 << 62
 _MARK_BYTES = 16
@@ -91,52 +92,13 @@ class _Question:
     log: Log
 
 
-_Turn = tuple[_Session, int]  # and the number of the message's first sample
-
-
-class Turns:
-    """Permits for messages that are larger than their producer's window, first come, first served.
-
-    ZeroMQ receives a whole message before the daemon can refuse it, so without turns the daemon's memory would grow
-    with the number of producers. `over` says whether a message is durable, or will never come.
-    """
-
-    def __init__(self, over: Callable[[_Turn], bool]) -> None:
-        self._over = over
-        self._waiting: dict[_Turn, int] = {}
-        self._given: dict[_Turn, tuple[int, float]] = {}
-
-    def has(self, key: _Turn) -> bool:
-        return key in self._given
-
-    def ask(self, key: _Turn, size: int) -> None:
-        if key not in self._given:
-            self._waiting[key] = size
-
-    def give(self, now: float) -> list[_Turn]:
-        """Ends the turns that are over, and returns the keys whose turn has just come."""
-        self._given = {key: turn for key, turn in self._given.items() if now < turn[1] and not self._over(key)}
-        used = sum(size for size, _ in self._given.values())
-        given = []
-        while self._waiting:
-            key, size = next(iter(self._waiting.items()))
-            if not self._over(key):
-                if used and used + size > _TURN_BYTES:
-                    break
-                self._given[key] = (size, now + _TURN_SECONDS)
-                used += size
-                given.append(key)
-            del self._waiting[key]
-        return given
-
-
 class Intake:
     """All fields belong to the ingest thread, so there is no lock. Metrics read the counters from another thread,
     and the daemon's thread that admits keys adds to `refusals`, under a reason that only it uses.
 
     `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
     which is named to a reader that has connected here by mistake. `annotate(peer, request, user)` takes a forwarder's
-    annotations, and answers them itself.
+    annotations, and answers them itself. `piece_bytes` is the size in which producers are to send large samples.
     """
 
     def __init__(
@@ -147,12 +109,14 @@ class Intake:
         permit: Callable[[str, str], None] = lambda user, stream: None,
         reader: str = "",
         annotate: Callable[[bytes, pb.Request, str], None] | None = None,
+        piece_bytes: int = messages.PIECE_BYTES,
     ) -> None:
         self._logs = logs
         self._send = send
         self._permit = permit
         self._reader = reader
         self._annotate = annotate
+        self._piece_bytes = piece_bytes
 
         # Peers. Only `_move` removes from these.
         self._phases: dict[bytes, PeerPhase] = {}
@@ -165,7 +129,7 @@ class Intake:
         self._unsubmitted: set[Log] = set()
         self._buffered: dict[Log, int] = {}  # the logs that have bytes which are not durable yet
         self._sending: tuple[set[_Session], set[_Session]] = (set(), set())  # in this second, and in the last
-        self._turns = Turns(self._turn_is_over)
+        self._turns: Turns[_Session] = Turns()
         self.buffered_bytes = 0
         self._hung_bytes = 0  # the part of those that belongs to hung streams, as of the last `tick`
 
@@ -187,7 +151,7 @@ class Intake:
     def phase(self, peer: bytes) -> PeerPhase:
         return self._phases.get(peer, PeerPhase.UNKNOWN)
 
-    def handle(self, peer: bytes, message: Buffer, user: str = "") -> None:
+    def handle(self, peer: bytes, message: Message, user: str = "") -> None:
         request_id = 0
         try:
             request, kind, body = messages.parse_request(message)
@@ -260,6 +224,7 @@ class Intake:
                 del self._questions_by_log[question.log]
         if event in (PeerEvent.WELCOME, PeerEvent.END) and (session := self._sessions.pop(peer, None)) is not None:
             self.producers[session.log.name] -= 1
+            self._turns.cancel(session)
             for sending in self._sending:
                 sending.discard(session)
             self._sessions_by_seat[session.seat].remove(session)
@@ -310,6 +275,7 @@ class Intake:
             confirmed=hello.confirmed,
             sent=hello.sent,
             seen=hello.seen,
+            keep=hello.keep,
         )
         if greeted is NoSeat.ABSENT:
             self._answer_absent(peer, request)
@@ -320,7 +286,7 @@ class Intake:
         if request.identity:
             raise messages.vanished(request.stream)
         self._move(peer, PeerEvent.END)
-        self._send(peer, pb.Reply(id=request.id, welcome=_welcome(0)).SerializeToString())
+        self._send(peer, pb.Reply(id=request.id, welcome=self._welcome(request.hello)).SerializeToString())
 
     def _begin_session(self, peer: bytes, question: _Question, state: StreamState, seat: Seat) -> None:
         request = question.request
@@ -333,8 +299,9 @@ class Intake:
         ack = self._ack(question.log, state.end)
         ack.window = min(ack.window, FIRST_WINDOW)
         ack.durable = seat.durable
+        ack.own_end = seat.end
         ack.dropped = dropped
-        welcome = _welcome(seat.expected, seat.mark)
+        welcome = self._welcome(request.hello, seat.expected, seat.mark)
         reply = pb.Reply(id=request.id, state=state_message(state, request.fields), ack=ack, welcome=welcome)
         self._send(peer, reply.SerializeToString())
 
@@ -358,18 +325,28 @@ class Intake:
             raise Busy(f"{stream.name} to be recovered", "storage")
         if ping.sent > session.seat.expected:
             raise Busy(f"samples from {session.seat.expected} to be sent again", "gap")
+        ack = self._ack(stream, state.end)
+        if ping.wants:
+            ack.pause = self._ask_for_turn(session, ping) or ack.pause
+        turn = ping.sent + 1 if ping.wants and self._turns.has(session, ping.wants) else 0
+        ack.in_line = self._turns.in_line(session) and not ack.pause and not _is_hung(stream)
+        self._acknowledge(session, ack, turn)
+
+    def _ask_for_turn(self, session: _Session, ping: pb.Ping) -> str:
+        """Returns why the producer cannot get in line, if it cannot."""
+        if ping.wants > limits.SAMPLE_BYTES + limits.KIB:  # with its header
+            raise Refused(f"a message of {ping.wants} bytes is over the limit of {limits.SAMPLE_BYTES}", "limit")
+        stream = session.log
         # A stream whose commit hangs gets no more turns, which the other streams would have to wait out.
-        if ping.wants and not _is_hung(stream):
+        pause = f"a commit of {stream.name} that hangs" if _is_hung(stream) else stream.pause(ping.wants)
+        if pause:
+            self._turns.cancel(session)
+        else:
             self._sending[0].add(session)
-            self._turns.ask((session, ping.sent), ping.wants)
-        turn = ping.sent + 1 if self._turns.has((session, ping.sent)) else 0
-        self._acknowledge(session, self._ack(stream, state.end), turn)
+            self._turns.ask(session, ping.sent, ping.wants, session.heard)
+        return messages.as_text(pause)
 
-    def _turn_is_over(self, turn: _Turn) -> bool:
-        session, number = turn
-        return session.seat.durable > number or self._sessions.get(session.peer) is not session
-
-    def _append(self, session: _Session, request: pb.Request, body: memoryview) -> None:
+    def _append(self, session: _Session, request: pb.Request, body: Buffer) -> None:
         append = request.append
         stream = session.log
         if not 0 < append.count <= limits.MESSAGE_SAMPLES:
@@ -378,26 +355,53 @@ class Intake:
             raise Refused(f"{append.number} is not a sample's number")
         if len(append.mark) > _MARK_BYTES:
             raise Refused(f"a mark holds up to {_MARK_BYTES} bytes, not {len(append.mark)}", "limit")
-        if not self._has_room(stream, len(body)) and not self._turns.has((session, append.number - append.skipped)):
-            raise Busy("the daemon's disk to catch up", "overloaded")
+        if append.size:
+            if (rows := self._join(session, append, body)) is None:
+                return
+            body = rows
+        has_turn = self._turns.has(session, len(body))
+        if not has_turn:
+            self._turns.cancel(session)  # the window has grown meanwhile
+            if not self._has_room(stream, len(body)):
+                raise Busy("the daemon's disk to catch up", "overloaded")
         expected = session.seat.expected
         try:
             stream.offer(session.seat, append.number, append.count, request.fields, body, append.skipped, append.mark)
         finally:  # a message that is refused may have been taken in part
             self._unsubmitted.add(stream)
             self._count_buffered(stream)
+            if has_turn:
+                self._turns.arrived(session, functools.partial(_has_left_memory, session, session.seat.expected))
             if append.mark and session.seat.expected > expected:
                 # Any other session of this id may be a copy with other samples. It has to see the new mark first.
                 for other in [other for other in self._sessions_by_seat[session.seat] if other is not session]:
                     self._move(other.peer, PeerEvent.END)
         self._sending[0].add(session)
 
+    def _join(self, session: _Session, append: pb.Append, piece: Buffer) -> Buffer | None:
+        """Takes a piece. Returns the rows if it was their last."""
+        if append.size > (limit := limits.SAMPLE_BYTES if append.count == 1 else limits.MESSAGE_BYTES):
+            raise Refused(f"a message of {append.size} bytes is over the limit of {limit}", "limit")
+        if append.position + len(piece) > append.size:
+            raise Refused(f"a piece of {len(piece)} bytes at {append.position} is not a part of {append.size} bytes")
+        rows = self._turns.join(session, append.number, append.size, append.position, piece, session.heard)
+        if rows is None and (state := session.log.state) is not None:
+            # The producer's Pings are behind its pieces, and it would take a long silence for a dead connection.
+            ack = self._ack(session.log, state.end)
+            ack.in_line = True
+            self._acknowledge(session, ack)
+        return rows
+
     def _has_room(self, stream: Log, size: int) -> bool:
         """When the buffer is full, each stream may still fill an equal share: a hung stream must not stop the rest."""
         if not self.buffered_bytes or self.buffered_bytes + size <= _BUFFER_BYTES:
             return True
+        self._count_buffered(stream)
+        buffered = Counter(self._buffered)
+        for session, size_of_turn in self._turns.awaiting_disk():  # turns have a bound of their own
+            buffered[session.log] = max(0, buffered[session.log] - size_of_turn)
         share = _BUFFER_BYTES // (len(self._buffered) + (stream not in self._buffered))
-        return self._buffered.get(stream, 0) + size <= share
+        return buffered.total() + size <= _BUFFER_BYTES or buffered[stream] + size <= share
 
     def _count_buffered(self, stream: Log) -> None:
         size = stream.buffered_bytes
@@ -413,9 +417,21 @@ class Intake:
 
     def _acknowledge(self, session: _Session, ack: pb.Ack, turn: int = 0) -> None:
         ack.durable = session.seat.durable
+        ack.own_end = session.seat.end  # read after `durable`, so it is never that of an earlier sample
         ack.dropped = session.dropped
         ack.turn = turn
         self._send(session.peer, pb.Reply(ack=ack).SerializeToString())
+
+    def _welcome(self, hello: pb.Hello, expected: int = 0, mark: bytes = b"") -> pb.Welcome:
+        return pb.Welcome(
+            expected=expected,
+            mark=mark,
+            sample_bytes=limits.SAMPLE_BYTES if hello.pieces else limits.MESSAGE_BYTES - limits.MIB,
+            message_bytes=limits.MESSAGE_BYTES,
+            message_samples=limits.MESSAGE_SAMPLES,
+            piece_bytes=self._piece_bytes,
+            takes_keep=True,
+        )
 
 
 def state_message(state: StreamState, known_fields: int) -> pb.State:
@@ -426,14 +442,9 @@ def state_message(state: StreamState, known_fields: int) -> pb.State:
 
 def _is_hung(stream: Log) -> bool:
     since = stream.busy_since
-    return since is not None and time.monotonic() - since > _HUNG_SECONDS
+    return since is not None and time.monotonic() - since > _HUNG_SECONDS * max(1, stream.buffered_bytes / _HUNG_BYTES)
 
 
-def _welcome(expected: int, mark: bytes = b"") -> pb.Welcome:
-    return pb.Welcome(
-        expected=expected,
-        mark=mark,
-        sample_bytes=limits.SAMPLE_BYTES,
-        message_bytes=limits.MESSAGE_BYTES,
-        message_samples=limits.MESSAGE_SAMPLES,
-    )
+def _has_left_memory(session: _Session, end: int) -> bool:
+    """Whether the samples below `end` are durable or dropped. Those of a hung stream count as buffered instead."""
+    return session.seat.durable >= end or not session.log.holds(session.seat) or _is_hung(session.log)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import dataclass
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -15,6 +16,7 @@ from tfstream.wire import messages_pb2 as pb
 
 VERSION = 1
 INGEST_KINDS = frozenset({"hello", "append", "ping", "bye", "finish"})
+PIECE_BYTES = limits.MIB
 
 _LENGTH = struct.Struct("<I")
 _HEADER_BYTES = limits.SCHEMA_BYTES + limits.MIB
@@ -35,6 +37,20 @@ class Refused(RefusedError):
         self.reason = reason
 
 
+@dataclass(frozen=True)
+class TwoFrames:
+    """An Append whose rows are sent as a frame of their own, so that they need not be copied behind their header."""
+
+    head: bytes
+    body: Buffer
+
+    def __len__(self) -> int:
+        return len(self.head) + len(self.body)
+
+
+Message = Buffer | TwoFrames
+
+
 def request_head(request: pb.Request) -> bytes:
     """The bytes of a request before its body."""
     request.version = VERSION
@@ -42,12 +58,17 @@ def request_head(request: pb.Request) -> bytes:
     return _LENGTH.pack(len(header)) + header
 
 
-def parse_request(message: Buffer) -> tuple[pb.Request, str, memoryview]:
+def parse_request(message: Message) -> tuple[pb.Request, str, memoryview]:
     """The header, its kind, and the body."""
+    if isinstance(message, TwoFrames):
+        request, kind, rest = parse_request(message.head)
+        if kind != "append" or len(rest):
+            raise Refused("not a tfstream request: only the rows of an Append may be a second frame")
+        return request, kind, memoryview(message.body)
     view = memoryview(message)
     end = _LENGTH.size + (_LENGTH.unpack_from(view)[0] if len(view) >= _LENGTH.size else 0)
     if end > min(len(view), _HEADER_BYTES):
-        raise Refused("not a tfstream request: it must be one frame, which begins with the length of its header")
+        raise Refused("not a tfstream request: it must begin with the length of its header, and be one frame")
     try:
         request = pb.Request.FromString(bytes(view[_LENGTH.size : end]))
     except (DecodeError, UnicodeDecodeError):
@@ -58,6 +79,22 @@ def parse_request(message: Buffer) -> tuple[pb.Request, str, memoryview]:
     if kind is None:
         raise Refused("this daemon does not know that kind of request. Upgrade it")
     return request, kind, view[end:]
+
+
+def pieces(message: TwoFrames, piece_bytes: int) -> list[TwoFrames]:
+    """An Append as several, each with a piece of its rows."""
+    request, _, rows = parse_request(message)
+    request.append.size = len(rows)
+    made = []
+    for position in range(0, len(rows), piece_bytes):
+        request.append.position = position
+        made.append(TwoFrames(request_head(request), rows[position : position + piece_bytes]))
+    return made
+
+
+def refuses_two_frames(refused: pb.Refusal) -> bool:
+    """Whether this is what a daemon that takes no pieces says to a request in two frames."""
+    return refused.message.startswith("not a tfstream request: it must be one frame")
 
 
 def parse_reply(message: Buffer) -> pb.Reply:

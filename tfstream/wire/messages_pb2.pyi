@@ -7,11 +7,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Ack(_message.Message):
-    __slots__ = ["dropped", "durable", "end", "in_line", "pause", "turn", "window"]
+    __slots__ = ["dropped", "durable", "end", "in_line", "own_end", "pause", "turn", "window"]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     IN_LINE_FIELD_NUMBER: _ClassVar[int]
+    OWN_END_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
@@ -19,10 +20,11 @@ class Ack(_message.Message):
     durable: int
     end: int
     in_line: bool
+    own_end: int
     pause: str
     turn: int
     window: int
-    def __init__(self, durable: _Optional[int] = ..., end: _Optional[int] = ..., window: _Optional[int] = ..., pause: _Optional[str] = ..., dropped: _Optional[int] = ..., turn: _Optional[int] = ..., in_line: bool = ...) -> None: ...
+    def __init__(self, durable: _Optional[int] = ..., end: _Optional[int] = ..., window: _Optional[int] = ..., pause: _Optional[str] = ..., dropped: _Optional[int] = ..., turn: _Optional[int] = ..., in_line: bool = ..., own_end: _Optional[int] = ...) -> None: ...
 
 class Annotate(_message.Message):
     __slots__ = ["episodes", "forwarder", "mark", "number", "seen", "values", "writer"]
@@ -83,10 +85,11 @@ class Extent(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., position: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ["confirmed", "dropped", "forwarder", "pieces", "producer", "schema", "seen", "sent"]
+    __slots__ = ["confirmed", "dropped", "forwarder", "keep", "pieces", "producer", "schema", "seen", "sent"]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     FORWARDER_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     PRODUCER_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -95,12 +98,13 @@ class Hello(_message.Message):
     confirmed: int
     dropped: int
     forwarder: bool
+    keep: int
     pieces: bool
     producer: bytes
     schema: str
     seen: int
     sent: int
-    def __init__(self, producer: _Optional[bytes] = ..., schema: _Optional[str] = ..., confirmed: _Optional[int] = ..., sent: _Optional[int] = ..., seen: _Optional[int] = ..., dropped: _Optional[int] = ..., forwarder: bool = ..., pieces: bool = ...) -> None: ...
+    def __init__(self, producer: _Optional[bytes] = ..., schema: _Optional[str] = ..., confirmed: _Optional[int] = ..., sent: _Optional[int] = ..., seen: _Optional[int] = ..., dropped: _Optional[int] = ..., forwarder: bool = ..., pieces: bool = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Outline(_message.Message):
     __slots__ = ["extents", "foot", "head"]
@@ -317,17 +321,19 @@ class Watch(_message.Message):
     def __init__(self, until: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ["expected", "mark", "message_bytes", "message_samples", "piece_bytes", "sample_bytes"]
+    __slots__ = ["expected", "mark", "message_bytes", "message_samples", "piece_bytes", "sample_bytes", "takes_keep"]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TAKES_KEEP_FIELD_NUMBER: _ClassVar[int]
     expected: int
     mark: bytes
     message_bytes: int
     message_samples: int
     piece_bytes: int
     sample_bytes: int
-    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
+    takes_keep: bool
+    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ..., takes_keep: bool = ...) -> None: ...

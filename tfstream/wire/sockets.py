@@ -21,8 +21,10 @@ from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema.rows import Buffer
 from tfstream.wire import curve, hosts
 from tfstream.wire.keys import Keys, client_keys
+from tfstream.wire.messages import Message, TwoFrames
 
 _COPY_BELOW = 64 << 10  # larger messages pass to and from ZeroMQ with no copy
+_MOST_RECEIVED = 32  # messages of one peer that ZeroMQ holds for the daemon. The rest wait in the peer's memory
 _PROBE_AFTER = 0.25  # seconds with no first reply
 _USER_CHARACTERS = 64  # a public key in hex
 _NOW, _MORE, _EVENTS, _READABLE = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
@@ -78,7 +80,8 @@ class Connection:
         routes = hosts.routes_to(self._address)
         self._route = _routes.get(self._address, routes[0])
         self._other_route = next((route for route in routes if route != self._route), None)
-        self._unanswered: list[bytes] = []  # what must be sent again if the other route is taken
+        self._unanswered: list[Message] = []  # what must be sent again if the other route is taken
+        self._torn = False  # a request's first frame may have been sent without its second
         self._socket = self._dial(self._route, zmq.DEALER, self._keys)
         self._fd = int(self._socket.fileno())
         self._pid = os.getpid()
@@ -105,11 +108,18 @@ class Connection:
             raise BadArgument(f"cannot connect to {self._address}: {getattr(error, 'strerror', error)}") from None
         return dealer
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: Message) -> None:
+        if self._torn:  # by Ctrl-C. This message would become the second frame
+            self.reset()
         if self._other_route is not None:
             self._unanswered.append(message)
         try:
+            if isinstance(message, TwoFrames):
+                self._torn = True
+                self._socket.send(message.head, _NOW | _MORE)
+                message = message.body
             self._socket.send(message, _NOW, len(message) < _COPY_BELOW or not self.zero_copy)
+            self._torn = False
         except zmq.Again:
             # ZeroMQ has given up after a failed handshake. The message is lost, and the protocol will resend it.
             self._probe_at = self._probe_at or time.monotonic()
@@ -187,7 +197,8 @@ class Listener:
         self._path = address.removeprefix("ipc://") if address.startswith("ipc://") else None
         self.socket = _socket(zmq.ROUTER)
         self.socket.maxmsgsize = largest
-        self.socket.hwm = queued
+        self.socket.sndhwm = queued
+        self.socket.rcvhwm = min(queued, _MOST_RECEIVED)
         self.socket.backlog = 4096
         self.socket.tcp_keepalive = 1  # frees the connections of hosts that have vanished
         self.socket.tcp_keepalive_idle = 120
@@ -236,7 +247,7 @@ class Listener:
             port = bound[0].rpartition(":")[2]
         return bound[0]
 
-    def messages(self, most: int, most_bytes: int) -> Iterator[tuple[bytes, Buffer, str]]:
+    def messages(self, most: int, most_bytes: int) -> Iterator[tuple[bytes, Message, str]]:
         """Yields the peer, the bytes and the user of each waiting message, until either bound is reached."""
         receive = self.socket.recv
         for _ in range(most):
@@ -245,11 +256,15 @@ class Listener:
             except zmq.Again:
                 return
             frame = receive(_NOW, False)
-            message: Buffer = frame.bytes if len(frame) < _COPY_BELOW else frame.buffer
+            message: Message = frame.bytes if len(frame) < _COPY_BELOW else frame.buffer
             user = str(frame.get("User-Id")) if self._keyed else ""
+            if frame.more:
+                head = frame.bytes
+                frame = receive(_NOW, False)
+                message = TwoFrames(head, frame.buffer)
             while frame.more:
                 frame = receive(_NOW, False)
-                message = b""  # a request is one frame, so this one is malformed
+                message = b""  # no request has three frames
             # A peer chooses its own routing id. With its key in front, it cannot take over another user's session.
             yield user.encode() + peer, message, user
             most_bytes -= len(message)

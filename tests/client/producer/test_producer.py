@@ -208,14 +208,14 @@ def test_a_schema_gains_fields_while_old_and_new_producers_write(place):
         Producer(target, stream).send({"n": 1, "extra": 2})
 
 
-def test_a_sample_over_the_limit_is_refused_and_one_at_the_limit_is_stored(place):
+def test_a_sample_over_the_limit_is_refused_and_leaves_no_trace(place):
     target, source, stream = place
     with Producer(target, stream) as producer:
         producer.send({"blob": b"small"})
         with pytest.raises(SchemaError, match=f"over the limit of {limits.SAMPLE_BYTES}"):
             producer.send({"blob": bytes(limits.SAMPLE_BYTES)})
-        producer.send({"blob": bytes(limits.SAMPLE_BYTES - 4)})
-    assert [len(blob) for blob in stored(source, stream)["blob"]] == [5, limits.SAMPLE_BYTES - 4]
+        producer.send({"blob": b"after"})
+    assert list(stored(source, stream)["blob"]) == [b"small", b"after"]
 
 
 def test_a_closed_producer_says_so_and_a_pickled_one_is_a_new_one(place):

@@ -10,9 +10,9 @@ from time import monotonic
 from tfstream import limits
 from tfstream.client.producer import exit_hooks
 from tfstream.client.producer.sender import Sender
+from tfstream.client.producer.size_check import check_sizes
 from tfstream.client.waiting import Wait
 from tfstream.errors import Error
-from tfstream.schema.packer import too_large
 from tfstream.schema.rows import Rows
 
 # A batch within both bounds shares a message with others, which halves the cost of sending batches of 8.
@@ -29,9 +29,8 @@ def admit(sender: Sender, rows: Rows) -> None:
                 return
             if channel is None:
                 raise sender.closed_error()
-            assert outbox.welcome is not None
-            if len(rows.data) > outbox.welcome.sample_bytes and rows.largest() > outbox.welcome.sample_bytes:
-                raise too_large(rows.largest(), outbox.welcome.sample_bytes)
+            assert outbox.welcome is not None and sender.packer is not None
+            check_sizes(sender.packer.layout, rows, outbox.welcome.sample_bytes)
             earlier = outbox.number + len(sender.buffer.rows)
             if _try_admit(sender, rows, earlier):
                 return

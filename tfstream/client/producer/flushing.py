@@ -38,7 +38,7 @@ def flush(sender: Sender, wait: Wait, *, local: bool) -> None:
 
 
 def flush_while_progressing(sender: Sender, seconds: float | None, *, local: bool = False) -> None:
-    """Gives up after `seconds` in which nothing was confirmed. If the user has set a timeout, progress buys no time."""
+    """Gives up after `seconds` with no progress. If the user has set a timeout, progress buys no time."""
     while True:
         before = _progress(sender)
         try:
@@ -48,9 +48,9 @@ def flush_while_progressing(sender: Sender, seconds: float | None, *, local: boo
                 raise
 
 
-def _progress(sender: Sender) -> tuple[int, int]:
-    """The samples confirmed by the link and by the target. They differ only with a spool."""
-    return sender.outbox.confirmed, sender.counts()[1]
+def _progress(sender: Sender) -> tuple[int, ...]:
+    """The samples confirmed by the link and by the target, which differ only with a spool, and those on their way."""
+    return sender.outbox.confirmed, sender.counts()[1], sender.outbox.progress
 
 
 def _second_channel(sender: Sender) -> IngestChannel:

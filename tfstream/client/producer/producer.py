@@ -135,11 +135,10 @@ class Producer(StrictAttributes):
     def send_batch(self, columns: Mapping[str, Any]) -> None:
         """Checks and copies samples that are given as columns. If any is wrong, none is sent."""
         sender = self._sender
-        packer = (
-            sender.packer if sender.state is SenderState.SENDING else sender.handshake.settle(columns, batched=True)
-        )
-        if packer is not None:
-            admit(sender, packer.rows(columns))
+        packer = sender.packer if sender.state is SenderState.SENDING else None
+        rows = sender.handshake.settle(columns, batched=True) if packer is None else packer.rows(columns)
+        if rows is not None:
+            admit(sender, rows)
 
     def flush(self, timeout: Any = ..., local: bool = False) -> None:
         """Returns once every sample sent so far is on the target's disk, or with `local` on the spool's."""

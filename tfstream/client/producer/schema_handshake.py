@@ -9,11 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfstream import limits
+from tfstream.client.producer.size_check import check_sizes
 from tfstream.client.waiting import Wait
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.infer import infer
-from tfstream.schema.packer import Packer, batch_length, too_large
+from tfstream.schema.packer import Packer, batch_length
+from tfstream.schema.rows import Buffer, Rows
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import is_branch, key_of, leaves
 
@@ -32,13 +33,13 @@ class SchemaHandshake:
         self._lock = threading.RLock()  # reentrant, so that a signal handler is refused and does not hang
         self._busy = False
 
-    def first_row(self, sample: Any) -> bytes:
-        packer = self.settle(sample, batched=False)
-        assert packer is not None
-        return packer.row(sample)
+    def first_row(self, sample: Any) -> Buffer:
+        rows = self.settle(sample, batched=False)
+        assert rows is not None
+        return rows.data
 
-    def settle(self, first: Any, *, batched: bool) -> Packer | None:
-        """The packer for the agreed schema, or None if `first` is an empty batch for a new stream."""
+    def settle(self, first: Any, *, batched: bool) -> Rows | None:
+        """`first` as rows of the agreed schema, or None if it is an empty batch for a new stream."""
         self._sender.require_open()
         with self._lock:
             return self._not_reentered(lambda: self._settle(first, batched))
@@ -72,17 +73,20 @@ class SchemaHandshake:
         self.declared = Schema(own.items() + added, own.inferred, own.empty.items())
         return Schema(known.items() + added)
 
-    def _settle(self, first: Any, batched: bool) -> Packer | None:
-        packer = self._sender.packer or self._agree(first, batched)
-        if packer is not None:
-            self._sender.start_sending(packer)
-        return packer
+    def _settle(self, first: Any, batched: bool) -> Rows | None:
+        packer = self._sender.packer
+        agreed = self._agree(first, batched) if packer is None else (packer, _pack(packer, first, batched))
+        if agreed is None:
+            return None
+        self._sender.start_sending(agreed[0])
+        return agreed[1]
 
-    def _agree(self, first: Any, batched: bool) -> Packer | None:
+    def _agree(self, first: Any, batched: bool) -> tuple[Packer, Rows] | None:
         wait = Wait(self._sender.settings.stall_timeout)
         channel = self._sender.connect()
         declared = self.declared
         stored = channel.greet(None, wait)
+        packer = rows = None
         while True:
             if channel.outbox.finished:
                 raise channel.outbox.finished_error()
@@ -90,12 +94,14 @@ class SchemaHandshake:
             if base is None and batched and _is_empty(first):
                 return None
             proposal = infer(first, declared, batched=batched) if base is None else base.extend(declared)
-            packer = Packer(proposal.declaring(declared.fields), limit=limits.SAMPLE_BYTES)
-            largest = packer.rows(first).largest() if batched else len(packer.row(first))
-            if largest > limits.SAMPLE_BYTES:
-                raise too_large(largest, limits.SAMPLE_BYTES)
+            schema = proposal.declaring(declared.fields)
+            if rows is None or packer is None or (schema, schema.inferred) != (packer.schema, packer.schema.inferred):
+                assert channel.outbox.welcome is not None
+                packer = Packer(schema, limit=channel.outbox.welcome.sample_bytes)
+                rows = _pack(packer, first, batched)
+                check_sizes(packer.layout, rows, channel.outbox.welcome.sample_bytes)
             if proposal is stored:
-                return packer
+                return packer, rows
             before = stored
             try:
                 stored = channel.greet(proposal, wait)
@@ -104,6 +110,10 @@ class SchemaHandshake:
                 stored = channel.greet(None, wait)
                 if stored == before:
                     raise
+
+
+def _pack(packer: Packer, first: Any, batched: bool) -> Rows:
+    return packer.rows(first) if batched else packer.layout.collect([packer.row(first)])
 
 
 def _is_empty(batch: Any) -> bool:

@@ -39,6 +39,7 @@ from tfstream.client.transport.ingest_channel import IngestChannel, Link, link_t
 from tfstream.client.waiting import from_signal_handler
 from tfstream.errors import Error, RefusedError
 from tfstream.schema.packer import Packer
+from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -121,7 +122,7 @@ class Sender:
 
         # Set by `start_sending`, under the handshake's lock, and then constant.
         self.packer: Packer | None = None
-        self.row: Callable[[Any], bytes] = self.handshake.first_row
+        self.row: Callable[[Any], Buffer] = self.handshake.first_row
 
         self.timer = SenderTimer(self)
         self._release_lock = threading.RLock()  # makes a second `release` wait until the first has finished
@@ -174,7 +175,7 @@ class Sender:
 
     # SENDING
 
-    def ship(self, row: bytes) -> None:
+    def ship(self, row: Buffer) -> None:
         """Called by `send` when the buffer is due, after it has added `row`. Raises if `row` came too late."""
         with self.lock:
             if not self.closed:

@@ -70,10 +70,13 @@ class IngestChannel:
             if outbox.error is not None:
                 return
             while True:
+                had_pieces = outbox.sending_pieces
                 while (reply := link.receive()) is not None:
                     outbox.receive(reply[0], now)
                     self._unanswered_since = None
                     self._reconnect_after = _RECONNECT_AFTER
+                if had_pieces and not outbox.ready:
+                    link.reset()  # or the Hello would wait behind the rest of them
                 if self._unanswered_since is not None and now - self._unanswered_since > self._reconnect_after:
                     self._unanswered_since = None
                     # Twice as long each time, or a large message on a slow link would never get through.

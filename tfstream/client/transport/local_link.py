@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
+from tfstream import limits
 from tfstream.client.waiting import Flag
 from tfstream.errors import StorageError
 from tfstream.schema.rows import Buffer
@@ -24,6 +25,7 @@ from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
 from tfstream.text import logger
 from tfstream.wire.ingest_server import Intake
+from tfstream.wire.messages import Message
 
 log = logger()
 
@@ -45,7 +47,7 @@ class _LocalWriter:
 
         # The ingest thread's. Other threads reach it through `_jobs`.
         self.logs = LogRegistry(root, lambda stream: policy, self._changed)
-        self._intake = Intake(self.logs, self._send)
+        self._intake = self._new_intake()
         self._previous = previous
 
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag | None] | None] = queue.SimpleQueue()
@@ -56,7 +58,7 @@ class _LocalWriter:
         except RuntimeError as error:
             raise StorageError(f"cannot open {root} for writing: {error}") from None
 
-    def handle(self, peer: bytes, message: bytes) -> None:
+    def handle(self, peer: bytes, message: Message) -> None:
         """Waits only if the ingest thread is behind, as it is when a busy caller keeps the GIL from it."""
         job = functools.partial(self._handle, peer, message)
         if monotonic() - self._busy_since > _STARVED_SECONDS:
@@ -74,6 +76,10 @@ class _LocalWriter:
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join(_CLOSE_SECONDS)
+
+    def _new_intake(self) -> Intake:
+        # A large row is shared with its producer, where pieces would be joined into a copy.
+        return Intake(self.logs, self._send, piece_bytes=2 * limits.SAMPLE_BYTES)
 
     def _run(self) -> None:
         if self._previous is not None:
@@ -95,11 +101,11 @@ class _LocalWriter:
             # Samples may be counted and not stored. Trust only the disk: the producers send the rest again.
             for each in self.logs.all():
                 each.abandon(error)
-            self._intake = Intake(self.logs, self._send)
+            self._intake = self._new_intake()
         if done is not None:
             done.set()
 
-    def _handle(self, peer: bytes, message: bytes) -> None:
+    def _handle(self, peer: bytes, message: Message) -> None:
         self._intake.handle(peer, message)
 
     def _changed(self, changed: Log) -> None:
@@ -139,7 +145,7 @@ class LocalLink:
         """Starts recovering the stream, if there is one, without waiting for a Hello."""
         self._writer.call(lambda: self._writer.logs.open(self._key[1], create=False), 2 * _CLOSE_SECONDS)
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: Message) -> None:
         if not self._writer.closing:
             self._writer.handle(self._peer, message)
 

@@ -23,11 +23,16 @@ class Raw(Encoding):
         return value.tobytes()
 
     def unpack(self, field: Field, data: bytes | memoryview, shape: Shape) -> Array:
-        known = fixed_bytes(field, shape)
-        fits = known and len(data) % known == 0 if None in shape else len(data) == known
-        if not fits:
-            raise SchemaError(f"{len(data)} bytes do not make {field.dtype.name} of shape {shape}")
-        return np.frombuffer(data, field.dtype).reshape([-1 if n is None else n for n in shape]).copy()
+        return as_value(field, data, shape).copy()
+
+
+def as_value(field: Field, data: bytes | bytearray | memoryview, shape: Shape) -> Array:
+    """A view of raw bytes as a value of the field."""
+    known = fixed_bytes(field, shape)
+    fits = known and len(data) % known == 0 if None in shape else len(data) == known
+    if not fits:
+        raise SchemaError(f"{len(data)} bytes do not make {field.dtype.name} of shape {shape}")
+    return np.frombuffer(data, field.dtype).reshape([-1 if n is None else n for n in shape])
 
 
 def fixed_bytes(field: Field, shape: Shape) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from dataclasses import dataclass
 
@@ -9,14 +10,16 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.errors import RefusedError, SchemaError
+from tfstream.schema.batch import Array
 from tfstream.schema.packer import Packer
-from tfstream.schema.rows import Buffer, RowLayout, Rows
+from tfstream.schema.rows import Buffer, RowLayout, Rows, Slot, slot_values
 from tfstream.schema.schema import Schema
 from tfstream.store.format.producer_table import ProducerKey
 from tfstream.store.state import STEP, step_keys
+from tfstream.store.write.large_record import LARGE_ROW, LargeRecord
 from tfstream.store.write.shard_writer import Piece
 from tfstream.tfrecord.codec.encoder import Encoder
-from tfstream.tfrecord.codec.framing import OVERHEAD
+from tfstream.tfrecord.codec.framing import OVERHEAD, Records
 
 _BLOCK_BYTES = 1 << 20  # encoding in blocks of this size stays inside the processor's cache
 _GROWTH_BYTES = 32 * limits.MIB  # what keys and defaults may add to the rows of one offer
@@ -27,7 +30,7 @@ _FEATURE_BYTES = 12  # about what protobuf puts around a key and its value
 class Seat:
     """One producer's place in a stream. `expected` runs ahead of `durable` by the samples that wait for the disk.
 
-    The commit task sets `durable`. The rest belongs to the ingest thread.
+    The commit task sets `end`, and then `durable`. The rest belongs to the ingest thread.
     """
 
     key: ProducerKey
@@ -35,6 +38,7 @@ class Seat:
     durable: int
     sequencer: Sequencer
     mark: bytes = b""  # of the last message that was taken whole
+    end: int = 0  # of the commit that holds its last durable sample
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Encoded:
 
     piece: Piece
     reached: dict[Seat, int]
+
+
+_Offered = tuple[Seat, int, Rows, bytes]  # with the number of the first row, and the mark
 
 
 class Sequencer:
@@ -54,7 +61,7 @@ class Sequencer:
         self.waiting_bytes = 0
         """An estimate of the waiting rows' size as records."""
         self.trimmed = 0
-        self._waiting: list[tuple[Seat, int, Rows, bytes]] = []
+        self._waiting: list[_Offered | Encoded] = []
         self.set_schema(schema)
 
     def set_schema(self, schema: Schema) -> None:
@@ -82,8 +89,6 @@ class Sequencer:
         """
         layout, lacking = self._layout(fields)
         rows = layout.parse(data, count)
-        if len(data) > limits.SAMPLE_BYTES and (largest := rows.largest()) > limits.SAMPLE_BYTES:
-            raise RefusedError(f"a sample of {largest} bytes is over the limit of {limits.SAMPLE_BYTES}")
         if number - skipped > seat.expected:
             return False
         repeated = min(max(0, seat.expected - number), count)
@@ -91,13 +96,27 @@ class Sequencer:
         self.trimmed += repeated
         if repeated < stop:
             rows = rows.slice(repeated, stop)
-            rows = rows if layout is self._packer.layout else self._packer.widen(rows, layout)
             mark = mark if stop == count else b""
+            size = len(rows.data) + rows.count * lacking
+            if rows.count == 1 and size >= LARGE_ROW:
+                if size > limits.SAMPLE_BYTES:
+                    raise RefusedError(f"a sample of {size} bytes is over the limit of {limits.SAMPLE_BYTES}")
+                self._waiting.append(self._large((seat, number + repeated, rows, mark), layout))
+            else:
+                rows = rows if layout is self._packer.layout else self._packer.widen(rows, layout)
+                self._waiting.append((seat, number + repeated, rows, mark))
             seat.expected = number + stop
             seat.mark = mark or seat.mark
-            self._waiting.append((seat, number + repeated, rows, mark))
-            self.waiting_bytes += len(rows.data) + rows.count * self._framing_bytes
+            self.waiting_bytes += size + rows.count * self._framing_bytes
         return stop == count
+
+    def _large(self, offered: _Offered, layout: RowLayout) -> Encoded:
+        """Copies neither the row nor the defaults that it lacks."""
+        values = layout.values(offered[2].data)
+        for key, slots in itertools.groupby(self._packer.layout.slots[len(values) :], lambda slot: slot.key):
+            values += slot_values(list(slots), *self._packer.default(key))
+        columns = {slot: np.frombuffer(value, np.uint8)[None] for slot, value in values if slot in self._step_slots}
+        return _encoded([offered], LargeRecord(values), _steps(columns, 1))
 
     def _layout(self, fields: int) -> tuple[RowLayout, int]:
         if fields not in self._layouts:
@@ -114,28 +133,41 @@ class Sequencer:
         self._waiting = []
         self.waiting_bytes = 0
         encoded = []
-        start = size = 0
-        for index, (_, _, rows, _) in enumerate(waiting):
-            if size and size + len(rows.data) > _BLOCK_BYTES:
-                encoded.append(self._encode(waiting[start:index]))
-                start = index
+        block: list[_Offered] = []
+        size = 0
+        for entry in waiting:
+            if block and (isinstance(entry, Encoded) or size + len(entry[2].data) > _BLOCK_BYTES):
+                encoded.append(self._encode(block))
+                block = []
                 size = 0
-            size += len(rows.data)
-        return [*encoded, self._encode(waiting[start:])] if waiting else []
+            if isinstance(entry, Encoded):
+                encoded.append(entry)
+            else:
+                block.append(entry)
+                size += len(entry[2].data)
+        return [*encoded, self._encode(block)] if block else encoded
 
-    def _encode(self, block: list[tuple[Seat, int, Rows, bytes]]) -> Encoded:
+    def _encode(self, block: list[_Offered]) -> Encoded:
         rows = self._packer.layout.join([rows for _, _, rows, _ in block])
-        spans = [(seat.key, number, part.count) for seat, number, part, _ in block]
-        reached = {seat: number + part.count for seat, number, part, _ in block}
-        marks = {(seat.key, number + part.count): mark for seat, number, part, mark in block if mark}
-        return Encoded(Piece(self.encoder.encode(rows), spans, self._steps(rows), marks), reached)
+        columns = {}
+        if self._step_slots:
+            heads = self._packer.layout.heads(rows)
+            columns = {slot: heads[:, slot.offset : slot.offset + slot.size] for slot in self._step_slots}
+        return _encoded(block, self.encoder.encode(rows), _steps(columns, rows.count))
 
-    def _steps(self, rows: Rows) -> bytes:
-        if not self._step_slots:
-            return b""
-        heads = self._packer.layout.heads(rows)
-        steps = np.zeros(rows.count, STEP)
-        for slot in self._step_slots:
-            dtype = np.uint8 if slot.dtype.kind == "b" else slot.dtype
-            steps[slot.key] = heads[:, slot.offset : slot.offset + slot.size].view(dtype)[:, 0]
-        return steps.tobytes()
+
+def _encoded(block: list[_Offered], records: Records | LargeRecord, steps: bytes) -> Encoded:
+    spans = [(seat.key, number, part.count) for seat, number, part, _ in block]
+    reached = {seat: number + part.count for seat, number, part, _ in block}
+    marks = {(seat.key, number + part.count): mark for seat, number, part, mark in block if mark}
+    return Encoded(Piece(records, spans, steps, marks), reached)
+
+
+def _steps(columns: dict[Slot, Array], count: int) -> bytes:
+    """The journal's copy of the episode fields. Each column has the bytes of one slot in `count` rows."""
+    if not columns:
+        return b""
+    steps = np.zeros(count, STEP)
+    for slot, column in columns.items():
+        steps[slot.key] = column.view(np.uint8 if slot.dtype.kind == "b" else slot.dtype)[:, 0]
+    return steps.tobytes()
