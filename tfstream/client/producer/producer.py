@@ -188,6 +188,11 @@ def is_closed(producer: Producer) -> bool:
     return producer._sender.closed
 
 
+def gather_for(producer: Producer, seconds: float) -> None:
+    """Lets rows gather for so long, for a caller that flushes when it needs them. It saves most commits' CPU time."""
+    producer._sender.settings = replace(producer._sender.settings, gather_seconds=seconds)
+
+
 def close_hooks(producer: Producer) -> dict[object, Callable[[], None]]:
     """The functions that `close` calls first, so that an adapter can send the samples that it has held back."""
     return producer._before_close

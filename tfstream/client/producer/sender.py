@@ -94,6 +94,7 @@ class SenderSettings:
     spool_bytes: int
     timeout: float | None  # of `send` and `flush`
     stall_timeout: float | None  # of the first contact and `close`: the seconds that may pass with no progress
+    gather_seconds: float = 0.0  # see `gather_for`
 
     def link(self, place: PathLike) -> Link:
         return link_to(place, self.stream, self.keys, self.policy)

@@ -43,7 +43,8 @@ class SenderTimer:
     def next_due(self, now: float, count: int) -> float:
         """Under `sender.lock`, after `count` rows were shipped: the time until which the next rows gather."""
         outbox = self._sender.outbox
-        in_burst = count and now - self._shipped_at < _LINGER
+        least = self._sender.settings.gather_seconds
+        in_burst = count and (least or now - self._shipped_at < _LINGER)
         if count:
             self._shipped_at = now
         if self._idle:
@@ -53,7 +54,7 @@ class SenderTimer:
             self.wakeup.set()
         # The faster the caller is, or the further the daemon is behind, the more both gain from larger messages.
         lingers = max(1, min(5, count // _ROWS_PER_LINGER), outbox.flying + outbox.unsent - 1)
-        return now + _LINGER * min(10, lingers)
+        return now + max(least, _LINGER * min(10, lingers))
 
     def _run(self) -> None:
         sender = self._sender
