@@ -1,24 +1,35 @@
-"""Uploads sealed shards to the archive. No commit waits for this, and retention deletes only what is uploaded."""
+"""Uploads sealed shards to the archive. No commit waits for this, and retention deletes only what is uploaded.
+
+Annotations are too few to fill shards, and any process may write them. So the archiver looks for them, and seals them.
+"""
 
 from __future__ import annotations
 
 import ipaddress
 import os
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tfstream.daemon.annotator import TURN_SECONDS
 from tfstream.daemon.config.loading import ConfigError
 from tfstream.daemon.config.settings import ArchiveSettings
-from tfstream.errors import Error, RefusedError
+from tfstream.errors import Busy, Error, RefusedError
 from tfstream.objects.backend import Access
 from tfstream.objects.bucket import Bucket
 from tfstream.objects.cache import host_cache
 from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.archive.upload import Upload
+from tfstream.store.format.layout import ANNOTATIONS, StreamFolder
+from tfstream.store.fs.disk import Disk
+from tfstream.store.read.root_source import RootSource
+from tfstream.store.state import StreamState
+from tfstream.store.write.annotation_log import AnnotationLog
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.scheduler import Scheduler
 from tfstream.text import logger
@@ -31,14 +42,16 @@ _SILENCE_SECONDS = 30.0
 _LONGEST_BACKOFF = 10.0
 _REMINDER_SECONDS = 600.0
 _SURVEY_SECONDS = 3600.0  # between looks for shards that the archive has lost, while the disk still has them
+_LOOK_SECONDS = 2.0  # between looks for new annotations
+_LONGEST_UNSEALED = 600.0  # for annotations
 
 
-class _StreamUploads:
-    """One stream's two tasks. `notice` reads only the local disk, so the backlog is known even if an upload hangs."""
+class _Uploads(ABC):
+    """One folder's two tasks. `notice` reads only the local disk, so the backlog is known even if an upload hangs."""
 
-    def __init__(self, stream: Log, bucket: Bucket, noticing: Scheduler, uploading: Scheduler) -> None:
-        self.log = stream
-        self.upload = Upload(stream.folder, bucket)
+    def __init__(self, folder: StreamFolder, bucket: Bucket, noticing: Scheduler, uploading: Scheduler) -> None:
+        self.name = folder.name
+        self.upload = Upload(folder, bucket)
         self._noticing = noticing
         self._uploading = uploading
         self.errors = 0
@@ -46,10 +59,25 @@ class _StreamUploads:
         """Set when another log has taken over the stream."""
 
         # The upload task's, but a failure of `_notice` also sets the backoff.
+        self.claimed = False
+        """Whether the folder in the archive is known to be this stream's."""
         self._backoff = 0.0  # after the last failure; 0 if the last upload went well
         self._retry_at = 0.0
         self._surveyed_at = time.monotonic()
         self._reported: tuple[type, float] | None = None  # the kind of error that was logged last, and when
+
+    @property
+    @abstractmethod
+    def _state(self) -> StreamState | None:
+        """None while nothing may be uploaded."""
+
+    @property
+    @abstractmethod
+    def _sealed_end(self) -> int: ...
+
+    @abstractmethod
+    def _archived(self, end: int) -> None:
+        """Is told whenever the archive's end has moved."""
 
     @property
     def is_progressing(self) -> bool:
@@ -63,17 +91,17 @@ class _StreamUploads:
             self._uploading.wake(self._upload)
 
     def _has_unnoticed_shards(self) -> bool:
-        return self.log.housekeeper.sealed_end > self.upload.noticed
+        return self._sealed_end > self.upload.noticed
 
     def _has_work(self) -> bool:
-        state = self.log.state
+        state = self._state
         return state is not None and self.upload.has_work(state)
 
     def _notice(self) -> float | None:
         if self.retired:
             return None
         try:
-            self.upload.notice(self.log.housekeeper.sealed_end)
+            self.upload.notice(self._sealed_end)
         except Exception as error:
             return self._failed(error)
         self._uploading.wake(self._upload)
@@ -81,7 +109,7 @@ class _StreamUploads:
 
     def _upload(self) -> float | None:
         """Takes one step, so that the streams take turns."""
-        state = self.log.state
+        state = self._state
         if self.retired or state is None:
             return None
         now = time.monotonic()
@@ -94,22 +122,23 @@ class _StreamUploads:
             if not self._has_unnoticed_shards():
                 self._worked()
             return self._surveyed_at + _SURVEY_SECONDS - now
-        housekeeper = self.log.housekeeper
+        before = self.upload.end
         try:
             self.upload.step(state)
         except Exception as error:
             self._failed(error)
         else:
-            if self.upload.end != housekeeper.held:
+            self.claimed = True
+            if self.upload.end != before:
                 self._worked()
-        if self.upload.end != housekeeper.held:
-            log.debug("%s: archived up to offset %d", self.log.name, self.upload.end)
-            housekeeper.hold_from(self.upload.end)
+        if self.upload.end != before:
+            log.debug("%s: archived up to offset %d", self.name, self.upload.end)
+            self._archived(self.upload.end)
         return 0.0
 
     def _worked(self) -> None:
         if self._backoff:
-            log.info("%s: archiving works again", self.log.name)
+            log.info("%s: archiving works again", self.name)
             self._backoff = 0.0
             self._reported = None
 
@@ -124,8 +153,82 @@ class _StreamUploads:
             self._reported = (type(error), now)
             # An unforeseen error may quote a request, with its credentials.
             said = error if isinstance(error, (Error, OSError)) else type(error).__name__
-            log.error("%s: cannot archive, and keeps its shards until it can: %s", self.log.name, said)
+            log.error("%s: cannot archive, and keeps its shards until it can: %s", self.name, said)
         return self._backoff
+
+
+class _StreamUploads(_Uploads):
+    def __init__(self, stream: Log, bucket: Bucket, noticing: Scheduler, uploading: Scheduler) -> None:
+        super().__init__(stream.folder, bucket, noticing, uploading)
+        self.log = stream
+
+    @property
+    def _state(self) -> StreamState | None:
+        return self.log.state
+
+    @property
+    def _sealed_end(self) -> int:
+        return self.log.housekeeper.sealed_end
+
+    def _archived(self, end: int) -> None:
+        self.log.housekeeper.hold_from(end)
+
+
+class _AnnotationUploads(_Uploads):
+    """Has a third task, which seals new annotations. They are uploaded only into a folder that is their stream's."""
+
+    def __init__(
+        self, stream: _StreamUploads, identity: bytes, bucket: Bucket, noticing: Scheduler, uploading: Scheduler
+    ) -> None:
+        self.stream = stream
+        self._log = AnnotationLog(stream.log.folder, identity, Disk(), TURN_SECONDS)
+        folder = self._log.folder
+        super().__init__(folder, bucket, noticing, uploading)
+        self._source = RootSource(folder.root, folder.name, mapped=False, keep_open=False)
+        self._stopping = False  # set by the thread that stops the daemon
+
+        # The sealing task's.
+        self._sealed = 0
+        self._seal_at = 0.0
+        self._sealed_for_stop = False
+
+    @property
+    def is_progressing(self) -> bool:
+        self.wake()  # the stream may just have claimed its folder
+        return (self._stopping and not self._sealed_for_stop) or super().is_progressing
+
+    def look(self, *, stopping: bool) -> None:
+        self._stopping |= stopping
+        self._noticing.wake(self._seal)
+
+    @property
+    def _state(self) -> StreamState | None:
+        return self._source.state if self.stream.claimed else None
+
+    @property
+    def _sealed_end(self) -> int:
+        return self._sealed
+
+    def _archived(self, end: int) -> None:
+        """Nothing waits for this, since annotations are never deleted."""
+
+    def _seal(self) -> None:
+        stopping = self._stopping
+        try:
+            state = None if self.retired else self._source.refresh()
+            if state is not None and state.end > self._sealed and (stopping or time.monotonic() >= self._seal_at):
+                self._sealed = self._log.seal()
+                # A second more for each shard: the first go at once, and steady annotating makes few objects.
+                shards = len(self.upload.archive.listing.firsts) + self.upload.backlog[0]
+                longest = min(self.stream.log.policy.shard_age or _LONGEST_UNSEALED, _LONGEST_UNSEALED)
+                self._seal_at = time.monotonic() + min(shards, longest)
+        except Busy:
+            pass  # the next look tries again
+        except Exception as error:
+            self._failed(error)
+        self._sealed_for_stop = stopping
+        if self._has_unnoticed_shards() or self._has_work():
+            self._noticing.wake(self._notice)
 
 
 class Archiver(Collector):
@@ -133,6 +236,8 @@ class Archiver(Collector):
 
     def __init__(self, settings: ArchiveSettings) -> None:
         self._streams: dict[str, _StreamUploads] = {}
+        self._annotations: dict[str, _AnnotationUploads] = {}  # of the streams that have any; changed under the lock
+        self._lock = threading.Lock()
         self._bucket = None if settings.url is None else _connect(settings.url, settings)
         self._noticing = Scheduler("tfstream-archive-notice", _STREAMS_AT_ONCE)
         self._uploading = Scheduler("tfstream-archive", _STREAMS_AT_ONCE)
@@ -145,6 +250,8 @@ class Archiver(Collector):
                 earlier.retired = True
                 uploads.errors = earlier.errors
             self._streams[stream.name] = uploads
+            if len(self._streams) == 1:
+                self._noticing.wake(self._look_for_annotations)
 
     def changed(self, stream: Log) -> None:
         """Safe on any thread, and cheap enough for every commit."""
@@ -159,11 +266,31 @@ class Archiver(Collector):
     def drain(self, seconds: float) -> None:
         """Goes on uploading for a while, once the logs are closed."""
         deadline = time.monotonic() + seconds
-        while any(uploads.is_progressing for uploads in self._streams.values()) and time.monotonic() < deadline:
+        self._look_for_annotations(stopping=True)
+        everything = [*self._streams.values(), *self._annotations.values()]
+        while any(uploads.is_progressing for uploads in everything) and time.monotonic() < deadline:
             time.sleep(0.01)
-        for name, uploads in self._streams.items():
+        for uploads in everything:
             if count := uploads.upload.backlog[0]:
-                log.warning("%s: %d sealed shards are not archived yet. The next start uploads them", name, count)
+                log.warning(
+                    "%s: %d sealed shards are not archived yet. The next start uploads them", uploads.name, count
+                )
+
+    def _look_for_annotations(self, *, stopping: bool = False) -> float:
+        """One task for all streams, so that a stream without annotations costs it a single system call."""
+        for name, stream in list(self._streams.items()):
+            state = stream.log.state
+            if self._bucket is None or state is None or not os.path.isdir(f"{stream.log.folder.path}/{ANNOTATIONS}"):
+                continue
+            with self._lock:
+                uploads = self._annotations.get(name)
+                if uploads is None or uploads.stream is not stream:
+                    if uploads is not None:
+                        uploads.retired = True
+                    uploads = _AnnotationUploads(stream, state.identity, self._bucket, self._noticing, self._uploading)
+                    self._annotations[name] = uploads
+            uploads.look(stopping=stopping)
+        return _LOOK_SECONDS
 
     def collect(self) -> Iterator[Metric]:
         if self._bucket is None:
@@ -173,10 +300,10 @@ class Archiver(Collector):
         size = GaugeMetricFamily("tfstream_archive_backlog_bytes", f"Bytes of the {what}", labels=["stream"])
         errors = CounterMetricFamily("tfstream_archive_errors", "Failed attempts to upload.", labels=["stream"])
         for name, uploads in list(self._streams.items()):
-            count, total = uploads.upload.backlog
-            shards.add_metric([name], count)
-            size.add_metric([name], total)
-            errors.add_metric([name], uploads.errors)
+            both = [each for each in (uploads, self._annotations.get(name)) if each is not None]
+            shards.add_metric([name], sum(each.upload.backlog[0] for each in both))
+            size.add_metric([name], sum(each.upload.backlog[1] for each in both))
+            errors.add_metric([name], sum(each.errors for each in both))
         yield from (shards, size, errors)
 
 

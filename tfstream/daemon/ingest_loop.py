@@ -4,28 +4,47 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from tfstream import limits
+from tfstream.daemon.annotator import Annotator
+from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
 from tfstream.daemon.read_throttle import ReadThrottle
+from tfstream.errors import Busy
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
+from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_server import Intake
 from tfstream.wire.sockets import Listener
 
 _ROUND_MESSAGES = 512
 _ROUND_BYTES = 2 * limits.MIB
+_ANNOTATING_THREADS = 3
+_ANNOTATING_PEERS = 8  # of one stream at once; the others try again
 
 
 class IngestLoop:
     """Runs on the daemon's main thread, which calls `turn` again and again."""
 
-    def __init__(self, listener: Listener, logs: LogRegistry, permit: Callable[[str, str], None], reader: str) -> None:
+    def __init__(
+        self,
+        listener: Listener,
+        logs: LogRegistry,
+        permit: Callable[[str, str], None],
+        reader: str,
+        annotator: Annotator,
+    ) -> None:
         self._listener = listener
+        self._logs = logs
+        self._permit = permit
+        self._annotator = annotator
+        self._workers = FairWorkers("tfstream-annotate", _ANNOTATING_THREADS)
+        self._annotating: dict[str, set[bytes]] = {}  # by stream: the forwarders whose annotations are with a worker
         self._ticked = time.monotonic()
-        self.loop: Poller[Log] = Poller(listener)
+        self.loop: Poller[Log | Callable[[], None]] = Poller(listener)
         self.throttle = ReadThrottle()
-        self.intake = Intake(logs, listener.send, permit=permit, reader=reader)
+        self.intake = Intake(logs, listener.send, permit=permit, reader=reader, annotate=self._annotate)
 
     def turn(self, seconds: float | None) -> int:
         """Sleeps for at most `seconds`, and handles one round. Returns the number of messages."""
@@ -50,5 +69,40 @@ class IngestLoop:
 
     def answer(self) -> None:
         """Tells producers what has become durable."""
-        for changed in dict.fromkeys(self.loop.news()):
-            self.intake.changed(changed)
+        for news in dict.fromkeys(self.loop.news()):
+            if isinstance(news, Log):
+                self.intake.changed(news)
+            else:
+                news()
+
+    def _annotate(self, peer: bytes, request: pb.Request, user: str) -> None:
+        """Hands a forwarder's annotations to a worker."""
+        self._permit(user, request.stream)
+        stream = self._logs.open(request.stream, create=False)
+        if stream is not None and stream.state is None and not stream.writable:
+            raise Busy(f"{stream.name} to be recovered", "storage")
+        state = None if stream is None else stream.state
+        peers = self._annotating.setdefault(request.stream, set())
+        if peer in peers or len(peers) >= _ANNOTATING_PEERS:
+            raise Busy("the daemon to store other annotations", "overloaded")
+        peers.add(peer)
+
+        def work() -> None:
+            result: pb.Reply | Exception
+            try:
+                result = self._annotator.answer(user, request, state)
+            except Exception as error:
+                result = error
+            self.loop.post(partial(self._annotated, peer, request, result))
+
+        self._workers.submit(request.stream, work)
+
+    def _annotated(self, peer: bytes, request: pb.Request, result: pb.Reply | Exception) -> None:
+        self._annotating[request.stream].remove(peer)
+        if not self._annotating[request.stream]:
+            del self._annotating[request.stream]
+        if isinstance(result, Exception):
+            self.intake.refuse(peer, request.id, result)
+        else:
+            result.id = request.id
+            self._listener.send(peer, result.SerializeToString())

@@ -16,6 +16,7 @@ from prometheus_client import Gauge
 
 from tfstream import __version__, limits
 from tfstream.daemon import malloc
+from tfstream.daemon.annotator import Annotator
 from tfstream.daemon.archiver import Archiver
 from tfstream.daemon.auth import Grants
 from tfstream.daemon.config.loading import ConfigError, Settings
@@ -103,9 +104,16 @@ class _Daemon:
             committed=timings.commit.observe,
             opening=self._archiver.opening,
         )
-        self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants.write, reader)
+        annotator = Annotator(self._logs, self._grants.write, disk)
+        self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants.write, reader, annotator)
         self._reader_loop = ReaderLoop(
-            reader_socket, self._logs, self._grants.read, ingest, self._ingest.throttle, self._archiver
+            reader_socket,
+            self._logs,
+            self._grants.read,
+            ingest,
+            self._ingest.throttle,
+            self._archiver,
+            annotator.answer,
         )
         timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reader_loop))
         timings.registry.register(self._archiver)

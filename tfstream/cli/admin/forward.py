@@ -5,13 +5,17 @@ from __future__ import annotations
 import signal
 import sys
 from contextlib import closing
+from functools import partial
 
 import click
 
 from tfstream.cli.locations import refuse_stream_folder
+from tfstream.client.producer.annotation_forwarder import AnnotationForwarder
 from tfstream.client.producer.forwarder import forward
+from tfstream.client.sources.annotation_source import AnnotationSource
 from tfstream.client.sources.opening import open_source
 from tfstream.client.transport.ingest_channel import link_to
+from tfstream.store.format.layout import annotations_of, check_name
 from tfstream.store.policy import Policy
 
 
@@ -38,7 +42,7 @@ def command(
     source_keys: str | None,
     target_keys: str | None,
 ) -> None:
-    """Copy a stream to a daemon, once each and in order. Run it again, and it goes on where it was.
+    """Copy a stream and its annotations to a daemon, once each and in order. Run again, it goes on where it was.
 
     SOURCE is a reader address, a root, a spool or an archive's URL. TARGET is an ingest address, or a root.
     """
@@ -47,9 +51,20 @@ def command(
     # Stopping is safe at any moment, because the target records which samples it has.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     patience = None if follow else 10.0
-    with (
-        closing(open_source(source, stream, keys=source_keys, timeout=timeout, patience=patience)) as opened,
-        closing(link_to(target, to or stream, target_keys, Policy())) as link,
-    ):
-        end = forward(opened, link, to or stream, follow=follow, name=name, skip_gaps=on_gap == "skip", timeout=timeout)
+    skip = on_gap == "skip"
+    open_stream = partial(open_source, source, keys=source_keys, timeout=timeout, patience=patience)
+    connect = partial(link_to, target, to or stream, target_keys, Policy())
+    with closing(open_stream(check_name(stream))) as opened, closing(connect()) as link:
+        annotated = AnnotationSource(opened, open_stream(annotations_of(stream)), f"stream {stream} at {source}")
+        with closing(AnnotationForwarder(annotated, connect, skip_gaps=skip, timeout=timeout)) as annotations:
+            end = forward(
+                opened,
+                link,
+                to or stream,
+                follow=follow,
+                name=name,
+                skip_gaps=skip,
+                timeout=timeout,
+                annotations=annotations,
+            )
     click.echo(f"{stream} is forwarded up to offset {end}")

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
+from tfstream.client.producer.annotation_forwarder import AnnotationForwarder
 from tfstream.client.transport.ingest_channel import IngestChannel, Link
 from tfstream.client.waiting import Wait
 from tfstream.errors import CorruptionError, ExpiredError, RefusedError, SchemaError
@@ -197,9 +198,11 @@ def forward(
     name: str | None = None,
     skip_gaps: bool = False,
     timeout: float | None = None,
+    annotations: AnnotationForwarder | None = None,
 ) -> int:
     """Forwards up to the source's end, or with `follow` until it is finished. Returns the offset that was reached."""
     wait = Wait(timeout)
+    annotated = annotations.source.count() if annotations and not follow else 0  # first, so their samples are in
     while (state := source.refresh(0, wait.remaining() if follow else 0)) is None:
         if not follow:
             raise RefusedError("the source has no such stream. `tfstream ls SOURCE` lists its streams")
@@ -213,10 +216,15 @@ def forward(
         stop = state.end if state.finished else stop
         if stop is not None and forwarder.delivered >= stop and forwarder.outbox.ready:
             break
+        if annotations and follow and forwarder.outbox.ready:
+            # A target that is too old for annotations must not stop the samples.
+            annotations.follow(forwarder.channel, forwarder.delivered, survived=RefusedError)
         if forwarder.delivered != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
             wait = Wait(timeout)
             reached = forwarder.delivered
         wait.check(forwarder.channel.explain())
     forwarder.save()
     link.send(forwarder.outbox.bye())
+    if annotations:
+        annotations.deliver(forwarder.channel, annotations.source.count() if follow else annotated)
     return forwarder.delivered

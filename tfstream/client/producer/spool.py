@@ -10,16 +10,20 @@ import os
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfstream import limits
+from tfstream.client.producer.annotation_forwarder import AnnotationForwarder
 from tfstream.client.producer.forwarder import Forwarder
+from tfstream.client.sources.annotation_source import AnnotationSource
 from tfstream.client.transport.ingest_channel import IngestChannel
 from tfstream.client.transport.local_link import LocalLink
 from tfstream.client.waiting import Wait
 from tfstream.errors import Error, RefusedError, StorageError, Timeout
 from tfstream.schema.schema import Schema
+from tfstream.store.format.layout import annotations_of
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import StreamState
 from tfstream.wire.ingest_client import Outbox
@@ -126,7 +130,12 @@ class Spool:
         log = self.link.log
         assert log is not None
         stream = self._settings.stream
-        link = self._settings.link(self._settings.target)
+        connect = partial(self._settings.link, self._settings.target)
+        link = connect()
+        annotated = AnnotationSource(
+            self._source, RootSource(self._root, annotations_of(stream)), f"stream {stream} in the spool {self._root}"
+        )
+        annotations = AnnotationForwarder(annotated, connect, skip_gaps=True, timeout=_ASK_SECONDS)
         housekeeper = log.housekeeper
         try:
             forwarder = Forwarder(
@@ -138,8 +147,13 @@ class Spool:
                 forwarder.step()
                 if log.pause() and forwarder.outbox.confirmed >= housekeeper.sealed_end > housekeeper.released:
                     forwarder.save()  # the producer is waiting for this room
+                if forwarder.outbox.ready:
+                    annotations.follow(forwarder.channel, forwarder.delivered, survived=Error)
+            if forwarder.outbox.ready:
+                annotations.follow(forwarder.channel, forwarder.delivered, survived=Error, last=True)
             forwarder.save()
             forwarder.outbox.dropped = self._outbox.dropped
             link.send(forwarder.outbox.bye())
         finally:
+            annotations.close()
             link.close(linger=0.1)

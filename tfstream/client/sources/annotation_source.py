@@ -18,7 +18,7 @@ class AnnotationSource:
     """`stream` is the annotated stream, `log` is its annotations at the same place, and `name` is for messages."""
 
     def __init__(self, stream: Source, log: Source, name: str) -> None:
-        self._stream = stream
+        self.stream = stream
         self.log = log
         self._name = name
         self._decoder: Decoder | None = None
@@ -37,7 +37,7 @@ class AnnotationSource:
             self._ask_at = time.monotonic() + _UPGRADE_SECONDS
             return 0
         if state is not None and state.end != self._count:
-            stream = self._stream.state or self._stream.refresh()
+            stream = self.stream.state or self.stream.refresh()
             if stream is not None and state.identity != annotation.identity_for(stream.identity):
                 raise annotation.foreign(f"the folder .annotations of {self._name}")
             self._count = state.end

@@ -23,12 +23,16 @@ _FILE = re.compile(r"([0-9]{20})(\.[a-z]+)")
 NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
 
 
-class OutOfDescriptors(StorageError):
+class DiskError(StorageError):
+    """A system call has failed, as on a full or failing disk."""
+
+
+class OutOfDescriptors(DiskError):
     """The process has too many open files. The same call can succeed later."""
 
 
 def storage_error(what: str, error: OSError) -> StorageError:
-    kind = OutOfDescriptors if error.errno in NO_DESCRIPTOR else StorageError
+    kind = OutOfDescriptors if error.errno in NO_DESCRIPTOR else DiskError
     return kind(f"{what}: {error.strerror}")
 
 

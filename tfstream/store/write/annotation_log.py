@@ -65,7 +65,7 @@ class AnnotationLog:
         is_forwarder = key[1]
         with self._turn() as writer:
             table = writer.journal.producers
-            expected = table.number(key, confirmed=0, sent=origin.number + 1, seen=origin.seen)
+            expected = table.number(key, confirmed=0, sent=origin.number + (not is_forwarder), seen=origin.seen)
             # A forwarder leaves no holes, and vouches only for what follows the last mark. Others skip what timed out.
             if annotations and (origin.number == expected or (origin.number > expected and not is_forwarder)):
                 self._commit(writer, annotations, origin)
