@@ -15,6 +15,7 @@ from tests.faults.processes import fork
 SCENARIOS = {
     "crashes": "crashes",
     "cuts": "crashes",
+    "turns": "turns",
     "protocol": "model",
     "mutants": "mutants",
     "fuzz": "fuzz",

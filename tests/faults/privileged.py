@@ -16,7 +16,19 @@ import pytest
 
 import tfstream
 from tests.faults.processes import CONTEXT, LIBC, finish, fork, freeze, kill, thaw
-from tests.faults.workload import STREAM, Daemon, Producers, audit, counts_of, quiet, sample, stored, watched
+from tests.faults.workload import (
+    STREAM,
+    Daemon,
+    Judges,
+    Producers,
+    annotated,
+    audit,
+    counts_of,
+    quiet,
+    sample,
+    stored,
+    watched,
+)
 from tests.support import free_port, wait_until
 from tfstream.store.fs.disk import Disk
 
@@ -94,26 +106,37 @@ def _survivors(daemon, confirmed, witnesses):
         witness.agrees_with(rows)
 
 
+def _cut_power(image, daemon, producers, witnesses, judges):
+    """The host also has the second reader, and any second judge."""
+    image.cut_power(witnesses[1].process, *judges.processes[1:], daemon.process)
+    _survivors(daemon, producers.confirmed, witnesses)
+    counts = counts_of(annotated(daemon.root))
+    assert all(counts.get(index, 0) >= count for index, count in judges.confirmed.items()), "annotations were lost"
+    daemon.start(wait=False)
+    witnesses[1].start()
+    if judges.processes[1:]:
+        judges.restart(1)
+
+
 def _cut_power_often(folder, rounds, before=lambda: None):
     rng, image = random.Random(3), Image(folder, 96 if rounds > 10 else 32)
     daemon = Daemon(folder / "daemon", root=str(image.path / "root"), before=before).start()
     producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
+    judges = Judges(daemon.reader, daemon.root)
     producers.advance(each=True)
     for _ in range(rounds):
         producers.advance()
+        judges.advance()
         if rng.random() < 0.3:
             daemon.kill()
             daemon.start(wait=False)
         time.sleep(rng.uniform(0, 0.1))
-        image.cut_power(witnesses[1].process, daemon.process)
-        _survivors(daemon, producers.confirmed, witnesses)
-        daemon.start(wait=False)
-        witnesses[1].start()
-    return {"power cuts": rounds, **audit(daemon, producers, witnesses)}
+        _cut_power(image, daemon, producers, witnesses, judges)
+    return {"power cuts": rounds, **audit(daemon, producers, witnesses, judges)}
 
 
 def power(folder, long):
-    """Power cuts of the daemon's host, which also has one of the two readers. Some follow a kill."""
+    """Power cuts of the daemon's host, which also has a reader and a judge of its root. Some follow a kill."""
     return _cut_power_often(folder, 100 if long else 3)
 
 
@@ -140,7 +163,7 @@ def full(folder, long):
     """The disk fills up with no warning, and later has room. Every other time the daemon is also killed while full."""
     rounds, disk = 20 if long else 2, _tmpfs(folder / "disk", 64)
     daemon = Daemon(folder / "daemon", root=str(disk / "root"), min_free=0, shard={"max_bytes": "16KiB"}).start()
-    producers, witnesses = Producers(daemon.ingest), watched(daemon)
+    producers, witnesses, judges = Producers(daemon.ingest), watched(daemon), Judges(daemon.reader)
     for turn in range(rounds):
         producers.advance(each=True)
         _await_complaint(daemon, lambda: _fill(disk / "filler"))
@@ -151,7 +174,7 @@ def full(folder, long):
             witness.reach(sum(producers.confirmed.values()))  # reading goes on
         (disk / "filler").unlink()
     producers.advance(each=True)
-    return {"times full": rounds, **audit(daemon, producers, witnesses)}
+    return {"times full": rounds, **audit(daemon, producers, witnesses, judges)}
 
 
 def floor(folder, long):
@@ -219,19 +242,15 @@ def sync(folder, long):
     rounds, image = 20 if long else 1, Image(folder, 48)
     daemon = Daemon(folder / "daemon", root=str(image.path / "root"), shard={"max_bytes": "32MiB"}).start()
     producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
+    judges = Judges(daemon.reader)
     for _ in range(rounds):
         producers.advance(each=True)
+        judges.advance()
         _await_complaint(daemon, image.break_writes, once=True)
         image.mend()
         producers.advance(each=True)
-        image.cut_power(witnesses[1].process, daemon.process)
-        _survivors(daemon, producers.confirmed, witnesses)
-        daemon.start(wait=False)
-        witnesses[1].start()
-    return {
-        "times failing": rounds,
-        **audit(daemon, producers, witnesses),
-    }
+        _cut_power(image, daemon, producers, witnesses, judges)
+    return {"times failing": rounds, **audit(daemon, producers, witnesses, judges)}
 
 
 def seen(folder, long):
@@ -325,7 +344,7 @@ def partition(folder, long):
         metrics=f"{_FAR}:{free_port()}",
         auth={"allow_unauthenticated_network": True},
     ).start()
-    producers, witnesses = Producers(daemon.ingest), watched(daemon)
+    producers, witnesses, judges = Producers(daemon.ingest), watched(daemon), Judges(daemon.reader)
     # First the samples arrive and only their acknowledgements are lost; then nothing gets through either way.
     for pause, restart in [(pause, restart) for pause in pauses for restart in (False, True)]:
         producers.advance(each=True)
@@ -339,6 +358,6 @@ def partition(folder, long):
         far("route", "delete", "blackhole", _NEAR)
         if restart:
             _run("ip", "route", "delete", "blackhole", _FAR)
-    counts = audit(daemon, producers, witnesses)
+    counts = audit(daemon, producers, witnesses, judges)
     kill(holder)
     return {"partitions": 2 * len(pauses), "seconds": pauses, **counts}

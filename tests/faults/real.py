@@ -11,8 +11,10 @@ from tests.faults.processes import CONTEXT, finish, fork, freeze, kill, thaw
 from tests.faults.workload import (
     STREAM,
     Daemon,
+    Judges,
     Producers,
     Witness,
+    annotated,
     audit,
     counts_of,
     quiet,
@@ -26,10 +28,12 @@ from tfstream.cli import main
 
 
 def kills(folder, long):
-    """`kill -9` of the daemon under 4 producers and 2 readers. Some land in its recovery."""
+    """`kill -9` of the daemon under 4 producers, 2 readers and 3 judges, and of a judge. Some land in a recovery."""
     rng, rounds = random.Random(0), 1000 if long else 8
     daemon = Daemon(folder / "daemon", shard={"max_bytes": "256KiB" if long else "8KiB"}).start()
     producers, witnesses = Producers(daemon.ingest), watched(daemon)
+    judges = Judges(daemon.reader, daemon.root, daemon.root)
+    judges.advance()
     starting = 0
     for _ in range(rounds):
         if rng.random() < 0.25:
@@ -39,8 +43,11 @@ def kills(folder, long):
             producers.advance()
             time.sleep(rng.uniform(0, 0.03))
         daemon.kill()
+        assert judges.processes[2].is_alive(), "a judge died"
+        kill(judges.processes[2])
         daemon.start(wait=False)
-    counts = audit(daemon, producers, witnesses)
+        judges.restart(2)
+    counts = audit(daemon, producers, witnesses, judges)
     return {"kills": rounds, "while starting": starting, "left unfinished commits": _cuts(daemon), **counts}
 
 
@@ -87,10 +94,11 @@ def spool(folder, long):
 
 
 def forward(folder, long):
-    """An edge daemon feeds a central one through `tfstream forward`. All three are killed in turn."""
+    """An edge daemon feeds a central one through `tfstream forward`. All three are killed in turn, under judges."""
     rng, rounds = random.Random(2), 200 if long else 6
     edge, centre = Daemon(folder / "edge").start(), Daemon(folder / "centre").start()
     producers, witness = Producers(edge.ingest, 2), Witness(centre.reader, folder / "seen")
+    judges, central = Judges(edge.reader, edge.root), Judges(centre.reader, first=2)
 
     def run():
         quiet()
@@ -113,10 +121,18 @@ def forward(folder, long):
     producers.stop()
     rows = stored(edge.root)
     witness.reach(len(rows))
+    for each in (judges, central):
+        each.advance()
+        each.stop()
+    confirmed = {**judges.confirmed, **central.confirmed}
+    wait_until(lambda: counts_of(annotated(centre.root)) == confirmed, 120, "annotations to be forwarded")
+    gathered = annotated(centre.root)
+    assert (gathered[gathered["producer"] < 2] == annotated(edge.root)).all()
     kill(forwarder)
     counts = audit(centre, producers, [witness])
     assert (stored(centre.root) == rows).all()
     edge.kill()
+    counts["annotations"] = len(gathered)
     return {"forwarder kills": rounds, "daemon kills": sum(turn % 3 < 2 for turn in range(rounds + 1)), **counts}
 
 

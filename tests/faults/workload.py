@@ -18,6 +18,7 @@ from tests.faults.processes import CONTEXT, finish, fork, kill
 from tests.support import wait_until
 from tfstream import Producer, Reader
 from tfstream.cli import main
+from tfstream.client.annotations import Annotations
 
 STREAM = "faults"
 _AHEAD = 24  # unconfirmed samples at which a producer rests, to leave the processor to a daemon that is starting
@@ -183,6 +184,60 @@ class Witness:
         assert np.array_equal(seen, rows[: len(seen)]), "a reader has seen samples that were taken back"
 
 
+class Judges:
+    """Processes that annotate, one at each of `sources`. Each names its annotations as a producer does its samples."""
+
+    def __init__(self, *sources, first=0, pace=0.02):
+        self._sources, self._first, self._pace = sources, first, pace
+        self._confirmed = CONTEXT.RawArray("q", len(sources))
+        self._stopping = CONTEXT.RawValue("b")
+        self.processes = [fork(self._judge, index) for index in range(len(sources))]
+
+    @property
+    def confirmed(self):
+        return dict(enumerate(self._confirmed, self._first))
+
+    def restart(self, index):
+        """Starts a judge again that was killed. It has to be one of a root, whose last call cannot land later."""
+        self.processes[index] = fork(self._judge, index)
+
+    def _judge(self, index):
+        quiet()
+        source, judge, rng = self._sources[index], self._first + index, random.Random(index)
+        wait_until(lambda: STREAM in tfstream.streams(source, timeout=240), 240, "the stream")
+        with tfstream.open(source, STREAM, timeout=240) as stream:
+            annotations = Annotations(stream._feed)
+            number = counts_of(annotated(source)).get(judge, 0)
+            while not self._stopping.value:
+                annotations.append(judge, {"number": number, "body": body(judge, number).decode()})
+                self._confirmed[index] = number = number + 1
+                time.sleep(rng.uniform(0, 2 * self._pace))
+            self._confirmed[index] = number
+
+    def advance(self):
+        """Waits until each has had one more annotation confirmed."""
+        goals = list(self._confirmed)
+
+        def reached():
+            assert all(process.is_alive() for process in self.processes), "a judge died"
+            return all(now > goal for now, goal in zip(self._confirmed, goals, strict=True))
+
+        wait_until(reached, 120, "judges to go on")
+
+    def stop(self):
+        self._stopping.value = True
+        finish(*self.processes)
+
+
+def annotated(source):
+    """Which judge made each annotation, and its number, as `stored` says of samples. Its values are checked."""
+    with tfstream.open(source, STREAM, timeout=240) as stream:
+        annotations = Annotations(stream._feed)
+        found = annotations.read(0, annotations.count())
+    assert all(values["body"] == body(judge, values["number"]).decode() for judge, values in found), "one has changed"
+    return np.array([(judge, values["number"]) for judge, values in found], _ROW)
+
+
 def check_sealed(root, end, stream=STREAM):
     """The sealed shards, read as plain TFRecord files through their indexes, must be the whole stream."""
     counts = []
@@ -194,8 +249,14 @@ def check_sealed(root, end, stream=STREAM):
     return len(counts)
 
 
-def audit(daemon, producers, witnesses):
+def audit(daemon, producers, witnesses, judges=None):
     """Ends the workload. Nothing may be lost, repeated, out of order or taken back."""
+    counts = {}
+    if judges is not None:
+        judges.advance()
+        judges.stop()
+        assert counts_of(annotated(daemon.root)) == judges.confirmed
+        counts = {"annotations": sum(judges.confirmed.values())}
     producers.stop()
     rows = stored(daemon.root)
     assert counts_of(rows) == producers.confirmed
@@ -205,7 +266,7 @@ def audit(daemon, producers, witnesses):
         kill(witness.process)
     # A stop may give up on a slow disk, and then the next one seals.
     wait_until(lambda: daemon.stop() == 0 or not daemon.start(), what="a clean stop")
-    return {"samples": len(rows), "shards": check_sealed(daemon.root, len(rows))}
+    return {"samples": len(rows), "shards": check_sealed(daemon.root, len(rows)), **counts}
 
 
 def watched(daemon):

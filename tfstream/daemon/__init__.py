@@ -4,6 +4,7 @@
     write workers   commit, seal and delete for all streams; see `tfstream.store.write`
     reader loop     `reader_loop` holds readers' requests until their samples exist, and its workers answer them
                     with `read_requests`; `read_throttle` puts ingest before catch-up reads
+    annotating      `annotator` stores annotations, on workers of the loop whose socket they came by
     archiver        `archiver` uploads sealed shards, on workers of its own
     HTTP            `http` serves `metrics` (with `reader_lag`) and the health checks
 

@@ -27,6 +27,7 @@ from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.archive.upload import Upload
 from tfstream.store.format.layout import ANNOTATIONS, StreamFolder
 from tfstream.store.fs.disk import Disk
+from tfstream.store.policy import holds_weights
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import StreamState
 from tfstream.store.write.annotation_log import AnnotationLog
@@ -42,6 +43,7 @@ _SILENCE_SECONDS = 30.0
 _LONGEST_BACKOFF = 10.0
 _REMINDER_SECONDS = 600.0
 _SURVEY_SECONDS = 3600.0  # between looks for shards that the archive has lost, while the disk still has them
+_WEIGHTS_SECONDS = 10.0  # between two uploads of weights, which may come many times a second
 _LOOK_SECONDS = 2.0  # between looks for new annotations
 _LONGEST_UNSEALED = 600.0  # for annotations
 
@@ -57,12 +59,15 @@ class _Uploads(ABC):
         self.errors = 0
         self.retired = False
         """Set when another log has taken over the stream."""
+        self.stopping = False
+        """Set when the daemon stops. Work that was put off is then due."""
 
         # The upload task's, but a failure of `_notice` also sets the backoff.
         self.claimed = False
         """Whether the folder in the archive is known to be this stream's."""
         self._backoff = 0.0  # after the last failure; 0 if the last upload went well
         self._retry_at = 0.0
+        self._rest_until = 0.0
         self._surveyed_at = time.monotonic()
         self._reported: tuple[type, float] | None = None  # the kind of error that was logged last, and when
 
@@ -84,6 +89,12 @@ class _Uploads(ABC):
         """Whether the backlog is still being counted, or there is something to upload and no attempt has failed."""
         return self._has_unnoticed_shards() or (not self._backoff and self._has_work())
 
+    @property
+    def holds_weights(self) -> bool:
+        """Then only the newest version is uploaded, and retention does not wait for that."""
+        state = self._state
+        return state is not None and holds_weights(state.schema)
+
     def wake(self) -> None:
         if self._has_unnoticed_shards():
             self._noticing.wake(self._notice)
@@ -101,7 +112,7 @@ class _Uploads(ABC):
         if self.retired:
             return None
         try:
-            self.upload.notice(self._sealed_end)
+            self.upload.notice(self._sealed_end, newest_only=self.holds_weights)
         except Exception as error:
             return self._failed(error)
         self._uploading.wake(self._upload)
@@ -113,8 +124,8 @@ class _Uploads(ABC):
         if self.retired or state is None:
             return None
         now = time.monotonic()
-        if now < self._retry_at:
-            return self._retry_at - now
+        if now < (due := max(self._retry_at, 0.0 if self.stopping else self._rest_until)):
+            return due - now
         if now - self._surveyed_at >= _SURVEY_SECONDS:
             self._surveyed_at = now
             self.upload.survey_again()
@@ -134,6 +145,8 @@ class _Uploads(ABC):
         if self.upload.end != before:
             log.debug("%s: archived up to offset %d", self.name, self.upload.end)
             self._archived(self.upload.end)
+            if self.holds_weights:
+                self._rest_until = time.monotonic() + _WEIGHTS_SECONDS
         return 0.0
 
     def _worked(self) -> None:
@@ -153,7 +166,8 @@ class _Uploads(ABC):
             self._reported = (type(error), now)
             # An unforeseen error may quote a request, with its credentials.
             said = error if isinstance(error, (Error, OSError)) else type(error).__name__
-            log.error("%s: cannot archive, and keeps its shards until it can: %s", self.name, said)
+            kept = "" if self.holds_weights else ", and keeps its shards until it can"
+            log.error("%s: cannot archive%s: %s", self.name, kept, said)
         return self._backoff
 
 
@@ -185,7 +199,6 @@ class _AnnotationUploads(_Uploads):
         folder = self._log.folder
         super().__init__(folder, bucket, noticing, uploading)
         self._source = RootSource(folder.root, folder.name, mapped=False, keep_open=False)
-        self._stopping = False  # set by the thread that stops the daemon
 
         # The sealing task's.
         self._sealed = 0
@@ -195,10 +208,9 @@ class _AnnotationUploads(_Uploads):
     @property
     def is_progressing(self) -> bool:
         self.wake()  # the stream may just have claimed its folder
-        return (self._stopping and not self._sealed_for_stop) or super().is_progressing
+        return (self.stopping and not self._sealed_for_stop) or super().is_progressing
 
-    def look(self, *, stopping: bool) -> None:
-        self._stopping |= stopping
+    def look(self) -> None:
         self._noticing.wake(self._seal)
 
     @property
@@ -213,9 +225,9 @@ class _AnnotationUploads(_Uploads):
         """Nothing waits for this, since annotations are never deleted."""
 
     def _seal(self) -> None:
-        stopping = self._stopping
+        stopping = self.stopping
         try:
-            state = None if self.retired else self._source.refresh()
+            state = None if self.stream.retired or self.stream.log.error else self._source.refresh()
             if state is not None and state.end > self._sealed and (stopping or time.monotonic() >= self._seal_at):
                 self._sealed = self._log.seal()
                 # A second more for each shard: the first go at once, and steady annotating makes few objects.
@@ -251,7 +263,7 @@ class Archiver(Collector):
                 uploads.errors = earlier.errors
             self._streams[stream.name] = uploads
             if len(self._streams) == 1:
-                self._noticing.wake(self._look_for_annotations)
+                self._noticing.wake(self._look_at_annotations)
 
     def changed(self, stream: Log) -> None:
         """Safe on any thread, and cheap enough for every commit."""
@@ -259,15 +271,19 @@ class Archiver(Collector):
             uploads.wake()
 
     def view(self, stream: str) -> ArchiveSource | None:
-        """The archived part of the stream, if there is an archive."""
+        """The archived part of the stream, if there is an archive. Readers of weights never wait for one."""
         uploads = self._streams.get(stream)
-        return None if uploads is None else uploads.upload.archive
+        return None if uploads is None or uploads.holds_weights else uploads.upload.archive
 
     def drain(self, seconds: float) -> None:
         """Goes on uploading for a while, once the logs are closed."""
         deadline = time.monotonic() + seconds
-        self._look_for_annotations(stopping=True)
+        self._find_annotations()
         everything = [*self._streams.values(), *self._annotations.values()]
+        for uploads in everything:
+            uploads.stopping = True
+            uploads.wake()
+        self._look_at_annotations()
         while any(uploads.is_progressing for uploads in everything) and time.monotonic() < deadline:
             time.sleep(0.01)
         for uploads in everything:
@@ -276,8 +292,14 @@ class Archiver(Collector):
                     "%s: %d sealed shards are not archived yet. The next start uploads them", uploads.name, count
                 )
 
-    def _look_for_annotations(self, *, stopping: bool = False) -> float:
+    def _look_at_annotations(self) -> float:
         """One task for all streams, so that a stream without annotations costs it a single system call."""
+        self._find_annotations()
+        for uploads in list(self._annotations.values()):
+            uploads.look()
+        return _LOOK_SECONDS
+
+    def _find_annotations(self) -> None:
         for name, stream in list(self._streams.items()):
             state = stream.log.state
             if self._bucket is None or state is None or not os.path.isdir(f"{stream.log.folder.path}/{ANNOTATIONS}"):
@@ -289,8 +311,6 @@ class Archiver(Collector):
                         uploads.retired = True
                     uploads = _AnnotationUploads(stream, state.identity, self._bucket, self._noticing, self._uploading)
                     self._annotations[name] = uploads
-            uploads.look(stopping=stopping)
-        return _LOOK_SECONDS
 
     def collect(self) -> Iterator[Metric]:
         if self._bucket is None:

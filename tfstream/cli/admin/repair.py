@@ -71,7 +71,7 @@ def command(places: tuple[str, ...], yes: bool, dry_run: bool, as_json: bool) ->
 def _stream_steps(path: str, locks: contextlib.ExitStack, progress: verify.OnProgress) -> Iterator[_Step]:
     folder = Path(path).resolve()
     # An undamaged stream is not locked, so a daemon can go on writing it while another is repaired.
-    interrupted = any(StreamFolder(folder.parent, folder.name).staged.glob("*"))
+    interrupted = any(StreamFolder.at(folder).staged.glob("*"))
     if not verify.verify_stream(path, progress).problems and not interrupted:
         return
     repair = locks.enter_context(contextlib.closing(Repair(folder)))

@@ -17,7 +17,8 @@ from tqdm import tqdm
 from tfstream.cli.options import json_option
 from tfstream.cli.printing import echo, echo_json
 from tfstream.errors import Error
-from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, is_name, parse_file_name
+from tfstream.store.format import annotation
+from tfstream.store.format.layout import ANNOTATIONS, INDEX, JOURNAL, OPEN, SEALED, is_name, parse_file_name
 from tfstream.store.repair import verify
 from tfstream.text import printable
 from tfstream.tfrecord.discovery import paths
@@ -26,7 +27,7 @@ from tfstream.wire.sockets import is_address
 
 
 class Targets:
-    """The streams, single shards and lone files that the arguments of `verify` or `repair` name."""
+    """The streams (and their annotations), single shards and lone files that the arguments name."""
 
     def __init__(self, places: Sequence[str]) -> None:
         if any(map(is_address, places)):
@@ -42,7 +43,10 @@ class Targets:
             if (streams := _streams_in(path)) is None:
                 files += paths.files_of(path)
             else:
-                self.streams |= dict.fromkeys(streams)
+                for stream in streams:
+                    self.streams[stream] = None
+                    if verify.shard_firsts(annotations := os.path.join(stream, ANNOTATIONS)):
+                        self.streams[annotations] = None
         # A shell's `data/*` also names the index and the schema beside each file.
         sidecars = {sidecar for file in files for sidecar in (paths.index_beside(file), paths.schema_path(file))}
         for file in dict.fromkeys(file for file in files if file not in sidecars):
@@ -74,7 +78,7 @@ def _streams_in(path: str) -> list[str] | None:
 @click.argument("places", metavar="ROOT|STREAM_FOLDER|FILE...", nargs=-1, required=True)
 @json_option()
 def command(places: tuple[str, ...], as_json: bool) -> None:
-    """Check every CRC, index and journal. Exits with 1 if anything is damaged.
+    """Check every CRC, index and journal, of annotations too. Exits with 1 if anything is damaged.
 
     It changes nothing, and is safe while the root is being written.
     """
@@ -98,6 +102,8 @@ def _results(targets: Targets, progress: verify.OnProgress) -> Iterator[tuple[ve
 
     def check(path: str) -> Iterator[verify.Report]:
         if path in targets.streams:
+            if (expected := verify.annotations_identity(path)) and verify.identity_in(path) not in (expected, None):
+                raise annotation.foreign("it")
             yield verify.verify_stream(path, progress)
         elif named := targets.shards.get(path):
             for first, report in verify.verify_shards(path, progress, named):

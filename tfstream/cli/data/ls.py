@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -13,9 +15,11 @@ from tqdm import tqdm
 from tfstream.cli.locations import stream_in_folder
 from tfstream.cli.options import json_option, keys_option
 from tfstream.cli.printing import echo, echo_json, table
+from tfstream.client.sources.annotation_source import AnnotationSource
 from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.daemon.config.units import parse_duration
 from tfstream.errors import CorruptionError, SchemaError, StorageError
+from tfstream.store.format.layout import annotations_of
 from tfstream.store.fs.rank_entries import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
@@ -27,17 +31,18 @@ _TIMEOUT = 3.0
 class _WatchedStream:
     """Makes one stream's row. It remembers the sealed shards, so that watching a long stream stays cheap."""
 
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, open_stream: Callable[[str], Source]) -> None:
         self.name = name
-        self.source = source
+        self._source = open_stream(name)
+        self._annotations = AnnotationSource(self._source, open_stream(annotations_of(name)), name)
         self._sealed: list[Shard] = []
         self._last: tuple[float, int] | None = None  # the time and the stream's end at the last look
 
     def row(self) -> dict[str, Any]:
         start = self._sealed[-1].first + self._sealed[-1].count if self._sealed else 0
-        shards = self._sealed + self.source.shards(start)
-        readers = named_readers(self.source.committed())
-        state = self.source.state
+        shards = self._sealed + self._source.shards(start)
+        readers = named_readers(self._source.committed())
+        state = self._source.state
         if state is None:
             raise StorageError("it has just been removed")
         shards = [shard for shard in shards if shard.first >= state.first]
@@ -51,11 +56,16 @@ class _WatchedStream:
             "end": state.end,
             "shards": len(shards),
             "bytes": sum(shard.size for shard in shards),
+            "annotations": self._annotations.count(),
             "finished": state.finished,
             "last_write": shards[-1].ended / 1e9 if shards else None,
             "rate": None if last is None else (state.end - last[1]) / (self._last[0] - last[0]),
             "readers": {name: {"offset": at, "lag": max(0, state.end - at)} for name, (at, _) in readers.items()},
         }
+
+    def close(self) -> None:
+        self._source.close()
+        self._annotations.close()
 
 
 def _interval(text: str) -> float:
@@ -79,6 +89,7 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
     if (stream := stream_in_folder(source)) is not None:
         source = stream.source
         only = [stream.name]
+    open_stream = partial(open_source, source, keys=keys, timeout=None if watch else PATIENCE)
     watched: dict[str, _WatchedStream] = {}
     rows: list[dict[str, Any]] = []
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
@@ -86,14 +97,13 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
             rows = []
             for name in only or list_streams(source, keys=keys, timeout=None if watched else _TIMEOUT):
                 if name not in watched:
-                    opened = open_source(source, name, keys=keys, timeout=None if watch else PATIENCE)
-                    watched[name] = _WatchedStream(name, opened)
+                    watched[name] = _WatchedStream(name, open_stream)
                 try:
                     rows.append(watched[name].row())
                 except (CorruptionError, SchemaError, StorageError) as error:
                     rows.append({"stream": name, "error": str(error)})
                 if not watch or "error" in rows[-1]:
-                    watched.pop(name).source.close()
+                    watched.pop(name).close()
             if watch and not as_json and sys.stdout.isatty():
                 click.clear()
             if as_json:
@@ -110,7 +120,9 @@ def command(source: str, watch: bool, interval: float, keys: str | None, as_json
 def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
     if not rows:
         return [f"{source} has no streams yet"]
-    lines = [["STREAM", "SAMPLES", "FIRST", "END", "SHARDS", "SIZE", "SAMPLES/S", "LAST WRITE", "READERS"]]
+    lines = [
+        ["STREAM", "SAMPLES", "FIRST", "END", "SHARDS", "SIZE", "ANNOTATIONS", "SAMPLES/S", "LAST WRITE", "READERS"]
+    ]
     for row in rows:
         if "error" not in row:
             counts = [f"{row[key]:,}" for key in ("samples", "first", "end", "shards")]
@@ -118,8 +130,10 @@ def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
             rate = "-" if row["rate"] is None else f"{row['rate']:,.0f}"
             readers = ", ".join(f"{name} (lag {reader['lag']:,})" for name, reader in row["readers"].items())
             last = "finished" if row["finished"] else _ago(row["last_write"])
-            lines.append([row["stream"], *counts, size, rate, last, readers or "-"])
+            lines.append([row["stream"], *counts, size, f"{row['annotations']:,}", rate, last, readers or "-"])
     if not watch:  # a rate takes two looks
+        lines = [line[:7] + line[8:] for line in lines]
+    if not any(row.get("annotations") for row in rows):
         lines = [line[:6] + line[7:] for line in lines]
     errors = [f"{row['stream']}: {row['error']}" for row in rows if "error" in row]
     return [*table(lines, right=range(1, len(lines[0]) - 1)), *errors]

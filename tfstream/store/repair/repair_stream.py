@@ -22,7 +22,7 @@ from tfstream.limits import MIB
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
-from tfstream.store.format import journal, shard_files, trailer
+from tfstream.store.format import annotation, journal, shard_files, trailer
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
@@ -56,7 +56,7 @@ class Repair:
     """Holds the stream's lock from the plan to its execution."""
 
     def __init__(self, path: Path, disk: Disk | None = None) -> None:
-        self._folder = StreamFolder(path.parent, path.name)
+        self._folder = StreamFolder.at(path)
         self._disk = disk or Disk()
         self.originals = self._folder.damaged
         self._lock = Lock(self._folder.lock, f"stream {path}", "Stop it while the stream is repaired")
@@ -197,7 +197,8 @@ class Repair:
         nearest = (neighbour.schema for neighbour in itertools.islice(self._neighbours(first), 1))
         later = (self._salvage_journal(other).schema for other in self._firsts if other > first)
         held = salvage_plan.features_in(found)
-        borrowed = salvage_plan.borrow_schema(filter(None, itertools.chain(nearest, later)), held)
+        fixed = [annotation.SCHEMA] if verify.holds_annotations(str(self._folder.path)) else []
+        borrowed = salvage_plan.borrow_schema(filter(None, itertools.chain(fixed, nearest, later)), held)
         if borrowed is None:
             raise CorruptionError(
                 f"no journal of {self._folder.path} has a readable schema, so the stream cannot be rebuilt. "
@@ -212,9 +213,13 @@ class Repair:
         neighbour = next(self._neighbours(first), None)
         if neighbour is not None and neighbour.map.end == first:
             return neighbour.successor()
-        identity = neighbour.header.identity if neighbour else old.summary.identity if old.summary else os.urandom(16)
+        identity = neighbour.header.identity if neighbour else old.summary.identity if old.summary else None
+        identity = identity or verify.annotations_identity(str(self._folder.path)) or os.urandom(16)
         moment = min([commit.time for commit in old.commits], default=neighbour.ended if neighbour else 0)
-        return pb.Header(version=journal.VERSION, identity=identity, first=first, time=moment, forgotten_before=first)
+        keep = neighbour.header.keep if neighbour else 0
+        return pb.Header(
+            version=journal.VERSION, identity=identity, first=first, time=moment, forgotten_before=first, keep=keep
+        )
 
 
 def keep_original(path: Path, kept: Path, disk: Disk) -> None:

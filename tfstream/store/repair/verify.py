@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Container, Iterator
@@ -14,9 +15,19 @@ import numpy as np
 from tfstream.errors import Error
 from tfstream.limits import MIB
 from tfstream.objects.backend import is_url
-from tfstream.store.format import trailer
+from tfstream.store.format import annotation, trailer
 from tfstream.store.format.journal import DamagedJournal, Journal, UnreadableSchema, replay
-from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
+from tfstream.store.format.layout import (
+    ANNOTATIONS,
+    EXPIRED,
+    INDEX,
+    JOURNAL,
+    OPEN,
+    SEALED,
+    StreamFolder,
+    file_name,
+    parse_file_name,
+)
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.write.sealing import index_of
 from tfstream.tfrecord.codec import framing
@@ -231,7 +242,29 @@ def shard_firsts(folder: str) -> list[int]:
     if is_url(folder):  # past an archive's last journal lies only an upload that is under way
         last = max((first for first, suffix in files if suffix == JOURNAL), default=-1)
         files = [file for file in files if file[0] <= last]
-    return sorted({first for first, suffix in files if suffix in (JOURNAL, OPEN, SEALED)} - expired)
+    firsts = {first for first, suffix in files if suffix in (JOURNAL, OPEN, SEALED)} - expired
+    if firsts and holds_annotations(folder):
+        firsts.add(0)  # nothing deletes annotations, so their first shard has to be there
+    return sorted(firsts)
+
+
+def holds_annotations(folder: str) -> bool:
+    return os.path.basename(folder.rstrip("/")) == ANNOTATIONS
+
+
+def identity_in(folder: str) -> bytes | None:
+    """The identity of the stream in this folder, from the newest journal whose header can be read."""
+    for first in reversed(shard_firsts(folder)):
+        with contextlib.suppress(Error, OSError):
+            path = shard_path(folder, first, JOURNAL)
+            return Journal(path, _read(path)).header.identity
+    return None
+
+
+def annotations_identity(folder: str) -> bytes | None:
+    """The identity that the annotations in this folder must have. None for any other folder, or if it is not known."""
+    identity = identity_in(os.path.dirname(folder.rstrip("/")) or ".") if holds_annotations(folder) else None
+    return identity and annotation.identity_for(identity)
 
 
 def shard_path(folder: str, first: int, suffix: str) -> str:
