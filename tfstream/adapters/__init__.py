@@ -4,6 +4,7 @@
   `ranges.Range`: a Reader's arguments, pinned so that every rank, worker and epoch reads the same range.
 - `ray` reads and writes Ray datasets. `arrow` converts its tables.
 - `gymnasium` records environments through a Producer.
+- `sb3` is a replay buffer for Stable-Baselines3, with the rows that `gymnasium` records.
 
 An adapter uses no private member of a client. `WorkerReader` and `WorkerReplay` exist for what the public classes lack.
 """

@@ -46,8 +46,7 @@ class RowFields:
         if not isinstance(unrolls, bool | np.bool_):
             raise BadArgument(f"unrolls is True or False, got {unrolls!r:.80}. Their length is the reader's window=")
         unroll_fields = _UNROLL_FIELDS if unrolls else {}
-        fields = {"observation": _space_fields(observations, "observation"), "action": _space_fields(actions, "action")}
-        self._implied = Schema.of({**fields, **_EPISODE_FIELDS, **unroll_fields})
+        self._implied = Schema.of({**fields_of_spaces(observations, actions), **_EPISODE_FIELDS, **unroll_fields})
         self._reserved = _RESERVED_NAMES.union(unroll_fields)
         self._spaces = observations, actions
         self._extras: set[str] = set()
@@ -131,6 +130,10 @@ def _snapshot(value: Any) -> Any:
         return as_array(value).copy()
     except SchemaError:
         return value
+
+
+def fields_of_spaces(observations: Any, actions: Any) -> dict[str, Any]:
+    return {"observation": _space_fields(observations, "observation"), "action": _space_fields(actions, "action")}
 
 
 def _space_fields(space: Any, key: str) -> Any:
