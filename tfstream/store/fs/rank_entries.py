@@ -72,7 +72,8 @@ def named_readers(entries: Entries) -> dict[str, Entry]:
     return {name: slowest(entries, name) for name in entries if not is_rank_name(name)}
 
 
-def progress(entry: Any) -> tuple[Any, Any, Any]:
+def progress(entry: Any) -> tuple[Any, ...]:
     """Orders the entries of one run."""
     offset, position = entry
-    return position.get("epoch", 0), position.get("done", 0), offset
+    # A reader of windows needs offsets before the one that it has reached, so its entry says how far it is.
+    return position.get("epoch", 0), position.get("done", 0), position.get("reached", offset), position.get("given", 0)
