@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import functools
 import json
 import math
 import operator
@@ -24,9 +23,10 @@ from tfstream import limits
 from tfstream.client.weights import leaves
 from tfstream.client.weights.leaves import Leaf
 from tfstream.errors import SchemaError
-from tfstream.schema import json_form
+from tfstream.schema import encoding_table, json_form
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field
+from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 from tfstream.store.policy import TREE_FIELD, holds_weights
@@ -37,13 +37,17 @@ _FORM = 1  # of the JSON
 _LISTED_DIFFERENCES = 10
 _COPY_WITH_GIL = 4 * limits.MIB  # a thread that gives up the GIL beside a busy one waits 5 ms to get it back
 
+encoding_table.load("raw")  # here, because a child of `fork` would hang on an import that a fetcher's thread had begun
+
 
 class Branch(NamedTuple):
     kind: str  # "dict", "OrderedDict", "list", "tuple" or "namedtuple"
     detail: Any = None  # a named tuple's module and class, or the `_metadata` of a PyTorch state_dict
 
     def __str__(self) -> str:
-        return f"a {self.detail[1] if self.kind == 'namedtuple' else 'dict' if 'ict' in self.kind else self.kind}"
+        if self.kind == "namedtuple":
+            return f"a named tuple {self.detail[1]}"
+        return "a dict" if self.kind == "OrderedDict" else f"a {self.kind}"
 
 
 class Constant(NamedTuple):
@@ -163,17 +167,20 @@ class Layout:
             self._openings = [
                 example_bytes.entry_opening(k, "raw", n) for k, n in zip(schema.fields, sizes, strict=False)
             ]
-        self._classes: dict[Path, type] = {}  # of the named tuples
+        self._named_tuples: dict[tuple[Any, ...], type] = {}
 
-    def row(self, nodes: Nodes, arrays: Mapping[Path, Array]) -> list[memoryview]:
-        """The parts of a tree's row. The order of a dict's keys, and the framework of an array, may differ."""
+    def check(self, nodes: Nodes) -> None:
+        """Refuses another structure. The order of a dict's keys, and the framework of an array, may differ."""
         if nodes != self._nodes and (differences := self._differences(nodes)):
             more = len(differences) - _LISTED_DIFFERENCES
             raise SchemaError(
                 f"the tree differs from those in {self._where}: {'; '.join(differences[:_LISTED_DIFFERENCES])}"
                 f"{f'; and {more} more' if more > 0 else ''}. For another model, use a new stream"
             )
-        return [arrays[path].ravel().view(np.uint8).data for path in self._leaves]
+
+    def row(self, arrays: Mapping[Path, Array]) -> list[Buffer]:
+        """The row of a tree that `check` has accepted, in parts. There are always several, so an `Outbox` copies."""
+        return [*(arrays[path].ravel().view(np.uint8).data for path in self._leaves), b""]
 
     def _differences(self, nodes: Nodes) -> list[str]:
         found = []
@@ -223,14 +230,14 @@ class Layout:
             if isinstance(node, Leaf):
                 value = leaves.restore(node, left.pop())
             elif isinstance(node, Branch):
-                value = self._close(path, node, dict(reversed(children.pop(path, []))))
+                value = self._close(node, dict(reversed(children.pop(path, []))))
             else:
                 value = node.value
             if path:
                 children[path[:-1]].append((path[-1], value))
         return value
 
-    def _close(self, path: Path, branch: Branch, children: dict[Any, Any]) -> Any:
+    def _close(self, branch: Branch, children: dict[Any, Any]) -> Any:
         if branch.kind == "dict":
             return children
         if branch.kind == "OrderedDict":
@@ -239,10 +246,10 @@ class Layout:
                 vars(ordered)["_metadata"] = copy.deepcopy(branch.detail)
             return ordered
         if branch.kind == "namedtuple":
-            kind = self._classes.get(path) or _defined_class(*branch.detail, tuple(children))
-            if kind is not None:
-                self._classes[path] = kind
-            return tuple.__new__(kind or _stand_in(branch.detail[1], tuple(children)), children.values())
+            names = (*branch.detail, tuple(children))
+            if names not in self._named_tuples:
+                self._named_tuples[names] = _named_tuple(*names)
+            return tuple.__new__(self._named_tuples[names], children.values())
         return list(children.values()) if branch.kind == "list" else tuple(children.values())
 
 
@@ -265,16 +272,12 @@ def _parse(doc: str) -> Nodes:
     return nodes
 
 
-def _defined_class(module: str, name: str, fields: tuple[str, ...]) -> type | None:
-    """The named tuple that this process already has under this name. JAX tells trees apart by these classes."""
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> type:
+    """The class that this process already has under this name, or else a new one. JAX tells trees apart by it."""
     classes: list[type] = [tuple]
     for known in classes:
         classes += type.__subclasses__(known)
     alike = [kind for kind in classes if kind.__name__ == name and getattr(kind, "_fields", None) == fields]
     # A script's classes are in `__mp_main__` for the processes that it spawns, so the module only breaks a tie.
-    return max(reversed(alike), key=lambda kind: (kind.__module__ == module, kind.__module__ != __name__), default=None)
-
-
-@functools.lru_cache(maxsize=1024)
-def _stand_in(name: str, fields: tuple[str, ...]) -> type:
-    return collections.namedtuple(name if name.isidentifier() else "Node", fields, rename=True)
+    best = max(reversed(alike), key=lambda kind: (kind.__module__ == module, kind.__module__ != __name__), default=None)
+    return best or collections.namedtuple(name if name.isidentifier() else "Node", fields, rename=True)

@@ -7,7 +7,6 @@ nor a PyTorch program needs the package `ml_dtypes`.
 from __future__ import annotations
 
 import functools
-import importlib
 import re
 import sys
 from typing import Any, NamedTuple
@@ -18,6 +17,11 @@ from tfstream.errors import SchemaError
 from tfstream.schema import dtypes
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array
+
+try:  # here, because a child of `fork` would hang on an import that a fetcher's thread had begun
+    import ml_dtypes
+except ImportError:
+    ml_dtypes = None  # type: ignore[assignment]
 
 _SMALL_FLOAT = re.compile(r"bfloat16|float8_[a-z0-9]+")
 
@@ -77,9 +81,9 @@ def _name_of(dtype: dtypes.DType) -> str:
 
 def prepare(leaf: Leaf, stored: Array) -> Array:
     """The slow half of `restore`, for a background thread: gives small floats a dtype that numpy can compute with."""
-    if not _SMALL_FLOAT.fullmatch(leaf.dtype) or stored.dtype.kind != "u" or _torch_for(leaf) is not None:
+    if not _SMALL_FLOAT.fullmatch(leaf.dtype) or _torch_for(leaf) is not None:
         return stored
-    if (dtype := _small_float(leaf.dtype)) is not None:
+    if (dtype := getattr(ml_dtypes, leaf.dtype, None)) is not None:
         return stored.view(dtype)
     if leaf.dtype != "bfloat16":
         raise SchemaError(f"{leaf.dtype} needs the ml_dtypes package: pip install ml-dtypes")
@@ -104,11 +108,3 @@ def restore(leaf: Leaf, prepared: Array) -> Any:
 
 def _torch_for(leaf: Leaf) -> Any:
     return sys.modules.get("torch") if leaf.kind == "tensor" else None
-
-
-@functools.lru_cache(maxsize=64)
-def _small_float(name: str) -> Any:
-    try:
-        return getattr(importlib.import_module("ml_dtypes"), name, None)
-    except ImportError:
-        return None

@@ -9,6 +9,7 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tfstream import limits
@@ -18,8 +19,10 @@ from tfstream.client.transport.ingest_channel import IngestChannel, check_target
 from tfstream.client.waiting import Wait
 from tfstream.client.weights.layout import Layout, Nodes, flatten, schema_for
 from tfstream.errors import RefusedError, SchemaError
+from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
+from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import Outbox
 
 _FIRST_CONTACT_SECONDS = 30.0
@@ -56,29 +59,25 @@ class Publisher(StrictAttributes):
 
         After `Timeout` or Ctrl-C the tree may still become a version, but only before any later one of this publisher.
         """
-        nodes, arrays = flatten(tree)
         own = self._connections.setdefault(os.getpid(), _Connection())
         with own.lock:
-            if self._closed:
-                raise self._closed_error()
-            wait = Wait(None if self._timeout is ... else self._timeout)
-            if own.layout is None:
-                self._connect(own, nodes, Wait(_FIRST_CONTACT_SECONDS) if self._timeout is ... else wait)
-            assert own.layout is not None and own.channel is not None
-            row = own.layout.row(nodes, arrays)
-            outbox = own.channel.outbox
-            self._confirm(own.channel, wait)  # one that an earlier call gave up on
-            outbox.add(row, 1, own.layout.fields)
-            del row, arrays
-            self._confirm(own.channel, wait)
-            return outbox.seen - 1
+            if own.publishing:
+                raise RefusedError("a signal handler cannot publish while the publisher's own `publish` is under way")
+            try:
+                own.publishing = True
+                return self._publish(own, tree)
+            finally:
+                own.publishing = False
+                if self._closed:
+                    own.close()
 
     def close(self) -> None:
-        """Frees the connection, or the stream of a root. A `publish` that another thread is waiting in raises."""
+        """Frees the connection, or the stream of a root. A `publish` that is still waiting raises `RefusedError`."""
         self._closed = True
         if (own := self._connections.get(os.getpid())) is not None:
             with own.lock:
-                own.close()
+                if not own.publishing:
+                    own.close()
 
     def __enter__(self) -> Publisher:
         return self
@@ -90,41 +89,68 @@ class Publisher(StrictAttributes):
         options = {"keep": self._keep, "keys": self._keys, "timeout": self._timeout}
         return functools.partial(Publisher, self._target, self._name, **options), ()
 
+    def _publish(self, own: _Connection, tree: Any) -> int:
+        self._require_open()
+        nodes, arrays = flatten(tree)
+        wait = Wait(None if self._timeout is ... else self._timeout)
+        if own.layout is None:
+            self._connect(own, nodes, Wait(_FIRST_CONTACT_SECONDS) if self._timeout is ... else wait)
+        assert own.layout is not None and own.channel is not None
+        outbox = own.channel.outbox
+        own.layout.check(nodes)
+        self._await(own.channel, wait, lambda: outbox.confirmed >= outbox.number)  # an earlier call may have given up
+        outbox.add(own.layout.row(arrays), 1, own.layout.fields)
+        del arrays  # those of another device are copies
+        self._await(own.channel, wait, lambda: outbox.confirmed >= outbox.number)
+        return outbox.own_end - 1
+
     def _connect(self, own: _Connection, nodes: Nodes, wait: Wait) -> None:
         """Creates the stream if there is none. A stream that refuses the tree is left as it was, `keep` included."""
         proposal = schema_for(nodes)
         own.close()
-        link = link_to(self._target, self._name, self._keys, _LOCAL_POLICY)
-        channel = own.channel = IngestChannel(link, Outbox(self._name, os.urandom(16)))
-        stored = channel.greet(None, wait)
-        if stored is None:
-            try:
-                stored = channel.greet(proposal, wait)
-            except SchemaError:  # another producer may have been faster
-                if (stored := channel.greet(None, wait)) is None:
-                    raise
+        outbox = Outbox(self._name, os.urandom(16), vet=_refuse_old_daemon)
+        channel = own.channel = IngestChannel(link_to(self._target, self._name, self._keys, _LOCAL_POLICY), outbox)
+
+        def greet(proposal: Schema | None) -> Schema | None:
+            outbox.propose(proposal)
+            self._await(channel, wait, lambda: outbox.ready)
+            return outbox.schema
+
+        stored = greet(None)
+        if outbox.finished:
+            raise outbox.finished_error()
+        try:
+            stored = stored or greet(proposal)
+        except SchemaError:  # another producer may have created the stream first
+            if (stored := greet(None)) is None:
+                raise
         assert stored is not None
-        own.layout = Layout(stored, f"stream {self._name} at {self._target}")
+        layout = Layout(stored, f"stream {self._name} at {self._target}")
+        layout.check(nodes)
+        outbox.keep = self._keep
+        greet(None)
+        own.layout = layout
 
-    def _confirm(self, channel: IngestChannel, wait: Wait) -> None:
-        outbox = channel.outbox
-
+    def _await(self, channel: IngestChannel, wait: Wait, condition: Callable[[], bool]) -> None:
         def done() -> bool:
-            if self._closed:
-                raise self._closed_error()
-            return outbox.confirmed >= outbox.number
+            if condition():
+                return True
+            self._require_open()
+            return False
 
         channel.until(done, wait, lambda: f"a version of {self._name} to be stored by ")
 
-    def _closed_error(self) -> RefusedError:
-        return RefusedError(f"this publisher of {self._name} is closed. Make a new one")
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RefusedError(f"this publisher of {self._name} is closed. Make a new one")
 
 
 class _Connection:
-    """What a publisher has in one process. `lock` guards the rest, and is reentrant for a signal handler's `close`."""
+    """What a publisher has in one process. `lock` guards the rest, and is reentrant for signal handlers."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.publishing = False
         self.channel: IngestChannel | None = None
         self.layout: Layout | None = None  # set once the stream has accepted this publisher
 
@@ -133,6 +159,11 @@ class _Connection:
         self.channel = self.layout = None
         if channel is not None:
             channel.close()
+
+
+def _refuse_old_daemon(welcome: pb.Welcome) -> None:
+    if not welcome.takes_keep:
+        raise RefusedError("this daemon is too old to take a Publisher's weights. Upgrade it")
 
 
 def _abandon(connections: dict[int, _Connection]) -> None:

@@ -107,6 +107,7 @@ class Subscriber(StrictAttributes):
         self._next_loan = 0.0
         self._fetcher = Fetcher(source, self._where)
         self._stop = weakref.finalize(self, self._fetcher.stop)
+        self._stop.atexit = False  # an exit hook may still wait for a version
 
     def _current(self) -> Fetcher:
         if self._closed:

@@ -6,6 +6,7 @@ reads only the last entry of a complete journal. All damage is raised as `Damage
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -34,6 +35,9 @@ _StandIn = Callable[["Journal", memoryview], "bytes | None"]
 
 ReadAt = Callable[[int, int], "bytes | memoryview"]
 """Takes a position and a length, and gives those bytes of a file. It gives fewer at the file's end."""
+
+# A stream of weights has hundreds of fields, and repeats them in a new journal for each version.
+_parsed_schema = functools.lru_cache(maxsize=4)(json_form.loads)
 
 
 class DamagedJournal(CorruptionError):
@@ -96,7 +100,7 @@ class Journal:
         if not self.header.version or len(self.header.identity) != IDENTITY_BYTES or self.header.first > _LAST_OFFSET:
             raise self.damage("its header is not valid", 0)
         try:
-            self.schema = json_form.loads(bytes(text))
+            self.schema = _parsed_schema(bytes(text))
         except SchemaError as error:
             unreadable = UnreadableSchema(f"{name}: {error}")
             unreadable.what = str(error)

@@ -229,7 +229,7 @@ class Log:
                 # journal's table is complete before it replaces the old one.
                 table = writer.journal.producers
                 number = table.number(key, confirmed=confirmed, sent=sent, seen=seen)
-                seat = Seat(key, number, number, self._sequencer, table.marks.get(key, b""))
+                seat = Seat(key, number, number, self._sequencer, table.marks.get(key, b""), table.end(key))
                 self._sequencer.seats[key] = seat
             if seat.durable < confirmed or state.end < seen:
                 raise behind(f"{self.name} has fewer samples than it confirmed to this producer")
@@ -423,6 +423,7 @@ class Log:
             # Numbers first: the end that a producer is told must not cover samples that it thinks unconfirmed.
             for job in group:
                 for seat, number in job.reached.items():
+                    seat.end = writer.journal.producers.end(seat.key)  # first, since an Ack reads it last
                     seat.durable = number
                 self._advanced.update(job.reached)
                 self.samples += len(job.piece.records)
