@@ -244,7 +244,7 @@ SLOW_TO_NOTICE = """
 import runpy, sys, time
 from tfstream.store.archive.upload import Upload
 notice = Upload.notice
-Upload.notice = lambda upload, end: (time.sleep(0.3), notice(upload, end))
+Upload.notice = lambda upload, end, **options: (time.sleep(0.3), notice(upload, end, **options))
 sys.argv = sys.argv[3:]
 runpy.run_module("tfstream", run_name="__main__")
 """

@@ -20,6 +20,7 @@ SCENARIOS = {
     "mutants": "mutants",
     "fuzz": "fuzz",
     "kills": "real",
+    "large": "real",
     "spool": "real",
     "forward": "real",
     "stops": "real",

@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 
+import numpy as np
 import pytest
 
 from tests.faults.processes import CONTEXT, finish, fork, freeze, kill, thaw
@@ -49,6 +50,35 @@ def kills(folder, long):
         judges.restart(2)
     counts = audit(daemon, producers, witnesses, judges)
     return {"kills": rounds, "while starting": starting, "left unfinished commits": _cuts(daemon), **counts}
+
+
+def large(folder, long):
+    """`kill -9` of the daemon while a sample of 40 MiB is on its way in pieces, beside the small ones of others."""
+    rng, rounds = random.Random(4), 40 if long else 3
+    daemon, begun = Daemon(folder / "daemon").start(), CONTEXT.RawValue("q")
+    producers = Producers(daemon.ingest, 2)
+
+    def values(number):
+        return np.arange(number, number + (5 << 20))
+
+    def produce():
+        quiet()
+        with Producer(daemon.ingest, "large", timeout=240) as producer:
+            for number in range(rounds):
+                producer.send({"x": values(number)})
+                begun.value = number + 1
+                producer.flush()
+
+    process = fork(produce)
+    for number in range(rounds):
+        wait_until(lambda: begun.value > number or not process.is_alive(), 240, "a large sample")  # noqa: B023
+        time.sleep(rng.uniform(0, 0.15))
+        daemon.kill()
+        daemon.start(wait=False)
+    finish(process)
+    with Reader(daemon.root, "large", batch_size=1, follow=False) as reader:
+        assert [np.array_equal(batch["x"][0], values(n)) for n, batch in enumerate(reader)] == [True] * rounds
+    return {"kills": rounds, **audit(daemon, producers, [])}
 
 
 def spool(folder, long):

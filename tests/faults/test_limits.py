@@ -62,12 +62,13 @@ INGEST = {
     "axes": (limits.AXES, lambda: hello({"shape": [1] * (limits.AXES + 1)})),
     "key": (limits.KEY_BYTES, lambda: hello({"path": ["k" * (limits.KEY_BYTES + 1)]})),
     "schema": (limits.SCHEMA_BYTES, lambda: hello({"doc": "d" * limits.SCHEMA_BYTES})),
-    "shape": (limits.SAMPLE_BYTES, lambda: hello({"shape": [GIB]})),
+    "shape": (limits.SAMPLE_BYTES, lambda: hello({"shape": [limits.SAMPLE_BYTES + 1]})),
     "shape of a default": (
         limits.SAMPLE_BYTES,
-        lambda: hello({"shape": [GIB], "default": {"shape": [], "base64": ["AA=="]}}),
+        lambda: hello({"shape": [limits.SAMPLE_BYTES + 1], "default": {"shape": [], "base64": ["AA=="]}}),
     ),
-    "sample": (limits.SAMPLE_BYTES, lambda: one_sample(limits.SAMPLE_BYTES + 1)),
+    "sample": (limits.SAMPLE_BYTES, lambda: request(append=pb.Append(count=1, size=limits.SAMPLE_BYTES + 1))),
+    "turn": (limits.SAMPLE_BYTES, lambda: request(ping=pb.Ping(wants=2 * GIB))),
     "samples in a message": (limits.MESSAGE_SAMPLES, lambda: request(fields=1, append=pb.Append(count=2**32 - 1))),
     "header": ("not a tfstream request", lambda: b"\xff" * 8),
 }

@@ -9,7 +9,9 @@ from tests.faults.quick import run_quick
 from tests.programs import missing, need
 
 
-@pytest.mark.parametrize("scenario", ["kills", "spool", "forward", "stops", "emptied", "crowd", "shards", "soak"])
+@pytest.mark.parametrize(
+    "scenario", ["kills", "large", "spool", "forward", "stops", "emptied", "crowd", "shards", "soak"]
+)
 def test_the_promises_hold(scenario, tmp_path):
     run_quick(scenario, tmp_path)
 

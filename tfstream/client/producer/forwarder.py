@@ -209,7 +209,7 @@ def forward(
         wait.check("the source stream to be created")
     forwarder = Forwarder(source, state, link, stream, name=name, skip_gaps=skip_gaps)
     stop = None if follow else state.end
-    reached = -1
+    reached = None
     while True:
         forwarder.step(stop)
         state = source.state or state
@@ -219,9 +219,10 @@ def forward(
         if annotations and follow and forwarder.outbox.ready:
             # A target that is too old for annotations must not stop the samples.
             annotations.follow(forwarder.channel, forwarder.delivered, survived=RefusedError)
-        if forwarder.delivered != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
+        progress = (forwarder.delivered, forwarder.outbox.progress)
+        if progress != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
             wait = Wait(timeout)
-            reached = forwarder.delivered
+            reached = progress
         wait.check(forwarder.channel.explain())
     forwarder.save()
     link.send(forwarder.outbox.bye())

@@ -78,6 +78,12 @@ class Spool:
         forwarder = self._forwarder
         return 0 if state is None else max(0, state.end - (forwarder.delivered if forwarder else state.first))
 
+    @property
+    def progress(self) -> int:
+        """Grows while the target takes the pieces of a large sample."""
+        forwarder = self._forwarder
+        return 0 if forwarder is None else forwarder.outbox.progress
+
     def drain(self, wait: Wait) -> None:
         """Waits until the target has every sample that is now in the spool."""
         goal = None
