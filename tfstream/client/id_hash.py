@@ -18,7 +18,7 @@ def unit_hash(keys: Array, seed: int = 0) -> Array:
         words = keys.astype(np.uint64)
     else:
         words = np.array([_digest(key) for key in keys.tolist()], np.uint64)
-    mixed = _mix(_mix(words) ^ np.uint64(_digest(str(seed))))
+    mixed = mix(mix(words) ^ np.uint64(_digest(str(seed))))
     result: Array = (mixed >> np.uint64(11)) / 2.0**53
     return result
 
@@ -28,7 +28,7 @@ def _digest(text: str | bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
-def _mix(words: Array) -> Array:
+def mix(words: Array) -> Array:
     """The output function of SplitMix64."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
