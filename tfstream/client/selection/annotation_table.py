@@ -42,7 +42,9 @@ class AnnotationTable:
     def log(self) -> Annotations:
         return Annotations(self._feed)
 
-    def catch_up(self, count: int | None = None, names: Set[str] = frozenset(), changed: set[int] | None = None) -> None:
+    def catch_up(
+        self, count: int | None = None, names: Set[str] = frozenset(), changed: set[int] | None = None
+    ) -> None:
         """Reads on to `count`, or to the end. Adds to `changed` the episodes that get a value for one of `names`."""
         count = self.log.count() if count is None else count
         while self.count < count:

@@ -60,7 +60,9 @@ class Condition:
         return Condition, (self.where, self.exclude)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Condition) and self.where == other.where and np.array_equal(self.exclude, other.exclude)
+        return (
+            isinstance(other, Condition) and self.where == other.where and np.array_equal(self.exclude, other.exclude)
+        )
 
     def __hash__(self) -> int:
         return hash(self.where)
@@ -115,7 +117,9 @@ class Condition:
         known = annotations.names()
         for name in sorted(self._plan.needs.annotations.difference(known))[:3]:
             near = nearest(name, [*known, *sorted(FACTS)])
-            sentence += f"; no episode has the annotation {name:.80}" + (f" (did you mean episode.{near}?)" if near else "")
+            sentence += f"; no episode has the annotation {name:.80}" + (
+                f" (did you mean episode.{near}?)" if near else ""
+            )
         if self.needs_complete and complete == 0:
             sentence += "; no episode is complete, from step 0 to one with is_last"
         return sentence

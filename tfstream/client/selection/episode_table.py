@@ -111,7 +111,9 @@ class EpisodeTable:
         lengths = columns["length"][rows]
         places = np.arange(len(order)) + np.repeat(lengths - starts, counts)
         if (steps != places).any():
-            columns["disorder"][rows] += np.add.reduceat(mix(steps.view(np.uint64)) - mix(places.view(np.uint64)), starts)
+            columns["disorder"][rows] += np.add.reduceat(
+                mix(steps.view(np.uint64)) - mix(places.view(np.uint64)), starts
+            )
         lengths += counts
         last_steps = block.steps["step"][tails]
         columns["length"][rows] = lengths

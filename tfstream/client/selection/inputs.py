@@ -15,7 +15,7 @@ Compute = Callable[["Inputs"], Array]
 
 
 class EpisodeInputs:
-    """Some episodes. `ids` are signed, as in the journal, and `facts` gives one of their columns in an `EpisodeTable`."""
+    """Some episodes. `ids` are signed, as in the journal, and `facts` gives their values in an `EpisodeTable`."""
 
     def __init__(
         self, ids: Array, unsigned: bool, annotations: AnnotationTable, facts: Callable[[str], Array] | None = None

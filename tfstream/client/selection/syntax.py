@@ -29,7 +29,7 @@ _CURES = {
     r"===|(?<![=!<>:])=(?!=)": "write == to compare",
     r"!(?!=)": "write `not`",
     r"(?i:\bbetween\b)": "write a range as in 3 <= version <= 7",
-    r"\b(class|lambda|return|from|global|pass|yield)\b": 'this is a keyword of Python. Write such a key as field("class")',
+    r"\b(class|lambda|return|from|global|pass|yield)\b": 'a keyword of Python. Write such a key as field("class")',
 }
 
 
@@ -87,12 +87,16 @@ class Syntax:
         lines = self._source.split("\n")[: (error.lineno or 1) - 1]
         place = min(max(0, sum(len(line) + 1 for line in lines) + (error.offset or 1) - 2), len(self.text.rstrip()))
         problem = re.sub(r" \(detected at .*|\. Perhaps you forgot a comma\?", "", error.msg)
-        return self._error_at(place, place + 1, f"{problem:.200}. Write it in Python's syntax, as in a > 1 and b == 'x'")
+        return self._error_at(
+            place, place + 1, f"{problem:.200}. Write it in Python's syntax, as in a > 1 and b == 'x'"
+        )
 
     def _index(self, line: int, column: int) -> int:
         """The place in `text` of a node's line and column. Columns count bytes."""
         lines = self._source.split("\n")
-        return sum(len(earlier) + 1 for earlier in lines[: line - 1]) + len(lines[line - 1].encode()[:column].decode()) - 1
+        return (
+            sum(len(earlier) + 1 for earlier in lines[: line - 1]) + len(lines[line - 1].encode()[:column].decode()) - 1
+        )
 
     def _error_at(self, start: int, stop: int, problem: str) -> ConditionError:
         stop = min(stop, start + _CONTEXT)
