@@ -1,6 +1,7 @@
 """Values that are stored as an image file, a tensor or deflated."""
 
 import io
+import pickle
 import struct
 import sys
 import zlib
@@ -13,7 +14,7 @@ import tfstream
 from tests.tfrecord import wire
 from tests.tfrecord.strategies import bits, value
 from tfstream import CorruptionError, Error, Field, SchemaError, tfrecord
-from tfstream.schema import encodings
+from tfstream.schema import encodings, json_form
 from tfstream.schema.encoding_table import ENCODINGS
 from tfstream.schema.encodings import tensor_pb2
 from tfstream.schema.packer import Packer
@@ -148,3 +149,59 @@ def test_a_new_encoding_is_one_file_and_one_name(tmp_path, monkeypatch):
     assert np.array_equal(tfstream.open(tmp_path / "root", "s").read()["x"][0], PIXELS)
     [shard] = (tmp_path / "root" / "s").glob("*.tfrecord")
     assert PIXELS.tobytes()[::-1] in shard.read_bytes()
+
+
+def jpeg_of(pixels, quality):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "jpeg", quality=quality)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("form", [("uint8", (4, 4, 3)), ("bytes", ())])
+@pytest.mark.parametrize(("options", "quality"), [(None, 95), ({}, 95), ({"quality": np.int64(30)}, 30)])
+def test_a_jpeg_has_the_quality_of_its_field(form, options, quality):
+    field = Field(*form, encoding="jpeg", options=options)
+    assert Packer(Schema.of({"x": field})).row({"x": PIXELS})[4:] == jpeg_of(PIXELS, quality)
+    text = json_form.dumps(Schema.of({"x": field}))
+    assert ("options" in text) == bool(options)
+    for copy in (json_form.loads(text).fields["x"], pickle.loads(pickle.dumps(field)), eval(repr(field))):
+        assert copy == field and copy.options == (options or {})
+    assert (field == Field(*form, encoding="jpeg")) == (not options)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "options", "said"),
+    [
+        ("jpeg", {"qualty": 75}, "unknown option 'qualty': the encoding 'jpeg' takes quality"),
+        ("png", {"quality": 75}, "unknown option 'quality': the encoding 'png' takes none"),
+        (None, {"quality": 75}, "a field with no encoding takes none"),
+        ("jpeg", 75, "options are a dict"),
+        *[("jpeg", {"quality": bad}, "whole number from 1 to 100") for bad in (0, 101, 0.75, True, "75", None)],
+    ],
+)
+def test_a_wrong_option_is_refused(encoding, options, said):
+    with pytest.raises(SchemaError, match=said):
+        Field("uint8", (4, 4, 3), encoding=encoding, options=options)
+
+
+def test_producers_follow_a_streams_options_and_readers_ignore_them(tmp_path):
+    def send(root, **options):
+        with tfstream.Producer(root, "s", schema={"x": Field("bytes", encoding="jpeg", options=options)}) as producer:
+            producer.send({"x": PIXELS})
+
+    roots = [tmp_path / "a", tmp_path / "b"]
+    send(roots[0], quality=30)
+    send(roots[0])
+    with pytest.raises(SchemaError, match="x has the options {'quality': 30} in the stream, not {'quality': 95}"):
+        send(roots[0], quality=95)
+    send(roots[1])
+    send(roots[1], quality=95)
+    send(tmp_path / "c", quality=60)
+    batches = tfstream.Reader([*roots, tmp_path / "c"], "s", batch_size=1, follow=False)
+    assert sorted(batch["x"][0] for batch in batches) == sorted(jpeg_of(PIXELS, q) for q in (30, 30, 95, 95, 60))
+
+
+def test_zlib_data_of_many_steps_comes_back_writable():
+    values = np.random.default_rng(0).integers(0, 1000, 200_000)
+    back = decoded(Field("int64", (None,), encoding="zlib"), zlib.compress(values.tobytes()))
+    assert np.array_equal(back, values) and back.flags.writeable and back.flags.aligned

@@ -9,7 +9,8 @@ from __future__ import annotations
 import abc
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tfstream.schema.batch import Array
 
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
 
 IMAGES = ("png", "jpeg")
 ENCODINGS = ("raw", "zlib", "tensor", *IMAGES)
+
+
+class Option(NamedTuple):
+    """A whole number from `low` to `high` that a field may set for its encoding. Decoding never needs it."""
+
+    default: int
+    low: int
+    high: int
 
 
 class Encoding(abc.ABC):
@@ -29,6 +38,8 @@ class Encoding(abc.ABC):
     """Whether the stored bytes include the shape. If they do not, an ambiguous shape is stored beside them."""
     takes_files = False
     """Whether a value may be given already encoded. `pack` then gets each value unchecked, as the user gave it."""
+    options: ClassVar[Mapping[str, Option]] = {}
+    """What `Field(options=...)` may set. `pack` finds the values with `options_of`."""
 
     @abc.abstractmethod
     def check(self, field: Field) -> None:
@@ -50,6 +61,11 @@ class Encoding(abc.ABC):
 def encoding_of(field: Field) -> Encoding:
     """The field's encoding. A field that names none has the raw one."""
     return load(field.encoding or "raw")
+
+
+def options_of(field: Field) -> dict[str, int]:
+    """Every option of the field's encoding: the field's value, or else the default."""
+    return {name: option.default for name, option in encoding_of(field).options.items()} | field.options
 
 
 @functools.cache

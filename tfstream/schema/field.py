@@ -37,6 +37,7 @@ class Field(StrictAttributes):
         dtype: a numpy dtype or its name, or `bytes` or `str`.
         shape: the shape in one sample. `None` marks an axis that varies.
         encoding: how the value is stored; by default the dtype decides.
+        options: settings of the encoding, such as `{"quality": 75}` for "jpeg".
         default: the value of a sample that lacks this field. A scalar fills a fixed shape.
         doc: what the field means.
         labels: the names of an integer field's classes. A value may then be given by name.
@@ -44,7 +45,7 @@ class Field(StrictAttributes):
             shape, or else the sizes of the axes that vary.
     """
 
-    __slots__ = ("_classes", "default", "doc", "dtype", "encoding", "labels", "shape", "shape_from")
+    __slots__ = ("_classes", "_options", "default", "doc", "dtype", "encoding", "labels", "shape", "shape_from")
 
     dtype: dtypes.DType
     shape: Shape
@@ -60,6 +61,7 @@ class Field(StrictAttributes):
         shape: int | Iterable[int | None] = (),
         *,
         encoding: str | None = None,
+        options: Mapping[str, int] | None = None,
         default: Any = ...,
         doc: str = "",
         labels: Sequence[str] | None = None,
@@ -78,18 +80,25 @@ class Field(StrictAttributes):
             if encoding not in ENCODINGS:
                 raise SchemaError(f"unknown encoding {encoding!r:.80}. Choose from {', '.join(ENCODINGS)}")
             encoding_of(self).check(self)
+        self._options = {} if options is None else _options(self, options)
         put("shape_from", () if shape_from is None else _shape_from(self, shape_from))
         put("default", ... if default is ... else _default(self, default))
 
+    @property
+    def options(self) -> dict[str, int]:
+        """The options that were given, as a copy."""
+        return dict(self._options)
+
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         """Bypasses the refusal of assignments, for pickle and `copy`. `state[0]` holds a subclass's attributes."""
+        self._options = {}  # an older pickle has none
         for name, value in {**(state[0] or {}), **state[1]}.items():
             object.__setattr__(self, name, value)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Field):
             return NotImplemented
-        return stored_form(self) == stored_form(other) and self.doc == other.doc
+        return stored_form(self) == stored_form(other) and (self.doc, self._options) == (other.doc, other._options)
 
     def __hash__(self) -> int:
         return hash(stored_form(self))
@@ -100,6 +109,8 @@ class Field(StrictAttributes):
             parts.append(repr(self.shape))
         if self.encoding:
             parts.append(f"encoding={self.encoding!r}")
+        if self._options:
+            parts.append(f"options={self._options!r}")
         if self.default is not ...:
             parts.append(f"default={self.default.tolist()!r}")
         if self.doc:
@@ -213,6 +224,20 @@ def _shape(shape: Any) -> Shape:
     if math.prod(n or 1 for n in result) > limits.RECORD_BYTES:
         raise SchemaError(f"shape {result} is larger than a record can be ({limits.RECORD_BYTES} bytes)")
     return result
+
+
+def _options(field: Field, options: Any) -> dict[str, int]:
+    if not isinstance(options, Mapping):
+        raise SchemaError(f"options are a dict such as {{'quality': 75}}, got {options!r:.80}")
+    known = encoding_of(field).options
+    for name, value in options.items():
+        if name not in known:
+            owner = f"the encoding {field.encoding!r}" if field.encoding else "a field with no encoding"
+            raise SchemaError(f"unknown option {name!r:.80}: {owner} takes {', '.join(known) or 'none'}")
+        _, low, high = known[name]
+        if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or not low <= value <= high:
+            raise SchemaError(f"the option {name} must be a whole number from {low} to {high}, got {value!r:.80}")
+    return {name: int(options[name]) for name in known if name in options}
 
 
 def _shape_from(field: Field, names: Any) -> tuple[str, ...]:

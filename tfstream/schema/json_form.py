@@ -61,6 +61,7 @@ def _entry(schema: Schema, key: str) -> dict[str, Any]:
     entry: dict[str, Any] = {"path": schema.paths[key], "dtype": field.dtype.name, "shape": field.shape}
     extras = {
         "encoding": field.encoding,
+        "options": field.options,
         "doc": field.doc,
         "labels": field.labels,
         "inferred": key in schema.inferred,
@@ -87,6 +88,7 @@ def _field(entry: dict[str, Any]) -> Field:
         dtype,
         entry.get("shape", ()),
         encoding=entry.get("encoding"),
+        options=entry.get("options"),
         default=default,
         doc=entry.get("doc", ""),
         labels=entry.get("labels"),

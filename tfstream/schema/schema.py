@@ -15,7 +15,7 @@ from typing import Any
 from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema import tree
-from tfstream.schema.encoding_table import encoding_of
+from tfstream.schema.encoding_table import encoding_of, options_of
 from tfstream.schema.field import Field, Misfit, is_text, stored_form
 from tfstream.schema.tree import Path, key_of
 
@@ -156,6 +156,14 @@ class Schema:
         if not added:
             return self
         return Schema(self.items() + added, self.inferred | (other.inferred - self.fields.keys()), self.empty.items())
+
+    def check_options(self, declared: Schema) -> None:
+        """Refuses a writer's options that contradict this schema's. Readers need not agree on them."""
+        for key, field in declared.fields.items():
+            if field.options and not field.options.items() <= (own := options_of(self.fields[key])).items():
+                raise SchemaError(
+                    f"{key} has the options {own} in the stream, not {field.options}. Leave them out, or use a new stream"
+                )
 
     def declaring(self, keys: Iterable[str]) -> Schema:
         """This schema with `keys` not counted as inferred, for a writer that has declared them."""

@@ -431,6 +431,7 @@ class Intake:
             message_samples=limits.MESSAGE_SAMPLES,
             piece_bytes=self._piece_bytes,
             takes_keep=True,
+            takes_options=True,
         )
 
 

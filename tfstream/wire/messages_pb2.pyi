@@ -209,7 +209,7 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., block: _Optional[_Union[Block, _Mapping]] = ..., streams: _Optional[_Iterable[str]] = ..., offset: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., positions: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ["annotate", "append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "takes_outline", "terms", "version", "watch"]
+    __slots__ = ["annotate", "append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "ping", "positions", "read", "shards", "steps", "stream", "take", "takes_outline", "terms", "times", "version", "watch"]
     ANNOTATE_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     BYE_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +232,7 @@ class Request(_message.Message):
     TAKES_OUTLINE_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WATCH_FIELD_NUMBER: _ClassVar[int]
     annotate: Annotate
@@ -256,9 +257,10 @@ class Request(_message.Message):
     take: Take
     takes_outline: bool
     terms: bytes
+    times: Empty
     version: int
     watch: Watch
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., annotate: _Optional[_Union[Annotate, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., times: _Optional[_Union[Empty, _Mapping]] = ..., annotate: _Optional[_Union[Annotate, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ["count", "ended", "fields", "first", "index_path", "lost", "path", "sealed", "size", "started"]
@@ -321,7 +323,7 @@ class Watch(_message.Message):
     def __init__(self, until: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ["expected", "mark", "message_bytes", "message_samples", "piece_bytes", "sample_bytes", "takes_keep"]
+    __slots__ = ["expected", "mark", "message_bytes", "message_samples", "piece_bytes", "sample_bytes", "takes_keep", "takes_options"]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +331,7 @@ class Welcome(_message.Message):
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TAKES_KEEP_FIELD_NUMBER: _ClassVar[int]
+    TAKES_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     expected: int
     mark: bytes
     message_bytes: int
@@ -336,4 +339,5 @@ class Welcome(_message.Message):
     piece_bytes: int
     sample_bytes: int
     takes_keep: bool
-    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ..., takes_keep: bool = ...) -> None: ...
+    takes_options: bool
+    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ..., takes_keep: bool = ..., takes_options: bool = ...) -> None: ...

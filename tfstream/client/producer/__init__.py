@@ -12,6 +12,7 @@ A sample passes through these parts. Start with `sender`, which says which threa
     backpressure, flushing  wait for room, and for confirmation
     exit_hooks, signals     flush when the process ends
     spool, forwarder        a local root that takes samples first, and the copying of one stream into another
+    annotation_forwarder    copies annotations after their samples
     finish                  ends a stream
 
 The caller's own thread does the sending. There is also a `tfstream-producer` thread for each producer (`timer`), a

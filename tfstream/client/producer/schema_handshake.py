@@ -94,12 +94,16 @@ class SchemaHandshake:
             if base is None and batched and _is_empty(first):
                 return None
             proposal = infer(first, declared, batched=batched) if base is None else base.extend(declared)
+            welcome = channel.outbox.welcome
+            assert welcome is not None
+            if not welcome.takes_options and (keys := [key for key, field in declared.fields.items() if field.options]):
+                raise RefusedError(f"{keys[0]}: {channel.link.name} is too old to store a field's options. Upgrade it")
+            proposal.check_options(declared)
             schema = proposal.declaring(declared.fields)
             if rows is None or packer is None or (schema, schema.inferred) != (packer.schema, packer.schema.inferred):
-                assert channel.outbox.welcome is not None
-                packer = Packer(schema, limit=channel.outbox.welcome.sample_bytes)
+                packer = Packer(schema, limit=welcome.sample_bytes)
                 rows = _pack(packer, first, batched)
-                check_sizes(packer.layout, rows, channel.outbox.welcome.sample_bytes)
+                check_sizes(packer.layout, rows, welcome.sample_bytes)
             if proposal is stored:
                 return packer, rows
             before = stored

@@ -15,7 +15,7 @@ from tfstream import limits
 from tfstream.errors import CorruptionError, SchemaError
 from tfstream.schema.arrays import BYTES_LIKE, as_array
 from tfstream.schema.batch import Array
-from tfstream.schema.encoding_table import IMAGES, Encoding, load
+from tfstream.schema.encoding_table import IMAGES, Encoding, load, options_of
 from tfstream.schema.field import Field, Shape, check_shape, fit, is_text
 
 FAILURES = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error)  # that Pillow raises
@@ -29,7 +29,7 @@ class ImageEncoding(Encoding):
     name: str  # also Pillow's name for the format
     signature: bytes  # how every file starts
     channels: dict[str, tuple[int, ...]]  # for each dtype, the channel counts that a field may declare
-    save_options: dict[str, Any]
+    save_options: dict[str, Any]  # for Pillow, which also gets the field's options
 
     compresses = holds_shape = takes_files = True
 
@@ -55,8 +55,8 @@ class ImageEncoding(Encoding):
         if is_text(field):
             value = as_array(value)
             dtype = "uint16" if value.dtype == np.uint16 else "uint8"
-            field = Field(dtype, [None] * (2 if value.ndim == 2 else 3), encoding=self.name)
-        return self._encode(fit(field, value))
+            field = Field(dtype, [None] * (2 if value.ndim == 2 else 3), encoding=self.name, options=field.options)
+        return self._encode(field, fit(field, value))
 
     def unpack(self, field: Field, data: bytes | memoryview, shape: Shape) -> Array:
         """Converts the pixels to the field's channel count. In one channel, an indexed image gives its indexes."""
@@ -86,12 +86,12 @@ class ImageEncoding(Encoding):
             raise SchemaError(str(error)) from None
         if _wanted_channels(field, image) == 1 and image.mode == "P":
             # Store the indexes as grey, because TensorFlow would read the brightness of the palette's colours.
-            return self._encode(self.unpack(field, data, field.shape))
+            return self._encode(field, self.unpack(field, data, field.shape))
         if channels_of(image) > _wanted_channels(field, image):
             raise SchemaError(f"an image of {channels_of(image)} channels does not fit the field's shape {field.shape}")
         return data
 
-    def _encode(self, pixels: Array) -> bytes:
+    def _encode(self, field: Field, pixels: Array) -> bytes:
         channels = pixels.shape[2] if pixels.ndim == 3 else 1
         allowed = self.channels["uint8"] if pixels.dtype == np.uint8 else (1,)  # Pillow writes no deep colour
         if channels not in allowed or not pixels.size or pixels.nbytes > limits.INFLATED_BYTES:
@@ -105,7 +105,7 @@ class ImageEncoding(Encoding):
         image = pillow("Image").fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
         file = io.BytesIO()
         try:
-            image.save(file, self.name, **self.save_options)
+            image.save(file, self.name, **self.save_options, **options_of(field))
         except FAILURES as error:
             raise SchemaError(f"cannot make a {self.name} file of shape {pixels.shape}: {error}") from None
         return file.getvalue()
