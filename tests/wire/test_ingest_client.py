@@ -4,6 +4,7 @@ import pytest
 
 from tfstream import Field, RefusedError, SchemaError, StorageError
 from tfstream.errors import Busy
+from tfstream.limits import MIB
 from tfstream.schema.schema import Schema
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
@@ -20,9 +21,11 @@ def kinds(outbox, now):
     return [request.WhichOneof("kind") for request in requests(outbox, now)]
 
 
-def welcome(hello, expected=0, finished=False):
+def welcome(hello, expected=0, finished=False, **fields):
     state = pb.State(identity=b"i" * 16, finished=finished)
-    reply = pb.Reply(id=hello.id, state=state, welcome=pb.Welcome(expected=expected), ack=pb.Ack(window=FIRST_WINDOW))
+    reply = pb.Reply(
+        id=hello.id, state=state, welcome=pb.Welcome(expected=expected, **fields), ack=pb.Ack(window=FIRST_WINDOW)
+    )
     return reply.SerializeToString()
 
 
@@ -117,3 +120,38 @@ def test_a_finished_stream_fails_an_outbox_that_has_samples():
     outbox.add([bytes(8)], 1, 1)
     outbox.receive(welcome(*requests(outbox, 0), finished=True), 0)
     assert outbox.state is OutboxState.FAILED and "is finished" in str(outbox.error)
+
+
+def large_outbox(size, **fields):
+    outbox = outbox_in(OutboxState.GREETING)
+    outbox.add([bytes(size)], 1, 1)
+    outbox.receive(welcome(*requests(outbox, 0), **fields), 0)
+    return outbox
+
+
+def test_a_daemon_that_takes_no_pieces_gets_one_frame_even_if_it_replaces_one_that_does():
+    outbox = large_outbox(3 * MIB - 1, sample_bytes=64 * MIB, piece_bytes=MIB)
+    outbox.receive(ack(turn=1), 0)
+    assert [request.append.position for request in requests(outbox, 0)] == [0, MIB, 2 * MIB]
+    said = "not a tfstream request: it must be one frame, which begins with the length of its header"
+    outbox.receive(messages.refusal(RefusedError(said), 0), 0)
+    outbox.receive(welcome(*requests(outbox, 1), sample_bytes=64 * MIB), 1)
+    outbox.receive(ack(turn=1), 1)
+    [whole] = outbox.due(1)
+    assert isinstance(whole, bytes) and len(messages.parse_request(whole)[2]) == 3 * MIB - 1
+
+
+def test_a_queued_sample_over_the_daemons_limit_is_an_error():
+    outbox = large_outbox(3 * MIB, sample_bytes=2 * MIB)
+    assert outbox.due(0) == [] and "Upgrade the daemon" in str(outbox.error)
+
+
+def test_waiting_in_line_is_progress_but_not_for_ever():
+    outbox = large_outbox(3 * MIB, sample_bytes=64 * MIB, piece_bytes=MIB)
+    progress = []
+    for now in range(1, 6):
+        outbox.receive(ack(in_line=True), now)
+        progress.append(outbox.progress)
+        outbox.regreet()
+        outbox.receive(welcome(*requests(outbox, now)), now)
+    assert progress == [1, 2, 3, 3, 3]
