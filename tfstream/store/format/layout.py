@@ -13,13 +13,15 @@ JOURNAL = ".journal"
 OPEN = ".open"
 SEALED = ".tfrecord"
 INDEX = ".tfindex"
+COLUMNS = ".columns.index"
+"""Every tfstream passes over a name that ends in .index when it reads a folder or a glob as TFRecord files."""
 EXPIRED = ".expired"
 TEMPORARY = ".tmp"
 ANNOTATIONS = ".annotations"
 """The folder of a stream's annotations, inside the stream's. The dot keeps it out of globs and lists of streams."""
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
-_FILE = re.compile(r"([0-9]{20})(\.[a-z]+)")
+_FILE = re.compile(r"([0-9]{20})(\.columns\.index|\.[a-z]+)")
 NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
 
 
@@ -130,7 +132,7 @@ class StreamFolder:
 
     def scan(self) -> dict[str, list[int]]:
         """For each suffix, the first offsets of the files that have it, sorted."""
-        found: dict[str, list[int]] = {JOURNAL: [], OPEN: [], SEALED: [], INDEX: [], EXPIRED: []}
+        found: dict[str, list[int]] = {JOURNAL: [], OPEN: [], SEALED: [], INDEX: [], COLUMNS: [], EXPIRED: []}
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
