@@ -2,7 +2,7 @@
 
     Producer             sends samples to a daemon (`tfstream serve`), or writes them to a folder
     Reader               reads a stream in batches, each sample once, and resumes from a saved position
-    Replay               draws random batches, with priorities and windows
+    Replay, Mix          draw random batches, with priorities and windows, from one stream or several
     Publisher            sends a model's weights back to the simulators, which each have a Subscriber
     open, streams        look at a stream, and read samples by offset
     Field                declares a dtype, a shape or an encoding
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tfstream.client.episodes import Episode
     from tfstream.client.producer import Producer, Stats
     from tfstream.client.reader.reader import Reader
+    from tfstream.client.replay.mix import Mix
     from tfstream.client.replay.replay import Replay
     from tfstream.client.returns import Returns, n_step_returns
     from tfstream.client.stream import Stream, open, streams
@@ -49,6 +50,7 @@ __all__ = [
     "Error",
     "ExpiredError",
     "Field",
+    "Mix",
     "Producer",
     "Publisher",
     "Reader",
@@ -72,6 +74,7 @@ lazy.export(
     __name__,
     {
         "Episode": "client.episodes",
+        "Mix": "client.replay.mix",
         "Producer": "client.producer",
         "Publisher": "client.weights.publisher",
         "Reader": "client.reader.reader",

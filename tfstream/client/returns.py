@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from tfstream.client.arguments import number
 from tfstream.errors import BadArgument
@@ -25,9 +24,11 @@ class Returns(NamedTuple):
 
 
 def n_step_returns(
-    batch: Mapping[str, Any], gamma: float, *, mask: npt.ArrayLike | None = None, last_reward: bool | None = None
+    batch: Mapping[str, Any], gamma: float, *, mask: Any = None, last_reward: bool | None = None
 ) -> Returns:
     """The discounted rewards of each window of a `Replay(window=n + 1, pad=True)`.
+
+    In windows by field, `reward` and `is_terminal` need the steps `range(n + 1)`.
 
     A window with `steps == 0` has no transition: leave it out of the loss.
 
@@ -44,6 +45,10 @@ def n_step_returns(
         raise BadArgument(f"last_reward must be True or False, got {last_reward!r:.80}")
     if not {"reward", "is_terminal"} <= batch.keys():
         raise BadArgument(f"n-step returns need reward and is_terminal. The batch has {', '.join(batch):.400}")
+    mask = getattr(batch, "mask", None) if mask is None else mask
+    unpadded = getattr(batch, "_unpadded", False)
+    if isinstance(mask, Mapping):
+        batch, mask = _from_current_step(batch, mask)
     reward = as_array(batch["reward"])
     terminal = _flags(batch["is_terminal"])
     if terminal.ndim != 2 or terminal.shape[1] < 2 or reward.shape[:2] != terminal.shape:
@@ -53,7 +58,7 @@ def n_step_returns(
         )
     count, length = terminal.shape
     places = np.arange(length)
-    sizes = _real_steps(getattr(batch, "mask", None) if mask is None else mask, terminal.shape)
+    sizes = _real_steps(mask, terminal.shape)
     real = places < sizes[:, None]
     last = real & terminal
     if "is_last" in batch and (marked := _flags(batch["is_last"])).shape == last.shape:
@@ -65,7 +70,7 @@ def n_step_returns(
     steps = np.where(last.any(axis=1), last.argmax(axis=1), sizes - 1)
     terminated = terminal[np.arange(count), steps]
     if last_reward:
-        if getattr(batch, "_unpadded", False):
+        if unpadded:
             raise BadArgument(
                 "last_reward=True needs Replay(..., pad=True). Without padding, an episode's last row is only ever "
                 "the end of a window, which gives the observation to bootstrap from, so its reward would never count"
@@ -79,6 +84,25 @@ def n_step_returns(
     discounts = np.where(terminated, 0.0, powers[steps])
     dtype = np.float64 if reward.dtype == np.float64 else np.float32
     return Returns(returns.astype(dtype), discounts.astype(dtype), steps)
+
+
+def _from_current_step(batch: Mapping[str, Any], masks: Mapping[str, Any]) -> tuple[dict[str, Array], Array]:
+    """The columns and the mask of windows by field, cut to the steps 0 to n."""
+    known = getattr(batch, "_steps", None)  # a plain dict has none: its windows must begin at the current step
+    steps = {
+        key: list(range(as_array(masks[key]).shape[1])) if known is None else known[key]
+        for key in ("reward", "is_terminal", "is_last")
+        if key in masks
+    }
+    wanted = range(max(steps.get("is_terminal", [0])) + 1)
+    if len(wanted) < 2 or any(set(wanted) - set(steps.get(key, ())) for key in ("reward", "is_terminal")):
+        raise BadArgument(
+            "n-step returns need reward and is_terminal at the current step and the n after it. "
+            "Add them to the window: {..., 'reward': range(n + 1), 'is_terminal': range(n + 1)}"
+        )
+    places = {key: list(map(own.index, wanted)) for key, own in steps.items() if set(wanted) <= set(own)}
+    columns = {key: as_array(batch[key])[:, own] for key, own in places.items()}
+    return columns, as_array(masks["is_terminal"])[:, places["is_terminal"]]
 
 
 def _flags(column: Any) -> Array:

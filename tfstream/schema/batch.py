@@ -40,7 +40,7 @@ class Batch(dict[str, Any]):
     """Samples as columns: the nesting of a sample, with one leading axis on every leaf.
 
     `offsets` names each sample in its stream. `position` is where a reader goes on after this batch.
-    A `Replay` also sets `weights`, and `mask` for windows. Those that do not apply are None.
+    A `Replay` sets `weights`. Windows have a `mask`, which is a dict for windows by field. The others are None.
     On a batch that was rebuilt from its columns alone, all four raise `AttributeError`.
     """
 

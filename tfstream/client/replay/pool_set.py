@@ -26,7 +26,9 @@ class PoolSet:
 
     @property
     def held(self) -> int:
-        """The samples within the capacity."""
+        """The samples that `min_size` counts: those within the capacity, or with `where` those that can be drawn."""
+        if self._rules.where is not None:
+            return sum(pool.count for pool in self.by_source.values())
         return sum(pool.stop - pool.start for pool in self.by_source.values())
 
     @property
@@ -53,9 +55,10 @@ class PoolSet:
         return ready
 
     def _build(self, feed: Feed, state: StreamState, previous: UniformPool | None) -> UniformPool:
-        """Makes a source's first pool, or replaces the `previous` one after the capacity has grown."""
-        kind = PriorityPool if self._rules.alpha or self._rules.episodic else UniformPool
-        pool = kind(feed, state, self._rules)
+        """Makes a source's first pool, or replaces the `previous` one that the rules have outgrown."""
+        if self._rules.window is not None:
+            self._rules.window.check(state.schema, self._sources.chosen.schema)
+        pool = self._rules.pool_kind(feed, state, self._rules)
         saved = self._saved_for(feed, state) if previous is None else previous.save()
         if saved is not None:
             pool.follow(state)

@@ -1,7 +1,7 @@
 """What a Replay can draw from one source: the offsets from `start` up to `stop`, less those that are gone.
 
-`UniformPool` stores only bounds and gaps. `PriorityPool` stores a float32 mass per sample, and for windows
-8 more bytes. A pool's bounds only move forward.
+`UniformPool` stores only bounds and gaps. `PriorityPool` stores a float32 mass per sample, one more byte for a
+condition, and 8 more for windows. A pool's bounds only move forward.
 """
 
 from __future__ import annotations
@@ -11,18 +11,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tfstream.client.episodes import report_repeats, require_steps, scan
+from tfstream.client.episodes import report_repeats
 from tfstream.client.replay.saved_state import Capacity, SourceState
 from tfstream.client.replay.sumtree import SumTree
-from tfstream.client.sequences.linker import find
+from tfstream.client.selection.condition import Condition
+from tfstream.client.selection.live import LiveSelection
 from tfstream.client.sequences.sliding import SlidingArray
 from tfstream.client.sequences.step_links import StepLinks
+from tfstream.client.sequences.window import Window, step_runs
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
 from tfstream.store.state import StreamState
 
 STEPS_AT_ONCE = 1 << 15  # bounds the temporary arrays
+_SPARSEST = 32  # with fewer than one drawable offset in so many, the tree is faster than rejection sampling
 
 
 @dataclass
@@ -30,35 +33,35 @@ class DrawRules:
     """`Replay`'s checked arguments of the same names, and `highest`. The sampler and all pools share one instance."""
 
     batch_size: int
-    window: int | None
-    pad: bool
+    window: Window | None
     min_size: int
     alpha: float | None
     max_ratio: float | None
-    exclude: Array  # sorted
+    exclude: list[int]
     weights: list[float] | None
     rank: int
     world_size: int
     # These change while the replay is in use.
     beta: float
+    where: str | None = None
+    condition: Condition | None = None  # of `where` and `exclude` together
     capacity: Capacity = Capacity(None, None, None)  # noqa: RUF009
     highest: float = 1.0  # the largest mass so far, which a new sample gets
 
     def __post_init__(self) -> None:
         if self.max_ratio == 0:
             raise BadArgument("max_ratio=0 allows no draw. Leave it out for no limit")
-        if self.pad and self.window is None:
-            raise BadArgument("pad=True fills up windows: add window=")
+        if self.window is not None and self.window.whole_episodes:
+            raise BadArgument("window='episode' is for a Reader. A Replay takes a number of steps, or a dict of ranges")
 
     @property
-    def episodic(self) -> bool:
-        """Whether it depends on a sample's episode if the sample can be drawn."""
-        return self.window is not None or len(self.exclude) > 0
+    def pool_kind(self) -> type[UniformPool]:
+        return PriorityPool if self.alpha or self.window is not None or self.condition is not None else UniformPool
 
     @property
     def steps_needed(self) -> int:
-        """How many consecutive steps must be stored before the first of them can be drawn."""
-        return 1 if self.pad or self.window is None else self.window
+        """How many consecutive steps must be stored before one of them can be drawn."""
+        return 1 if self.window is None or self.window.pad else self.window.span
 
 
 class UniformPool:
@@ -115,7 +118,9 @@ class UniformPool:
         self.stop = end
 
     def outgrown(self) -> bool:
-        """Whether the capacity has grown to include offsets that this pool has evicted."""
+        """Whether the rules need another kind of pool, or a capacity that includes offsets which were evicted."""
+        if type(self) is not self._rules.pool_kind:
+            return True
         return self.feed.state is not None and _oldest(self.feed.state, self._rules.capacity.current) < self._evicted
 
     def save(self) -> SourceState:
@@ -128,21 +133,24 @@ class UniformPool:
 
 
 class PriorityPool(UniformPool):
-    """Draws in proportion to a mass per sample. The mass is 0 for an excluded step, and for one that starts no window.
+    """Draws in proportion to a mass per sample. The mass is 0 for a step that has no window.
+
+    A sample that the condition leaves out is switched off in the tree, and so keeps its priority.
 
     After the capacity has shrunk, the masses from `retained_from` up to `start` are kept for when it grows again.
     """
 
     def __init__(self, feed: Feed, state: StreamState, rules: DrawRules) -> None:
         super().__init__(feed, state, rules)
-        if rules.episodic:
-            require_steps(feed, state)
+        self._window = window = rules.window
         self.tree = SumTree()
         self.links = StepLinks()
         self.retained_from = _oldest(state, rules.capacity.largest)
         self._retained = SlidingArray(np.float32)
-        self._steps_after = rules.steps_needed - 1  # the later steps that a window's first step waits for
+        self._steps_before = window.before if window else 0
+        self._steps_after = window.after if window and not window.pad else 0  # that a current step waits for
         self._repeats = 0
+        self.selection: LiveSelection | None = None  # while there is a condition
 
     @property
     def count(self) -> int:
@@ -150,25 +158,30 @@ class PriorityPool(UniformPool):
 
     @property
     def mass(self) -> float:
-        return self.tree.total
+        return self.tree.total if self._rules.alpha else self.count
 
     def draw(self, random: np.random.Generator, count: int) -> Array:
-        if self._rules.alpha or 2 * self.count < self.stop - self.start:
+        sparseness = (self.stop - self.start) / self.count
+        if self._rules.alpha or sparseness > _SPARSEST:
             return self.tree.draw(random, count)
-        # All masses are 0 or 1, and most are 1: rejection sampling is faster than descending the tree.
+        # All masses are 0 or 1: rejection sampling, with enough tries that one round usually does.
+        tries = 2 if sparseness <= 2 else 1.15 * sparseness
         offsets: Array = np.empty(0, np.int64)
         while len(offsets) < count:
-            tried = random.integers(self.start, self.stop, 2 * (count - len(offsets)))
-            offsets = np.concatenate([offsets, tried[self.tree.get(tried) > 0]])
+            tried = random.integers(self.start, self.stop, int(tries * (count - len(offsets))))
+            offsets = np.concatenate([offsets, self.tree.drawable(tried)])
         return offsets[:count]
 
     def drop(self, start: int, stop: int) -> None:
         if stop <= self.start:
             return
         self.tree.fill(max(start, self.start), min(stop, self.stop), 0.0)
+        if self._steps_before:  # no window may reach back into these offsets
+            for later in self.links.following(max(start, self.start), min(stop, self.stop), self._steps_before):
+                self.tree.set(np.sort(later), 0.0)
         if start <= self.start:
             self.start, self.stop = stop, max(self.stop, stop)
-        elif self._rules.window:  # no window may run into the gap
+        elif self._window:  # nor run into the gap
             gone = np.arange(start, min(stop, self.stop))
             for earlier in self.links.back(gone, self._steps_after):
                 self.tree.set(np.sort(earlier), 0.0)
@@ -182,6 +195,19 @@ class PriorityPool(UniformPool):
             if start < stop:
                 self._retained_until(stop)[start - self.retained_from :] = self.tree.leaves.between(start, stop)
         super().follow(state)
+        self._follow_condition()
+
+    def _follow_condition(self) -> None:
+        if self._rules.condition is None:
+            if self.selection is not None:
+                self.tree.switch_all_on()
+                self.selection = None
+        elif self.start < self.stop:
+            if self.selection is None:
+                self.tree.switch(self.start, np.empty(0, bool))
+                self.selection = LiveSelection(self.feed)
+            for first, selected in self.selection.follow(self._rules.condition, self.start, self.stop):
+                self.tree.switch(first, selected)
 
     def _retained_until(self, stop: int) -> Array:
         """A writable view of the masses from `retained_from` up to `stop`."""
@@ -190,10 +216,9 @@ class PriorityPool(UniformPool):
 
     def _extend(self, end: int) -> None:
         self.tree.cover(self.start, end)
-        if self._rules.window:
+        if self._window:
             self.links.cover(self.start, end)
-        if self._rules.episodic:
-            for start, steps in scan(self.feed, self.stop, end):
+            for start, steps in step_runs(self.feed, self._window.by, self.stop, end):
                 for row in range(0, len(steps), STEPS_AT_ONCE):
                     self._add_steps(start + row, steps[row : row + STEPS_AT_ONCE])
         else:
@@ -204,19 +229,21 @@ class PriorityPool(UniformPool):
         """Gives a mass to every step that these new steps make drawable."""
         stop = start + len(steps)
         offsets = np.arange(start, stop)
-        if len(self._rules.exclude):
-            kept = ~find(self._rules.exclude, steps["episode_id"])[0]
-            offsets, steps = offsets[kept], steps[kept]
-        if self._rules.window and len(offsets):
-            repeats, unlinked = self.links.add(offsets, steps)
-            reported = self._repeats
-            self._repeats += len(repeats)
-            if self._repeats.bit_length() > reported.bit_length():  # at powers of two, so ever more rarely
-                step = steps[repeats[0]]
-                report_repeats(self.feed, self._repeats, step["episode_id"], step["step"], offsets[repeats[0]])
-            if self._steps_after:  # the new steps complete the windows that start so many steps earlier
-                self.tree.set(unlinked, 0.0)
-                offsets = np.sort(deque(self.links.back(offsets, self._steps_after), 1)[0])
+        repeats, unlinked = self.links.add(offsets, steps)
+        reported = self._repeats
+        self._repeats += len(repeats)
+        if self._repeats.bit_length() > reported.bit_length():  # at powers of two, so ever more rarely
+            step = steps[repeats[0]]
+            report_repeats(self.feed, self._repeats, step["episode_id"], step["step"], offsets[repeats[0]])
+        if self._steps_before or self._steps_after:
+            self.tree.set(unlinked, 0.0)
+        if self._steps_before:
+            reach = self._steps_before + self._steps_after
+            # Padding stands for steps before the episode began, and never for steps that are gone.
+            needed = np.minimum(reach, steps["step"]) if self._window and self._window.pad else reach
+            offsets = offsets[self.links.depths(offsets, reach) >= needed]
+        if self._steps_after:  # the new steps complete the windows of the steps so much earlier
+            offsets = np.sort(deque(self.links.back(offsets, self._steps_after), 1)[0])
         self.tree.set(offsets, self._rules.highest)
         self.stop = stop
 

@@ -22,6 +22,8 @@ from tfstream.client.replay.pools import DrawRules
 from tfstream.client.replay.sampler import Exhausted, Sampler
 from tfstream.client.replay.saved_state import MAX_MASS, VERSION, Capacity, parse_state
 from tfstream.client.replay.sumtree import MIN_MASS
+from tfstream.client.selection.condition import Condition
+from tfstream.client.sequences.window import EPISODES, Window
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, SchemaError
@@ -44,8 +46,11 @@ class Replay(StrictAttributes):
         source: a daemon's reader address, a root or an archive's URL, or a list of those.
         stream: the stream's name.
         batch_size: draws in a batch.
-        window: draw so many consecutive steps of one episode. Columns are then `(batch_size, window, ...)`.
-        pad: let every step start a window. `mask` is False, and values are zero, where its steps run out.
+        where: a condition on scalar fields, episodes and annotations. It can be set at any time.
+        window: draw so many consecutive steps of one episode; columns are then `(batch_size, window, ...)`. Or give
+            some fields their own steps, counted from the current one: `{"observation": range(-3, 1)}`.
+        pad: give every step a window. `mask` is False where its episode runs out.
+        by: the id and the counter that make a sequence of steps.
         capacity: draw only from the newest so many samples (of each source). It can be set at any time.
         min_size: wait until there are so many samples.
         alpha: draw in proportion to `priority ** alpha`. 0 is uniform. Without it, priorities are refused.
@@ -70,8 +75,10 @@ class Replay(StrictAttributes):
         stream: str,
         *,
         batch_size: int,
-        window: int | None = None,
+        where: str | None = None,
+        window: int | Mapping[str, Iterable[int]] | None = None,
         pad: bool = False,
+        by: Sequence[str] = EPISODES,
         capacity: int | None = None,
         min_size: int = 1,
         alpha: float | None = None,
@@ -86,40 +93,95 @@ class Replay(StrictAttributes):
         timeout: float | None = None,
         keys: PathLike | None = None,
     ) -> None:
-        rank, world_size = rank_of(rank, world_size)
-        seed = None if seed is None else integer("seed", seed, 0, 2**128)
-        self._timeout = seconds(timeout)
-        self._sources = SourceSet(source, stream, fields, keys, self._timeout)
+        self._set_up(
+            {
+                "source": source,
+                "stream": stream,
+                "batch_size": batch_size,
+                "where": where,
+                "window": window,
+                "pad": pad,
+                "by": by,
+                "capacity": capacity,
+                "min_size": min_size,
+                "alpha": alpha,
+                "beta": beta,
+                "max_ratio": max_ratio,
+                "exclude": exclude,
+                "fields": fields,
+                "weights": weights,
+                "rank": rank,
+                "world_size": world_size,
+                "seed": seed,
+                "timeout": timeout,
+                "keys": keys,
+            }
+        )
+        window_form = self._rules.window
+        names_fields = window_form is not None and (window_form.by_field is not None or window_form.by != EPISODES)
+        if (where is not None or names_fields) and (schema := self._sources.glimpse()) is not None:
+            if self._rules.condition is not None:
+                self._rules.condition.check(schema)
+            if window_form is not None:
+                window_form.check(schema, self._sources.chosen.part_of(schema))
+
+    def _set_up(self, given: dict[str, Any]) -> None:
+        """Checks the arguments, and calls no source."""
+        rank, world_size = rank_of(given["rank"], given["world_size"])
+        seed = None if given["seed"] is None else integer("seed", given["seed"], 0, 2**128)
+        self._timeout = seconds(given["timeout"])
+        self._sources = SourceSet(given["source"], given["stream"], given["fields"], given["keys"], self._timeout)
+        weights = given["weights"]
         weights = None if weights is None else [number("a source's weight", weight) for weight in weights]
         if weights is not None and (len(weights) != len(self._sources) or not any(weights)):
             raise BadArgument(f"weights needs a number for each of the {len(self._sources)} sources, not all of them 0")
-        self._rules = DrawRules(
-            batch_size=integer("batch_size", batch_size, 1, 2**31),
-            window=None if window is None else integer("window", window, 1, 2**31),
-            pad=bool(pad),
-            min_size=integer("min_size", min_size),
-            alpha=None if alpha is None else number("alpha", alpha),
-            max_ratio=None if max_ratio is None else number("max_ratio", max_ratio),
-            exclude=episode_ids(exclude),
+        window = Window.parse(given["window"], given["pad"], given["by"])
+        self._rules = rules = DrawRules(
+            batch_size=integer("batch_size", given["batch_size"], 1, 2**31),
+            window=window,
+            min_size=integer("min_size", given["min_size"]),
+            alpha=None if given["alpha"] is None else number("alpha", given["alpha"]),
+            max_ratio=None if given["max_ratio"] is None else number("max_ratio", given["max_ratio"]),
+            exclude=episode_ids(given["exclude"]).tolist(),
             weights=weights,
             rank=rank,
             world_size=world_size,
-            beta=number("beta", beta),
+            beta=number("beta", given["beta"]),
+            where=given["where"],
         )
-        capacity = self._checked_capacity(capacity)
-        self._rules.capacity = Capacity(capacity, capacity, capacity)
-        self._sampler = Sampler(self._sources, self._rules, seed)
+        rules.condition = Condition.parse(rules.where, rules.exclude)
+        capacity = self._checked_capacity(given["capacity"])
+        rules.capacity = Capacity(capacity, capacity, capacity)
+        self._sampler = Sampler(self._sources, rules, seed)
         self._lock = threading.Lock()
         self._arguments = {  # for a pickle, which may be loaded in another working directory
-            **{key: value for key, value in vars(self._rules).items() if key != "highest"},
+            **{key: getattr(rules, key) for key in given if hasattr(rules, key)},
             "source": [absolute(feed.address) for feed in self._sources],
-            "stream": stream,
+            "stream": self._sources.stream,
+            "window": window and window.argument,
+            "pad": bool(window and window.pad),
+            "by": window.by if window else EPISODES,
             "capacity": capacity,
             "fields": self._sources.chosen.fields,
             "seed": seed,
             "timeout": self._timeout,
-            "keys": keys and absolute(keys),
+            "keys": given["keys"] and absolute(given["keys"]),
         }
+
+    @property
+    def where(self) -> str | None:
+        """Setting it holds from the next draw. Samples keep their priorities while it leaves them out."""
+        return self._rules.where
+
+    @where.setter
+    def where(self, value: str | None) -> None:
+        condition = Condition.parse(value, self._rules.exclude)
+        with self._lock:
+            if condition is not None and (schema := self._sources.chosen.whole or self._sources.glimpse()):
+                condition.check(schema)
+            if value != self._rules.where:
+                self._rules.where = value
+                self._rules.condition = condition
 
     @property
     def capacity(self) -> int | None:
@@ -176,7 +238,7 @@ class Replay(StrictAttributes):
         """Sets the priorities of a batch's `offsets`. Offsets that have been evicted are ignored."""
         if self._sampler.worker:
             raise BadArgument(_NOT_IN_WORKERS)
-        wanted, values = _checked_priorities(offsets, priorities)
+        wanted, values = checked_priorities(offsets, priorities)
         alpha = self._rules.alpha
         if alpha is None:
             raise BadArgument(
@@ -192,7 +254,7 @@ class Replay(StrictAttributes):
             self._sampler.pools.update(wanted, masses)
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the number of draws, `beta`, `capacity` and the priorities, as plain JSON values."""
+        """The seed, the number of draws, `beta`, `capacity`, `where` and the priorities, as plain JSON values."""
         with self._lock:
             sources = self._sampler.pools.save()
             state = {
@@ -204,25 +266,35 @@ class Replay(StrictAttributes):
                 "beta": self._rules.beta,
                 "highest": self._rules.highest,
                 "capacity": asdict(self._rules.capacity),
+                "where": {"initial": self._arguments["where"], "current": self._rules.where},
             }
         return {**state, "sources": {identity: source.dump() for identity, source in sources.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from a `state_dict`. It may be another rank's: each rank still draws differently."""
+        saved = self._checked_state(state)
+        with self._lock:
+            self._restore(saved)
+
+    def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         saved = parse_state(state)
         alpha = self._rules.alpha or 0.0
         if (theirs := saved["alpha"]) and theirs != alpha:
             raise BadArgument(f"this state holds priorities for alpha={theirs}, not {alpha}. Use the same alpha")
         with self._lock:
             PoolSet(self._sources, self._rules, saved["sources"]).check_saved()
-            self._restore(saved)
+        return saved
 
     def _restore(self, saved: dict[str, Any]) -> None:
         """Calls no source: each pool takes its saved part when its source first answers."""
-        # If this replay's capacity is not the one that the saved replay was made with, the caller chose it anew.
+        # A `where` or a capacity that is not the one which the saved replay was made with was chosen anew, and holds.
+        initial, current = saved["where"] or (None, None)
+        if initial == self._rules.where != current:
+            self._rules.condition = Condition.parse(current, self._rules.exclude)
+            self._rules.where = current
         if (capacity := saved["capacity"]) is not None and capacity.initial == self.capacity:
-            current = self._checked_capacity(capacity.current)
-            self._rules.capacity = self._rules.capacity.changed_to(capacity.largest).changed_to(current)
+            last = self._checked_capacity(capacity.current)
+            self._rules.capacity = self._rules.capacity.changed_to(capacity.largest).changed_to(last)
         self._rules.beta = saved["beta"]
         self._rules.highest = saved["highest"]
         self._sampler.seed = saved["seed"]
@@ -241,7 +313,7 @@ class Replay(StrictAttributes):
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        Replay.__init__(self, **pickled["arguments"])
+        self._set_up({"where": None, "by": EPISODES, **pickled["arguments"]})
         self._sampler.worker = pickled["worker"]
         self._restore(parse_state(pickled["state"]))
         self._sampler.pid = pickled["pid"]  # so that a copy in another process counts as forked
@@ -269,7 +341,7 @@ class WorkerReplay(Replay):
         self._sampler.reseed()
 
 
-def _checked_priorities(offsets: Any, priorities: Any) -> tuple[Array, Array]:
+def checked_priorities(offsets: Any, priorities: Any) -> tuple[Array, Array]:
     try:
         wanted = as_array(offsets).ravel()
         values = as_array(priorities)

@@ -13,11 +13,11 @@ import numpy as np
 
 from tfstream.client.replay.pool_set import PoolSet
 from tfstream.client.replay.pools import DrawRules, PriorityPool, UniformPool
+from tfstream.client.sequences.fetching import fetch_windows, window_batch
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import ExpiredError, RefusedError, Timeout
 from tfstream.schema.batch import Array, Batch
-from tfstream.schema.field import Field, is_text
 
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # how far apart two batches start in the generator's cycle
 
@@ -70,6 +70,11 @@ class Sampler:
             self.draws += self._rules.batch_size
         return batch
 
+    def take_back(self) -> None:
+        """Undoes the last batch, so that it is drawn again."""
+        self.batches -= 1
+        self.draws -= self._rules.batch_size
+
     # Whether a batch must wait. Both methods return words that follow "waiting for", and raise if the wait cannot end.
 
     def _awaited(self, pools: list[UniformPool]) -> str | None:
@@ -83,7 +88,7 @@ class Sampler:
         draws = (self.draws + rules.batch_size) * rules.world_size * (self.worker[1] if self.worker else 1)
         error = RefusedError
         if held < rules.min_size and not self.draws:
-            awaited = f"min_size={rules.min_size} samples in {self._sources}, which has {held}"
+            awaited = f"min_size={rules.min_size} samples{self._selected()} in {self._sources}, which has {held}"
         elif not pools:
             awaited = f"{self._one_draw()} to draw from {self._sources}"
         elif rules.max_ratio is not None and draws > rules.max_ratio * stored:
@@ -119,7 +124,12 @@ class Sampler:
 
     def _one_draw(self) -> str:
         window = self._rules.window
-        return f"{window} consecutive steps of one episode" if window else "a sample"
+        draw = f"{window.span} consecutive steps of one episode" if window else "a sample"
+        return f"{draw}{self._selected()}"
+
+    def _selected(self) -> str:
+        condition = self._rules.condition
+        return "" if condition is None else f" where {condition.text:.200}"
 
     def _report_absent(self) -> None:
         for feed in self._sources:
@@ -156,8 +166,8 @@ class Sampler:
             if self._rules.alpha:
                 masses = pool.tree.get(offsets).astype(np.float64) * self._scale(pool)
                 weights[:] = np.minimum(least / masses, 1.0) ** self._rules.beta
-            if self._rules.window:
-                offsets = pool.links.rows(offsets, 0, self._rules.window - 1)
+            if window := self._rules.window:
+                offsets = pool.links.rows(offsets, window.before, window.after)
         return offsets + pool.feed.base, weights
 
     def _scale(self, pool: UniformPool) -> float:
@@ -168,12 +178,12 @@ class Sampler:
 
     def _fetch(self, offsets: Array, weights: Array) -> Batch | None:
         """Returns None if some of the samples are gone, after taking those out of their pool."""
-        mask = None
-        if self._rules.window:
-            mask = np.ones(offsets.shape, bool)
-            np.not_equal(offsets[:, 1:], offsets[:, :-1], out=mask[:, 1:])  # a repeated offset is padding
+        window = self._rules.window
         try:
-            columns = self._sources.gather(offsets if mask is None else offsets[mask])
+            if window is None:
+                columns = self._sources.gather(offsets)
+            else:
+                columns = fetch_windows(self._sources, window, offsets)
         except ExpiredError as error:
             feed = self._sources.asked
             start, stop = feed.gap(error)
@@ -182,27 +192,11 @@ class Sampler:
             self.pools.by_source[feed.index].drop(start, stop)
             return None
         schema = self._sources.chosen.schema
-        if mask is not None:
-            columns = {key: _padded(column, mask, schema.fields[key]) for key, column in columns.items()}
-            offsets = offsets[:, 0].copy()
-        batch = Batch(schema.nest(columns))
-        batch.offsets = offsets
-        batch.mask = mask
+        if window is None:
+            batch = Batch(schema.nest(columns))
+            batch.offsets = offsets
+            batch.mask = None
+        else:
+            batch = window_batch(schema, window, columns, offsets)
         batch.weights = weights
-        if mask is not None and not self._rules.pad:
-            vars(batch)["_unpadded"] = True  # for n_step_returns, which cannot tell that from a mask of ones
         return batch
-
-
-def _padded(column: Array, mask: Array, field: Field) -> Array:
-    """The steps of `column` in their windows, with zeros or empty values where `mask` is False."""
-    shape = mask.shape + column.shape[1:]
-    if len(column) == mask.size:
-        return column.reshape(shape)
-    padded = np.zeros(shape, column.dtype)
-    if None in field.shape:
-        padded.fill(np.empty([n or 0 for n in field.shape], object if is_text(field) else field.dtype))
-    elif is_text(field):
-        padded.fill(b"" if field.dtype.kind == "S" else "")
-    padded[mask] = column
-    return padded

@@ -59,7 +59,10 @@ class SourceState:
 
 
 def parse_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks a `Replay.state_dict()`. The result has a `Capacity` or None, and a `SourceState` for each source."""
+    """Checks a `Replay.state_dict()`. 
+
+    The result has a `Capacity` or None, the first and the last `where` or None, and a `SourceState` for each source.
+    """
     try:
         if state["version"] != VERSION:
             raise ValueError(f"its version is {state['version']!r:.20}, and this tfstream reads {VERSION}")
@@ -69,11 +72,17 @@ def parse_state(state: Mapping[str, Any]) -> dict[str, Any]:
         if state.get("capacity"):
             values = (state["capacity"][key] for key in ("initial", "current", "largest"))
             capacity = Capacity(*(None if value is None else integer("capacity", value, 1) for value in values))
+        where = None
+        if state.get("where"):
+            where = [state["where"][key] for key in ("initial", "current")]
+            if not all(isinstance(text, str | None) for text in where):
+                raise ValueError("its where is not a string")
         return {
             "seed": integer("seed", state["seed"], 0, 2**128),
             **{key: integer(key, state[key]) for key in ("batches", "draws")},
             **{key: number(key, state[key]) for key in ("alpha", "beta", "highest")},
             "capacity": capacity,
+            "where": where,
             "sources": {str(identity): SourceState.parse(saved) for identity, saved in state["sources"].items()},
         }
     except (LookupError, TypeError, AttributeError, ValueError) as error:

@@ -137,7 +137,7 @@ def _steps_of(key: str, steps: Any) -> list[int]:
 
 
 def step_runs(feed: Feed, by: tuple[str, str], start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    """The samples' ids and counters (dtype `STEP`), in runs, each with its first offset. Skips samples that are gone."""
+    """The ids and counters (dtype `STEP`), in runs, each with its first offset. Skips samples that are gone."""
     if by == EPISODES:
         yield from scan(feed, start, stop)
         return

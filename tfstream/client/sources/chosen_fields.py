@@ -44,12 +44,15 @@ class ChosenFields:
         if whole is self.whole:
             return
         try:
-            self.schema = whole if self.fields is None else whole.select(self.fields)
+            self.schema = self.part_of(whole)
         except SchemaError:
             whole, self.schema = self._ask_others(whole, [other for other in self.feeds if other is not feed])
         self.whole = whole
         self.allowance = DecodeBudget(self.schema)
         self._sizes_vary = any(None in f.shape or is_text(f) or f.encoding for f in whole.fields.values())
+
+    def part_of(self, whole: Schema) -> Schema:
+        return whole if self.fields is None else whole.select(self.fields)
 
     def expect(self, schema: Schema | None) -> None:
         if schema is not None and schema is not self.schema:
