@@ -12,7 +12,6 @@ import json
 import logging
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from torchrl.data import LazyMemmapStorage, RandomSampler, SliceSampler, TensorD
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.turns import calls_per_second
 
 BATCH = 256
 EPISODE = 200
@@ -87,11 +87,7 @@ def check(batch: Any, columns: dict[str, Any], case: Case) -> None:
 
 
 def rate(draw: Callable[[], Any], seconds: float) -> float:
-    began, batches = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - began) < seconds:
-        draw()
-        batches += 1
-    return batches * BATCH / elapsed
+    return BATCH * calls_per_second(draw, seconds)
 
 
 def main() -> None:

@@ -50,6 +50,33 @@ def samples(workload: str, count: int, seed: int = 0) -> list[dict[str, Any]]:
     return [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
 
 
+def atari(count: int, game: str = "Breakout") -> dict[str, Any]:
+    """Steps of random play, with the usual 84x84 grey frames: every fourth, as the maximum of two, scaled by area."""
+    from ale_py import ALEInterface, LoggerMode, roms
+    from PIL import Image
+
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+    console = ALEInterface()
+    console.setInt("random_seed", 0)
+    console.loadROM(roms.get_rom_path(game.lower()))
+    moves = console.getMinimalActionSet()
+    rows = []
+    episode = step = 0
+    for action in np.random.default_rng(0).integers(len(moves), size=count).tolist():
+        reward = sum(console.act(moves[action]) for _ in range(3))
+        screen = console.getScreenGrayscale()
+        reward += console.act(moves[action])
+        screen = np.maximum(screen, console.getScreenGrayscale())
+        frame = np.asarray(Image.fromarray(screen).resize((84, 84), Image.Resampling.BOX))
+        rows.append((frame, action, np.float32(reward), episode, step, console.game_over()))
+        step += 1
+        if console.game_over():
+            console.reset_game()
+            episode, step = episode + 1, 0
+    keys = ("observation", "action", "reward", "episode_id", "step", "is_last")
+    return dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
 def counter(workload: str) -> str:
     """The key of the field that counts the samples."""
     return "label" if workload == "signal" else "t"

@@ -225,6 +225,7 @@ class Replay(StrictAttributes):
         wait = Wait(self._timeout)
         pause = 0.001
         while True:
+            self._before_attempt()
             with self._lock:
                 outcome = self._sampler.sample()
             if isinstance(outcome, Batch):
@@ -233,6 +234,9 @@ class Replay(StrictAttributes):
                 wait.check(self._sources.describe(outcome))
                 time.sleep(wait.remaining(pause))
                 pause = min(2 * pause, 0.025)
+
+    def _before_attempt(self) -> None:
+        """Lets an adapter's subclass take up another process's settings, also while `sample` waits."""
 
     def update_priorities(self, offsets: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
         """Sets the priorities of a batch's `offsets`. Offsets that have been evicted are ignored."""
