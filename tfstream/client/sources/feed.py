@@ -122,8 +122,7 @@ class Feed:
                 f"{self}: the sample at offset {offsets[error.index]} is damaged: {error}. "
                 "`tfstream verify` shows the extent, and `tfstream repair` saves the rest"
             ) from error
-        if keys is None:
-            self._chosen.allowance.measure(columns)
+        self._chosen.allowance.measure(columns)
         return columns
 
     def offset_at(self, when: datetime) -> int:
