@@ -136,7 +136,7 @@ def test_a_replay_follows_annotations_also_on_a_finished_stream(place):
 def test_min_size_counts_the_selected_samples(place):
     place.count(100)
     replay = place.replay(batch_size=4, where="n >= 90", min_size=20, timeout=0.05)
-    with pytest.raises(tfstream.Timeout, match=r"min_size=20 samples.*n >= 90.*has 10"):
+    with pytest.raises(tfstream.Timeout, match=r"min_size=20 samples.*has 10.*n >= 90"):
         replay.sample()
     place.count(10)
     assert replay.sample().offsets.min() >= 90

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import secrets
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -88,16 +89,18 @@ class Sampler:
         draws = (self.draws + rules.batch_size) * rules.world_size * (self.worker[1] if self.worker else 1)
         error = RefusedError
         if held < rules.min_size and not self.draws:
-            awaited = f"min_size={rules.min_size} samples{self._selected()} in {self._sources}, which has {held}"
+            awaited = f"min_size={rules.min_size} samples in {self._sources}, which has {held}"
+            awaited += "" if rules.where is None else self._why_none(self.pools.by_source.values())
         elif not pools:
-            awaited = f"{self._one_draw()} to draw from {self._sources}"
+            awaited = f"{self._one_draw()} to draw from {self._sources}{self._why_none(self.pools.by_source.values())}"
         elif rules.max_ratio is not None and draws > rules.max_ratio * stored:
             limit = f"max_ratio={rules.max_ratio:g} allows no more draws from {stored}"
             awaited = f"more samples in {self._sources}: {limit}"
             error = Exhausted
         else:
             return None
-        if all(feed.up() and feed.state and feed.state.finished for feed in self._sources):
+        finished = all(feed.up() and feed.state and feed.state.finished for feed in self._sources)
+        if finished and (error is Exhausted or not self._awaits_annotations):
             raise error(f"the stream is finished, so it is no use waiting for {awaited}")
         return awaited
 
@@ -111,25 +114,34 @@ class Sampler:
         for feed in self._sources:
             if feed.index in ready or not weights[feed.index]:
                 continue
+            why = self._why_none([self.pools.by_source.get(feed.index)])
             if not feed.up():
                 awaited.append(f"{feed} to answer")
             elif feed.state is None:
                 awaited.append(f"{feed} to be created")
-            elif feed.state.finished:
-                raise RefusedError(f"{feed} is finished without {self._one_draw()} to draw. Give it the weight 0")
+            elif feed.state.finished and not self._awaits_annotations:
+                raise RefusedError(f"{feed} is finished without {self._one_draw()} to draw{why}. Give it the weight 0")
             else:
-                awaited.append(f"{self._one_draw()} to draw from {feed}")
+                awaited.append(f"{self._one_draw()} to draw from {feed}{why}")
         reason = "since weights gives each source a share of every batch"
         return f"{' and '.join(awaited):.800}, {reason}" if awaited else None
 
+    @property
+    def _awaits_annotations(self) -> bool:
+        """Then even a finished stream can come to have something to draw."""
+        return self._rules.condition is not None and self._rules.condition.uses_annotations
+
     def _one_draw(self) -> str:
         window = self._rules.window
-        draw = f"{window.span} consecutive steps of one episode" if window else "a sample"
-        return f"{draw}{self._selected()}"
+        return f"{window.span} consecutive steps of one episode" if window else "a sample"
 
-    def _selected(self) -> str:
+    def _why_none(self, pools: Iterable[UniformPool | None]) -> str:
+        """Blames the condition if it selects nothing at one of these sources."""
+        for pool in pools:
+            if isinstance(pool, PriorityPool) and pool.selection is not None and not pool.tree.any_on():
+                return f": {pool.selection.explain()}"
         condition = self._rules.condition
-        return "" if condition is None else f" where {condition.text:.200}"
+        return "" if condition is None else f" (counting only where {condition.text:.200})"
 
     def _report_absent(self) -> None:
         for feed in self._sources:

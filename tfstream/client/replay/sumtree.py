@@ -90,6 +90,9 @@ class SumTree:
         with self._changing(start, start + len(on)) as places:
             self._switches.array[places] = on
 
+    def any_on(self) -> bool:
+        return self._switches is None or bool(self._switches.array.any())
+
     def switch_all_on(self) -> None:
         with self._changing(self.leaves.base, self.leaves.base + len(self.leaves.array)):
             self._switches = None
