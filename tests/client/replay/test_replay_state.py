@@ -94,7 +94,7 @@ def test_an_update_counts_while_the_capacity_is_changing(tmp_path):
 def test_an_assignment_that_cannot_hold_is_refused(tmp_path):
     replay = Replay(tmp_path, "s", batch_size=1, capacity=9, window=4)
     for name in ("capacty", "alpha", "batch_size", "weights"):
-        with pytest.raises(AttributeError, match=f"Replay.{name} cannot be set. Only beta, capacity can"):
+        with pytest.raises(AttributeError, match=f"Replay.{name} cannot be set. Only beta, capacity, where can"):
             setattr(replay, name, 5)
     for capacity in (0, 3, 2.5):
         with pytest.raises(ValueError, match="capacity"):

@@ -45,7 +45,9 @@ def possible(rows, own_steps, pad, where=None, first=0, gone=()):
 def drawn(batch, rows):
     assert batch["step"].tolist() == [rows[offset][1] for offset in batch.offsets]
     found = {}
-    for offset, *window in zip(batch.offsets.tolist(), batch["code"].tolist(), batch.mask["code"].tolist(), strict=True):
+    for offset, *window in zip(
+        batch.offsets.tolist(), batch["code"].tolist(), batch.mask["code"].tolist(), strict=True
+    ):
         assert found.setdefault(offset, tuple(window)) == tuple(window)
     return found
 

@@ -192,10 +192,7 @@ class Sampler:
         """Returns None if some of the samples are gone, after taking those out of their pool."""
         window = self._rules.window
         try:
-            if window is None:
-                columns = self._sources.gather(offsets)
-            else:
-                columns = fetch_windows(self._sources, window, offsets)
+            columns = fetch_windows(self._sources, window, offsets) if window else self._sources.gather(offsets)
         except ExpiredError as error:
             feed = self._sources.asked
             start, stop = feed.gap(error)

@@ -59,7 +59,7 @@ class SourceState:
 
 
 def parse_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks a `Replay.state_dict()`. 
+    """Checks a `Replay.state_dict()`.
 
     The result has a `Capacity` or None, the first and the last `where` or None, and a `SourceState` for each source.
     """
