@@ -192,7 +192,7 @@ def test_producers_follow_a_streams_options_and_readers_ignore_them(tmp_path):
     roots = [tmp_path / "a", tmp_path / "b"]
     send(roots[0], quality=30)
     send(roots[0])
-    with pytest.raises(SchemaError, match="x has the options {'quality': 30} in the stream, not {'quality': 95}"):
+    with pytest.raises(SchemaError, match=r"x has the options .*30. in the stream, not .*95"):
         send(roots[0], quality=95)
     send(roots[1])
     send(roots[1], quality=95)

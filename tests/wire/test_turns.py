@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 
 import tfstream
+from tests.faults.bench import Bench
+from tests.faults.simdisk import UnsyncedDisk
 from tfstream.errors import Busy
 from tfstream.limits import MIB
+from tfstream.schema.schema import Schema
+from tfstream.wire import ingest_server
 from tfstream.wire.turns import Turns
 
 
@@ -76,3 +80,42 @@ def test_many_producers_of_huge_samples_wait_for_their_turns_and_are_never_refus
     numbers = tfstream.Reader(daemon.root, "s", fields=["number"], follow=False, batch_size=1)
     assert sorted(int(batch["number"][0]) for batch in numbers) == sorted(2 * [*range(5)])
     assert daemon.metric("tfstream_refusals_total", reason="overloaded") == 0
+
+
+def large_producer(bench):
+    """An outbox with one sample of 40 MiB."""
+    large = bench.producer()
+    large.propose(Schema.of({"x": tfstream.Field("int64"), "blob": tfstream.Field("bytes", default=b"")}))
+    bench.until(large, lambda: large.ready)
+    large.add([bytes(8), (40 * MIB).to_bytes(4, "little"), bytes(40 * MIB)], 1, 2)
+    return large
+
+
+def test_a_sample_waits_for_room_on_the_disk_and_small_ones_go_on(tmp_path):
+    disk = UnsyncedDisk()
+    disk.free = lambda path: 30 * MIB
+    bench = Bench(tmp_path, disk)
+    large = large_producer(bench)
+    bench.until(large, lambda: "large samples need 40 MiB" in large.pause)
+    bench.send(bench.producer(), 1, 2)
+    assert not large.progress and not large.flying
+    disk.free = lambda path: 50 * MIB
+    bench.until(large, lambda: large.confirmed)
+    assert bench.logs.close(60)
+
+
+def test_a_large_sample_that_waits_for_the_disk_leaves_the_buffer_to_small_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(ingest_server, "_BUFFER_BYTES", MIB)
+    monkeypatch.setattr(ingest_server, "_HUNG_SECONDS", 1000)
+    disk = UnsyncedDisk()
+    bench = Bench(tmp_path, disk)
+    small = bench.producer()
+    large = large_producer(bench)
+    synced = threading.Event()
+    disk.sync = lambda fd: synced.wait(120)
+    bench.until(large, lambda: large.flying)
+    small.add([bytes(8)], 1, 1)
+    bench.until(small, lambda: small.flying)
+    synced.set()
+    bench.until(small, lambda: small.confirmed)
+    assert not bench.intake.refusals and bench.logs.close(60)

@@ -162,7 +162,8 @@ class Schema:
         for key, field in declared.fields.items():
             if field.options and not field.options.items() <= (own := options_of(self.fields[key])).items():
                 raise SchemaError(
-                    f"{key} has the options {own} in the stream, not {field.options}. Leave them out, or use a new stream"
+                    f"{key} has the options {own} in the stream, not {field.options}. "
+                    "Leave them out, or use a new stream"
                 )
 
     def declaring(self, keys: Iterable[str]) -> Schema:

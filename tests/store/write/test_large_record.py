@@ -42,5 +42,5 @@ def test_integers_are_not_padded_past_the_limit_and_are_refused_if_they_still_pa
     tokens = np.arange(-100, 900, dtype=np.int32)
     records = drained(packer, packer.row({"tokens": tokens}))
     assert np.array_equal(Decoder(schema).decode(records)["tokens"], [tokens])
-    with pytest.raises(SchemaError, match="tokens: its integers make a record of 100.. bytes.*encoding='raw'"):
+    with pytest.raises(SchemaError, match=r"tokens: its integers make a record of 100.. bytes.*encoding='raw'"):
         drained(packer, packer.row({"tokens": -1 - abs(tokens)}))

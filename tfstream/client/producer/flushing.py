@@ -50,7 +50,8 @@ def flush_while_progressing(sender: Sender, seconds: float | None, *, local: boo
 
 def _progress(sender: Sender) -> tuple[int, ...]:
     """The samples confirmed by the link and by the target, which differ only with a spool, and those on their way."""
-    return sender.outbox.confirmed, sender.counts()[1], sender.outbox.progress
+    forwarded = 0 if sender.spool is None else sender.spool.progress
+    return sender.outbox.confirmed, sender.counts()[1], sender.outbox.progress, forwarded
 
 
 def _second_channel(sender: Sender) -> IngestChannel:
