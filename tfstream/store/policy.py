@@ -10,8 +10,8 @@ from tfstream.schema.schema import Schema
 TREE_FIELD = "tfstream.tree"
 """The field that a `Publisher` adds to a tree's leaves. It marks the stream as one of weights."""
 
-_WEIGHTS_SHARD_BYTES = MIB
-_WEIGHTS_SHARD_SECONDS = 0.1
+_WEIGHTS_SHARD_BYTES = 4 * MIB
+_WEIGHTS_SHARD_SECONDS = 1.0
 
 
 def holds_weights(schema: Schema) -> bool:
@@ -37,6 +37,6 @@ class Policy:
         return min(self.shard_bytes, max(1, self.keep_bytes // 2)) if self.keep_bytes else self.shard_bytes
 
     def for_weights(self) -> Policy:
-        """Each version gets a shard that can be deleted by itself. Only small ones in quick succession share one."""
+        """Retention deletes whole shards, so only small versions in quick succession share one."""
         shard_age = _WEIGHTS_SHARD_SECONDS if self.shard_age is None else min(self.shard_age, _WEIGHTS_SHARD_SECONDS)
         return replace(self, shard_bytes=min(self.shard_bytes, _WEIGHTS_SHARD_BYTES), shard_age=shard_age)

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import tfstream
-from tests.client.weights.versions import number_in, publish, run, tree
+from tests.client.weights.versions import hang, number_in, publish, run, tree
 from tests.support import Daemon, free_port, tfstream_command, wait_until
 from tfstream import Field, Publisher, RefusedError, SchemaError, Subscriber
 from tfstream.client.producer.finish import finish
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs import lock
 
-MB = 250_000  # values
+LARGE = 600_000  # values: a version that shares no shard
 
 
 def stored(source, name="w"):
@@ -59,7 +59,7 @@ def test_each_of_several_publishers_learns_its_own_versions_while_the_daemon_is_
 def test_a_version_that_was_given_up_on_is_not_taken_for_the_next(daemon):
     with Publisher(daemon.ingest, "w", keep=10) as publisher:
         publisher.publish(tree(0))
-        daemon.process.send_signal(signal.SIGSTOP)
+        hang(daemon)
         publisher._timeout = 0.05
         for n in (1, 2):
             with pytest.raises(tfstream.Timeout, match="a version of w to be stored by the daemon"):
@@ -71,10 +71,10 @@ def test_a_version_that_was_given_up_on_is_not_taken_for_the_next(daemon):
 
 
 def test_a_large_array_is_copied_even_if_publish_gives_up(daemon):
-    weights = np.zeros(2 * MB, np.float32)
+    weights = np.zeros(LARGE, np.float32)
     with Publisher(daemon.ingest, "bare") as publisher:
         publisher.publish(weights)
-        daemon.process.send_signal(signal.SIGSTOP)
+        hang(daemon)
         publisher._timeout = 0
         with pytest.raises(tfstream.Timeout):
             publisher.publish(weights)
@@ -130,7 +130,7 @@ def test_a_bad_keep_is_refused(tmp_path, keep):
         Publisher(tmp_path, "w", keep=keep)
 
 
-@pytest.mark.parametrize("size", [4, MB])
+@pytest.mark.parametrize("size", [4, LARGE])
 def test_keep_trims_a_root_and_a_later_publisher_may_change_it(tmp_path, size):
     assert publish(tmp_path, "w", range(20), size) == list(range(20))
     assert stored(tmp_path)[-3:] == range(17, 20) and len(stored(tmp_path)) <= (5 if size == 4 else 3)
@@ -144,18 +144,18 @@ def test_no_setting_takes_the_newest_and_no_reader_or_restart_lifts_the_bound(se
     harsh = {"retention": {"max_bytes": "1KiB", "max_age": "1s", "wait_for": []}}
     waiting = {"max_age": "1s", "wait_for": ["trainer"]}
     daemon = serve(retention=waiting, shard={"max_age": None}, streams={"harsh": harsh, "witness": harsh})
-    publish(daemon.ingest, "harsh", range(4), MB)
+    publish(daemon.ingest, "harsh", range(4), LARGE)
     with Publisher(daemon.ingest, "w", keep=2) as publisher:
-        publisher.publish(tree(0, MB))
+        publisher.publish(tree(0, LARGE))
         with tfstream.Reader(daemon.reader, "w", name="trainer", batch_size=1) as reader:
             reader.commit(next(reader).position)
         for n in range(1, 6):
-            publisher.publish(tree(n, MB))
+            publisher.publish(tree(n, LARGE))
         daemon.kill()  # before the last trimming
     daemon.start()
     wait_until(lambda: stored(daemon.root) == range(4, 6))
     with tfstream.Producer(daemon.ingest, "witness") as producer:
-        producer.send(tree(0, MB))
+        producer.send(tree(0, LARGE))
     wait_until(lambda: not stored(daemon.root, "witness"))
     assert daemon.stop() == 0
     assert numbers_by_version(daemon.root, "harsh") == {3: 3}
@@ -167,7 +167,7 @@ def test_an_archive_that_is_down_holds_nothing_back_and_gets_the_newest_in_the_e
     (archive / "w").write_text("a file, in the place of the stream's folder")
     with Daemon(tmp_path / "daemon", archive={"url": f"file://{archive}"}) as daemon:
         with Subscriber(daemon.reader, "w") as subscriber:
-            publish(daemon.ingest, "w", range(10), MB, keep=1)
+            publish(daemon.ingest, "w", range(10), LARGE, keep=1)
             assert number_in(subscriber.wait(9, 60)[1]) == 9
         wait_until(lambda: stored(daemon.root) == range(9, 10))
         (archive / "w").unlink()

@@ -13,7 +13,7 @@ import pytest
 
 import tfstream
 from tests.client.reading import damage
-from tests.client.weights.versions import number_in, publish, run, tree
+from tests.client.weights.versions import hang, number_in, publish, run, tree
 from tests.daemon.test_auth import Keyring
 from tests.support import Daemon, free_port, run_page, wait_until
 from tfstream import CorruptionError, Publisher, RefusedError, StorageError, Subscriber
@@ -60,7 +60,7 @@ def test_a_subscriber_outlasts_a_daemon_that_is_absent_hung_or_killed(tmp_path):
         with daemon:
             publish(daemon.ingest, "w", [0])
             assert wait_until(subscriber.poll)[0] == 0
-            daemon.process.send_signal(signal.SIGSTOP)
+            hang(daemon)
             assert subscriber.poll() is None
             assert subscriber.wait(0)[0] == 0
         assert subscriber.poll() is None

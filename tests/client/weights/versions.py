@@ -1,5 +1,7 @@
 """Trees for the tests of weights. Every value of `tree(n)` is n, so half a version would show."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -27,6 +29,11 @@ def publish(target, name, numbers, size=4, **options):
 def round_trip(root, value, name="w"):
     with Publisher(root, name) as publisher, Subscriber(root, name) as subscriber:
         return subscriber.wait(publisher.publish(value), 60)[1]
+
+
+def hang(daemon):
+    daemon.process.send_signal(signal.SIGSTOP)
+    os.waitpid(daemon.process.pid, os.WUNTRACED)
 
 
 def run(code, *arguments):

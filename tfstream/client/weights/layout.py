@@ -35,6 +35,7 @@ from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 _FORM = 1  # of the JSON
 _LISTED_DIFFERENCES = 10
+_ALIGNMENT = 64  # bytes. With it, JAX takes an array on the CPU without a copy
 _COPY_WITH_GIL = 4 * limits.MIB  # a thread that gives up the GIL beside a busy one waits 5 ms to get it back
 
 encoding_table.load("raw")  # here, because a child of `fork` would hang on an import that a fetcher's thread had begun
@@ -210,16 +211,20 @@ class Layout:
         return parts[:-1]
 
     def copy(self, parts: Sequence[memoryview]) -> list[Array]:
-        """Aligned arrays of their own, from what `locate` gave."""
+        """Copies what `locate` gave into arrays. They lie in one block, whose huge pages save most page faults."""
+        block = np.empty(sum(self._sizes) + _ALIGNMENT * len(parts), np.uint8)
+        address = block.__array_interface__["data"][0]
+        position = 0
         arrays = []
         for leaf, part in zip(self._leaves.values(), parts, strict=True):
-            array = np.empty(leaf.shape, leaves.stored_dtype(leaf.dtype))
-            target = array.reshape(-1).view(np.uint8)
+            position += -(address + position) % _ALIGNMENT
+            target = block[position : position + len(part)]
+            position += len(part)
             if len(part) <= _COPY_WITH_GIL:
                 target.data[:] = part
             else:
                 target[:] = np.frombuffer(part, np.uint8)
-            arrays.append(leaves.prepare(leaf, array))
+            arrays.append(leaves.prepare(leaf, target.view(leaves.stored_dtype(leaf.dtype)).reshape(leaf.shape)))
         return arrays
 
     def build(self, arrays: Sequence[Array]) -> Any:

@@ -10,6 +10,8 @@ Start with `commit_log`, then `shard_writer`.
     housekeeping  runs `sealing` and `retention` (which asks `shard_age`) so that no commit waits for them
     scheduler     the worker threads and timers that all streams share
 
+`annotation_log` holds a stream's annotations, which processes write in turns with a `shard_writer` of their own.
+
 The *ingest thread* is the caller's: it greets producers and encodes their rows, and never waits for a sync. Each stream
 has a *commit task* and a *housekeeping task*. A task runs on any worker, but never on two at once, so it owns its
 fields as a thread would. An idle stream has no thread and no open shard, and runs only when one of its timers is due.

@@ -27,6 +27,7 @@ log = logger("tfstream.store")
 
 _RETRY_SECONDS = 1.0
 _OVERSIZE_SECONDS = 1.0  # how long the open shard's growth may keep a stream over `keep_bytes`
+_TRIM_SECONDS = 0.1  # after a new version of weights, so that deleting an old one does not slow its delivery
 
 
 class Housekeeper:
@@ -102,12 +103,9 @@ class Housekeeper:
     def note_journal(self, newest: Journal) -> None:
         """Call before `start` if the stream exists, and after each commit."""
         if holds_weights(newest.schema):
-            earlier = self._versions
             self._versions = (newest.header.keep, newest.map.end)
-            if (
-                earlier != self._versions and not newest.map.size
-            ):  # otherwise the shard's completion is about to wake it
-                self.wake()
+            if self._lock is not None:
+                self._scheduler.wake_in(self._run, _TRIM_SECONDS)
         self._open_bytes = newest.map.size + newest.size
         bound = self.policy.keep_bytes
         if bound is not None and self._lock is not None and self.stored_bytes > bound:
