@@ -66,6 +66,15 @@ def lose(root, stream, offsets):
             pytest.fail(done.stdout + done.stderr)
 
 
+def expire(root, below, stream="s"):
+    """Deletes the shards that start below an offset, as retention does."""
+    for shard in tfstream.open(root, stream).shards():
+        if shard.first < below:
+            shard.path.with_suffix(".journal").unlink()
+            for path in shard.path.parent.glob(f"{shard.path.stem}.*"):
+                path.unlink()
+
+
 class Place:
     """A stream that a daemon writes, read through `source`: the daemon's socket or its root."""
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tfstream
 from tests.isolated import run_isolated
 from tests.store.archive.streams import archive_of, checked, read
-from tfstream.client.reader import batching
+from tfstream.client.reader import shuffling
 from tfstream.client.reader.permutation import WindowedPermutation
 from tfstream.objects import cache, prefetch
 from tfstream.objects.bucket import Bucket
@@ -194,9 +194,9 @@ def test_a_shuffle_of_more_than_the_cache_holds_costs_few_requests(tmp_path, chu
     url = archive_of(tmp_path / "root", f"file://{tmp_path}/archive", 5000, 12_000, count)
     stored = sum(shard.size for shard in tfstream.open(url, "s").shards())
     assert stored > 6 * 40 * CHUNK
-    monkeypatch.setattr(batching, "WINDOWED_FROM", 16 * CHUNK)
-    monkeypatch.setattr(batching, "RUN_BYTES", 2 * CHUNK)
-    monkeypatch.setattr(batching, "WINDOW_RUNS", 8)
+    monkeypatch.setattr(shuffling, "WINDOWED_FROM", 16 * CHUNK)
+    monkeypatch.setattr(shuffling, "RUN_BYTES", 2 * CHUNK)
+    monkeypatch.setattr(shuffling, "WINDOW_RUNS", 8)
     monkeypatch.setattr("tfstream.client.sources.chosen_fields.FETCH_BYTES", 4 * CHUNK)
     batches = list(tfstream.Reader(url, "s", shuffle=3, batch_size=100, follow=False))
     order = checked(batches)

@@ -39,7 +39,7 @@ class Range:
     @contextmanager
     def plan(self, epoch: int | None = None) -> Iterator[RangePlan]:
         """Connects to the sources, for questions about the range."""
-        with closing(self._reader(epoch=epoch)) as reader:
+        with closing(self.reader(epoch=epoch)) as reader:
             yield reader.plan
 
     def bounds(self) -> dict[str, Any]:
@@ -49,6 +49,7 @@ class Range:
         """
         with self.plan() as plan:
             bounds = {**plan.pinned(), "common_end": plan.common_end, "began": plan.began().dump()}
+            bounds["agreed_annotations"] = plan.pinned_annotations()
         if self.arguments.get("world_size", 1) == 1:
             # All ranks will get these bounds, so a stream that was found finished has an end for all of them.
             bounds["common_end"] = plan.common_end or None not in listed(bounds["stop"])
@@ -64,7 +65,7 @@ class Range:
         while the workers start.
         """
         with self.plan(epoch) as plan:
-            return plan.pinned()["start"]
+            return plan.pinned(for_one_loop=True)["start"]
 
     def epoch(self) -> int:
         """The epoch that `start` lies in."""
@@ -79,7 +80,7 @@ class Range:
 
     def batches(self, epoch: int | None, worker: int = 0, workers: int = 1) -> Generator[Batch | None, None, None]:
         """One worker's batches of an epoch. Yields None after every moment of waiting, so that the caller can stop."""
-        with closing(self._reader(epoch=epoch, worker=worker, workers=workers)) as reader:
+        with closing(self.reader(epoch=epoch, worker=worker, workers=workers)) as reader:
             yield from reader.polled()
 
     def commit(self, position: Any, *, all_ranks: bool = False) -> None:
@@ -94,7 +95,8 @@ class Range:
         with closing(Commits(sources, given["name"], given.get("token", ""))) as commits:
             commits.commit(Position.load(position), share, began, all_ranks)
 
-    def _reader(self, **options: Any) -> WorkerReader:
+    def reader(self, **options: Any) -> WorkerReader:
+        """A new reader of this range. `options` are its `epoch`, `worker` and `workers`."""
         reader = WorkerReader(**{key: value for key, value in self.arguments.items() if key not in _EXTRAS}, **options)
         reader.plan.common_end = self.arguments.get("common_end", reader.plan.common_end)
         return reader

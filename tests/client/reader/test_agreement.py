@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tfstream
-from tests.client.reading import counters, numbers, write
+from tests.client.reading import counters, expire, numbers, write
 from tests.support import wait_until
 from tfstream import Reader
 from tfstream.adapters.ranges import Range
@@ -45,13 +44,6 @@ def worker(whole, number=0, workers=1, epoch=None):
 def in_shards(root, start, stop):
     for first in range(start, stop, 7):
         write(root, "s", counters(first, min(first + 7, stop)))
-
-
-def expire(root, below):
-    """Deletes the shards below an offset, as retention does."""
-    for shard in tfstream.open(root, "s").shards():
-        for suffix in (".journal", ".tfrecord", ".tfindex") * (shard.first < below):
-            shard.path.with_suffix(suffix).unlink()
 
 
 def test_ranks_that_follow_many_sources_resume_from_their_own_positions_and_from_no_other(roots):

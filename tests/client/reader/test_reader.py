@@ -211,7 +211,7 @@ def test_a_reader_that_retention_overtakes_is_told_or_skips(place, caplog):
         ranks = [place.reader(batch_size=3, rank=r, world_size=2, stop=606, on_gap="skip", **options) for r in (0, 1)]
         ours, theirs = map(numbers, ranks)
         assert {n % 6 for n in ours} == {0, 1, 2} and {n % 6 for n in theirs} == {3, 4, 5}
-        assert sorted(ours + theirs) == list(range(first, 606 if options else 606 - (606 - first) % 6))
+        assert sorted(ours + theirs) == list(range(first, 606 - (606 - first) % 6))
     assert sorted(numbers(place.reader(start=0, shuffle=1, follow=False, on_gap="skip"))) == list(range(first, 606))
     with pytest.raises(tfstream.ExpiredError):
         list(place.reader(start=0, shuffle=1, follow=False))
@@ -238,7 +238,8 @@ def test_damage_is_named_after_the_batches_before_it_and_is_a_gap_once_repaired(
     skip = {"batch_size": 10, "stop": 100, "on_gap": "skip"}
     assert [len(batch["n"]) for batch in Reader(tmp_path, "s", **skip)] == [10] * 9 + [7]
     assert sorted(numbers(Reader(tmp_path, "s", shuffle=2, **skip))) == left
-    assert sorted(n for r in (0, 1) for n in numbers(Reader(tmp_path, "s", rank=r, world_size=2, **skip))) == left
+    ranks = [Reader(tmp_path, "s", rank=r, world_size=2, **skip) for r in (0, 1)]
+    assert [n for batches in zip(*ranks, strict=True) for n in numbers(batches)] == left[:80]
 
 
 def test_a_follower_goes_on_through_a_restart(daemon):

@@ -1,13 +1,15 @@
-"""`Reader`: each sample once, in batches, from a position that can be saved. Start at `reader`.
+"""`Reader`: each selected sample or window once, in batches, from a position that can be saved. Start at `reader`.
 
-A batch is made in stages:
+A *draw* is one item of a batch: a sample, a window or an episode. A batch is made in stages:
 
-1. Choose offsets. `range_plan` turns `start` and `stop` into offsets at each source.
+1. Bound the range. `range_plan` turns `start` and `stop` into offsets at each source.
    `source_range` is one source's part, and refuses a position that does not hold there.
-2. Order and split them. `schedule` picks the source that gives the next batch, and tracks the position.
-   `permutation` is the order of a shuffle. `position.ReaderShare` says which batches belong to this rank and worker.
-3. Fetch and decode. `batching` fetches the offsets of this reader's batches, in order or shuffled.
-   `sequential` serves a single reader in order, which prefetches whole runs of records instead.
+2. Select. `query` is the condition and the window. `walks` finds and judges a source's draws, around its `gaps`.
+3. Order and split. `orders` numbers the draws in order, and `shuffling` in that of a `permutation`.
+   `position.ReaderShare` says which batches belong to this rank and worker.
+   `schedule` picks the source that gives the next batch, and tracks the position.
+4. Fetch and decode. `batching` fetches the draws of this reader's batches.
+   `sequential` serves a single reader of all samples in order, which prefetches whole runs of records instead.
 
 `position` is the JSON value that a batch carries, and `commits` stores one at the sources under a reader's name.
 

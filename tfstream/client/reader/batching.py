@@ -1,30 +1,27 @@
-"""Passes that compute the offsets of this reader's next batches, then fetch and decode just those.
+"""Passes that cut an order into rounds, and fetch and decode just this reader's batches of them.
 
 A pass moves on only when it returns batches, so a call that raised can be repeated and loses nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from tfstream import limits
-from tfstream.client.reader.permutation import Permutation, WindowedPermutation
-from tfstream.client.reader.position import Position, ReaderShare
+from tfstream.client.reader.gaps import Gap, Gaps, in_gaps, merged, report_gap
+from tfstream.client.reader.orders import BufferedOrder, OffsetOrder, Order, SelectedOrder
+from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.source_range import SourceRange
+from tfstream.client.sequences.fetching import fetch_windows
+from tfstream.client.sequences.window import Window
 from tfstream.client.sources.chosen_fields import Widened
-from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array, Columns
-
-# These three decide the order of a large archive's shuffle, so they must be the same on all ranks.
-WINDOWED_FROM = 4 * limits.GIB
-RUN_BYTES = 8 * limits.MIB
-WINDOW_RUNS = 256
+from tfstream.schema.schema import Schema
 
 
 @dataclass
@@ -32,172 +29,228 @@ class DecodedBatches:
     """Several batches, decoded together. Batch i ends before row `ends[i]`, and its pass resumes at `resume_at[i]`."""
 
     columns: Columns
-    offsets: Array
+    draws: Array  # see `orders`
     ends: list[int]
-    resume_at: list[int]
+    resume_at: list[int] | list[list[int]]  # an offset or a place in a permutation, or all the fields of a `Mark`
 
 
 class RoundPass:
-    """A pass that is split into rounds. `offsets_at` gives the batch offsets at some places of the pass's order."""
+    """A pass that is split into rounds."""
 
     in_order = False  # whether a source should read ahead of the offsets asked for
     ready = False  # see `SequentialPass`: this kind of pass prefetches no batch
 
-    def __init__(
-        self, sources: SourceSet, share: ReaderShare, start: int, offsets_at: Callable[[Array], Array]
-    ) -> None:
-        self.next = start  # the place of the next unread sample
+    def __init__(self, sources: SourceSet, share: ReaderShare, order: Order, window: Window | None) -> None:
+        self.order = order
+        self.next = order.start  # the place of the next unread draw
         self.round = 0  # the number of the round at `next`, which decides the worker that reads it
         self.done = False
         self._sources = sources
         self._share = share
-        self._offsets_at = offsets_at
-        self._gaps: list[tuple[int, int]] = []  # ranges of batch offsets that are skipped
+        self._window = window
+        self._lost: list[Gap] = []  # batch offsets that went after they had got their places
 
-    def _own_places(self, batch_size: int, left: int) -> Array:
-        """This rank's places within a round, when `left` samples are left."""
-        return self._share.rank * batch_size + np.arange(min(batch_size, left))
-
-    def _skip_lost_rounds(self, end: int, round_size: int) -> None:
-        """Moves past the rounds that lie wholly in a gap, if the order allows that."""
-
-    def read_rounds(self, end: int, final: bool) -> DecodedBatches | None:
-        """This reader's batches of the next rounds before place `end`. With `final`, the pass ends there."""
+    def advance(self, wait: float) -> DecodedBatches | None:
+        """This reader's batches of the next rounds. None if there are none within `wait` seconds, or it is `done`."""
         share = self._share
+        order = self.order
         while True:
-            affordable = self._sources.chosen.affordable()
+            self._pass_deleted()
+            order.release(self.next)
+            first = (share.worker - self.round) % share.workers
+            order.extend(self.next + (first + 1) * share.round_size, wait)
+            wait = 0.0
+            affordable = max(1, self._affordable() // order.span)
             size = share.batch_size or affordable
             round_size = size * share.world_size
-            left = max(0, end - self.next)
-            rounds = -(-left // round_size) if final and share.world_size == 1 else left // round_size
-            first = (share.worker - self.round) % share.workers
+            left = max(0, order.end - self.next)
+            partial = share.world_size == 1 and (order.final or share.batch_size is None)
+            rounds = -(-left // round_size) if partial else left // round_size
             own = np.arange(first, min(rounds, first + max(1, affordable // size) * share.workers), share.workers)
             if not len(own):
-                if final:
-                    self._finish(end, rounds, round_size)
+                if order.final:
+                    self._finish(rounds, round_size)
                 return None
             starts = self.next + own * round_size
-            stops = np.minimum(starts + round_size, end)
+            stops = np.minimum(starts + round_size, order.end)
             places = (starts[:, None] + self._own_places(size, left)).ravel()
-            try:
-                decoded = self._fetch(self._offsets_at(places[places < end]), size, stops)
-            except Widened:
-                continue
-            reached = decoded.resume_at[-1] if decoded else int(stops[-1])
-            self.round += -(-(reached - self.next) // round_size)
-            self.next = reached
+            places = places[places < order.end]
+            draws = order.draws(places)
+            batch_of = np.arange(len(places)) // size
+            if self._lost and (gone := self._gone(draws)).any():
+                if share.whole and isinstance(order, BufferedOrder):
+                    order.remove(places[gone])
+                    continue
+                draws, batch_of = draws[~gone], batch_of[~gone]
+            decoded = None
+            if len(draws):
+                if (fetched := self._fetch(draws, batch_of)) is None:
+                    continue
+                columns, count = fetched
+                last_rows = np.append(np.flatnonzero(np.diff(batch_of[:count])), count - 1)
+                stops = stops[batch_of[last_rows]]
+                decoded = DecodedBatches(columns, draws[:count], (last_rows + 1).tolist(), order.marks(stops).tolist())
+            self.round += -(-(int(stops[-1]) - self.next) // round_size)
+            self.next = int(stops[-1])
             if decoded:
                 return decoded
-            self._skip_lost_rounds(end, round_size)
 
-    def _finish(self, end: int, rounds: int, round_size: int) -> None:
+    def _own_places(self, batch_size: int, left: int) -> Array:
+        """This rank's places within a round, when `left` draws are left."""
+        return self._share.rank * batch_size + np.arange(min(batch_size, left))
+
+    def _pass_deleted(self) -> None:
+        """Moves past the draws that retention has deleted, if they lie together in the order."""
+
+    def _affordable(self) -> int:
+        return self._sources.chosen.affordable()
+
+    def _skips(self, error: ExpiredError) -> bool:
+        return self._share.skips_gaps
+
+    def _finish(self, rounds: int, round_size: int) -> None:
+        end = self.order.end
         self.next = max(self.next, min(end, self.next + rounds * round_size))
         self.round += rounds
         self.done = True
         if self.next < end and self._share.worker == 0:
             log.warning(
-                "tfstream: the last %d samples of %s are left unread: a round of %d ranks needs %d",
-                *(end - self.next, self._sources, self._share.world_size, round_size),
+                "tfstream: the last %d %s of %s are left unread: a round of %d ranks needs %d",
+                *(end - self.next, "samples" if self._window is None else "windows", self._sources),
+                *(self._share.world_size, round_size),
             )
 
-    def _fetch(self, offsets: Array, batch_size: int, round_stops: Array) -> DecodedBatches | None:
-        """Fetches and decodes one batch for each round. Returns None if all of `offsets` lie in gaps."""
-        batch_of = np.arange(len(offsets)) // batch_size
+    def _gone(self, draws: Array) -> Array:
+        if draws.dtype == object:
+            return np.array([in_gaps(self._lost, steps).any() for steps in draws])
+        gone: Array = in_gaps(self._lost, draws).reshape(len(draws), -1).any(axis=1)
+        return gone
+
+    def _fetch(self, draws: Array, batch_of: Array) -> tuple[Columns, int] | None:
+        """Decodes whole batches, and says how many draws they have. None if the batches must be planned again."""
         planned = self._sources.chosen.schema
+        count = len(draws)
         while True:
-            for start, stop in self._gaps:
-                kept = (offsets < start) | (offsets >= stop)
-                offsets, batch_of = offsets[kept], batch_of[kept]
-            if not len(offsets):
-                return None
             try:
-                columns = self._sources.gather(offsets, self.in_order, planned)
+                return self._gather(draws[:count], planned), count
+            except Widened:
+                return None
             except (ExpiredError, CorruptionError) as error:
-                if isinstance(error, ExpiredError) and self._share.skips_gaps:
-                    self._add_gap(self._sources.asked, error)
-                elif batch_of[0] == batch_of[-1]:
+                if isinstance(error, ExpiredError) and self._skips(error):
+                    self._add_gap(error)
+                    return None
+                if batch_of[0] == batch_of[count - 1]:
                     raise
-                else:  # The batches before the bad one must come first: try again with the first half.
-                    kept = batch_of <= (batch_of[0] + batch_of[-1]) // 2
-                    offsets, batch_of = offsets[kept], batch_of[kept]
-                continue
-            last_rows = np.append(np.flatnonzero(np.diff(batch_of)), len(batch_of) - 1)
-            return DecodedBatches(columns, offsets, (last_rows + 1).tolist(), round_stops[batch_of[last_rows]].tolist())
+                # The batches before the bad one must come first: try again with the first half.
+                count = int(np.searchsorted(batch_of, (batch_of[0] + batch_of[count - 1]) // 2, "right"))
 
-    def _add_gap(self, feed: Feed, error: ExpiredError) -> None:
-        start, stop = (feed.base + offset for offset in feed.gap(error))
-        self._gaps = [gap for gap in self._gaps if not start <= gap[0] <= gap[1] <= stop] + [(start, stop)]
-        report_gap(feed, error)
+    def _gather(self, draws: Array, planned: Schema) -> Columns:
+        if self._window is None:
+            return self._sources.gather(draws, self.in_order, planned)
+        if not self._window.whole_episodes:
+            return fetch_windows(self._sources, self._window, draws, self.in_order, planned)
+        columns = self._sources.gather(np.concatenate(list(draws)), self.in_order, planned)
+        cuts = np.cumsum([len(steps) for steps in draws[:-1]], dtype=np.int64)
+        own = np.copy if len(draws) > 1 else np.asarray  # or one episode would keep the others in memory
+        return {key: np.fromiter(map(own, np.split(col, cuts)), object, len(draws)) for key, col in columns.items()}
 
-
-def report_gap(feed: Feed, error: ExpiredError) -> None:
-    log.warning("tfstream: skipping offsets %d up to %d of %s, which are gone", error.start, error.stop, feed)
+    def _add_gap(self, error: ExpiredError) -> None:
+        feed = self._sources.asked
+        start, stop = feed.gap(error)
+        self._lost = merged([*self._lost, (feed.base + start, feed.base + stop)])
+        if self._share.skips_gaps:
+            report_gap(feed, error.start, error.stop)
 
 
 class InOrderPass(RoundPass):
-    """A rank's or worker's batches of one source, in order. A sample's place is its offset.
+    """A rank's or worker's batches of one source, in order.
 
-    Retention may move the oldest offset while ranks or workers start, so they may start at different offsets. With
-    `by_offset` they still stay disjoint and skip nothing, because a sample's offset alone decides who gets it:
+    Retention may overtake one rank and not another. They stay disjoint, because a draw's place alone decides which
+    rank gets it: place n goes to rank `(n - anchor) // batch_size % world_size`. Any `round_size` consecutive places
+    then hold one batch of each rank. The anchor is the start, unless retention may have given each rank another start:
 
-    - "ranks": offset n goes to rank `n // batch_size % world_size`. Any round holds one batch of each rank.
-    - "workers": also, rounds begin at multiples of their size. The first round may lack the samples before `start`.
+    - `by_offset` is "ranks": the anchor is 0.
+    - `by_offset` is "workers": also, rounds begin at multiples of their size. The first may lack some samples.
     """
 
     in_order = True
+    order: OffsetOrder | SelectedOrder
 
     def __init__(
-        self, sources: SourceSet, share: ReaderShare, part: SourceRange, start: int, by_offset: str | None
+        self,
+        sources: SourceSet,
+        share: ReaderShare,
+        part: SourceRange,
+        order: OffsetOrder | SelectedOrder,
+        window: Window | None = None,
+        by_offset: str | None = None,
+        gaps: Gaps | None = None,
     ) -> None:
+        super().__init__(sources, share, order, window)
         self._part = part
-        self._base = base = part.feed.base
-        super().__init__(sources, share, start, lambda places: places + base)
-        self._ranks_by_offset = by_offset is not None and share.world_size > 1
+        self._gaps = gaps
+        self._anchor = 0 if by_offset else order.start
         if by_offset == "workers" and share.workers > 1:
-            self.next -= start % share.round_size
-            self._gaps.append((self._base + self.next, self._base + start))
-        # Workers that each take the sources in their own order must number a source's rounds from the same offset.
-        self.round = (self.next - (0 if by_offset == "workers" else part.origin)) // share.round_size
+            self.next -= order.start % share.round_size
+            self._lost = merged([(part.feed.base + self.next, part.feed.base + order.start)])
+        elif share.skips_gaps and (share.workers == 1 or part.agreed_first is not None):
+            self._jump(order.stored_from(self.next, part.first_for(share)))
+        if isinstance(order, OffsetOrder):
+            # Workers that each take the sources in their own order must number a source's rounds from the same offset.
+            self.round = (self.next - (0 if by_offset == "workers" else part.origin)) // share.round_size
 
     def advance(self, wait: float) -> DecodedBatches | None:
-        share = self._share
-        rounds_needed = (share.worker - self.round) % share.workers + 1
-        return self.read_rounds(*self._part.available(self.next + rounds_needed * share.round_size, wait))
+        if self._share.skips_gaps and self._share.world_size > 1:
+            self._part.feed.refresh()  # so that all ranks notice a deletion, and not just those whose batch it hits
+        decoded = super().advance(wait)
+        if decoded and self._gaps is not None:
+            self._gaps.at_oldest = False
+        return decoded
+
+    def last_mark(self) -> Mark:
+        """Where to resume, once the pass is `done`."""
+        return self.order.last_mark(self.next)
 
     def _own_places(self, batch_size: int, left: int) -> Array:
         places = super()._own_places(batch_size, left)
-        return np.sort((places - self.next) % self._share.round_size) if self._ranks_by_offset else places
+        share = self._share
+        shift = (self.next - self._anchor) % share.round_size if share.world_size > 1 else 0
+        return np.sort((places - shift) % share.round_size) if shift else places
 
-    def _skip_lost_rounds(self, end: int, round_size: int) -> None:
-        for start, stop in self._gaps:
-            if start <= self._base + self.next < stop:
-                rounds = (min(stop - self._base, end) - self.next) // round_size
-                self.next += rounds * round_size
-                self.round += rounds
+    def _pass_deleted(self) -> None:
+        share = self._share
+        if not share.skips_gaps or not self._part.state.first:
+            return
+        stored = self.order.stored_from(self.next, self._part.state.first)
+        if share.workers > 1:
+            # Workers must keep the same rounds. Ranks give up a round that is partly gone, to have equally many.
+            rounds, rest = divmod(stored - self.next, share.round_size)
+            rounds += bool(rest and share.world_size > 1)
+            self.round += rounds
+            stored = self.next + rounds * share.round_size
+        self._jump(stored)
 
+    def _jump(self, place: int) -> None:
+        if place > self.next:
+            known = np.array([self.next, min(place, max(self.next, self.order.end))])
+            start, stop = self.order.marks(known).reshape(2, -1)[:, 0].tolist()
+            report_gap(self._part.feed, start, max(stop, min(self._part.state.first, self._part.stop)))
+            self.next = place
 
-def shuffled_order(ranges: list[tuple[Feed, int, int]], position: Position) -> Callable[[Array], Array]:
-    """The `offsets_at` of one permutation of all `ranges`, each of which is a source, a start and a stop."""
-    # The ranges lie end to end. Adding its range's shift to an item gives the item's batch offset.
-    ends = np.cumsum([stop - start for _, start, stop in ranges], dtype=np.int64)
-    shifts: Array = np.array([feed.base + stop for feed, _, stop in ranges]) - ends
-    key = position.size, position.shuffle or 0, position.epoch
-    order = WindowedPermutation(*key, *position.window) if position.window else Permutation(*key)
+    def _affordable(self) -> int:
+        """Without a batch size, a batch is all that can be afforded. So one record is measured before the first."""
+        chosen = self._sources.chosen
+        if (
+            self._share.batch_size is None
+            and self.next == self.order.start < self.order.end
+            and chosen.affordable() == 1
+        ):
+            offset = np.min(self.order.draws(np.array([self.next]))[0]) - self._part.feed.base
+            with suppress(ExpiredError):
+                self._part.feed.take(np.array([offset]), in_order=False)
+        return chosen.affordable()
 
-    def offsets_at(places: Array) -> Array:
-        items = order(places)
-        offsets: Array = items + shifts[np.searchsorted(ends, items, "right")]
-        return offsets
-
-    return offsets_at
-
-
-def window_for(ranges: list[tuple[Feed, int, int]]) -> list[int] | None:
-    """`Position.window` for a new shuffled pass: None unless its archives are too large for the local cache."""
-    samples = size = 0
-    for feed, start, stop in ranges:
-        if start < stop and feed.source.downloads_to_cache:
-            for shard in feed.source.shards(start, 1):
-                samples += stop - start
-                size += (stop - start) * shard.size // shard.count
-    return [max(1, RUN_BYTES * samples // size), WINDOW_RUNS] if size > WINDOWED_FROM else None
+    def _skips(self, error: ExpiredError) -> bool:
+        if self._share.skips_gaps:
+            return True
+        return self._gaps is not None and self._gaps.at_oldest and self._part.feed.gap(error)[0] == 0

@@ -178,5 +178,9 @@ def _entry(position: Position, identity: str) -> Entry:
     """What one source stores of a position: the lowest offset that is still needed, and the JSON value."""
     start, offset = position.starts[identity], position.offsets[identity]
     if position.shuffle is None:
-        return offset, replace(position.part(identity), owner=None).dump()
+        value = replace(position.part(identity), owner=None).dump()
+        if identity not in position.windows:
+            return offset, value
+        _, given, needed, _ = position.windows[identity]
+        return needed, {**value, "reached": offset, "given": given}
     return offset if position.done == position.size else start, position.dump()

@@ -9,13 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfstream.client.arguments import integer, seed_of
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
 
-VERSION = 1
+VERSION = 2  # a position that has no `query` and no `windows` is written as version 1
+
+
+class Mark(NamedTuple):
+    """Where a pass goes on at one source, after some draw."""
+
+    offset: int  # the next to look at; in a shuffle, the next place of the permutation
+    skipped: int = 0  # the draws that the condition has left out so far
+    # For windows in order. One last step can make several whole, and `given` of those at `offset` are behind the mark.
+    given: int = 0
+    needed: int = 0  # these two are a `Lookback`
+    idle: int = 0
 
 
 @dataclass
@@ -27,11 +38,17 @@ class Position:
     starts: dict[str, int] = field(default_factory=dict)  # where the pass began
     offsets: dict[str, int] = field(default_factory=dict)  # in order: the next to read; shuffled: the range's end
     shuffle: int | None = None
-    done: int = 0  # the samples of a shuffled pass that have been read
+    done: int = 0  # the places of a shuffled pass that lie behind it
     owner: list[int] | None = None  # see `ReaderShare.owner`
     window: list[int] | None = None  # the `run` and `runs` of a `WindowedPermutation`
     terms: dict[str, int] = field(default_factory=dict)  # of the sample before each of `offsets`: see store/terms.py
     by_offset: dict[str, str] = field(default_factory=dict)  # "ranks" or "workers": see `InOrderPass`
+    query: str = ""  # a shuffled pass's condition and window
+    annotations: dict[str, int] = field(default_factory=dict)  # how many the condition sees
+    windows: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # in order: `Query.window_key`, then the rest of a `Mark`
+    firsts: dict[str, int] = field(default_factory=dict)  # only at a loop's start: see `SourceRange.agreed_first`
 
     @property
     def size(self) -> int:
@@ -40,7 +57,7 @@ class Position:
 
     def dump(self) -> dict[str, Any]:
         value = {
-            "version": VERSION,
+            "version": VERSION if self.query or self.windows else 1,
             "stream": self.stream,
             "epoch": self.epoch,
             "starts": self.starts.copy(),
@@ -56,13 +73,21 @@ class Position:
             value["owner"] = self.owner.copy()
         if self.window:
             value["window"] = self.window.copy()
+        if self.query:
+            value["query"] = self.query
+        if self.annotations:
+            value["annotations"] = self.annotations.copy()
+        if self.windows:
+            value["windows"] = {identity: each.copy() for identity, each in self.windows.items()}
+        if self.firsts:
+            value["firsts"] = self.firsts.copy()
         return value
 
     @classmethod
     def load(cls, value: Any) -> Position:
         version = value.get("version") if isinstance(value, Mapping) else None
-        if isinstance(version, int) and version > VERSION:
-            raise BadArgument(f"this position has version {version}, and this tfstream reads {VERSION}. Upgrade it")
+        if isinstance(version, int) and version > (VERSION if value.keys() & {"query", "windows"} else 1):
+            raise BadArgument(f"this position has version {version}, and comes from a later tfstream. Upgrade this one")
         try:
             position = cls(
                 str(value["stream"]),
@@ -75,8 +100,12 @@ class Position:
                 [integer("window", n, 1, 2**30) for n in value.get("window", ())] or None,
                 {str(identity): integer("term", term) for identity, term in value.get("terms", {}).items()},
                 {str(identity): str(who) for identity, who in value.get("by_offset", {}).items()},
+                str(value.get("query", "")),
+                {str(identity): integer("count", n) for identity, n in value.get("annotations", {}).items()},
+                {str(key): [integer("mark", n) for n in each] for key, each in value.get("windows", {}).items()},
+                {str(identity): integer("first", first) for identity, first in value.get("firsts", {}).items()},
             )
-            if version == VERSION and position._consistent():
+            if version in (1, VERSION) and position._consistent():
                 return position
         except (LookupError, TypeError, AttributeError, BadArgument):
             pass
@@ -90,6 +119,14 @@ class Position:
             self.terms[identity] = state.terms.before(offset)
         else:
             self.terms.pop(identity, None)
+
+    def mark(self, identity: str, window_key: int) -> Mark:
+        """Where windows of this kind go on. A position from other draws cannot say how far back they reach."""
+        offset = self.offsets[identity]
+        key, *rest = self.windows.get(identity, [None])
+        if key == window_key:
+            return Mark(offset, 0, *rest)
+        return Mark(offset, needed=offset, idle=int(offset > self.starts[identity]))
 
     def part(self, identity: str) -> Position:
         """What a position in order says about one stream."""
@@ -107,13 +144,17 @@ class Position:
         """The start of the first pass over the same range."""
         if self.shuffle is not None:
             return replace(self, epoch=0, done=0)
-        return replace(self, epoch=0, offsets=self.starts.copy(), terms={})
+        return replace(self, epoch=0, offsets=self.starts.copy(), terms={}, windows={})
 
     def _by_stream(self) -> dict[str, dict[str, Any]]:
-        return {"starts": self.starts, "offsets": self.offsets, "terms": self.terms, "by_offset": self.by_offset}
+        return {
+            key: getattr(self, key) for key in ("starts", "offsets", "terms", "by_offset", "annotations", "windows")
+        }
 
     def _consistent(self) -> bool:
         if (self.window is not None and len(self.window) != 2) or (self.owner and len(self.owner) not in (4, 5)):
+            return False
+        if not all(len(each) == 4 and each[2] <= self.offsets[key] for key, each in self.windows.items()):
             return False
         ordered = all(self.starts[identity] <= offset for identity, offset in self.offsets.items())
         return ordered and len(self.offsets) == len(self.starts) and self.done <= self.size
@@ -123,7 +164,7 @@ class Position:
 class ReaderShare:
     """Which batches are this reader's. Ranks and workers divide a pass with no communication among them.
 
-    A *round* is `world_size * batch_size` consecutive samples of the pass's order. Rank r gets the r-th batch of every
+    A *round* is `world_size * batch_size` consecutive draws of the pass's order. Rank r gets the r-th batch of every
     round, and a rank's loader workers take the rounds in turn.
     """
 

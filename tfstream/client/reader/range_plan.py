@@ -7,15 +7,18 @@ A bound that ranks could each resolve to a different offset is refused.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from tfstream.client.reader.batching import window_for
+from tfstream.client.annotations import Annotations
 from tfstream.client.reader.commits import announce, resume_point
-from tfstream.client.reader.position import Position, ReaderShare
+from tfstream.client.reader.orders import count_in_order
+from tfstream.client.reader.position import Mark, Position, ReaderShare
+from tfstream.client.reader.query import Query
+from tfstream.client.reader.shuffling import Ranges, count_shuffled, window_for
 from tfstream.client.reader.source_range import (
     NO_END,
     SourceRange,
@@ -25,15 +28,20 @@ from tfstream.client.reader.source_range import (
     source_ranges,
     unplaced,
 )
+from tfstream.client.sequences.window import Window
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait, log
-from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
+from tfstream.errors import BadArgument, ExpiredError, SchemaError, StorageError, Timeout
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 
 _AGREE = "Give every rank the same offset or position, or use the torch adapter, which agrees it for them"
 _ENDLESS = "shuffle needs a range with an end: add follow=False. To draw from a live stream, use Replay"
+_UNJUDGED = (
+    "a condition on an episode's length, reward or termination cannot judge a step before its episode has ended, and a "
+    "Reader passes each step once. Give the range an end, with follow=False or stop=, or use window='episode' or Replay"
+)
 
 
 class RangePlan:
@@ -50,13 +58,18 @@ class RangePlan:
         seed: int | None,
         name: str | None,
         timeout: float | None,
+        query: Query,
+        annotations_at: Any,
+        agreed_annotations: Sequence[int | None] | None = None,
     ) -> None:
+        """`agreed_annotations` stands in for each source's present count of annotations."""
+        self.query = query
         self.sources = sources
         self.share = share
         self.seed = seed
         self.timeout = timeout
         self._given = Position.load(start) if isinstance(start, Mapping) else None  # one position for all sources
-        self.parts = source_ranges(sources, self._given or start, stop)
+        self.parts = source_ranges(sources, self._given or start, stop, annotations_at)
         # Whether all ranks and workers know that the range ends. A finished stream does not count: some may have
         # started before it was finished.
         self.common_end = not follow or all(part.stop < NO_END for part in self.parts)
@@ -64,6 +77,7 @@ class RangePlan:
         self.own_order = False  # set by the schedule: this reader takes whichever source has samples
         self._follow = follow
         self._name = name
+        self._agreed_annotations = agreed_annotations or [None] * len(sources)
         self._shuffle_began = Position(sources.stream)  # kept for `began`, which must not call a source
 
         words = {part.start for part in self.parts if isinstance(part.start, str)}
@@ -73,10 +87,13 @@ class RangePlan:
             raise BadArgument(f"start='latest' is another offset for each rank. {_AGREE}")
         if self._given is not None:
             check_seed(self._given, seed)
+            query.check_resumes(self._given)
+        if not query.is_plain and (schema := sources.glimpse()) is not None:
+            query.check(schema, schema if sources.chosen.fields is None else schema.select(sources.chosen.fields))
         if not follow or "latest" in words or seed is not None:
             self.resolve_all()
-        elif "committed" in words:
-            with suppress(Timeout):  # a follower waits for its daemon, and looks the position up when it answers
+        elif "committed" in words or query.uses_annotations or query.needs_end or not (query.is_plain or share.whole):
+            with suppress(Timeout):  # a follower waits for its daemon, and resolves its range when that answers
                 self.resolve_all()
         if share.world_size > 1:
             self.check_owners(ranks_only=True)
@@ -108,8 +125,11 @@ class RangePlan:
         resumed = None
         if isinstance(start, Position):
             check_seed(start, self.seed)
+            self.query.check_resumes(start)
             resumed = position_in(self.sources, part.feed, start, state)
             start = "earliest" if resumed is None else resumed.offsets[identity]
+        self._check_query(self.query)
+        part.annotations = self._annotations_of(part, self.query, resumed)
         if isinstance(start, datetime):
             start = self._start_at(part.feed, start)
             if start != "earliest" and start >= state.end and self._follow and not state.finished:
@@ -125,7 +145,9 @@ class RangePlan:
                 f"retention moves the start of {part.feed}, so ranks that shuffle from the oldest sample (now at "
                 f"{state.first}) could each get another order. {_AGREE}"
             )
+        self._check_range(self.query, part, stop, start == "earliest")
         part.from_oldest = start == "earliest"
+        part.first = state.first
         part.start = state.first if part.from_oldest else start
         part.stop = stop
         part.origin = resumed.starts[identity] if resumed else part.start
@@ -133,6 +155,64 @@ class RangePlan:
         part.resumed = resumed
         self._mark_resolved(part)
         return True
+
+    def change_query(self, query: Query) -> None:
+        """Takes another condition, or raises and keeps the present one."""
+        try:
+            self._check_query(query)
+        except SchemaError:
+            if (schema := self.sources.glimpse()) is None:
+                raise
+            query.check(schema, self.sources.chosen.schema)  # the stream may have gained the field since the last read
+        parts = self._found()
+        for part in parts:
+            self._check_range(query, part, part.stop, part.from_oldest)
+        counts = [self._annotations_of(part, query, part.resumed) for part in parts]
+        for part, count in zip(parts, counts, strict=True):
+            part.annotations = count
+        self.query = query
+
+    def _check_query(self, query: Query) -> None:
+        chosen = self.sources.chosen
+        if chosen.whole is not None:
+            query.check(chosen.whole, chosen.schema)
+        elif not query.is_plain and query is not self.query and (schema := self.sources.glimpse()) is not None:
+            query.check(schema, schema)
+
+    def _check_range(self, query: Query, part: SourceRange, stop: int, from_oldest: bool) -> None:
+        """Raises if the query cannot be asked of a range with this stop, or if ranks could not agree on its rounds."""
+        state = part.feed.state
+        if query.needs_end and stop == NO_END and not (state and state.finished):
+            raise BadArgument(_UNJUDGED)
+        first = part.first if part.resolved else state.first if state else 0
+        if from_oldest and first and not (query.is_plain or self.share.whole or self.share.skips_gaps):
+            raise BadArgument(
+                f"retention moves the start of {part.feed}, so ranks that count their {query.noun}s from the oldest "
+                f"sample (now at {first}) could each get other rounds. {_AGREE}"
+            )
+
+    def _annotations_of(self, part: SourceRange, query: Query, resumed: Position | None) -> int | None:
+        """How many annotations a condition sees at this source, whose stream exists."""
+        saved = resumed.annotations.get(part.state.identity.hex()) if resumed else None
+        if resumed and resumed.shuffle is not None and saved is not None and part.annotations not in (None, saved):
+            raise BadArgument(
+                f"this position is in a shuffled pass that sees {saved} annotations of {part.feed}, not "
+                f"{part.annotations}. Leave out annotations_at, or leave out the position to begin a new pass"
+            )
+        for count in (part.annotations, saved, self._agreed_annotations[part.feed.index]):
+            if count is not None:
+                if count and query.uses_annotations and not part.resolved:
+                    _check_annotated(part.feed, count)
+                return count
+        if not query.uses_annotations:
+            return None
+        count = 0 if part.seen_absent else Annotations(part.feed).count()
+        if self.share.world_size > 1:
+            raise BadArgument(
+                f"each rank could find another number of annotations in {part.feed}. Give every rank the same "
+                f"annotations_at (now at most {count}), or use the torch adapter, which agrees it for them"
+            )
+        return count
 
     def _start_at(self, feed: Feed, when: datetime) -> Any:
         """The start that a time stands for: an offset, or "earliest"."""
@@ -172,6 +252,7 @@ class RangePlan:
         elif self._follow:
             if self.seed is not None and part.stop == NO_END and not isinstance(part.start, Position):
                 raise BadArgument(_ENDLESS)
+            self._check_range(self.query, part, part.stop, from_oldest=False)
             if many and not part.seen_absent:
                 log.warning("tfstream: there is no %s yet. It is read once it exists", part.feed)
             part.seen_absent = True
@@ -226,8 +307,24 @@ class RangePlan:
         start: int = part.start
         return start if part.resumed is None or self._applies(part.resumed) else part.origin
 
+    def first_mark(self, part: SourceRange) -> Mark:
+        offset = self.first_offset(part)
+        if self.query.window is not None and part.resumed is not None and self._applies(part.resumed):
+            return part.resumed.mark(part.identity, self.query.window_key)
+        return Mark(offset, needed=offset)
+
+    def move(self, position: Position, part: SourceRange, mark: Mark) -> None:
+        """Sets what a position in order says about this part."""
+        position.move_to(part.state, mark.offset)
+        if self.query.window is not None:
+            position.windows[part.identity] = [self.query.window_key, *mark[2:]]
+        if part.annotations is not None:
+            position.annotations[part.identity] = part.annotations
+
     def by_offset(self, part: SourceRange) -> str | None:
         """Whether other "ranks" or "workers" may have found another oldest offset. See `InOrderPass`."""
+        if not self.query.is_plain:
+            return None
         if part.resumed is not None:
             return part.resumed.by_offset.get(part.identity)
         if part.from_oldest and self.share.workers > 1 and self.own_order:
@@ -238,7 +335,7 @@ class RangePlan:
     def start_position(self, part: SourceRange) -> Position:
         """The position at which a pass in order starts in this part. It names no other source."""
         position = Position(self.sources.stream, self.epoch, {part.identity: part.origin})
-        position.move_to(part.state, self.first_offset(part))
+        self.move(position, part, self.first_mark(part))
         if by_offset := self.by_offset(part):
             position.by_offset[part.identity] = by_offset
         if part.resumed is not None:
@@ -248,10 +345,10 @@ class RangePlan:
     def begin_shuffle(self) -> Position:
         """The position at which a shuffled pass starts. All parts must be resolved."""
         self.check_owners()
-        self._shuffle_began = self._shuffled_start()
+        self._shuffle_began = self.shuffled_start()
         return replace(self._shuffle_began)
 
-    def _shuffled_start(self) -> Position:
+    def shuffled_start(self) -> Position:
         parts = self._found()
         resumed = [part.resumed for part in parts if part.resumed and part.resumed.shuffle is not None]
         if resumed:
@@ -261,19 +358,21 @@ class RangePlan:
                     f"this shuffled pass covers a stream that is not among {self.sources}. List its source"
                 )
             done = furthest.done if furthest.epoch == self.epoch else 0
-            return replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done)
-        position = Position(self.sources.stream, self.epoch, shuffle=self.seed)
+            return replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done, firsts={})
+        position = Position(self.sources.stream, self.epoch, shuffle=self.seed, query=str(self.query))
         for part in parts:
             position.starts[part.identity] = min(part.start, part.stop)
             position.move_to(part.state, part.stop)
+            if self.query.uses_annotations and part.annotations is not None:
+                position.annotations[part.identity] = part.annotations
         position.window = window_for(self.shuffled_ranges(position))
         return position
 
-    def shuffled_ranges(self, position: Position) -> list[tuple[Feed, int, int]]:
+    def shuffled_ranges(self, position: Position) -> Ranges:
         """Each source with its start and stop. They are sorted by identity, so the list of sources may be reordered."""
-        feeds = {part.identity: part.feed for part in self.parts}
+        parts = {part.identity: part for part in self.parts}
         return [
-            (feeds[identity], position.starts[identity], stop) for identity, stop in sorted(position.offsets.items())
+            (parts[identity], position.starts[identity], stop) for identity, stop in sorted(position.offsets.items())
         ]
 
     def announce(self, part: SourceRange) -> None:
@@ -306,42 +405,67 @@ class RangePlan:
             wait.check(self.awaited())
             time.sleep(wait.remaining(0.05))
 
+    @property
+    def window(self) -> Window | None:
+        return self.query.window
+
     def schema(self) -> Schema:
         """The fields of the batches."""
         self._wait_until_resolved(lambda: self.sources.chosen.whole is not None)
         return self.sources.chosen.schema
 
     def batch_count(self) -> int | None:
-        """The batches of this rank, over all its workers. None without an end or a batch size."""
+        """The batches of this rank, over all its workers. None without a batch size, or while the count is open."""
         self.resolve_all()
         if self.share.batch_size is None or not (self._has_end() or self.seed is not None):
             return None
         self._wait_until_resolved()
+        if not self.query.is_plain and not self.is_stored():
+            return None
         if self.seed is not None:
-            start = self._shuffled_start()
-            return self.share.rounds(start.size - start.done)
-        return sum(self.share.rounds(max(0, part.stop - self.first_offset(part))) for part in self._found())
+            start = self.shuffled_start()
+            ranges = self.shuffled_ranges(start)
+            return self.share.rounds(count_shuffled(self.sources, self.share, self.query, ranges, start))
+        counts = (count_in_order(part, self.share, self.query, self.first_mark(part)) for part in self._found())
+        return sum(map(self.share.rounds, counts))
 
     def is_stored(self) -> bool:
         """Whether all of the range has been written. Until then, the stream may be finished before its `stop`."""
         return self.resolve_all() and all(part.stop <= part.feed.state.end for part in self.parts if part.feed.state)
 
-    def pinned(self) -> dict[str, Any]:
-        """The `start`, `stop` and `follow` that give another reader the same range at any later moment."""
+    def pinned(self, *, for_one_loop: bool = False) -> dict[str, Any]:
+        """The `start`, `stop` and `follow` that give another reader the same range at any later moment.
+
+        `for_one_loop` also pins what retention has deleted so far, for workers that are about to start.
+        """
         self.resolve_all()
-        if self.common_end or self.seed is not None or any(part.start == "latest" for part in self.parts):
+        latest = any(part.start == "latest" for part in self.parts)
+        if self.common_end or self.seed is not None or latest or self.query.uses_annotations:
             self._wait_until_resolved(lambda: self.seed is None and self._follow and all(f.up() for f in self.sources))
         stops = [None if part.stop == NO_END else part.stop for part in self.parts]
         each = slice(None) if self.sources.many else 0
+        firsts = {part.identity: part.first for part in self._found() if for_one_loop and self.share.skips_gaps}
         if self.seed is None:
-            start: Any = [self._pinned_start(part) for part in self.parts][each]
+            start: Any = [self._pinned_start(part, firsts) for part in self.parts][each]
         else:
-            start = self.begin_shuffle().dump()
+            start = replace(self.begin_shuffle(), firsts=firsts).dump()
         return {"start": start, "stop": stops[each], "follow": self._follow}
 
-    def _pinned_start(self, part: SourceRange) -> Any:
+    def pinned_annotations(self) -> list[int | None]:
+        """The `agreed_annotations` for other readers of the `pinned` range. A stream that is still to come has none."""
+        return [part.annotations or 0 if self.query.uses_annotations else None for part in self.parts]
+
+    def _pinned_start(self, part: SourceRange, firsts: dict[str, int]) -> Any:
         if part.identity and part.start <= part.state.end:
-            return self.start_position(part).dump()
+            return replace(self.start_position(part), firsts=firsts).dump()
         if part.start == "earliest" and part.seen_absent:
             return 0
         return self.in_this_epoch(part.start).dump() if isinstance(part.start, Position) else part.start
+
+
+def _check_annotated(feed: Feed, count: int) -> None:
+    if count > (present := Annotations(feed).count()):
+        raise BadArgument(
+            f"this reader is to see the first {count} annotations of {feed}, which has only {present}. "
+            "Give a smaller annotations_at"
+        )

@@ -18,9 +18,14 @@ from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds, seed_of, skips_gaps
 from tfstream.client.reader.batching import DecodedBatches
 from tfstream.client.reader.commits import NEEDS_A_NAME, Commits
+from tfstream.client.reader.orders import oldest_steps
 from tfstream.client.reader.position import Position, ReaderShare
+from tfstream.client.reader.query import Query
 from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.schedule import InOrderSchedule, ShuffledSchedule
+from tfstream.client.selection.condition import Condition
+from tfstream.client.sequences.fetching import window_batch
+from tfstream.client.sequences.window import EPISODES, Window, WindowArgument
 from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
@@ -54,6 +59,14 @@ class Reader(StrictAttributes):
         stop: the offset before which to end. With a list of sources, `start` and `stop` may be lists too.
         follow: wait for new samples until the stream is finished. False ends at the stream's present end.
         fields: the keys of the only fields, or groups of fields, to read.
+        where: a condition, such as "version >= 7 and episode.hash < 0.9". Only the samples that it selects are read.
+        annotations_at: how many of the stream's annotations `where` sees, or a list with a number for each source.
+            By default those of the `start` position, or else those that are there now.
+        window: each draw is so many consecutive steps; or, for each key of a dict, those steps counted from the
+            current one; or with "episode", one complete episode. A window is selected when its current step is.
+        stride: only the windows whose current step is a multiple of this.
+        pad: also give the windows that reach past an end of their episode. `batch.mask` marks the real steps.
+        by: the id and the counter that make a sequence of steps.
         rank: which of `world_size` readers this is. Ranks get disjoint samples and equally many batches.
         world_size: how many ranks share the stream.
         shuffle: a seed, for one pass in random order. The range must have an end.
@@ -63,6 +76,8 @@ class Reader(StrictAttributes):
             By default a reader that follows waits without a limit, and any other for five minutes.
         keys: the key file for a daemon that encrypts.
     """
+
+    _agreed_annotations: Sequence[int | None] | None = None  # see `RangePlan`
 
     def __init__(
         self,
@@ -74,6 +89,12 @@ class Reader(StrictAttributes):
         stop: int | Sequence[int | None] | None = None,
         follow: bool = True,
         fields: str | Iterable[str] | None = None,
+        where: str | None = None,
+        annotations_at: int | Sequence[int | None] | None = None,
+        window: WindowArgument = None,
+        stride: int = 1,
+        pad: bool = False,
+        by: tuple[str, str] = EPISODES,
         rank: int = 0,
         world_size: int = 1,
         shuffle: int | None = None,
@@ -89,6 +110,9 @@ class Reader(StrictAttributes):
             raise BadArgument("ranks must agree on their batches: with world_size > 1, give a batch_size")
         name = None if name is None else check_name(name, "reader")
         seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
+        self._window = Window.parse(window, pad, by, stride)
+        query = Query(Condition.parse(where), self._window)
+        self._where = where
         self._timeout, patience = waits_of(timeout, follow)
         self._sources = SourceSet(source, stream, fields, keys, self._timeout, patience)
         # Commits have connections of their own, so that another thread can commit while this one waits for a batch.
@@ -101,12 +125,46 @@ class Reader(StrictAttributes):
         self._schema = Schema(())  # of `_decoded`
         try:
             self._plan = RangePlan(
-                self._sources, share, start, stop, follow=bool(follow), seed=seed, name=name, timeout=self._timeout
+                *(self._sources, share, start, stop),
+                follow=bool(follow),
+                seed=seed,
+                name=name,
+                timeout=self._timeout,
+                query=query,
+                annotations_at=annotations_at,
+                agreed_annotations=self._agreed_annotations,
             )
         except BaseException:
             self.close()
             raise
         self._schedule = InOrderSchedule(self._plan) if seed is None else ShuffledSchedule(self._plan)
+
+    @property
+    def where(self) -> str | None:
+        """The condition. In order, a new one holds from the next batch. All ranks must set it after the same batch."""
+        return self._where
+
+    @where.setter
+    def where(self, where: str | None) -> None:
+        query = Query(Condition.parse(where), self._window)
+        if where == self._where:
+            return
+        if not isinstance(self._schedule, InOrderSchedule):
+            raise BadArgument("a shuffled pass keeps its condition. For another one, make a new Reader")
+        if self._plan.share.workers > 1:
+            raise BadArgument("loader workers are each at another batch, so cannot change their condition together")
+        self._plan.change_query(query)
+        self._where = where
+        self._index = len(self._decoded.ends)
+        self._schedule.rewind()
+
+    @property
+    def skipped(self) -> int:
+        """How many samples or windows the condition has left out: up to the last batch, or all once the pass is over.
+
+        It counts from where this reader started, and for all ranks together.
+        """
+        return self._schedule.skipped
 
     def __iter__(self) -> Reader:
         return self
@@ -117,13 +175,17 @@ class Reader(StrictAttributes):
             self._schema = self._sources.chosen.schema
         decoded = self._decoded
         index = self._index
-        columns, offsets = decoded.columns, decoded.offsets
+        columns, draws = decoded.columns, decoded.draws
         if len(decoded.ends) > 1:
             rows = slice(decoded.ends[index - 1] if index else 0, decoded.ends[index])
             columns = {key: column[rows].copy() for key, column in columns.items()}
-            offsets = offsets[rows].copy()
-        batch = Batch(self._schema.nest(columns))
-        batch.offsets = offsets
+            draws = draws[rows].copy()
+        window = self._window
+        if window is None or window.whole_episodes:
+            batch = Batch(self._schema.nest(columns))
+            batch.offsets = draws if window is None else oldest_steps(draws)
+        else:
+            batch = window_batch(self._schema, window, columns, draws)
         batch.position = self._schedule.position_at(decoded.resume_at[index]).dump()
         self._index = index + 1
         return batch
@@ -177,8 +239,17 @@ class WorkerReader(Reader):
     """The adapters' reader: it reads one loader worker's rounds of one epoch, and shows its `plan`."""
 
     def __init__(
-        self, source: Any, stream: str, *, epoch: int | None = None, worker: int = 0, workers: int = 1, **arguments: Any
+        self,
+        source: Any,
+        stream: str,
+        *,
+        epoch: int | None = None,
+        worker: int = 0,
+        workers: int = 1,
+        agreed_annotations: Sequence[int | None] | None = None,
+        **arguments: Any,
     ) -> None:
+        self._agreed_annotations = agreed_annotations
         if workers > 1 and arguments.get("batch_size") is None:
             raise BadArgument("workers must agree on their batches: with more than one, give a batch_size")
         super().__init__(source, stream, **arguments)

@@ -1,4 +1,4 @@
-"""The pass of a reader that has a source to itself and reads it in order.
+"""The pass of a reader that has a source to itself and reads all its samples in order.
 
 It needs every record, so it prefetches runs of them and cuts the runs into batches. Its batches are full even across
 a gap. A record leaves the buffer only once it is decoded, so a call that raised can be repeated and loses nothing.
@@ -11,8 +11,9 @@ from collections import deque
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.reader.batching import DecodedBatches, report_gap
-from tfstream.client.reader.position import ReaderShare
+from tfstream.client.reader.batching import DecodedBatches
+from tfstream.client.reader.gaps import report_gap
+from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import CorruptionError, ExpiredError
@@ -63,6 +64,9 @@ class SequentialPass:
             return None
         return self._decode()
 
+    def last_mark(self) -> Mark:
+        return Mark(self.next)
+
     def _fetch(self, needed: int, wait: float) -> bool:
         """Buffers one run of records, or moves past a gap. Returns whether it did either."""
         try:
@@ -70,7 +74,7 @@ class SequentialPass:
         except ExpiredError as error:
             by_retention = self._feed.gap(error)[0] == 0
             if self._share.skips_gaps:
-                report_gap(self._feed, error)
+                report_gap(self._feed, error.start, error.stop)
             elif by_retention and self._runs:  # the buffered records are too few for a batch, and are deleted too
                 start = self._runs[0][0]
                 message = f"{self._feed}: retention has deleted offsets {start} up to {error.stop}"

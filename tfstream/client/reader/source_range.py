@@ -21,8 +21,10 @@ _START_WORDS = ("earliest", "latest", "committed")
 class SourceRange:
     """`start` and `stop` are as the caller gave them until the part is `resolved`, and offsets from then on."""
 
-    def __init__(self, feed: Feed, start: Any, stop: Any) -> None:
+    def __init__(self, feed: Feed, start: Any, stop: Any, annotations_at: Any) -> None:
         self.feed = feed
+        # How many annotations a condition sees. It stays None until one names an annotation.
+        self.annotations = None if annotations_at is None else integer("annotations_at", annotations_at)
         self.start: Any = _checked_start(start)
         self.stop = NO_END if stop is None else integer("stop", stop)
         self.from_committed = self.start == "committed"
@@ -32,6 +34,7 @@ class SourceRange:
         # Set when the part is resolved:
         self.identity = ""  # the stream's, in hex; it stays empty if the source has no such stream
         self.origin = 0  # where the pass began, which is before `start` if it was resumed
+        self.first = 0  # the oldest offset that was stored at that moment
         self.from_oldest = False  # `start` was "earliest"
         self.resumed: Position | None = None  # the position that `start` came from
 
@@ -46,6 +49,15 @@ class SourceRange:
         """The position that this part starts from, even if the source has not answered yet."""
         return self.start if isinstance(self.start, Position) else self.resumed
 
+    @property
+    def agreed_first(self) -> int | None:
+        """The oldest stored offset, if one process has looked it up for all the workers of a loop."""
+        return self.resumed.firsts.get(self.identity) if self.resumed else None
+
+    def first_for(self, share: ReaderShare) -> int:
+        """The offset before which samples count as gone from the start, and so get no place in the rounds."""
+        return self.first if self.agreed_first is None or share.workers == 1 else self.agreed_first
+
     def available(self, until: int = 0, wait: float = 0.0) -> tuple[int, bool]:
         """The offset up to which this part is stored, and whether that is its final end.
 
@@ -57,10 +69,11 @@ class SourceRange:
         return min(state.end, self.stop), state.finished or state.end >= self.stop
 
 
-def source_ranges(sources: SourceSet, start: Any, stop: Any) -> list[SourceRange]:
+def source_ranges(sources: SourceSet, start: Any, stop: Any, annotations_at: Any) -> list[SourceRange]:
     starts = _for_each(sources, "start", start)
     stops = _for_each(sources, "stop", stop)
-    return [SourceRange(*arguments) for arguments in zip(sources, starts, stops, strict=True)]
+    counts = _for_each(sources, "annotations_at", annotations_at)
+    return [SourceRange(*arguments) for arguments in zip(sources, starts, stops, counts, strict=True)]
 
 
 def _for_each(sources: SourceSet, name: str, value: Any) -> list[Any]:
