@@ -1,14 +1,15 @@
 """TFRecord framing and `tf.train.Example` payloads, to and from numpy. It does no I/O and starts no threads.
 
 Start at `decoder` and `encoder`. `framing`, `example_bytes` and `varint` hold the wire formats; `projection` drops
-features from records; `schemaless_encoder` writes features that have no schema; `scratch` recycles buffers.
+features from records, and `stored_record` from one that is too large to load; `schemaless_encoder` writes features
+that have no schema; `scratch` recycles buffers.
 
 Each job has one reference, which defines the result and raises every error. A fast path gives the same result or
 leaves the records to the reference. tests/tfrecord/codec/test_fast_paths.py compares each with its reference.
 
     job          reference                    fast path                  which runs when
     decode       protobuf, in `slot_values`   `fixed_layout`             every field has a fixed size
-                                              `feature_table`            over 24 records are left to decode
+                                              `feature_table`            over 24 records or 4 MiB are left to decode
     check CRCs   the loop in `framing.check`  `framing._intact`          over 12 records average under 4 KiB
                                               `framing.intact_copy`      `fixed_layout` gathers small records
                                               `fixed_layout`, in place   its records have 4 KiB or more

@@ -116,11 +116,10 @@ class Decoder:
             runs = [run or b"" for run in stored_parts(slot, field, examples)]
             pieces = list(integers(slot.feature, runs, slot.dtype))
             if pieces and all(edges == list(range(0, len(edges) * slot.count, slot.count)) for _, edges in pieces):
-                return np.concatenate([values for values, _ in pieces]).reshape(shape)
+                return (pieces[0][0] if len(pieces) == 1 else np.concatenate([p for p, _ in pieces])).reshape(shape)
         parts, shapes = self._parts(key, examples)
         if slot.count is not None:
-            data = b"".join(self._sized(slot, parts))
-            return np.frombuffer(data, field.dtype).reshape(shape).copy()
+            return _joined(self._sized(slot, parts), slot.size).view(field.dtype).reshape(shape)
         # Single strings need no array of their own.
         if field.dtype.kind == "S" and not field.shape and field.encoding != "tensor":
             return objects(field.default.item() if part is None else bytes(part) for part in parts)
@@ -138,6 +137,8 @@ class Decoder:
             raise BadRecord(f"{key}: {error}", len(values)) from None
         if None in field.shape:
             return objects(values)
+        if len(values) == 1 and not is_text(field) and values[0].flags.c_contiguous and values[0].dtype == field.dtype:
+            return values[0].reshape(shape)
         column = np.empty(shape, object if is_text(field) else field.dtype)
         for index, value in enumerate(values):
             column[index, ...] = value
@@ -202,6 +203,16 @@ class DecodeBudget:
         self._seen += len(measured[0])
         affordable = DECODED_BYTES // (self._known_bytes + self._measured_bytes + 1)
         self.count = max(1, min(affordable, 4 * self._seen, _MOST_ESTIMATED))
+
+
+def _joined(parts: list[Any], size: int) -> Array:
+    """Parts of `size` bytes each, as one writable array. Large ones are copied only once."""
+    if size < framing.LARGE_RECORD:
+        return np.frombuffer(b"".join(parts), np.uint8).copy()
+    data = np.empty((len(parts), size), np.uint8)
+    for row, part in zip(data, parts, strict=True):
+        row[:] = np.frombuffer(part, np.uint8)
+    return data.reshape(-1)
 
 
 def _missing(key: str, present: Any, index: int) -> Mismatch:

@@ -26,6 +26,7 @@ TAGS: dict[Kind, bytes] = {"raw": FIRST, "strings": FIRST, "float": SECOND, "int
 LISTS: dict[Kind, str] = {"raw": "bytes_list", "strings": "bytes_list", "float": "float_list", "int": "int64_list"}
 
 _PIECE_BYTES = 64 * 1024
+_LONG_RUN = 4 * _PIECE_BYTES
 
 
 class Mismatch(SchemaError):
@@ -132,6 +133,12 @@ def integers(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> Iterator[
     while first < len(runs):
         stop = max(int(ends.searchsorted(ends[first] + _PIECE_BYTES, "right")) - 1, first + 1)
         edges = ends[first : stop + 1] - ends[first]
+        if edges[-1] > _LONG_RUN:
+            with renumbered([first]):
+                values = _long_run(key, runs[first], dtype)
+            yield values, [0, len(values)]
+            first = stop
+            continue
         try:
             values, counts = varint.decode(np.frombuffer(b"".join(runs[first:stop]), np.uint8), edges)
         except ValueError as error:
@@ -145,10 +152,32 @@ def integers(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> Iterator[
         first = stop
 
 
+def _long_run(key: str, run: Buffer, dtype: dtypes.DType) -> Array:
+    """Decodes one run in pieces, since the temporary arrays take some 30 bytes for each value."""
+    data = np.frombuffer(run, np.uint8)
+    starts = range(0, len(data), _PIECE_BYTES)
+    values = np.empty(sum(int(np.count_nonzero(data[start : start + _PIECE_BYTES] < 0x80)) for start in starts), dtype)
+    start = done = 0
+    while start < len(data):
+        stop = min(start + _PIECE_BYTES, len(data)) - 1
+        stop += int((data[stop : stop + varint.WIDEST] < 0x80).argmax()) + 1
+        if data[stop - 1] >= 0x80:
+            raise not_example(0)
+        for piece, _ in integers(key, [data[start:stop].data], dtype):
+            values[done : done + len(piece)] = piece
+            done += len(piece)
+        start = stop
+    return values
+
+
 def integer_arrays(key: str, runs: Sequence[Buffer], dtype: dtypes.DType) -> list[Array]:
     """`integers`, as one array for each record."""
     pieces = integers(key, runs, dtype)
-    return [values[start:stop].copy() for values, edges in pieces for start, stop in itertools.pairwise(edges)]
+    return [
+        values if len(edges) == 2 else values[start:stop].copy()
+        for values, edges in pieces
+        for start, stop in itertools.pairwise(edges)
+    ]
 
 
 def first_misfit(values: Array, dtype: dtypes.DType) -> int | None:

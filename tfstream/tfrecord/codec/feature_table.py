@@ -6,17 +6,22 @@ For any other form it returns None, and the caller parses the records with proto
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from tfstream.limits import KIB, MIB
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Kind
-from tfstream.tfrecord.codec import example_pb2
+from tfstream.tfrecord.codec import example_pb2, varint
 from tfstream.tfrecord.codec.example_bytes import FIRST, SECOND, TAGS
 from tfstream.tfrecord.codec.framing import FOOT, HEAD, Records, at_each_byte, views
 
 _FEW = 24  # up to this many records, protobuf is faster
 _MOST_ENTRIES = 4096  # in one record; each costs a round of numpy calls
+_ROUND_BYTES = 128 * KIB  # protobuf copies about so many in the time of a round
+_LARGE_BYTES = 4 * MIB
 # As 0-d arrays, which numpy takes in half the time of scalars.
 _ONE, _TWO, _TOP_BITS, _EVEN_DIGITS, _ODD_DIGITS, _LOW_PAIR, _HIGH_PAIR = (
     np.array(word, np.int64) for word in (1, 2, 0x80808080, 0x007F007F, 0x3F803F80, 0x3FFF, 0x3FFF << 14)
@@ -51,11 +56,13 @@ class FeatureTable:
 
     @classmethod
     def of(cls, records: Records) -> FeatureTable | None:
-        """`parse`, if there are enough records for it to pay."""
-        return cls.parse(records) if len(records) > _FEW else None
+        """`parse`, if it pays: for many records, or for large values, which protobuf would copy twice."""
+        if len(records) > _FEW:
+            return cls.parse(records)
+        return cls.parse(records, len(records.data) // _ROUND_BYTES) if len(records.data) > _LARGE_BYTES else None
 
     @classmethod
-    def parse(cls, records: Records) -> FeatureTable | None:
+    def parse(cls, records: Records, most_entries: int = _MOST_ENTRIES) -> FeatureTable | None:
         """None unless protobuf would accept every record, and each has at least one entry."""
         ends = records.sizes.cumsum() - FOOT.size
         tags, positions, stops = _fields(records.data, records.starts + HEAD.size, ends)
@@ -65,7 +72,7 @@ class FeatureTable:
         rounds: list[tuple[Array, Array, Array]] = []  # round n has the n-th entry of each record
         while len(owners):
             tags, starts, positions = _fields(records.data, positions, ends)
-            if not _all((tags == FIRST[0]) & (positions <= ends)) or len(rounds) == _MOST_ENTRIES:
+            if not _all((tags == FIRST[0]) & (positions <= ends)) or len(rounds) == most_entries:
                 return None
             rounds.append((owners, starts, positions))
             if not _all(more := positions < ends):
@@ -136,4 +143,8 @@ def _fields(data: Array, positions: Array, ends: Array) -> tuple[Array, Array, A
     words = (words & _EVEN_DIGITS) | (words >> _ONE & _ODD_DIGITS)
     words = (words & _LOW_PAIR) | (words >> _TWO & _HIGH_PAIR)
     starts = positions + _OPENING_SIZES.take(_LENGTH_MASKS.searchsorted(masks))
+    if len(data) >= 1 << 28:  # only then can a length take five bytes
+        for index in ((masks < 0) & (positions < ends)).nonzero()[0].tolist():
+            with contextlib.suppress(IndexError):
+                words[index], starts[index] = varint.length_at(data.data, int(positions[index]) + 1)
     return data.take(places), starts, starts + words

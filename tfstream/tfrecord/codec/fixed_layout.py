@@ -26,6 +26,7 @@ from tfstream.tfrecord.codec.scattered import Scattered
 _LAYOUTS = 32  # the most that one reader remembers
 _RECORDS_PER_LAYOUT = 128  # on average, at most one layout is learnt per this many records, in case none repeats
 _SMALLEST_GROUP = 6  # in a block of mixed sizes, the reference is faster for a size that has fewer records
+_MOST_INTEGER_BYTES = 64 << 20  # in one record; the reference decodes more in pieces, with no large temporary arrays
 _SPARSE = 8  # if under an eighth of a large record is compared, only those bytes are fetched
 
 
@@ -44,7 +45,7 @@ class FixedLayoutReader:
     def read(self, records: Records | Scattered) -> tuple[Columns, list[int]] | None:
         """The columns, and the numbers of the records whose rows are left unfilled. None if it declines all."""
         count = len(records.sizes)
-        if self.row_layout.tail or not count:
+        if self.row_layout.tail or not count or self._fetched_bytes > _MOST_INTEGER_BYTES:
             return None
         size = framing.common_size(records.sizes)
         if isinstance(records, Records) and not records.sizes_fit(size):
@@ -118,7 +119,7 @@ class FixedLayoutReader:
             return None
         self._credit -= _RECORDS_PER_LAYOUT
         start = 0 if group.starts is None else int(group.starts[0])
-        return FixedLayout.learn(group.data[start : start + group.size].copy(), self.row_layout, exact=self._exact)
+        return FixedLayout.learn(group.data[start : start + group.size], self.row_layout, exact=self._exact)
 
 
 class _Group(NamedTuple):
@@ -149,16 +150,26 @@ class _Group(NamedTuple):
 
 
 class FixedLayout:
-    """Where the values lie in records like `record`. `mask` has the bits that such records share."""
+    """Where the values lie in records like `record`. `shared` has the bits that such records have in common."""
 
-    def __init__(self, record: Array, mask: Array, values: list[tuple[Slot, int, DType]], defaults: Columns) -> None:
+    def __init__(
+        self,
+        record: Array,
+        shared: list[tuple[int, int, int]],
+        values: list[tuple[Slot, int, DType]],
+        defaults: Columns,
+    ) -> None:
         self.size = len(record)
         self._values = values  # each slot with its position, and with the dtype of its stored bytes
         self._defaults = defaults
-        sparse = self.size >= LARGE_RECORD and np.count_nonzero(mask) * _SPARSE < self.size
-        self._places = np.flatnonzero(mask) if sparse else None
-        self._mask = mask[self._places] if sparse else mask
-        self._expected = (record[self._places] if sparse else record) & self._mask
+        sparse = self.size >= LARGE_RECORD and sum(stop - start for start, stop, _ in shared) * _SPARSE < self.size
+        self._places = np.concatenate([np.arange(start, stop) for start, stop, _ in shared]) if sparse else None
+        self._mask = np.zeros(self.size if self._places is None else len(self._places), np.uint8)
+        filled = 0
+        for start, stop, bits in shared:
+            self._mask[filled if sparse else start :][: stop - start] = bits
+            filled += stop - start
+        self._expected = (record if self._places is None else record[self._places]) & self._mask
         self._repeated = self._mask, self._expected.tobytes()
 
     @classmethod
@@ -170,10 +181,7 @@ class FixedLayout:
         spans = table.spans() if table else None
         if spans is None or (exact and len(spans) != len(row_layout.slots)):
             return None
-        mask = np.full(len(record), 0xFF, np.uint8)
-        mask[-FOOT.size :] = 0
-        for _, start, stop in spans.values():
-            mask[start:stop] = 0
+        varints = set()
         values = []
         defaults = {}
         for slot in row_layout.slots:
@@ -189,13 +197,18 @@ class FixedLayout:
                 continuation_bits = (b"\1" * (width - 1) + b"\0") * slot.count
                 if width > varint.WIDEST or (record[start:stop] >> 7).tobytes() != continuation_bits:
                     return None
-                mask[start:stop] = 0x80
+                varints.add(start)
                 values.append((slot, start, np.dtype((np.uint8, (slot.count, width)))))
             elif stop - start != slot.size:
                 return None
             elif slot.count:
                 values.append((slot, start, opaque(slot.size)))
-        return cls(record, mask, values, defaults)
+        shared = []  # the ranges of bytes that such records have in common, each with the mask of those bits
+        position = 0
+        for _, start, stop in sorted(spans.values(), key=lambda span: span[1]):
+            shared += [(position, start, 0xFF), *([(start, stop, 0x80)] if start in varints else [])]
+            position = stop
+        return cls(record, [*shared, (position, len(record) - FOOT.size, 0xFF)], values, defaults)
 
     def split(self, group: _Group) -> tuple[_Group | None, _Group | None]:
         """The records that have this layout, and the others."""

@@ -113,7 +113,10 @@ def gather(data: Array, starts: Array, sizes: Array) -> Records:
 
 
 def masked_crc(data: Buffer) -> int:
-    crc = crc32c(data)
+    return mask(crc32c(data))
+
+
+def mask(crc: int) -> int:
     return (((crc >> 15) | (crc << 17)) + _MASK_DELTA) & 0xFFFFFFFF
 
 
