@@ -3,7 +3,8 @@
     main thread     `ingest_loop` receives and encodes samples; signals, reloads and `systemd` are handled here too
     write workers   commit, seal and delete for all streams; see `tfstream.store.write`
     reader loop     `reader_loop` holds readers' requests until their samples exist, and its workers answer them
-                    with `read_requests`; `read_throttle` puts ingest before catch-up reads
+                    with `read_requests`; `read_throttle` puts ingest before catch-up reads, and `reply_budget`
+                    bounds the memory of large replies
     annotating      `annotator` stores annotations, on workers of the loop whose socket they came by
     archiver        `archiver` uploads sealed shards, on workers of its own
     HTTP            `http` serves `metrics` (with `reader_lag`) and the health checks

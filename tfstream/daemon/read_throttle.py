@@ -18,6 +18,9 @@ _LEAST_RATE = 64 * MIB
 
 def catch_up_bytes(request: pb.Request, reply: pb.Reply, size: int) -> int:
     """`size` for the reply to a read that is far from the stream's end; 0 for any other."""
+    if request.HasField("extent"):
+        least = request.extent.position + size  # that its record has
+        return size if (reply.state.end - request.extent.offset - 1) * least > _BEHIND_BYTES else 0
     if not request.HasField("read") or not reply.block.count:
         return 0
     behind = (reply.state.end - request.read.start) * size // reply.block.count

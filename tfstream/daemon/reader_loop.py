@@ -2,7 +2,8 @@
 
 The loop never touches the disk and takes no source's lock. Each kind of work has workers of its own, so a slow search,
 fsync or archive delays no other kind. Nothing is done for a stream that nobody reads, and between requests no stream
-has a descriptor. A slow or dead reader costs the replies that it has not taken, and its cache pins for a few seconds.
+has a descriptor, but for a record that a reader is fetching in pieces. A slow or dead reader costs the replies that it
+has not taken, and for a few seconds its cache pins and that descriptor.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import threading
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -20,13 +21,15 @@ from tfstream import limits
 from tfstream.daemon.archiver import Archiver
 from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
-from tfstream.daemon.read_requests import answer
+from tfstream.daemon.read_requests import NeedsTime, OpenRecord, Serving, answer
 from tfstream.daemon.read_throttle import ReadThrottle, catch_up_bytes
+from tfstream.daemon.reply_budget import ReplyBudget
 from tfstream.errors import Busy, Error, ExpiredError, StorageError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.store.archive.tiered_source import NeedsArchive, TieredSource
 from tfstream.store.format.layout import OutOfDescriptors, check_log_name, owner_of, stream_names
+from tfstream.store.format.scalar_copy import ScalarCopy
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.read.shard_cache import pinning
 from tfstream.store.state import StreamState
@@ -40,9 +43,19 @@ from tfstream.wire.sockets import Listener
 
 log = logger("tfstream.reads")
 
-_THREADS = {"tail": 3, "records": 4, "journals": 3, "positions": 3, "annotations": 3, "archive": 5}
+_THREADS = {
+    "tail": 3,
+    "records": 4,
+    "journals": 3,
+    "positions": 3,
+    "annotations": 3,
+    "archive": 5,
+    "scans": 3,
+    "whole": 3,
+}
+_SLOW_WORK = ("scans", "whole")  # on one large record: choosing its fields, or waiting for room to send it whole
 _WORK_OF = {
-    **dict.fromkeys(("watch", "read", "take"), "records"),
+    **dict.fromkeys(("watch", "read", "take", "extent"), "records"),
     **dict.fromkeys(("commit", "positions"), "positions"),
     "annotate": "annotations",
 }
@@ -69,6 +82,7 @@ class _OpenRequest:
     cost: int  # towards _REQUEST_BYTES
     until: int  # the end that it waits for
     deadline: float
+    opened: OpenRecord | None  # from the reader's last reply
 
     def is_early(self, state: StreamState | None, *, if_unknown: bool) -> bool:
         """Whether the request should still wait, for a stream in this state."""
@@ -82,7 +96,16 @@ class _OpenRequest:
         """Held requests with the same key get the same reply."""
         asked = self.request
         known = asked.identity, asked.fields, asked.terms
-        return self.user, self.kind, self.until, known, asked.read.stop, *asked.read.keys
+        return (
+            self.user,
+            self.kind,
+            self.until,
+            known,
+            asked.takes_outline,
+            asked.read.columns,
+            asked.read.stop,
+            *asked.read.keys,
+        )
 
 
 @dataclass(frozen=True)
@@ -92,9 +115,18 @@ class _Reply:
     stream_exists: bool
     catch_up_bytes: int
     pins: list[object]
+    opened: OpenRecord | None = None
 
 
-_Result = _Reply | Error | NeedsArchive | None  # None: the request should wait
+@dataclass
+class _Reader:
+    """What is kept for one peer and stream."""
+
+    pins: dict[str, list[object]] = field(default_factory=dict)  # of its last request of each kind
+    opened: OpenRecord | None = None
+
+
+_Result = _Reply | Error | NeedsArchive | NeedsTime | None  # None: the request should wait
 _Done = tuple[list[_OpenRequest], _Result]
 
 
@@ -139,6 +171,7 @@ class ReaderLoop:
         self._ingest = ingest
         self._archiver = archiver
         self._annotate = annotate
+        self._budget = ReplyBudget()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tfstream-reads", daemon=True)
         self.loop: Poller[str | _Done] = Poller(listener)
@@ -153,8 +186,7 @@ class ReaderLoop:
         self._timers: dict[int, set[str]] = {}  # for each tick, the streams whose held requests are looked at again
         self._throttled: deque[tuple[float, _OpenRequest, _Reply]] = deque()  # with the time when each is due
         self._sources = _RecentlyUsed(self._new_source)
-        # For each peer and stream: the cache pins of its last request of each kind.
-        self._readers: _RecentlyUsed[tuple[bytes, str], dict[str, list[object]]] = _RecentlyUsed(lambda _: {})
+        self._readers: _RecentlyUsed[tuple[bytes, str], _Reader] = _RecentlyUsed(lambda _: _Reader())
         self.refusals: Counter[str] = Counter()
         self.sent_bytes: Counter[str] = Counter()
 
@@ -185,14 +217,18 @@ class ReaderLoop:
         while not self._stopping:
             seconds = self._sweep() - time.monotonic()
             self.loop.sleep(None if seconds == math.inf else seconds)
-            for news in self.loop.news():
-                if isinstance(news, str):
-                    self._release(news)
-                else:
-                    self._finish(*news)
+            self._take_news()
             for peer, message, user in self._listener.messages(64, 4 * limits.MIB):
                 self._receive(peer, message, user)
         self._listener.close()
+
+    def _take_news(self) -> None:
+        """A method of its own, so that no variable keeps the last reply, and its part of the budget, during a sleep."""
+        for news in self.loop.news():
+            if isinstance(news, str):
+                self._release(news)
+            else:
+                self._finish(*news)
 
     def _sweep(self) -> float:
         """Does what is due, and returns the time when the next thing will be."""
@@ -225,7 +261,9 @@ class ReaderLoop:
             return  # the client has repeated it
         until = request.read.start + 1 if kind == "read" else request.watch.until
         deadline = time.monotonic() + min((request.read.wait_ms or request.watch.wait_ms) / 1000, _LONGEST_WAIT)
-        asked = self._open[peer, request_id] = _OpenRequest(peer, user, request, kind, body, cost, until, deadline)
+        known = self._readers.entries.get((peer, request.stream)) if kind == "extent" else None
+        asked = _OpenRequest(peer, user, request, kind, body, cost, until, deadline, known[0].opened if known else None)
+        self._open[peer, request_id] = asked
         self._count_open(request.stream, cost)
         if asked.is_early(self._durable(request.stream), if_unknown=False):
             self._hold(asked)
@@ -272,21 +310,30 @@ class ReaderLoop:
         for group in groups.values():
             self._submit(group)
 
-    def _submit(self, group: list[_OpenRequest], *, to_archive: bool = False) -> None:
+    def _submit(self, group: list[_OpenRequest], work: str = "") -> None:
         asked = group[0]
         stream = asked.request.stream
         source = None if asked.kind == "list" else self._sources.use(stream)
-        work = "archive" if to_archive else _WORK_OF.get(asked.kind, "journals")
-        if work == "records" and asked.kind != "take" and source and source.state and (state := self._durable(stream)):
+        work = work or _WORK_OF.get(asked.kind, "journals")
+        follows = work == "records" and asked.kind in ("watch", "read")
+        if follows and source and source.state and (state := self._durable(stream)):
             work = "tail" if asked.kind == "watch" or state.end - asked.until < _TAIL_SAMPLES else work
-        self._workers[work].submit(stream if source else "", partial(self._serve, group, source, to_archive))
+        self._workers[work].submit(stream if source else "", partial(self._serve, group, source, work))
 
     def _new_source(self, stream: str) -> RootSource:
-        return RootSource(self._logs.root, stream, trusted=lambda: self._durable(stream), mapped=False, keep_open=False)
+        def copied(first: int) -> ScalarCopy | None:
+            writing = self._logs.get(stream)
+            return None if writing is None else None
+
+        trusted = partial(self._durable, stream)
+        return RootSource(self._logs.root, stream, trusted=trusted, copied=copied, mapped=False, keep_open=False)
 
     def _finish(self, group: list[_OpenRequest], result: _Result) -> None:
         if isinstance(result, NeedsArchive):
-            self._submit(group, to_archive=True)
+            self._submit(group, "archive")
+            return
+        if isinstance(result, NeedsTime):
+            self._submit(group, "scans" if group[0].request.takes_outline else "whole")
             return
         stream = group[0].request.stream
         known = self._sources.entries.get(stream)
@@ -313,9 +360,10 @@ class ReaderLoop:
             self._refuse(asked.peer, request.id, result)
             return
         if result.stream_exists:
-            pins = self._readers.use((asked.peer, request.stream))
+            reader = self._readers.use((asked.peer, request.stream))
+            reader.opened = result.opened
             if asked.kind in ("read", "take", "steps"):
-                pins[asked.kind] = result.pins
+                reader.pins[asked.kind] = result.pins
             self.sent_bytes[request.stream] += 0 if result.body is None else len(result.body)
         # Protobuf parses two messages in a row as one.
         self._listener.send(asked.peer, pb.Reply(id=request.id).SerializeToString() + result.head, result.body)
@@ -328,21 +376,21 @@ class ReaderLoop:
 
     # The methods below run on workers.
 
-    def _serve(self, group: list[_OpenRequest], source: RootSource | None, may_use_archive: bool) -> None:
-        self.loop.post((group, self._result(group[0], source, may_use_archive)))
+    def _serve(self, group: list[_OpenRequest], source: RootSource | None, work: str) -> None:
+        self.loop.post((group, self._result(group[0], source, work)))
 
-    def _result(self, asked: _OpenRequest, source: RootSource | None, may_use_archive: bool) -> _Result:
+    def _result(self, asked: _OpenRequest, source: RootSource | None, work: str) -> _Result:
         try:
-            return self._answer(asked, source, may_use_archive)
+            return self._answer(asked, source, work)
         except OutOfDescriptors as error:
             return Busy(f"the daemon to have a free descriptor ({error})", "overloaded")
-        except (Error, NeedsArchive) as error:
-            return error
+        except (Error, NeedsArchive, NeedsTime) as error:
+            return error.with_traceback(None)  # or its frames would keep large buffers and descriptors
         except Exception as error:
             log.exception("failed to answer a reader")
             return StorageError(f"the daemon failed to answer: {error!r}")
 
-    def _answer(self, asked: _OpenRequest, source: RootSource | None, may_use_archive: bool) -> _Reply | None:
+    def _answer(self, asked: _OpenRequest, source: RootSource | None, work: str) -> _Reply | None:
         request = asked.request
         self._permit(asked.user, request.stream if source else None)  # it may have been revoked meanwhile
         if source is None:
@@ -353,12 +401,15 @@ class ReaderLoop:
         if asked.deadline > time.monotonic() and asked.is_early(source.refresh(), if_unknown=not request.identity):
             return None
         readers = max(1, len(self._readers.entries))
-        tiers = TieredSource(source, self._archiver.view(request.stream), patient=may_use_archive, readers=readers)
-        max_bytes = min(_BLOCK_BYTES if asked.kind == "read" else limits.MIB, _REPLY_BYTES // (2 * readers))
+        patient = work in ("archive", *_SLOW_WORK)
+        tiers = TieredSource(source, self._archiver.view(request.stream), patient=patient, readers=readers)
+        largest = _BLOCK_BYTES if asked.kind in ("read", "extent") else limits.MIB
+        max_bytes = max(32 * limits.KIB, min(largest, _REPLY_BYTES // (2 * readers)))
+        serving = Serving(self._budget, work in _SLOW_WORK, asked.opened)
         with pinning() as pins:
-            reply, body = answer(tiers, request, asked.kind, asked.body, max(32 * limits.KIB, max_bytes))
+            reply, body, opened = answer(tiers, request, asked.kind, asked.body, max_bytes, serving)
         behind = 0 if body is None else catch_up_bytes(request, reply, len(body))
-        return _Reply(reply.SerializeToString(), body, reply.HasField("state"), behind, pins)
+        return _Reply(reply.SerializeToString(), body, reply.HasField("state"), behind, pins, opened)
 
     def _permitted(self, user: str, stream: str) -> bool:
         try:

@@ -45,7 +45,7 @@ class ScalarDecoders:
         if not len(records):
             return {key: np.empty(0, object if is_text(f) else f.dtype) for key, f in decoder.schema.fields.items()}
         try:
-            return decoder.decode(records.slice(0, decoder.schema.affordable))
+            return decoder.decode(records)
         except BadRecord as error:
             raise damaged(self._stream, start + error.index, error) from None
 

@@ -80,6 +80,13 @@ class Source(ABC):
         """
 
     @abstractmethod
+    def times(self, offsets: Array) -> Array:
+        """When each of these sorted offsets was committed, in nanoseconds since 1970. No record is read.
+
+        It is -1 for an offset that is gone or still to come, and for all if the daemon is too old to tell.
+        """
+
+    @abstractmethod
     def offset_at(self, time_ns: int) -> int:
         """The first offset that was committed at or after this time, or the end.
 

@@ -1,7 +1,7 @@
 """Opens sources, and reads one stream name at one or many of them.
 
     opening        turns an address, a folder or a URL into a `Source` (the interface is in `store.source`)
-    daemon_source  the `Source` behind a daemon's reader socket
+    daemon_source  the `Source` behind a daemon's reader socket; `pieces` fetches a large record for it
     source_set     `SourceSet`: all sources of one reader. Start here
     feed           `Feed`: one source of that set, whose records it fetches and decodes
     chosen_fields  `ChosenFields`: the schema that the feeds of a set share, and how many samples to fetch at once

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
+from tfstream.client.sources.pieces import fetch_record
 from tfstream.client.transport.requests import Requester
 from tfstream.errors import CorruptionError, ExpiredError, RefusedError, StorageError
 from tfstream.objects.backend import is_url
 from tfstream.schema import json_form
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.rows import Buffer
+from tfstream.schema.rows import LENGTH, Buffer
+from tfstream.store.format.column_file import decode_chunk
 from tfstream.store.format.layout import check_log_name, check_name
 from tfstream.store.scalars import ScalarDecoders
 from tfstream.store.source import Source, add_gap
@@ -36,6 +38,7 @@ class DaemonSource(Source):
         self._caller, self._stream = caller, check_log_name(stream)
         self._state: StreamState | None = None
         self._scalars = ScalarDecoders(stream)
+        self._unknown_kinds: set[str | None] = set()
 
     @property
     def state(self) -> StreamState | None:
@@ -64,13 +67,7 @@ class DaemonSource(Source):
         if not there and wait > _LONGEST_HOLD:
             self.refresh(start + 1, wait)
             wait = 0.0
-        held = 0.0 if there else wait
-        reply, body = self._call(self._read(start, stop, keys, held), held=held)
-        records = messages.records_of(reply.block, body)
-        following = start + len(records)
-        if self.state is not None and following < min(stop, self.state.end) and len(body) >= _PREFETCH_BYTES:
-            self._caller.send_ahead(self._read(following, stop, keys, 0.0))
-        return records
+        return self._records(*self._block(start, stop, keys, 0.0 if there else wait))
 
     def take(self, offsets: Array, keys: Sequence[str] | None = None) -> Records:
         if len(offsets) and offsets.min() < 0:
@@ -78,8 +75,8 @@ class DaemonSource(Source):
         parts, done, most = [], 0, limits.MESSAGE_SAMPLES
         while done < len(offsets):
             asked = offsets[done : done + most].astype("<i8")
-            reply, body = self._call(self._request(take=pb.Take(keys=keys)), asked.tobytes())
-            parts.append(messages.records_of(reply.block, body))
+            request = self._request(take=pb.Take(keys=keys), takes_outline=True)
+            parts.append(self._records(*self._call(request, asked.tobytes())))
             if not 0 < len(parts[-1]) <= len(asked):
                 raise CorruptionError(f"the daemon gave {len(parts[-1])} records for {len(asked)} offsets")
             done, most = done + len(parts[-1]), min(2 * len(parts[-1]), limits.MESSAGE_SAMPLES)
@@ -92,11 +89,49 @@ class DaemonSource(Source):
         return np.frombuffer(body, STEP).copy()
 
     def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
-        records = self.read(start, stop, keys)
-        return self._scalars.decode(self.state and self.state.schema, keys, records, start)
+        if (state := self.state) is None or not all(key in state.schema.fields for key in keys):
+            state = self.refresh()
+        if state is None:
+            return self._scalars.decode(None, keys, Records.join([]), start)
+        chosen = self._scalars.of(state.schema, keys).schema
+        reply, body = self._block(start, stop, list(chosen.fields), 0.0, columns=True)
+        if not reply.columns:
+            return self._scalars.decode(
+                state.schema, keys, self._records(reply, body).slice(0, chosen.affordable), start
+            )
+        columns = {}
+        rest = memoryview(body)
+        for key, field in chosen.fields.items():
+            end = LENGTH.size + int.from_bytes(rest[: LENGTH.size], "little")
+            columns[key] = decode_chunk(field, rest[LENGTH.size : end], reply.columns)
+            rest = rest[end:]
+        return columns
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
-        return self._gaps_by_reading(start, stop)
+        found: list[tuple[int, int]] = []
+        offset = max(start, 0)
+        while offset < stop:
+            answer = self._call_if_known(self._request(gaps=pb.Range(start=offset, stop=min(stop, 1 << 63))))
+            if answer is None:
+                return self._gaps_by_reading(start, stop)
+            for low, high in np.frombuffer(answer[1], "<i8").reshape(-1, 2).tolist():
+                add_gap(found, low, high)
+            offset = answer[0].offset
+            if self.state is None or offset >= self.state.end:
+                break
+        return found
+
+    def times(self, offsets: Array) -> Array:
+        times = np.full(len(offsets), -1, np.int64)
+        done = int(offsets.searchsorted(0))
+        while done < len(offsets):
+            asked = offsets[done : done + limits.MESSAGE_SAMPLES].astype("<i8")
+            answer = self._call_if_known(self._request(times=pb.Empty()), asked.tobytes())
+            if answer is None or not len(found := np.frombuffer(answer[1], "<i8")):
+                break
+            times[done : done + len(found)] = found
+            done += len(found)
+        return times
 
     def _gaps_by_reading(self, start: int, stop: int) -> list[tuple[int, int]]:
         """For a daemon that knows no request for gaps: reads one field of the shards that have lost records."""
@@ -149,8 +184,25 @@ class DaemonSource(Source):
     def close(self) -> None:
         self._caller.close()
 
-    def _read(self, start: int, stop: int, keys: Sequence[str] | None, held: float) -> pb.Request:
-        return self._request(read=pb.Read(start=start, stop=min(stop, 1 << 63), keys=keys, wait_ms=round(held * 1000)))
+    def _block(
+        self, start: int, stop: int, keys: Sequence[str] | None, held: float, *, columns: bool = False
+    ) -> tuple[pb.Reply, Buffer]:
+        """The answer to a `Read`. The next one is prefetched."""
+
+        def request(start: int, held: float) -> pb.Request:
+            read = pb.Read(start=start, stop=min(stop, 1 << 63), keys=keys, wait_ms=round(held * 1000), columns=columns)
+            return self._request(read=read, takes_outline=True)
+
+        reply, body = self._call(request(start, held), held=held)
+        following = start + (reply.columns or reply.block.count)
+        if self.state is not None and following < min(stop, self.state.end) and len(body) >= _PREFETCH_BYTES:
+            self._caller.send_ahead(request(following, 0.0))
+        return reply, body
+
+    def _records(self, reply: pb.Reply, body: Buffer) -> Records:
+        if reply.HasField("outline"):
+            return fetch_record(self._caller, self._request, reply)
+        return messages.records_of(reply.block, body)
 
     @property
     def _terms(self) -> Terms:
@@ -160,6 +212,17 @@ class DaemonSource(Source):
         state = self.state
         identity, fields = (state.identity, len(state.schema)) if state else (b"", 0)
         return pb.Request(stream=self._stream, identity=identity, fields=fields, terms=self._terms.digest, **kind)
+
+    def _call_if_known(self, request: pb.Request, body: bytes = b"") -> tuple[pb.Reply, Buffer] | None:
+        """None if the daemon is too old for this kind of request. It logs each refusal, so it is asked only once."""
+        if (kind := request.WhichOneof("kind")) not in self._unknown_kinds:
+            try:
+                return self._call(request, body)
+            except RefusedError as error:
+                if "does not know that kind of request" not in str(error):
+                    raise
+                self._unknown_kinds.add(kind)
+        return None
 
     def _call(self, request: pb.Request, body: bytes = b"", held: float = 0.0) -> tuple[pb.Reply, Buffer]:
         reply, data = self._caller.call(request, body, held)

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tfstream.client.transport.ingest_channel import START_HINT, Link
 from tfstream.client.waiting import Wait
@@ -24,6 +25,13 @@ _BUSY_RETRY = 0.1
 _FIRST_RETRY = 1.0  # the interval then doubles
 _LONGEST_RETRY = 60.0
 _RECONNECT_FROM = 8.0  # from this interval on, each retry also reconnects
+
+
+@dataclass
+class _Sent:
+    id: int
+    message: bytes
+    answer: tuple[pb.Reply, Buffer] | None = None
 
 
 class Requester:
@@ -50,25 +58,25 @@ class Requester:
         self._pid = 0  # of the process that opened the link
         self._ids = itertools.count(1)
         self._heard = False
-        self._ahead: tuple[bytes, int] | None = None  # a prefetched request, and its id
+        self._ahead: dict[bytes, _Sent] = {}  # the prefetched requests, by their bytes without an id
 
     def send_ahead(self, request: pb.Request) -> None:
-        """Prefetches: if the next `call` makes the same request, its answer is already on the way."""
-        self._ahead = request.SerializeToString(), next(self._ids)
-        request.id = self._ahead[1]
-        self._linked().send(messages.request_head(request))
+        """Prefetches: a `call` of the same request finds its answer on the way. A call of another forgets them all."""
+        link = self._linked()
+        key = request.SerializeToString()
+        sent = self._ahead[key] = self._numbered(request, b"")
+        link.send(sent.message)
 
     def call(self, request: pb.Request, body: bytes = b"", held: float = 0.0) -> tuple[pb.Reply, Buffer]:
         """Returns the reply's header and body. The daemon may wait for `held` seconds before it answers."""
         link = self._linked()
-        ahead, self._ahead = self._ahead, None
-        sent = ahead is not None and ahead[0] == request.SerializeToString()
-        request.id = ahead[1] if ahead and sent else next(self._ids)
-        message = messages.request_head(request) + body
-        if not sent:
-            link.send(message)
+        sent = self._ahead.pop(request.SerializeToString(), None) if self._ahead else None
+        if sent is None:
+            self._ahead.clear()
+            sent = self._numbered(request, body)
+            link.send(sent.message)
         try:
-            return self._await(link, request.id, message, held)
+            return self._await(link, sent, held)
         except KeyboardInterrupt:
             self.close()  # it may have come between the two frames of a reply
             raise
@@ -76,16 +84,36 @@ class Requester:
     def close(self) -> None:
         if self._link is not None:
             self._link.close()
-        self._link = self._ahead = None
+        self._link = None
+        self._ahead = {}
 
     def _linked(self) -> Link:
         if self._link is None or self._pid != os.getpid():
             self._link = self._connect()
             self._pid = os.getpid()
-            self._ahead = None
+            self._ahead = {}
         return self._link
 
-    def _await(self, link: Link, wanted: int, message: bytes, held: float) -> tuple[pb.Reply, Buffer]:
+    def _numbered(self, request: pb.Request, body: bytes) -> _Sent:
+        """The request itself is left as it is."""
+        numbered = pb.Request(id=next(self._ids))
+        numbered.MergeFrom(request)
+        return _Sent(numbered.id, messages.request_head(numbered) + body)
+
+    def _receive(self, link: Link, wanted: _Sent) -> tuple[pb.Reply, Buffer] | None:
+        """The answer to `wanted`, if it has come. Those to prefetched requests are kept, and others are dropped."""
+        while wanted.answer is None and (received := link.receive()) is not None:
+            reply = messages.parse_reply(received[0])
+            self._heard = True
+            for sent in (wanted, *self._ahead.values()):
+                if reply.id in (sent.id, 0):
+                    sent.answer = reply, received[1]
+                    break
+        answer = wanted.answer
+        wanted.answer = None
+        return answer
+
+    def _await(self, link: Link, wanted: _Sent, held: float) -> tuple[pb.Reply, Buffer]:
         limit = self._timeout if self._heard else self._first_timeout
         wait = Wait(None if limit is None else max(limit, held + self._grace))
         probe_at = math.inf if limit is None else time.monotonic() + max(limit, held + _FIRST_PROBE)
@@ -93,13 +121,10 @@ class Requester:
         retry_at = time.monotonic() + held + interval
         why = ""
         while True:
-            while (received := link.receive()) is not None:
-                reply = messages.parse_reply(received[0])
-                self._heard = True
-                if reply.id not in (wanted, 0):
-                    continue
+            while (answer := self._receive(link, wanted)) is not None:
+                reply = answer[0]
                 if not reply.HasField("refusal"):
-                    return reply, received[1]
+                    return answer
                 if reply.refusal.kind != pb.Refusal.RETRY:
                     raise messages.error_of(reply.refusal)
                 interval = _FIRST_RETRY
@@ -114,7 +139,9 @@ class Requester:
             elif now >= retry_at:
                 if interval >= _RECONNECT_FROM:
                     link.reset()
-                link.send(message)
+                for sent in (wanted, *self._ahead.values()):
+                    if sent.answer is None:
+                        link.send(sent.message)
                 interval = min(2 * interval, _LONGEST_RETRY)
                 retry_at = time.monotonic() + held + interval
             else:

@@ -6,7 +6,8 @@ import bisect
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -21,16 +22,20 @@ from tfstream.objects.cache import CHUNK_BYTES, host_cache
 from tfstream.objects.prefetch import Gatherer, ReadAhead
 from tfstream.objects.workers import DOWNLOADS
 from tfstream.schema.batch import Array
+from tfstream.schema.field import Field
 from tfstream.store.archive.listing import ArchiveListing
-from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, check_name, is_name, parse_file_name
+from tfstream.store.format.column_file import ColumnFile, Found
+from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, check_name, is_name, parse_file_name
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.fs import named_readers
 from tfstream.store.read.base_source import BaseSource, ShardPart
 from tfstream.store.read.commit_index import JournalBytes
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.stored_record import StoredRecord
 
 _POLL_SECONDS = 1.0  # object stores charge for each listing
+_LARGE_RECORD = 16 * limits.MIB  # a larger one is not prefetched, since several would be in memory at once
 _READER_BYTES = 8 * CHUNK_BYTES  # of the cache, for the chunks that a sequential reader uses and prefetches
 
 
@@ -142,6 +147,8 @@ class ArchiveSource(BaseSource):
 
     def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         size = int(sizes.sum())
+        if sizes[0] > _LARGE_RECORD and not self._shared:
+            return Records(self._in_ranges(self.listing.entry(shard_map.first, SEALED), position, size), sizes)
         if self._shared:
             entry = self.listing.entry(shard_map.first, SEALED)
             if wanted.start + len(sizes) < wanted.stop:
@@ -178,10 +185,38 @@ class ArchiveSource(BaseSource):
         if shard_map is None:
             return None
         position, sizes = shard_map.span(start, stop, max_bytes)
-        if not len(sizes):
+        if not len(sizes) or sizes[0] > _LARGE_RECORD:
             return None
         self._requested_end += len(sizes)
         return self.listing.entry(shard_map.first, SEALED), position, int(sizes.sum()), self._requested_end
+
+    def _in_ranges(self, entry: Entry, position: int, size: int) -> Array:
+        """Downloads parts of one large range side by side, each into its place."""
+        self.close()
+        data = np.empty(size, np.uint8)
+
+        def download(start: int) -> None:
+            part = data.data[start : start + 2 * CHUNK_BYTES]
+            part[:] = self._objects.read(entry, position + start, len(part))
+
+        deque(DOWNLOADS.map(download, range(0, size, 2 * CHUNK_BYTES)), maxlen=0)
+        return data
+
+    def _open_record(self, shard_map: RecordMap, position: int, size: int) -> StoredRecord:
+        entry = self.listing.entry(shard_map.first, SEALED)
+
+        def read_into(buffer: Array, start: int) -> None:
+            if start + len(buffer) < size and len(buffer) > 64 * limits.KIB:
+                self._expect(entry, position + start + len(buffer))
+            self._gatherer.gather([(entry, [(position + start, len(buffer), 0)])], buffer.data, self._crowd_bytes)
+
+        return StoredRecord(size, read_into)
+
+    def _stored_columns(self, shard_map: RecordMap, start: int, stop: int, fields: Mapping[str, Field]) -> Found:
+        if not self.listing.has(shard_map.first, COLUMNS):
+            return None
+        read = partial(self._through_cache, self.listing.entry(shard_map.first, COLUMNS))
+        return ColumnFile(read, self.listing.summary_of(shard_map.first)).columns(start, stop, fields)
 
     @property
     def _crowd_bytes(self) -> int:

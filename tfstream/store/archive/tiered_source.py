@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -10,14 +10,18 @@ from typing import TypeVar
 import numpy as np
 
 from tfstream.errors import Busy, ExpiredError, Timeout
-from tfstream.schema.batch import Array
+from tfstream.schema.batch import Array, Columns
 from tfstream.store.archive.archive_source import ArchiveSource
-from tfstream.store.read.base_source import BaseSource
+from tfstream.store.read.base_source import BaseSource, Oversize
 from tfstream.store.read.root_source import RootSource
+from tfstream.store.source import add_gap
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
 
 T = TypeVar("T")
+
+_SHARDS_AT_ONCE = 128  # whose summaries one request may have to read
+_JOURNALS_AT_ONCE = 4  # that one request may have to read whole
 
 
 class NeedsArchive(Exception):
@@ -55,13 +59,40 @@ class TieredSource:
         return self.state
 
     def read(self, start: int, stop: int, max_bytes: int) -> Records:
-        return self._at(start, lambda tier: tier.read(start, stop, max_bytes=max_bytes))
+        """Raises `Oversize` if not even the first record fits."""
+        return self.at(start, lambda tier: tier.read(start, stop, max_bytes=max_bytes, strict=True))
+
+    def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
+        return self.at(start, lambda tier: tier.columns(start, stop, keys, strict=True))
+
+    def gaps(self, start: int, stop: int) -> tuple[list[tuple[int, int]], int]:
+        """The gaps among the first few shards from `start` on, and the offset up to which that is."""
+        first = self._local_first()
+        if start < first and self._reaches_back():
+            with self._using_archive() as archive:
+                state = archive.state if archive.state and archive.state.end >= first else archive.refresh()
+                assert state is not None
+                stop = min(stop, first, archive.shards_end(start, _SHARDS_AT_ONCE))
+                found = archive.gaps(start, min(stop, state.end))
+                add_gap(found, max(start, state.end), stop)  # retention has deleted these unarchived
+                return found, stop
+        stop = min(stop, self.local.shards_end(start, _SHARDS_AT_ONCE))
+        return self.local.gaps(start, stop), stop
+
+    def times(self, offsets: Array) -> Array:
+        """The times of the first of these sorted offsets, and at least one."""
+        first = self._local_first()
+        start = int(offsets[0])
+        if start < first and self._reaches_back():
+            with self._using_archive() as archive:
+                return archive.times(offsets[offsets < min(first, archive.shards_end(start, _JOURNALS_AT_ONCE))])
+        return self.local.times(offsets[offsets < self.local.shards_end(start, _JOURNALS_AT_ONCE)])
 
     def steps(self, start: int, stop: int) -> Array:
-        return self._at(start, lambda tier: tier.steps(start, stop))
+        return self.at(start, lambda tier: tier.steps(start, stop))
 
     def take(self, offsets: Array, max_bytes: int) -> Records:
-        """Only the first records that fit, and at least one."""
+        """Only the first records that fit. If none does, raises `Oversize`."""
         while True:
             first = self._local_first()
             old = (offsets < first) & (offsets >= 0)
@@ -71,6 +102,11 @@ class TieredSource:
                 with self._using_archive(int(offsets[old].max())) as archive:
                     older = archive.take(offsets[old], max_bytes=max_bytes)
                 newer = self.local.take(offsets[~old], max_bytes=max_bytes)
+            except Oversize as large:
+                if large.offset == offsets[0]:
+                    raise
+                offsets = offsets[: int((offsets == large.offset).argmax())]
+                continue
             except ExpiredError:
                 if self._local_first() == first:
                     raise
@@ -95,7 +131,8 @@ class TieredSource:
         with self._using_archive() as archive:
             return [*(shard for shard in archive.shards(start, most) if shard.first < first), *newer][:most]
 
-    def _at(self, offset: int, fetch: Callable[[BaseSource], T]) -> T:
+    def at(self, offset: int, fetch: Callable[[BaseSource], T]) -> T:
+        """Calls `fetch` with the tier that has this offset."""
         try:
             return fetch(self.local)
         except ExpiredError:

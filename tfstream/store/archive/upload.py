@@ -21,8 +21,8 @@ from tfstream.limits import MIB
 from tfstream.objects.bucket import Bucket, Bytes
 from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.format import shard_files
-from tfstream.store.format.layout import INDEX, JOURNAL, SEALED, StreamFolder
-from tfstream.store.format.record_map import RecordMap
+from tfstream.store.format.journal import ShardSummary
+from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, StreamFolder
 from tfstream.store.policy import holds_weights
 from tfstream.store.state import StreamState
 from tfstream.store.write.sealing import index_of
@@ -219,6 +219,7 @@ class Upload:
 
     def _send(self, shard: _SealedShard) -> None:
         shard_map = self._checked(shard.first)
+        has_columns = shard_files.has_sound_columns(self._folder, shard_map)
         self._refuse_overlap(shard.first, shard_map.end)
         suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
         listing = self.archive.listing
@@ -229,6 +230,10 @@ class Upload:
             for suffix, file in files.items():
                 if listing.has(shard.first, suffix):
                     self._compare(shard.first, suffix, file)
+            # The column file is not compared: readers pass over one that is not their shard's.
+            if has_columns and not listing.has(shard.first, COLUMNS):
+                with self._opened(shard.first, COLUMNS) as file:
+                    self._create(shard.first, COLUMNS, file)
             for suffix, file in files.items():
                 if not listing.has(shard.first, suffix):
                     self._create(shard.first, suffix, file)
@@ -236,7 +241,7 @@ class Upload:
         if not listing.has(shard.first, *suffixes):
             raise StorageError(f"the store took {listing.file(shard.first, JOURNAL)}, but does not list it")
 
-    def _checked(self, first: int) -> RecordMap:
+    def _checked(self, first: int) -> ShardSummary:
         """Damage must not reach the archive, where nothing is replaced."""
         folder = self._folder
         try:

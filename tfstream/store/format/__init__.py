@@ -5,7 +5,9 @@
     record_map      where each record of a shard lies
     producer_table  the number of each producer's next sample, by which resends are trimmed
     trailer         the spare copy of the last journal entry, which follows the records of the open shard
+    column_file     the scalar fields of a sealed shard, by column; made from a `scalar_copy` in memory
+    annotation      an annotation's record, and what its values may be
     shard_files     opens the shards and journals of a folder for reading
 
-Nothing here writes a file, takes a lock or starts a thread.
+Nothing here writes a file, locks one, or starts a thread.
 """

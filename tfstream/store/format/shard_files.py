@@ -13,11 +13,13 @@ from tfstream.errors import CorruptionError
 from tfstream.limits import MIB
 from tfstream.schema.batch import Array
 from tfstream.store.format import journal
+from tfstream.store.format.column_file import BadColumnFile, ColumnFile
 from tfstream.store.format.journal import Journal, ShardSummary
-from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
+from tfstream.store.format.layout import COLUMNS, JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.format.record_map import RecordMap
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.codec.stored_record import PIECE_BYTES, StoredRecord
 
 
 @contextmanager
@@ -47,22 +49,67 @@ def read_into(buffer: Array, fd: int, position: int, name: object) -> None:
         position += got
 
 
-def check_records(folder: StreamFolder, shard_map: RecordMap, start: int = 0) -> None:
-    """Raises if any record that the map covers, from the offset `start` on, is missing or damaged."""
+def blocks(folder: StreamFolder, shard_map: RecordMap, start: int = 0) -> Iterator[tuple[int, Records | StoredRecord]]:
+    """The records that the map covers from the offset `start` on, unchecked, each block with its first offset.
+
+    A large record is left in the file, and can be read until the next block is asked for.
+    """
     if not shard_map.size:
         return
     name = f"shard {shard_map.first} of {folder.path}"
     with opened(folder, shard_map.first) as fd:
         for offset, position, sizes in shard_map.blocks(2 * MIB, start):
-            if position + int(sizes.sum()) > os.fstat(fd).st_size:
+            size = int(sizes.sum())
+            if position + size > os.fstat(fd).st_size:
                 raise CorruptionError(f"{name} ends before byte {shard_map.size}, which its journal covers")
-            records = Records(np.empty(int(sizes.sum()), np.uint8), sizes)
-            read_into(records.data, fd, position, name)
-            try:
-                framing.check(records)
-            except BadRecord as error:
-                byte = position + int(sizes[: error.index].sum())
-                raise CorruptionError(f"{name}, byte {byte}: offset {offset + error.index} is damaged") from None
+            if size > PIECE_BYTES:
+                yield offset, stored_record(fd, position, size, name)
+            else:
+                records = Records(np.empty(size, np.uint8), sizes)
+                read_into(records.data, fd, position, name)
+                yield offset, records
+
+
+def stored_record(fd: int, start: int, size: int, name: str) -> StoredRecord:
+    """The record at the byte `start` of a shard."""
+    return StoredRecord(size, lambda buffer, position: read_into(buffer, fd, start + position, name))
+
+
+def check_records(folder: StreamFolder, shard_map: RecordMap, start: int = 0) -> None:
+    """Raises if any record that the map covers, from the offset `start` on, is missing or damaged."""
+    for offset, block in blocks(folder, shard_map, start):
+        try:
+            if isinstance(block, StoredRecord):
+                block.check()
+            else:
+                framing.check(block)
+        except BadRecord as error:
+            raise damaged(folder, shard_map, offset + error.index) from None
+
+
+def damaged(folder: StreamFolder, shard_map: RecordMap, offset: int) -> CorruptionError:
+    byte = shard_map.locate(np.array([offset]))[0][0]
+    return CorruptionError(f"shard {shard_map.first} of {folder.path}, byte {byte}: offset {offset} is damaged")
+
+
+@contextmanager
+def column_bytes(folder: StreamFolder, first: int) -> Iterator[journal.ReadAt]:
+    """Reads the shard's column file. Raises `FileNotFoundError` if it has none."""
+    fd = os.open(folder.file_path(first, COLUMNS), os.O_RDONLY)
+    try:
+        yield lambda position, size: os.pread(fd, size, position)
+    finally:
+        os.close(fd)
+
+
+def has_sound_columns(folder: StreamFolder, summary: ShardSummary) -> bool:
+    """Whether the shard has a column file that is its own, and undamaged."""
+    try:
+        with column_bytes(folder, summary.first) as read:
+            ColumnFile(read, summary).check()
+    except (OSError, BadColumnFile):
+        return False
+    return True
 
 
 class JournalFile:

@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -19,16 +19,20 @@ import numpy as np
 from tfstream.errors import ExpiredError, RefusedError, SchemaError, StorageError
 from tfstream.limits import MIB
 from tfstream.schema.batch import Array, Columns
+from tfstream.schema.field import Field
+from tfstream.schema.schema import Schema
+from tfstream.store.format.column_file import BadColumnFile, Found
 from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.read.commit_index import CommitIndex, JournalBytes
 from tfstream.store.read.shard_cache import ShardCache
 from tfstream.store.read.time_search import TimeSearch
-from tfstream.store.scalars import ScalarDecoders
+from tfstream.store.scalars import ScalarDecoders, damaged
 from tfstream.store.source import Source, add_gap
 from tfstream.store.state import STEP, Shard, StreamState, has_steps
 from tfstream.tfrecord.codec import scratch
-from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.codec.stored_record import StoredRecord
 
 _BLOCK_BYTES = 4 * MIB  # repays the decoder's fixed cost, and stays in the processor's last cache
 _MOST_STEPS = 1 << 18
@@ -66,6 +70,14 @@ class KnownJournals(Protocol):
     def firsts(self) -> list[int]: ...
     def refresh(self) -> StreamState | None: ...
     def summary_of(self, first: int) -> ShardSummary: ...
+
+
+class Oversize(Exception):
+    """The record at `offset` is larger than the caller wants to have in memory. It can use `open_record`."""
+
+    def __init__(self, offset: int) -> None:
+        super().__init__(offset)
+        self.offset = offset
 
 
 class FileReplaced(StorageError):
@@ -112,29 +124,33 @@ class BaseSource(Source):
         *,
         max_bytes: int | None = None,
         max_count: int | None = None,
+        strict: bool = False,
     ) -> Records:
+        """If `strict`, raises `Oversize` when even the first record is over `max_bytes`."""
         state = self._reaching(start, start + 1, wait)
         if state is None or start >= min(stop, state.end):
             return Records.join([])
         with self._errors(start):
             shard_map = self._map_with(start)
             limit = min(stop, state.end, start + (max_count or stop))
-            position, sizes = shard_map.span(start, limit, max_bytes or _BLOCK_BYTES)
-            if not len(sizes):
-                raise self._lost(shard_map, start)
+            position, sizes = self._span(shard_map, start, limit, max_bytes or _BLOCK_BYTES)
+            if strict and sizes[0] > (max_bytes or _BLOCK_BYTES):
+                raise Oversize(start)
             return self._read(shard_map, position, sizes, range(start, stop))
 
     @retried
     def take(self, offsets: Array, keys: Sequence[str] | None = None, max_bytes: int | None = None) -> Records:
-        """With `max_bytes`, gives only the first records that fit, and at least one."""
+        """With `max_bytes`, gives only the first records that fit. If none does, raises `Oversize`."""
         if not len(offsets):
             return Records.join([])
         low, high = self._extent(offsets)
         with self._errors(low):
             groups, positions, sizes = self._locate(offsets, low, high)
             ends = np.cumsum(sizes)
-            if max_bytes is not None and ends[-1] > max_bytes and len(offsets) > 1:
-                return self.take(offsets[: max(1, int(ends.searchsorted(max_bytes, "right")))])
+            if max_bytes is not None and ends[-1] > max_bytes:
+                if ends[0] > max_bytes:
+                    raise Oversize(int(offsets[0]))
+                return self.take(offsets[: int(ends.searchsorted(max_bytes, "right"))])
             data = scratch.empty(int(ends[-1]))
             self._gather(data, [ShardPart(own, ends[rows], positions[rows], sizes[rows]) for own, rows in groups])
         return Records(data, sizes)
@@ -155,9 +171,44 @@ class BaseSource(Source):
             with self._commits_of(shard_map.first) as (index, file):
                 return index.steps(file, start, stop, state.schema)
 
-    def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
-        records = self.read(start, stop, keys)
-        return self._scalars.decode(self.state and self.state.schema, keys, records, start)
+    @retried
+    def open_record(self, offset: int) -> StoredRecord:
+        """One record, to be read in pieces. In a root it stays readable for a while after retention has deleted it."""
+        self._extent(np.array([offset]))
+        with self._errors(offset):
+            shard_map = self._map_with(offset)
+            position, sizes = self._span(shard_map, offset, offset + 1, 0)
+            read_into = self._open_record(shard_map, position, int(sizes[0])).read_into
+
+        def read_or_explain(buffer: Array, position: int) -> None:
+            with self._errors(offset):
+                read_into(buffer, position)
+
+        return StoredRecord(int(sizes[0]), read_or_explain)
+
+    @retried
+    def columns(self, start: int, stop: int, keys: Sequence[str], *, strict: bool = False) -> Columns:
+        """If `strict`, raises `Oversize` rather than go through a record of over 4 MiB."""
+        state = self._reaching(start)
+        if state is None or start >= min(stop, state.end):
+            return self._scalars.decode(state and state.schema, keys, Records.join([]), start)
+        chosen = self._scalars.of(state.schema, keys).schema
+        stop = min(stop, state.end, start + chosen.affordable)
+        with self._errors(start):
+            shard_map = self._map_with(start)
+            if (found := self._kept_columns(shard_map, start, stop, state.schema, chosen)) is not None:
+                return found
+            position, sizes = self._span(shard_map, start, stop, _BLOCK_BYTES)
+            if sizes[0] <= _BLOCK_BYTES:
+                with self._glance(shard_map, position, sizes, range(start, stop)) as records:
+                    return self._scalars.decode(state.schema, keys, records, start)
+        if strict:
+            raise Oversize(start)
+        record = self.open_record(start)
+        try:
+            return self._scalars.decode(state.schema, keys, record.assemble(record.outline(keys)), start)
+        except BadRecord as error:
+            raise damaged(self.name, start, error) from None
 
     @retried
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
@@ -180,6 +231,31 @@ class BaseSource(Source):
                 add_gap(found, max(low, offset), min(high, stop))
             offset = shard_map.end
         return found
+
+    @retried
+    def times(self, offsets: Array) -> Array:
+        times = np.full(len(offsets), -1, np.int64)
+        state = self._reaching(int(offsets[-1])) if len(offsets) else None
+        done, stop = offsets.searchsorted([state.first, state.end]).tolist() if state else (0, 0)
+        while done < stop:
+            offset = int(offsets[done])
+            try:
+                with self._errors(offset):
+                    shard_map = self._map_with(offset)
+                    own = offsets[done : min(stop, int(offsets.searchsorted(shard_map.end)))]
+                    with self._commits_of(shard_map.first) as (index, file):
+                        found = index.times(file, own)
+                times[done : done + len(own)] = np.where(shard_map.locate(own)[1], found, -1)
+                done += len(own)
+            except ExpiredError as error:
+                done = int(offsets.searchsorted(error.stop))
+        return times
+
+    def shards_end(self, start: int, count: int) -> int:
+        """Where `count` shards end, from the one that has `start` on: a bound for the work of one request."""
+        firsts = self._journals.firsts
+        place = bisect.bisect_right(firsts, start) + count - 1
+        return firsts[place] if place < len(firsts) else 1 << 62
 
     @retried
     def offset_at(self, time_ns: int) -> int:
@@ -220,6 +296,18 @@ class BaseSource(Source):
     def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         """Records of these sizes from `position`, or at least the first. The caller means to go on through `wanted`."""
 
+    @contextmanager
+    def _glance(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Iterator[Records]:
+        """As `_read`, for records that are used only inside the block, and so need not be a copy."""
+        yield self._read(shard_map, position, sizes, wanted)
+
+    @abstractmethod
+    def _open_record(self, shard_map: RecordMap, position: int, size: int) -> StoredRecord: ...
+
+    @abstractmethod
+    def _stored_columns(self, shard_map: RecordMap, start: int, stop: int, fields: Mapping[str, Field]) -> Found:
+        """As `ColumnFile.columns`. None if the shard has no column file."""
+
     @abstractmethod
     def _gather(self, data: Array, parts: list[ShardPart]) -> None:
         """Fills `data`. The parts come oldest first."""
@@ -239,6 +327,28 @@ class BaseSource(Source):
         """The state, refreshed unless it is known to have this offset."""
         state = self.state
         return state if state is not None and offset < state.end else self.refresh(until, wait)
+
+    def _kept_columns(
+        self, shard_map: RecordMap, start: int, stop: int, schema: Schema, chosen: Schema
+    ) -> Columns | None:
+        """The columns from `start` on, if they can be had without the records."""
+        later = set(list(schema.fields)[shard_map.fields :]) if isinstance(shard_map, ShardSummary) else set()
+        stored = {key: field for key, field in chosen.fields.items() if key not in later}
+        try:
+            kept = self._stored_columns(shard_map, start, stop, stored)
+        except (OSError, BadColumnFile):
+            return None
+        if kept is None:
+            return None
+        count, found = kept
+        return {key: found[key] if key in found else np.repeat(f.default, count) for key, f in chosen.fields.items()}
+
+    def _span(self, shard_map: RecordMap, start: int, stop: int, max_bytes: int) -> tuple[int, Array]:
+        """As `RecordMap.span`, but raises if `start` was lost."""
+        position, sizes = shard_map.span(start, stop, max_bytes)
+        if not len(sizes):
+            raise self._lost(shard_map, start)
+        return position, sizes
 
     @contextmanager
     def _commits_of(self, first: int) -> Iterator[tuple[CommitIndex, JournalBytes]]:

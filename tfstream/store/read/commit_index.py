@@ -104,6 +104,16 @@ class CommitIndex:
             raise journal.damaged(file.name, f"it ends before offset {stop}")
         return steps
 
+    def times(self, file: JournalBytes, offsets: Array) -> Array:
+        """The time of the commit of each of these sorted offsets, which must all be committed in this journal."""
+        stop = int(offsets[-1]) + 1
+        commits = self._walk(file, _ReadBuffer(file.read), self._last_checkpoint(0, int(offsets[0]) + 1), stop, stop)
+        found = np.fromiter(((commit.end, commit.time) for commit in commits), np.dtype((np.int64, 2)))
+        if not len(found) or found[-1, 0] < stop:
+            raise journal.damaged(file.name, f"it ends before offset {stop}")
+        times: Array = found[found[:, 0].searchsorted(offsets, "right"), 1]
+        return times
+
     def first_since(self, file: JournalBytes, time_ns: int, end: int) -> int:
         """The first offset that was committed at or after the time. If none was: where the journal ends, or `end`."""
         number = self._last_checkpoint(2, time_ns)

@@ -18,7 +18,7 @@ from tfstream.atomic import sync_folder
 from tfstream.errors import CorruptionError, StorageError
 from tfstream.store.format import shard_files, trailer
 from tfstream.store.format.journal import Journal, ShardSummary
-from tfstream.store.format.layout import JOURNAL, StreamFolder
+from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder, owner_of
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.format.shard_files import JournalFile
 from tfstream.store.fs import reclaim
@@ -240,7 +240,7 @@ class JournalFollower:
 
     def _rescan(self, trusted: StreamState | None) -> bool:
         """Lists the folder and starts afresh. False if it has no journal."""
-        while firsts := self._folder.scan()[JOURNAL]:
+        while firsts := self._list_journals():
             if trusted:
                 firsts = firsts[: max(1, bisect.bisect_right(firsts, trusted.end))]
             try:
@@ -252,6 +252,14 @@ class JournalFollower:
             self.indexes = ShardCache()
             return True
         return False
+
+    def _list_journals(self) -> list[int]:
+        """Annotations are optional, so a missing journal of theirs would go unnoticed. It is made before its shard."""
+        files = self._folder.scan()
+        shards = files[OPEN] + files[SEALED] if owner_of(self._folder.name) != self._folder.name else []
+        if shards and not (path := self._folder.file(max(shards), JOURNAL)).exists():
+            raise CorruptionError(f"{path} is missing. Run: tfstream repair {self._folder.path}")
+        return files[JOURNAL]
 
     def _open(self, first: int, trusted: StreamState | None) -> _Tail:
         tail = _Tail(self._folder, first)

@@ -10,7 +10,8 @@ import bisect
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,14 @@ import numpy as np
 
 from tfstream.errors import CorruptionError, ExpiredError, RefusedError
 from tfstream.schema.batch import Array
+from tfstream.schema.field import Field
+from tfstream.store.format import column_file, shard_files, trailer
 from tfstream.store.format import journal_pb2 as pb
-from tfstream.store.format import shard_files, trailer
+from tfstream.store.format.column_file import ColumnFile, Found
+from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, StreamFolder, storage_error
 from tfstream.store.format.record_map import RecordMap
+from tfstream.store.format.scalar_copy import ScalarCopy
 from tfstream.store.fs import named_readers, reclaim
 from tfstream.store.fs.disk import Disk
 from tfstream.store.read.base_source import BaseSource, FileReplaced, ShardPart, retried
@@ -31,8 +36,9 @@ from tfstream.store.read.journal_follower import JournalFollower
 from tfstream.store.read.mmaps import MappedShard, ShardSpace
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec import scratch
-from tfstream.tfrecord.codec.framing import HEAD, Records
+from tfstream.tfrecord.codec.framing import HEAD, Records, common_size
 from tfstream.tfrecord.codec.scattered import Scattered
+from tfstream.tfrecord.codec.stored_record import StoredRecord
 
 _MAPPED_SHARDS = 4096  # a process may have 65,530 mappings in all
 _LONG_RUN = 16 << 10  # longer runs are read with pread, so that the kernel reads ahead
@@ -42,7 +48,8 @@ class RootSource(BaseSource):
     """Random reads go through memory maps unless `mapped` is off, or the root is on a network's file system.
 
     The daemon turns `mapped` off, because a read error in a mapped page kills the process. It turns `keep_open` off
-    too, and then the source holds no descriptor between calls. For `trusted`, see `JournalFollower`.
+    too, and then the source holds no descriptor between calls. For `trusted`, see `JournalFollower`. `copied` gives
+    the scalars that the writer in this process keeps of the shard with that first offset, if there is such a writer.
     """
 
     is_local = True
@@ -54,12 +61,15 @@ class RootSource(BaseSource):
         name: str,
         *,
         trusted: Callable[[], StreamState | None] = lambda: None,
+        copied: Callable[[int], ScalarCopy | None] = lambda first: None,
         mapped: bool = True,
         keep_open: bool = True,
     ) -> None:
         super().__init__(name)
         self.folder = StreamFolder(root, name)
         self._journals = JournalFollower(self.folder, trusted, keep_open)
+        self._trusted = trusted
+        self._copied = copied
         self._may_map = mapped
         self._mappings: dict[int, MappedShard] = {}
         self._space: ShardSpace | None = None  # None when it has to be built anew from the mappings
@@ -192,6 +202,48 @@ class RootSource(BaseSource):
         self._check_journal(shard_map)
         return Records(data, sizes)
 
+    @contextmanager
+    def _glance(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Iterator[Records]:
+        """The images of an open shard, which is in the page cache, are checked where they lie."""
+        in_place = len(sizes) > 1 and common_size(sizes) >= _LONG_RUN and not isinstance(shard_map, ShardSummary)
+        end = position + int(sizes.sum())
+        mapping = None
+        if in_place and self._may_map:
+            with self._opened(shard_map) as fd, suppress(OSError):
+                mapping = MappedShard(fd, shard_map, end, "") if self._can_map(fd, shard_map) else None
+        if mapping is None:
+            yield self._read(shard_map, position, sizes, wanted)
+        else:
+            try:
+                yield Records(mapping.data[position:end], sizes)
+            finally:
+                self._check_journal(shard_map)
+
+    def _open_record(self, shard_map: RecordMap, position: int, size: int) -> StoredRecord:
+        with shard_files.opened(self.folder, shard_map.first) as shared:
+            self._check_journal(shard_map)
+            fd = os.dup(shared)  # not announced, so that a deleted shard is not emptied for this reader's sake
+        stored = shard_files.stored_record(fd, position, size, f"shard {shard_map.first} of {self.name}")
+        weakref.finalize(stored, os.close, fd).atexit = False
+
+        def read_into(buffer: Array, position: int) -> None:
+            stored.read_into(buffer, position)
+            if not any(os.pread(fd, HEAD.size, 0)):  # it may have been emptied for another reader's sake
+                self._check_kept(shard_map.end - 1)
+
+        return StoredRecord(size, read_into)
+
+    def _stored_columns(self, shard_map: RecordMap, start: int, stop: int, fields: Mapping[str, Field]) -> Found:
+        first = shard_map.first
+        if (copy := self._copied(first)) is not None:
+            written, seen = self._trusted(), self.state
+            if written is not None and seen is not None and written.identity == seen.identity:
+                return column_file.copied_columns(copy, start - first, stop - first, fields)
+        if not isinstance(shard_map, ShardSummary):
+            return None
+        with shard_files.column_bytes(self.folder, first) as read:
+            return ColumnFile(read, shard_map).columns(start, stop, fields)
+
     def _gather(self, data: Array, parts: list[ShardPart]) -> None:
         for part in parts:
             self._copy(data, part)
@@ -232,11 +284,8 @@ class RootSource(BaseSource):
             if not self._may_map or (mapping is None and len(self._mappings) >= _MAPPED_SHARDS):
                 return None
             with self._opened(shard_map) as fd:
-                if reclaim.is_remote(fd):  # there, another host's deletion would end in SIGBUS
-                    self._may_map = False
+                if not self._can_map(fd, shard_map):
                     return None
-                if os.fstat(fd).st_size < shard_map.size or not any(os.pread(fd, HEAD.size, 0)):
-                    return None  # pread can name the damage; a mapped read would end in SIGBUS
                 if mapping is not None and len(mapping.data) >= shard_map.size:
                     mapping.cover(shard_map)
                 else:
@@ -248,6 +297,12 @@ class RootSource(BaseSource):
             self._mappings[shard_map.first] = mapping
             self._space = None
             return mapping
+
+    def _can_map(self, fd: int, shard_map: RecordMap) -> bool:
+        """Not if a mapped read could end in SIGBUS: after another host's deletion, or at damage that pread can name."""
+        if reclaim.is_remote(fd):
+            self._may_map = False
+        return self._may_map and os.fstat(fd).st_size >= shard_map.size and any(os.pread(fd, HEAD.size, 0))
 
     def _mapped_space(self) -> ShardSpace:
         if (space := self._space) is None:
