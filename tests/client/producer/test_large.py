@@ -106,7 +106,7 @@ def test_they_are_forwarded_from_a_daemon_and_sent_with_keys(serve, tmp_path):
         producer.send({"blob": NOISE})
     other = serve(auth=keys.auth())
     both = ["--source-keys", keys["admin"], "--target-keys", keys["admin"]]
-    done = tfstream_command("forward", locked.reader, other.ingest, "s", *both)
+    done = tfstream_command("forward", locked.reader, other.ingest, "s", "--no-follow", *both)
     assert done.returncode == 0, done.stderr
     assert_blobs(other.root, "s", [NOISE])
 
