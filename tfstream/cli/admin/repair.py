@@ -83,7 +83,7 @@ def _stream_steps(path: str, locks: contextlib.ExitStack, progress: verify.OnPro
 
 
 def _action(plan: RepairPlan, originals: Path) -> str:
-    action = f"rebuild the index of shard {plan.first}"
+    action = f"rebuild the index and any column file of shard {plan.first}"
     if plan.rewrite:
         gaps = ", ".join(f"{start} to {stop}" for start, stop in plan.lost[:10]) + (", ..." * (len(plan.lost) > 10))
         action = f"rewrite shard {plan.first} with its {plan.kept} whole records"

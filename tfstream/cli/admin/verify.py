@@ -18,7 +18,7 @@ from tfstream.cli.options import json_option
 from tfstream.cli.printing import echo, echo_json
 from tfstream.errors import Error
 from tfstream.store.format import annotation
-from tfstream.store.format.layout import ANNOTATIONS, INDEX, JOURNAL, OPEN, SEALED, is_name, parse_file_name
+from tfstream.store.format.layout import ANNOTATIONS, COLUMNS, INDEX, JOURNAL, OPEN, SEALED, is_name, parse_file_name
 from tfstream.store.repair import verify
 from tfstream.text import printable
 from tfstream.tfrecord.discovery import paths
@@ -52,7 +52,11 @@ class Targets:
         for file in dict.fromkeys(file for file in files if file not in sidecars):
             folder, name = os.path.split(file)
             # A shard is checked against its journal, which knows its offsets and how much of it is committed.
-            if (parsed := parse_file_name(name)) and parsed[1] in (JOURNAL, OPEN, SEALED, INDEX) and is_stream(folder):
+            if (
+                (parsed := parse_file_name(name))
+                and parsed[1] in (JOURNAL, OPEN, SEALED, INDEX, COLUMNS)
+                and is_stream(folder)
+            ):
                 self.shards.setdefault(folder or ".", {})[parsed[0]] = file
             else:
                 self.files.append(file)

@@ -25,7 +25,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format import annotation, journal, shard_files, trailer
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
+from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
 from tfstream.store.format.record_map import RecordMap, as_runs, records_in
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.lock import Lock
@@ -41,7 +41,7 @@ from tfstream.tfrecord.io import salvage
 
 @dataclass(frozen=True)
 class RepairPlan:
-    """What will be done about one shard. With `rewrite` off, only its index is built again."""
+    """What will be done about one shard. With `rewrite` off, only its index and its column file are built again."""
 
     first: int
     problems: list[verify.Problem]
@@ -71,7 +71,7 @@ class Repair:
         self._firsts = list(reports)
         plans = []
         for first, report in reports.items():
-            if any(not problem.file.endswith(INDEX) for problem in report.problems):
+            if any(not problem.file.endswith((INDEX, COLUMNS)) for problem in report.problems):
                 old, found = self._salvage(first)
                 borrowed = None if old.schema else self._borrow_schema(first, found)
                 kept = int(np.count_nonzero(found.sizes))
@@ -86,6 +86,7 @@ class Repair:
             self._keep_originals(plan.first, INDEX)
             index = sealing.index_of(shard_files.read_summary(self._folder, plan.first))
             self._disk.replace(self._folder.file(plan.first, INDEX), index)
+            sealing.restore_columns(self._folder, plan.first, self._disk)
             return
         old, found = self._salvage(plan.first)  # first, or it could take the kept originals for an earlier repair's
         kept = self._keep_originals(plan.first, JOURNAL, OPEN, SEALED, INDEX)
@@ -100,6 +101,8 @@ class Repair:
         self._disk.rename(staging, self._folder.staged)
         self._disk.sync_folder(self.originals)
         self._move_in()
+        if plan.kept:
+            sealing.restore_columns(self._folder, plan.first, self._disk)
 
     def _keep_originals(self, first: int, *suffixes: str) -> Path:
         """Links or copies files of a shard into a new folder, which it returns."""
@@ -143,7 +146,7 @@ class Repair:
         files = sorted(filter(None, map(parse_file_name, os.listdir(staged))), key=lambda f: (f[0], f[1] != JOURNAL, f))
         for first, suffix in files:
             if suffix == JOURNAL:
-                for old in (SEALED, OPEN, INDEX):
+                for old in (SEALED, OPEN, INDEX, COLUMNS):
                     disk.unlink(folder.file(first, old))
                 disk.sync_folder(folder.path)
             disk.rename(staged / file_name(first, suffix), folder.file(first, suffix))

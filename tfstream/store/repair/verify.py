@@ -16,9 +16,11 @@ from tfstream.errors import Error
 from tfstream.limits import MIB
 from tfstream.objects.backend import is_url
 from tfstream.store.format import annotation, trailer
-from tfstream.store.format.journal import DamagedJournal, Journal, UnreadableSchema, replay
+from tfstream.store.format.column_file import BadColumnFile, ColumnFile
+from tfstream.store.format.journal import DamagedJournal, Journal, UnreadableSchema, read_summary, replay
 from tfstream.store.format.layout import (
     ANNOTATIONS,
+    COLUMNS,
     EXPIRED,
     INDEX,
     JOURNAL,
@@ -214,8 +216,22 @@ def _shard_problems(folder: str, journal: Journal, progress: OnProgress) -> Iter
                 yield Problem(index, "it is missing")
             elif _read(index) != b"".join(index_of(record_map)):
                 yield Problem(index, "it does not match the journal")
+            yield from _column_problems(shard_path(folder, record_map.first, COLUMNS), journal)
         return
     yield Problem(path, "it is missing", None, record_map.first, record_map.end)
+
+
+def _column_problems(path: str, journal: Journal) -> Iterator[Problem]:
+    """A shard need not have a column file."""
+    try:
+        data = _read(path)
+        entries = _read(journal.name)
+        summary = read_summary(journal.name, journal.map.first, lambda at, size: entries[at : at + size], len(entries))
+        ColumnFile(lambda at, size: data[at : at + size], summary).check()
+    except NotFound:
+        return
+    except BadColumnFile as error:
+        yield Problem(path, str(error))
 
 
 def _record_problems(path: str, file: BinaryIO, record_map: RecordMap, progress: OnProgress) -> Iterator[Problem]:
