@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 import tfstream
@@ -13,6 +14,9 @@ from tests.store.repair.test_repair import mend
 from tfstream.objects import folder_backend
 from tfstream.objects.bucket import Bucket
 from tfstream.objects.folder_backend import FolderBackend
+from tfstream.store.archive.upload import Upload
+from tfstream.store.format.layout import StreamFolder
+from tfstream.store.read.root_source import RootSource
 from tfstream.store.repair import verify
 
 
@@ -283,3 +287,29 @@ def test_a_bad_url_is_refused_without_being_repeated_if_it_holds_a_secret(url):
     with pytest.raises(tfstream.RefusedError) as refusal:
         Bucket(url)
     assert "ter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_of_weights_the_newest_is_uploaded_even_if_it_is_deleted_meanwhile(root, url, folder, monkeypatch, zeroed):
+    for version in range(3):
+        with tfstream.Publisher(root, "s", keep=9) as publisher:
+            publisher.publish({"w": np.full(4, version)})
+    state = RootSource(root, "s").refresh()
+    copy = Upload(StreamFolder(root, "s"), Bucket(url, timeout=60))
+    copy.notice(2, newest_only=True)
+    write = FolderBackend.write
+
+    def deleting(backend, url, *arguments, **options):
+        for path in root.glob(f"s/{1:020d}.*") if url.endswith(".tfrecord") else ():
+            if zeroed:
+                path.write_bytes(bytes(path.stat().st_size))
+            path.unlink()
+        write(backend, url, *arguments, **options)
+
+    monkeypatch.setattr(FolderBackend, "write", deleting)
+    for end in (2, 3):
+        copy.notice(end, newest_only=True)
+        while copy.has_work(state):
+            copy.step(state)
+    assert sorted(int(path.stem) for path in folder.glob("*.journal")) == ([2] if zeroed else [1, 2])
+    assert tfstream.open(url, "s").read(start=2)["w"].tolist() == [[2] * 4]

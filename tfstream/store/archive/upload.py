@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import errno
 import itertools
 import os
 from collections import deque
@@ -18,6 +19,7 @@ from typing import BinaryIO
 
 from tfstream.errors import CorruptionError, ExpiredError, StorageError
 from tfstream.limits import MIB
+from tfstream.objects.backend import Content
 from tfstream.objects.bucket import Bucket, Bytes
 from tfstream.store.archive.archive_source import ArchiveSource
 from tfstream.store.format import shard_files
@@ -25,8 +27,9 @@ from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, StreamFolder
 from tfstream.store.policy import holds_weights
 from tfstream.store.state import StreamState
-from tfstream.store.write.sealing import index_of
+from tfstream.store.write import sealing
 from tfstream.text import logger
+from tfstream.tfrecord.codec.framing import HEAD
 from tfstream.tfrecord.io import scan
 from tfstream.tfrecord.io.storage import LocalFile
 
@@ -105,7 +108,7 @@ class Upload:
             self.archive.relist()
             self._refuse_overlap(state.end, 1 << 63)
             with self._opened(state.end, JOURNAL) as file:
-                self._create(state.end, JOURNAL, file)
+                self._create(state.end, JOURNAL, _Content(file))
             self._finished = True
         self._surveyed = True
 
@@ -219,7 +222,7 @@ class Upload:
 
     def _send(self, shard: _SealedShard) -> None:
         shard_map = self._checked(shard.first)
-        has_columns = shard_files.has_sound_columns(self._folder, shard_map)
+        columns = shard_files.sound_columns(self._folder, shard_map) or sealing.columns_of(self._folder, shard_map)
         self._refuse_overlap(shard.first, shard_map.end)
         suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
         listing = self.archive.listing
@@ -231,12 +234,11 @@ class Upload:
                 if listing.has(shard.first, suffix):
                     self._compare(shard.first, suffix, file)
             # The column file is not compared: readers pass over one that is not their shard's.
-            if has_columns and not listing.has(shard.first, COLUMNS):
-                with self._opened(shard.first, COLUMNS) as file:
-                    self._create(shard.first, COLUMNS, file)
+            if columns is not None and not listing.has(shard.first, COLUMNS):
+                self._create(shard.first, COLUMNS, Bytes(columns))
             for suffix, file in files.items():
                 if not listing.has(shard.first, suffix):
-                    self._create(shard.first, suffix, file)
+                    self._create(shard.first, suffix, _last(files) if suffix == JOURNAL else _Content(file))
         self.archive.relist(whole=listing.following(shard.first) is not None)
         if not listing.has(shard.first, *suffixes):
             raise StorageError(f"the store took {listing.file(shard.first, JOURNAL)}, but does not list it")
@@ -252,7 +254,7 @@ class Upload:
                 if folder.file(first, SEALED).stat().st_size != shard_map.size:
                     raise CorruptionError(f"{folder.file(first, SEALED)} goes on past its last record")
                 with open(folder.file(first, INDEX), "rb") as index:
-                    if any(index.read(len(text)) != text for text in index_of(shard_map)) or index.read(1):
+                    if any(index.read(len(text)) != text for text in sealing.index_of(shard_map)) or index.read(1):
                         raise CorruptionError(f"{index.name} does not match its journal")
         except (CorruptionError, FileNotFoundError) as error:
             raise CorruptionError(f"{error}. Stop the daemon, and run: tfstream repair {folder.path}") from None
@@ -281,10 +283,10 @@ class Upload:
         elif not self._objects.holds(entry, content):
             raise self._conflict(f"a different {entry.name}")
 
-    def _create(self, first: int, suffix: str, file: BinaryIO) -> None:
+    def _create(self, first: int, suffix: str, content: Content) -> None:
         url = self.archive.listing.file(first, suffix)
         try:
-            self._objects.create(url, _Content(file))
+            self._objects.create(url, content)
         except FileExistsError:
             raise self._conflict(f"a different {url.rpartition('/')[2]}") from None
 
@@ -298,9 +300,23 @@ class Upload:
         )
 
 
+def _last(files: dict[str, BinaryIO]) -> Content:
+    """A shard's journal, which makes the shard visible. Raises if a file was deleted and then zeroed: see `reclaim`."""
+    journal = files[JOURNAL]
+    content = _Content(journal)
+    # Only weights are deleted before their upload, and their journals are small.
+    kept = Bytes(content.read_at(0, content.size)) if content.size <= MIB else None
+    if not all(any(os.pread(file.fileno(), HEAD.size, 0)) for file in files.values()):
+        raise FileNotFoundError(errno.ENOENT, "its shard was deleted during the upload", journal.name)
+    return kept or content
+
+
 class _Content(LocalFile):
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
         status = os.fstat(file.fileno())
         self.path = str(file.name) if status.st_nlink else f"/proc/self/fd/{file.fileno()}"
         self.size = status.st_size
+
+    def __del__(self) -> None:
+        """Leaves the file to the one who opened it."""

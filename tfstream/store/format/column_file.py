@@ -96,7 +96,7 @@ class ColumnFile:
         return chunk
 
 
-def content(copy: ScalarCopy, summary: ShardSummary) -> list[bytes] | None:
+def content(copy: ScalarCopy, summary: ShardSummary) -> bytes | None:
     """The file's bytes. None unless the copy has all the shard's samples, and a field that fits the file's share."""
     copy.shrink(summary.size // SHARE)
     pages = []
@@ -111,7 +111,7 @@ def content(copy: ScalarCopy, summary: ShardSummary) -> list[bytes] | None:
             chunks += page
             row += end - first
         directory = {"shard": _stamp(summary), "keys": copy.keys, "pages": pages}
-    return [_MAGIC + framing.frame(json.dumps(directory, separators=(",", ":")).encode()), *chunks]
+    return b"".join([_MAGIC, framing.frame(json.dumps(directory, separators=(",", ":")).encode()), *chunks])
 
 
 def copied_columns(copy: ScalarCopy, start: int, stop: int, fields: Mapping[str, Field]) -> Found:

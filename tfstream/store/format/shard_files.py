@@ -102,14 +102,14 @@ def column_bytes(folder: StreamFolder, first: int) -> Iterator[journal.ReadAt]:
         os.close(fd)
 
 
-def has_sound_columns(folder: StreamFolder, summary: ShardSummary) -> bool:
-    """Whether the shard has a column file that is its own, and undamaged."""
+def sound_columns(folder: StreamFolder, summary: ShardSummary) -> bytes | None:
+    """The bytes of the shard's column file, if it has one that is its own and undamaged."""
     try:
-        with column_bytes(folder, summary.first) as read:
-            ColumnFile(read, summary).check()
+        data = folder.file(summary.first, COLUMNS).read_bytes()
+        ColumnFile(lambda position, size: data[position : position + size], summary).check()
     except (OSError, BadColumnFile):
-        return False
-    return True
+        return None
+    return data
 
 
 class JournalFile:

@@ -42,7 +42,8 @@ def seal(folder: StreamFolder, first: int, disk: Disk, copy: ScalarCopy | None =
         disk.replace(folder.file(first, INDEX), index_of(summary))
         has_turn = hurry and _hurried_read.acquire(blocking=False)
         try:
-            _write_columns(folder, summary, disk, copy, may_read=has_turn or not hurry)
+            if (columns := columns_of(folder, summary, copy, may_read=has_turn or not hurry)) is not None:
+                disk.replace(folder.file(first, COLUMNS), [columns])
         except (OSError, Error) as error:  # sealing must go on: retention needs it to free a full disk
             log.warning("%s: shard %d gets no column file: %s", folder.name, first, error)
         finally:
@@ -64,23 +65,22 @@ def index_of(shard_map: RecordMap) -> Iterator[bytes]:
 def restore_columns(folder: StreamFolder, first: int, disk: Disk) -> bool:
     """Gives a sealed shard the column file that it should have, unless it has a sound one. True if it wrote one."""
     summary = shard_files.read_summary(folder, first)
-    if shard_files.has_sound_columns(folder, summary):
+    if shard_files.sound_columns(folder, summary) is not None:
         return False
     disk.unlink(folder.file(first, COLUMNS))
-    return _write_columns(folder, summary, disk, None, may_read=True)
+    if (columns := columns_of(folder, summary)) is not None:
+        disk.replace(folder.file(first, COLUMNS), [columns])
+    return columns is not None
 
 
-def _write_columns(
-    folder: StreamFolder, summary: ShardSummary, disk: Disk, copy: ScalarCopy | None, *, may_read: bool
-) -> bool:
+def columns_of(
+    folder: StreamFolder, summary: ShardSummary, copy: ScalarCopy | None = None, *, may_read: bool = True
+) -> bytes | None:
+    """The column file that a complete shard should have, if any: from `copy` if that is whole, or else its records."""
     if summary.size < _SMALLEST_SHARD or folder.path.name == ANNOTATIONS:
-        return False
-    parts = None if copy is None else column_file.content(copy, summary)
-    if parts is None and may_read:
-        parts = column_file.content(_read_copy(folder, summary), summary)
-    if parts is not None:
-        disk.replace(folder.file(summary.first, COLUMNS), [b"".join(parts)])
-    return parts is not None
+        return None
+    columns = None if copy is None else column_file.content(copy, summary)
+    return column_file.content(_read_copy(folder, summary), summary) if columns is None and may_read else columns
 
 
 def _read_copy(folder: StreamFolder, summary: ShardSummary) -> ScalarCopy:
