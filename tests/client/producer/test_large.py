@@ -104,9 +104,10 @@ def test_they_are_forwarded_from_a_daemon_and_sent_with_keys(serve, tmp_path):
     locked = serve(auth=keys.auth())
     with Producer(locked.ingest, "s", schema=BLOB, keys=keys["admin"], timeout=None) as producer:
         producer.send({"blob": NOISE})
+    assert tfstream_command("finish", locked.ingest, "s", "--keys", keys["admin"]).returncode == 0
     other = serve(auth=keys.auth())
     both = ["--source-keys", keys["admin"], "--target-keys", keys["admin"]]
-    done = tfstream_command("forward", locked.reader, other.ingest, "s", "--no-follow", *both)
+    done = tfstream_command("forward", locked.reader, other.ingest, "s", *both)
     assert done.returncode == 0, done.stderr
     assert_blobs(other.root, "s", [NOISE])
 
