@@ -1,5 +1,6 @@
 """Versions are true, and `keep` bounds the disk."""
 
+import errno
 import gc
 import multiprocessing
 import pickle
@@ -16,6 +17,9 @@ from tfstream import Field, Publisher, RefusedError, SchemaError, Subscriber
 from tfstream.client.producer.finish import finish
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs import lock
+from tfstream.store.policy import Policy
+from tfstream.store.write import recovery
+from tfstream.store.write.registry import LogRegistry
 
 LARGE = 600_000  # values: a version that shares no shard
 
@@ -159,6 +163,19 @@ def test_no_setting_takes_the_newest_and_no_reader_or_restart_lifts_the_bound(se
     wait_until(lambda: not stored(daemon.root, "witness"))
     assert daemon.stop() == 0
     assert numbers_by_version(daemon.root, "harsh") == {3: 3}
+
+
+def test_a_disk_too_full_for_recovery_does_not_cost_the_newest_version(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    publish(tmp_path, "w", range(3), LARGE)
+    monkeypatch.setattr(recovery, "recover", full)
+    logs = LogRegistry(tmp_path, lambda name: Policy(keep_bytes=1), lambda log: None)
+    log = logs.open("w", create=False)
+    wait_until(lambda: log.housekeeper.deleted)
+    assert logs.close(60)
+    assert numbers_by_version(tmp_path) == {2: 2}
 
 
 def test_an_archive_that_is_down_holds_nothing_back_and_gets_the_newest_in_the_end(tmp_path):

@@ -251,7 +251,7 @@ class Layout:
                 vars(ordered)["_metadata"] = copy.deepcopy(branch.detail)
             return ordered
         if branch.kind == "namedtuple":
-            names = (*branch.detail, tuple(children))
+            names = (branch.detail[0], branch.detail[1], tuple(children))
             if names not in self._named_tuples:
                 self._named_tuples[names] = _named_tuple(*names)
             return tuple.__new__(self._named_tuples[names], children.values())

@@ -87,7 +87,7 @@ def prepare(leaf: Leaf, stored: Array) -> Array:
         return stored.view(dtype)
     if leaf.dtype != "bfloat16":
         raise SchemaError(f"{leaf.dtype} needs the ml_dtypes package: pip install ml-dtypes")
-    wide = stored.astype(np.uint32)
+    wide: Array = stored.astype(np.uint32)
     wide <<= 16  # a bfloat16 is the upper half of the float32 of the same value
     return wide.view(np.float32)
 

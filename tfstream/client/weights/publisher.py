@@ -86,7 +86,7 @@ class Publisher(StrictAttributes):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {"keep": self._keep, "keys": self._keys, "timeout": self._timeout}
+        options: dict[str, Any] = {"keep": self._keep, "keys": self._keys, "timeout": self._timeout}
         return functools.partial(Publisher, self._target, self._name, **options), ()
 
     def _publish(self, own: _Connection, tree: Any) -> int:

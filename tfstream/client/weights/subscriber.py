@@ -42,6 +42,7 @@ class Subscriber(StrictAttributes):
         self._keys = absolute(keys) if keys and isinstance(keys, str | os.PathLike) else keys
         self._where = f"stream {name} at {self._source}"
         self._closed = False
+        self._next_loan = 0.0
         self._start()
 
     def poll(self) -> tuple[int, Any] | None:
@@ -104,7 +105,6 @@ class Subscriber(StrictAttributes):
             self._source, self._name, keys=self._keys, timeout=4 * HOLD, grace=_LONGEST_FETCH, mapped=False
         )
         self._given = -1
-        self._next_loan = 0.0
         self._fetcher = Fetcher(source, self._where)
         self._stop = weakref.finalize(self, self._fetcher.stop)
         self._stop.atexit = False  # an exit hook may still wait for a version
