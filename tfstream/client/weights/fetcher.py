@@ -86,12 +86,14 @@ class Fetcher:
 
     def _run(self) -> None:
         outage: Wait | None = None
+        failing = False
         while not self._stopping:
             self.stirred.clear()
             try:
                 pause = self._step()
                 error = self._damage
                 outage = None
+                failing = False
             except Timeout:
                 outage = outage or Wait(None)
                 outage.check(f"{self._where} to answer")
@@ -99,9 +101,12 @@ class Fetcher:
                 error = self.error
                 self._caught_up = False
             except Exception as failure:
-                pause = _RETRY_AFTER_ERROR
-                error = failure if isinstance(failure, Error) else StorageError(f"{self._where}: {failure!r}")
-                error = error.with_traceback(None)  # its frames may hold a whole version
+                pause = _RETRY_AFTER_ERROR if failing else _RETRY
+                error = self.error
+                if failing:  # an error that passes at once is not worth an actor's life
+                    error = failure if isinstance(failure, Error) else StorageError(f"{self._where}: {failure!r}")
+                    error.__traceback__ = None  # its frames may hold a whole version
+                failing = True
                 self._caught_up = False
             if error is not self.error:
                 self.error = error
