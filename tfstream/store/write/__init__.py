@@ -8,6 +8,7 @@ Start with `commit_log`, then `shard_writer`.
     sequencer     drops resent samples, and encodes the rest; no I/O
     shard_writer  the order of writes and syncs; `recovery` restores it after a crash
     housekeeping  runs `sealing` and `retention` (which asks `shard_age`) so that no commit waits for them
+    scalar_copies keeps the scalars of unsealed shards, from which `sealing` makes their column files
     scheduler     the worker threads and timers that all streams share
 
 `annotation_log` holds a stream's annotations, which processes write in turns with a `shard_writer` of their own.

@@ -48,7 +48,7 @@ class Committer:
             cure = "Send the samples to that writer, or choose another stream"
             self._lock = Lock(self._folder.lock, f"stream {self._folder.path}", cure, self._context.ingest)
         try:
-            self.writer = ShardWriter(self._folder, disk, self._completed)
+            self.writer = ShardWriter(self._folder, disk, self._completed, scalars=self._housekeeper.scalars)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 if firsts := self._folder.scan()[JOURNAL]:

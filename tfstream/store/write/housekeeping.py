@@ -21,6 +21,7 @@ from tfstream.store.policy import Policy, holds_weights
 from tfstream.store.write import sealing
 from tfstream.store.write.context import WriteContext
 from tfstream.store.write.retention import Retention
+from tfstream.store.write.scalar_copies import ScalarCopies
 from tfstream.text import logger
 
 log = logger("tfstream.store")
@@ -40,6 +41,7 @@ class Housekeeper:
         self._disk = context.disk
         self._scheduler = context.scheduler
         self._changed = changed
+        self.scalars = ScalarCopies()
 
         # Each is assigned by one other thread, which then wakes the task.
         self.policy = policy
@@ -164,7 +166,8 @@ class Housekeeper:
             self._changed()
         while self._unsealed:
             first = self._unsealed[0][0]
-            end = sealing.seal(self._folder, first, self._disk)
+            end = sealing.seal(self._folder, first, self._disk, self.scalars.get(first), hurry=self.stopping)
+            self.scalars.drop(first)
             # Shards are sealed in order, unless a repair or a restore has left them otherwise.
             if first == self._retention.end and not self._folder.file(end, SEALED).exists():
                 self._retention.count([first, end])

@@ -8,7 +8,7 @@ import os
 import time
 from collections import deque
 
-from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
+from tfstream.store.format.layout import COLUMNS, EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
 from tfstream.store.fs import clock, named_readers
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.reclaim import Reclaimer
@@ -33,7 +33,7 @@ def delete(folder: StreamFolder, first: int, disk: Disk, reclaimer: Reclaimer | 
     if folder.file(first, JOURNAL).exists():
         disk.rename(folder.file(first, JOURNAL), folder.file(first, EXPIRED))
     disk.sync_folder(folder.path)
-    for suffix in (SEALED, OPEN, INDEX):
+    for suffix in (SEALED, OPEN, INDEX, COLUMNS):
         with reclaimer.deleting(folder.file(first, suffix)):
             disk.unlink(folder.file(first, suffix))
     disk.sync_folder(folder.path)
@@ -42,9 +42,12 @@ def delete(folder: StreamFolder, first: int, disk: Disk, reclaimer: Reclaimer | 
 
 
 def resume(folder: StreamFolder, disk: Disk) -> None:
-    """Completes deletions that a crash or an error cut short."""
-    for first in folder.scan()[EXPIRED]:
+    """Completes deletions that a crash or an error cut short, or that a tfstream made which knew no column files."""
+    files = folder.scan()
+    for first in files[EXPIRED]:
         delete(folder, first, disk)
+    for first in set(files[COLUMNS]).difference(files[JOURNAL]):
+        disk.unlink(folder.file(first, COLUMNS))
 
 
 class Retention:
@@ -59,7 +62,7 @@ class Retention:
         self._ages = ShardAges(folder)
         self.reclaimer = Reclaimer()
         self.stored_bytes = 0
-        """The size of the sealed shards, with their indexes and journals."""
+        """The size of the sealed shards, with their indexes, column files and journals."""
         self.end = 0
         """Every shard below this offset has been counted."""
         self.recheck_in: float | None = None
@@ -75,7 +78,7 @@ class Retention:
         for first in firsts[:-1]:
             if first >= self.end:
                 size = 0
-                for suffix in (SEALED, INDEX, JOURNAL):
+                for suffix in (SEALED, INDEX, COLUMNS, JOURNAL):
                     with contextlib.suppress(FileNotFoundError):
                         size += os.stat(f"{self._folder.path}/{file_name(first, suffix)}").st_size
                 self._sizes.append((first, size, clock.uptime()))

@@ -24,6 +24,7 @@ from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import JOURNAL, OPEN, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey
 from tfstream.store.format.record_map import as_runs
+from tfstream.store.format.scalar_copy import Scalars
 from tfstream.store.fs import clock
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import holds_weights
@@ -31,6 +32,7 @@ from tfstream.store.state import STEP
 from tfstream.store.terms import new_term
 from tfstream.store.write import recovery
 from tfstream.store.write.large_record import LargeRecord
+from tfstream.store.write.scalar_copies import ScalarCopies
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import FOOT, Records
 
@@ -46,6 +48,8 @@ class Piece:
     steps: bytes = b""
     marks: Mapping[tuple[ProducerKey, int], bytes] = field(default_factory=dict)
     """Forwarders' marks, by producer and the number at which a span ends. The commit with that end stores the mark."""
+    scalars: Scalars | None = None
+    """For the shard's column file. If any piece lacks them, sealing reads the shard."""
 
     @property
     def size(self) -> int:
@@ -67,7 +71,8 @@ class Piece:
                 spans.append((key, number + low - at, high - low))
             at += count
         steps = self.steps[start * STEP.itemsize : stop * STEP.itemsize]
-        return Piece(self.records.slice(start, stop), spans, steps, self.marks)
+        scalars = self.scalars and self.scalars.slice(start, stop)
+        return Piece(self.records.slice(start, stop), spans, steps, self.marks, scalars)
 
 
 def _writes(group: Sequence[Piece], last: bytes) -> Iterator[list[Buffer]]:
@@ -98,11 +103,13 @@ class ShardWriter:
         clock: Callable[[], int] = time.time_ns,
         *,
         resumed: Journal | None = None,
+        scalars: ScalarCopies | None = None,
     ) -> None:
         self._folder = folder
         self._disk = disk
         self._completed = completed
         self._clock = clock
+        self._scalars = scalars
         self._journal_fd: int | None = None
         self._shard_fd: int | None = None
         # Whether the open shard ends in a copy of the last journal entry.
@@ -307,6 +314,8 @@ class ShardWriter:
         self._has_trailer = True
         self._write_entry(entry, payload)
         self._committed_at = clock.uptime()
+        if self._scalars is not None:
+            self._scalars.add(current, entry.commit.first, [piece.scalars for piece in group])
 
     def _describe(self, group: Sequence[Piece]) -> pb.Commit:
         current = self.journal
