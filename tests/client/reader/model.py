@@ -110,7 +110,7 @@ def currents(batches):
 
 def loader(source, stream, workers, **options):
     """One rank's batches, as a DataLoader takes them from its workers. Also checks the announced count."""
-    whole = Range.of(source, stream, timeout=60, **options)
+    whole = Range.of(source, stream, **{"timeout": 60, **options})
     loop = whole.changed(start=whole.start_of(0)) if workers > 1 else whole
     readers = [loop.reader(worker=n, workers=workers) for n in range(workers)]
     batches = [batch for turn in zip_longest(*readers) for batch in turn if batch is not None]

@@ -23,6 +23,8 @@ from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.schema import Schema
 
+_SMALL_RECORDS = 256  # records are small if one fetch takes at least so many
+
 
 @dataclass
 class DecodedBatches:
@@ -37,7 +39,6 @@ class DecodedBatches:
 class RoundPass:
     """A pass that is split into rounds."""
 
-    in_order = False  # whether a source should read ahead of the offsets asked for
     ready = False  # see `SequentialPass`: this kind of pass prefetches no batch
 
     def __init__(self, sources: SourceSet, share: ReaderShare, order: Order, window: Window | None) -> None:
@@ -102,6 +103,10 @@ class RoundPass:
     def _pass_deleted(self) -> None:
         """Moves past the draws that retention has deleted, if they lie together in the order."""
 
+    def _reads_ahead(self, draws: Array) -> bool:
+        """Whether to copy these records, so that the source prefetches, rather than decode them where they lie."""
+        return False
+
     def _affordable(self) -> int:
         return self._sources.chosen.affordable()
 
@@ -129,10 +134,11 @@ class RoundPass:
     def _fetch(self, draws: Array, batch_of: Array) -> tuple[Columns, int] | None:
         """Decodes whole batches, and says how many draws they have. None if the batches must be planned again."""
         planned = self._sources.chosen.schema
+        in_order = self._reads_ahead(draws)
         count = len(draws)
         while True:
             try:
-                return self._gather(draws[:count], planned), count
+                return fetch_draws(self._sources, self._window, draws[:count], in_order, planned), count
             except Widened:
                 return None
             except (ExpiredError, CorruptionError) as error:
@@ -143,16 +149,6 @@ class RoundPass:
                     raise
                 # The batches before the bad one must come first: try again with the first half.
                 count = int(np.searchsorted(batch_of, (batch_of[0] + batch_of[count - 1]) // 2, "right"))
-
-    def _gather(self, draws: Array, planned: Schema) -> Columns:
-        if self._window is None:
-            return self._sources.gather(draws, self.in_order, planned)
-        if not self._window.whole_episodes:
-            return fetch_windows(self._sources, self._window, draws, self.in_order, planned)
-        columns = self._sources.gather(np.concatenate(list(draws)), self.in_order, planned)
-        cuts = np.cumsum([len(steps) for steps in draws[:-1]], dtype=np.int64)
-        own = np.copy if len(draws) > 1 else np.asarray  # or one episode would keep the others in memory
-        return {key: np.fromiter(map(own, np.split(col, cuts)), object, len(draws)) for key, col in columns.items()}
 
     def _add_gap(self, error: ExpiredError) -> None:
         feed = self._sources.asked
@@ -173,7 +169,6 @@ class InOrderPass(RoundPass):
     - `by_offset` is "workers": also, rounds begin at multiples of their size. The first may lack some samples.
     """
 
-    in_order = True
     order: OffsetOrder | SelectedOrder
 
     def __init__(
@@ -237,6 +232,15 @@ class InOrderPass(RoundPass):
             report_gap(self._part.feed, start, max(stop, min(self._part.state.first, self._part.stop)))
             self.next = place
 
+    def _reads_ahead(self, draws: Array) -> bool:
+        """Not for small records that lie apart: a copy of each costs more than decoding it, and prefetches nothing."""
+        window = self._window
+        overlap = window is not None and window.span > 2 * window.stride  # each sample is then copied only once
+        if isinstance(self.order, OffsetOrder) or overlap or self._sources.chosen.affordable() < _SMALL_RECORDS:
+            return True
+        offsets = draws[0] if draws.dtype == object else draws.ravel()
+        return bool(np.count_nonzero(np.diff(offsets) != 1) * 8 < len(offsets))
+
     def _affordable(self) -> int:
         """Without a batch size, a batch is all that can be afforded. So one record is measured before the first."""
         chosen = self._sources.chosen
@@ -254,3 +258,21 @@ class InOrderPass(RoundPass):
         if self._share.skips_gaps:
             return True
         return self._gaps is not None and self._gaps.at_oldest and self._part.feed.gap(error)[0] == 0
+
+
+def fetch_draws(
+    sources: SourceSet, window: Window | None, draws: Array, in_order: bool = False, planned: Schema | None = None
+) -> Columns:
+    """Columns with one item for each draw. The rest is as for `SourceSet.gather`."""
+    if window is None:
+        return sources.gather(draws, in_order, planned)
+    if not window.whole_episodes:
+        return fetch_windows(sources, window, draws, in_order, planned)
+    ends = np.cumsum([len(steps) for steps in draws]).tolist()
+    parts = list(map(slice, [0, *ends], ends))
+    columns = sources.gather(np.concatenate(list(draws)), in_order, planned)
+    # Copies, or one episode would keep the others in memory.
+    return {
+        key: np.fromiter((column[part].copy() if len(parts) > 1 else column for part in parts), object, len(parts))
+        for key, column in columns.items()
+    }

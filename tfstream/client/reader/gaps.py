@@ -46,17 +46,15 @@ class Gaps:
                 start = high
         return min(start, stop), stop
 
-    def look(self, start: int, stop: int) -> list[Gap]:
-        """Asks the source which of these offsets are gone."""
-        source = self._part.feed.source
-        found = source.gaps(start, stop)
-        first = source.state.first if source.state else 0
-        found = merged([(start, min(first, stop)), *found])
-        if merged([*self.known, *found]) == self.known:
-            return found
+    def learn(self, found: list[Gap]) -> None:
+        """Takes note of offsets that a read has left out."""
+        new = [gap for gap in found if merged([*self.known, gap]) != self.known]
+        if not new:
+            return
+        state = self._part.feed.refresh()
+        first = state.first if state else 0
+        low, high = new[0][0], max(new[0][1], first)
         if self._agreed:
-            low, high = next(gap for gap in found if merged([*self.known, gap]) != self.known)
-            high = max(high, first)
             raise ExpiredError(
                 f"{self._part.feed}: offsets {low} up to {high} were lost before this rank or worker had selected "
                 "among them, so it cannot tell which of the later samples are its own. Make the readers of all "
@@ -64,9 +62,8 @@ class Gaps:
                 low,
                 high,
             )
-        self._survey(start)
+        self._survey(low)
         self._add(found, first)
-        return found
 
     def _survey(self, start: int) -> None:
         part = self._part
@@ -95,6 +92,12 @@ def merged(gaps: Iterable[Gap]) -> list[Gap]:
         else:
             result.append((low, high))
     return result
+
+
+def between(runs: Iterable[tuple[int, Array]], start: int, stop: int) -> list[Gap]:
+    """What these runs leave out of a range. Each is a first offset, and an array with an item for each offset."""
+    edges = [start, *(edge for first, run in runs for edge in (first, first + len(run))), stop]
+    return merged(zip(edges[::2], edges[1::2], strict=True))
 
 
 def in_gaps(gaps: list[Gap], offsets: Array) -> Array:

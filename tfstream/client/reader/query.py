@@ -8,10 +8,13 @@ import json
 import zlib
 from dataclasses import dataclass
 
+from tfstream.client.annotations import Annotations
 from tfstream.client.reader.position import Position
+from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.selection.condition import Condition
 from tfstream.client.sequences.window import Window
-from tfstream.errors import BadArgument
+from tfstream.client.sources.source_set import SourceSet
+from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.schema import Schema
 
 _LONGEST_TEXT = 200  # in a position; a longer one is shortened, and gets a digest
@@ -60,12 +63,57 @@ class Query:
         """Tells the positions of one kind of window from those of another."""
         return zlib.crc32(str(Query(window=self.window)).encode())
 
-    def check(self, whole: Schema, chosen: Schema) -> None:
-        """Raises unless this can be asked of a stream. `chosen` is the part of its schema that `fields` names."""
+    def check(self, sources: SourceSet) -> None:
+        """Raises unless this can be asked of the sources' fields. It passes while those are not known."""
+        if self.is_plain:
+            return
+        chosen = sources.chosen
+        refusal = None
+        if chosen.whole is not None:
+            try:
+                return self._check(chosen.whole, chosen.schema)
+            except SchemaError as error:
+                refusal = error  # but another source may have the field, or the stream may have gained it
+        if (whole := sources.glimpse()) is not None:
+            self._check(whole, whole if chosen.fields is None else whole.select(chosen.fields))
+            for feed in sources if refusal else ():
+                feed.refresh()
+        elif refusal is not None:
+            raise refusal
+
+    def _check(self, whole: Schema, chosen: Schema) -> None:
         if self.condition is not None:
             self.condition.check(whole)
         if self.window is not None:
             self.window.check(whole, chosen)
+
+    def annotations_at(
+        self, part: SourceRange, resumed: Position | None, agreed: int | None, world_size: int
+    ) -> int | None:
+        """How many annotations the condition sees at a source whose stream exists. None if that can be left open."""
+        feed = part.feed
+        saved = resumed.annotations.get(part.state.identity.hex()) if resumed else None
+        if resumed and resumed.shuffle is not None and saved is not None and part.annotations not in (None, saved):
+            raise BadArgument(
+                f"this position is in a shuffled pass that sees {saved} annotations of {feed}, not "
+                f"{part.annotations}. Leave out annotations_at, or leave out the position to begin a new pass"
+            )
+        count = next((each for each in (part.annotations, saved, agreed) if each is not None), None)
+        if not self.uses_annotations or (count is not None and part.annotations_exist):
+            return count
+        present = Annotations(feed).count()
+        if count is None and world_size > 1:
+            raise BadArgument(
+                f"each rank could find another number of annotations in {feed}. Give every rank the same "
+                f"annotations_at (now at most {present}), or use the torch adapter, which agrees it for them"
+            )
+        if count is not None and count > present:
+            raise BadArgument(
+                f"this reader is to see the first {count} annotations of {feed}, which has only {present}. "
+                "Give a smaller annotations_at"
+            )
+        part.annotations_exist = True
+        return (0 if part.seen_absent else present) if count is None else count
 
     def check_resumes(self, position: Position) -> None:
         if position.shuffle is not None and position.query != str(self):

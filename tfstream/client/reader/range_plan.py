@@ -13,7 +13,6 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from tfstream.client.annotations import Annotations
 from tfstream.client.reader.commits import announce, resume_point
 from tfstream.client.reader.orders import count_in_order
 from tfstream.client.reader.position import Mark, Position, ReaderShare
@@ -32,7 +31,7 @@ from tfstream.client.sequences.window import Window
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait, log
-from tfstream.errors import BadArgument, ExpiredError, SchemaError, StorageError, Timeout
+from tfstream.errors import BadArgument, ExpiredError, StorageError, Timeout
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 
@@ -77,7 +76,7 @@ class RangePlan:
         self.own_order = False  # set by the schedule: this reader takes whichever source has samples
         self._follow = follow
         self._name = name
-        self._agreed_annotations = agreed_annotations or [None] * len(sources)
+        self.agreed_annotations = agreed_annotations or [None] * len(sources)
         self._shuffle_began = Position(sources.stream)  # kept for `began`, which must not call a source
 
         words = {part.start for part in self.parts if isinstance(part.start, str)}
@@ -88,8 +87,7 @@ class RangePlan:
         if self._given is not None:
             check_seed(self._given, seed)
             query.check_resumes(self._given)
-        if not query.is_plain and (schema := sources.glimpse()) is not None:
-            query.check(schema, schema if sources.chosen.fields is None else schema.select(sources.chosen.fields))
+        query.check(sources)
         if not follow or "latest" in words or seed is not None:
             self.resolve_all()
         elif "committed" in words or query.uses_annotations or query.needs_end or not (query.is_plain or share.whole):
@@ -128,7 +126,7 @@ class RangePlan:
             self.query.check_resumes(start)
             resumed = position_in(self.sources, part.feed, start, state)
             start = "earliest" if resumed is None else resumed.offsets[identity]
-        self._check_query(self.query)
+        self.query.check(self.sources)
         part.annotations = self._annotations_of(part, self.query, resumed)
         if isinstance(start, datetime):
             start = self._start_at(part.feed, start)
@@ -145,7 +143,7 @@ class RangePlan:
                 f"retention moves the start of {part.feed}, so ranks that shuffle from the oldest sample (now at "
                 f"{state.first}) could each get another order. {_AGREE}"
             )
-        self._check_range(self.query, part, stop, start == "earliest")
+        self._check_range(self.query, part, stop, state.first if start == "earliest" else 0)
         part.from_oldest = start == "earliest"
         part.first = state.first
         part.start = state.first if part.from_oldest else start
@@ -158,61 +156,29 @@ class RangePlan:
 
     def change_query(self, query: Query) -> None:
         """Takes another condition, or raises and keeps the present one."""
-        try:
-            self._check_query(query)
-        except SchemaError:
-            if (schema := self.sources.glimpse()) is None:
-                raise
-            query.check(schema, self.sources.chosen.schema)  # the stream may have gained the field since the last read
+        query.check(self.sources)
         parts = self._found()
         for part in parts:
-            self._check_range(query, part, part.stop, part.from_oldest)
+            self._check_range(query, part, part.stop, part.first if part.from_oldest else 0)
         counts = [self._annotations_of(part, query, part.resumed) for part in parts]
         for part, count in zip(parts, counts, strict=True):
             part.annotations = count
         self.query = query
 
-    def _check_query(self, query: Query) -> None:
-        chosen = self.sources.chosen
-        if chosen.whole is not None:
-            query.check(chosen.whole, chosen.schema)
-        elif not query.is_plain and query is not self.query and (schema := self.sources.glimpse()) is not None:
-            query.check(schema, schema)
-
-    def _check_range(self, query: Query, part: SourceRange, stop: int, from_oldest: bool) -> None:
-        """Raises if the query cannot be asked of a range with this stop, or if ranks could not agree on its rounds."""
+    def _check_range(self, query: Query, part: SourceRange, stop: int, oldest: int = 0) -> None:
+        """Raises if the query cannot be asked up to this stop, or from an `oldest` sample that retention has chosen."""
         state = part.feed.state
         if query.needs_end and stop == NO_END and not (state and state.finished):
             raise BadArgument(_UNJUDGED)
-        first = part.first if part.resolved else state.first if state else 0
-        if from_oldest and first and not (query.is_plain or self.share.whole or self.share.skips_gaps):
+        if oldest and not (query.is_plain or self.share.whole or self.share.skips_gaps):
             raise BadArgument(
                 f"retention moves the start of {part.feed}, so ranks that count their {query.noun}s from the oldest "
-                f"sample (now at {first}) could each get other rounds. {_AGREE}"
+                f"sample (now at {oldest}) could each get other rounds. {_AGREE}"
             )
 
     def _annotations_of(self, part: SourceRange, query: Query, resumed: Position | None) -> int | None:
-        """How many annotations a condition sees at this source, whose stream exists."""
-        saved = resumed.annotations.get(part.state.identity.hex()) if resumed else None
-        if resumed and resumed.shuffle is not None and saved is not None and part.annotations not in (None, saved):
-            raise BadArgument(
-                f"this position is in a shuffled pass that sees {saved} annotations of {part.feed}, not "
-                f"{part.annotations}. Leave out annotations_at, or leave out the position to begin a new pass"
-            )
-        for count in (part.annotations, saved, self._agreed_annotations[part.feed.index]):
-            if count is not None:
-                if count and query.uses_annotations and not part.resolved:
-                    _check_annotated(part.feed, count)
-                return count
-        if not query.uses_annotations:
-            return None
-        count = 0 if part.seen_absent else Annotations(part.feed).count()
-        if self.share.world_size > 1:
-            raise BadArgument(
-                f"each rank could find another number of annotations in {part.feed}. Give every rank the same "
-                f"annotations_at (now at most {count}), or use the torch adapter, which agrees it for them"
-            )
-        return count
+        agreed = self.agreed_annotations[part.feed.index]
+        return query.annotations_at(part, resumed, agreed, self.share.world_size)
 
     def _start_at(self, feed: Feed, when: datetime) -> Any:
         """The start that a time stands for: an offset, or "earliest"."""
@@ -252,7 +218,7 @@ class RangePlan:
         elif self._follow:
             if self.seed is not None and part.stop == NO_END and not isinstance(part.start, Position):
                 raise BadArgument(_ENDLESS)
-            self._check_range(self.query, part, part.stop, from_oldest=False)
+            self._check_range(self.query, part, part.stop)
             if many and not part.seen_absent:
                 log.warning("tfstream: there is no %s yet. It is read once it exists", part.feed)
             part.seen_absent = True
@@ -461,11 +427,3 @@ class RangePlan:
         if part.start == "earliest" and part.seen_absent:
             return 0
         return self.in_this_epoch(part.start).dump() if isinstance(part.start, Position) else part.start
-
-
-def _check_annotated(feed: Feed, count: int) -> None:
-    if count > (present := Annotations(feed).count()):
-        raise BadArgument(
-            f"this reader is to see the first {count} annotations of {feed}, which has only {present}. "
-            "Give a smaller annotations_at"
-        )

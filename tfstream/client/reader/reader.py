@@ -77,7 +77,7 @@ class Reader(StrictAttributes):
         keys: the key file for a daemon that encrypts.
     """
 
-    _agreed_annotations: Sequence[int | None] | None = None  # see `RangePlan`
+    _agreed_annotations: Sequence[int | None] | None = None  # set by `WorkerReader`, for the plan
 
     def __init__(
         self,

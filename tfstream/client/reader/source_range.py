@@ -27,6 +27,7 @@ class SourceRange:
         self.annotations = None if annotations_at is None else integer("annotations_at", annotations_at)
         self.start: Any = _checked_start(start)
         self.stop = NO_END if stop is None else integer("stop", stop)
+        self.annotations_exist = False  # the source has been seen to have that many
         self.from_committed = self.start == "committed"
         self.seen_absent = False  # a follower found that the source has no such stream yet
         self.announced = False  # the source has been told that this rank reads under the reader's name

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfstream.client.reader.gaps import Gaps, in_gaps
+from tfstream.client.reader.gaps import Gap, Gaps, between
 from tfstream.client.reader.position import Mark
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.selection.selector import Selector
+from tfstream.client.sequences.window import step_runs
 from tfstream.client.sequences.window_scan import SCAN_STEPS, Found, Lookback, WindowScan
 from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
@@ -88,12 +89,20 @@ class Walk(ABC):
     @abstractmethod
     def _step(self, end: int) -> Stretch | None: ...
 
-    def _select(self, start: int, stop: int, judge_by: int) -> Array:
-        assert self.query.condition is not None
+    def _verdicts(self, start: int, stop: int, judge_by: int) -> tuple[Array, list[Gap]]:
+        """Whether each of these offsets is selected, and those that are gone. They count as selected."""
+        verdicts = np.ones(stop - start, bool)
+        if self.query.condition is None:
+            return verdicts, []
         part = self._part
         if self._selector is None or self._selector[0] != part.annotations:
             self._selector = part.annotations, Selector(part.feed, part.annotations or 0)
-        return self._selector[1].select(self.query.condition, start, stop, judge_by=judge_by)
+        masks = list(self._selector[1].masks(self.query.condition, start, stop, judge_by))
+        for first, mask in masks:
+            verdicts[first - start : first - start + len(mask)] = mask
+        gone = between(masks, start, stop)
+        self._gaps.learn(gone)
+        return verdicts, gone
 
 
 class SampleWalk(Walk):
@@ -104,11 +113,11 @@ class SampleWalk(Walk):
         if not len(offsets):
             return None
         stop = start + len(offsets)
-        chosen = offsets if self.query.condition is None else self._select(start, stop, end)
-        if len(chosen) < len(offsets) and self._gaps.look(start, stop):
+        verdicts, gone = self._verdicts(start, stop, end)
+        if gone:
             return None
         self.offset = stop
-        return Stretch(offsets, chosen - start)
+        return Stretch(offsets, np.flatnonzero(verdicts))
 
     def items(self, stretch: Stretch) -> tuple[Array, Array]:
         offsets = stretch.offsets[stretch.chosen]
@@ -133,7 +142,7 @@ class WindowWalk(Walk):
         assert query.window is not None
         super().rewind(query, mark, stretch)
         self._given = mark.given
-        self._span = query.window.span
+        self._window = query.window
         if not (self._found and self._found[0].start <= mark.offset <= self._found[-1].stop):
             self._found.clear()
             self._began = mark
@@ -152,7 +161,7 @@ class WindowWalk(Walk):
             return None
         low, high = np.searchsorted(found.whole_at, [self.offset, self.offset + 1])
         first = int(low + np.searchsorted(found.padding[low:high], self._given))
-        stop = min(len(found), first + max(1, min(self._size, 4 * _LONGEST_STRETCH // self._span)))
+        stop = min(len(found), first + max(1, min(self._size, 4 * _LONGEST_STRETCH // self._window.span)))
         offsets = found.pool[found.current[first:stop]]
         chosen = self._judge(offsets, end if self.query.needs_end else found.stop)
         if stop < len(found):
@@ -172,17 +181,17 @@ class WindowWalk(Walk):
             return
         stop = min(stop, start + self._scan_size)
         try:
-            found = self._scan.scan(start, stop)
+            runs = list(step_runs(self._part.feed, self._window.by, start, stop))
         except CorruptionError:
             if stop - start == 1:
                 raise
-            self._scan_size = (stop - start) // 8 + 1 if stop - start > 8 else 1
+            self._scan_size = max(1, (stop - start) // 8)
             return
-        if found is None:
-            self._gaps.look(start, stop)
+        if gone := between(runs, start, stop):
+            self._gaps.learn(gone)
             return
+        self._found.append(self._scan.scan(start, np.concatenate([steps for _, steps in runs])))
         self._scan_size = min(4 * self._scan_size, SCAN_STEPS)
-        self._found.append(found)
         cached = sum(len(each.needs[0]) + len(each.pool) + FIRST_STRETCH for each in self._found)
         while len(self._found) > 2 and cached > 2 * _CACHED_STEPS:
             oldest = self._found.popleft()
@@ -197,8 +206,7 @@ class WindowWalk(Walk):
         for rows in np.split(order, np.flatnonzero(np.diff(offsets[order]) > _APART) + 1):
             own = offsets[rows]
             start, stop = int(own[0]), int(own[-1]) + 1
-            verdicts = np.isin(own, self._select(start, stop, judge_by), assume_unique=True)
-            selected[rows] = verdicts if verdicts.all() else verdicts | in_gaps(self._gaps.look(start, stop), own)
+            selected[rows] = self._verdicts(start, stop, judge_by)[0][own - start]
         return np.flatnonzero(selected)
 
     def items(self, stretch: Stretch) -> tuple[Array, Array]:

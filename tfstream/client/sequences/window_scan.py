@@ -132,12 +132,10 @@ class WindowScan:
         self._memory = HORIZON  # a sequence that is silent for so many offsets is forgotten
         self._reported = False
 
-    def scan(self, start: int, stop: int) -> Found | None:
-        """Goes on from `start`, which is `offset` or the end of a gap there. None if some of the steps are gone."""
-        runs = list(step_runs(self._feed, self._window.by, start, stop))
-        if sum(len(steps) for _, steps in runs) < stop - start:
-            return None
-        new = _Steps.of(np.arange(start, stop), np.concatenate([steps for _, steps in runs]))
+    def scan(self, start: int, run: Array) -> Found:
+        """Takes the steps (dtype `STEP`) from `start`, which is `offset` or the end of a gap there."""
+        stop = start + len(run)
+        new = _Steps.of(np.arange(start, stop), run)
         if self._held is None:
             self._recall(self._needed)
         while True:
