@@ -18,6 +18,7 @@ from tfstream.client.sources.opening import open_source
 from tfstream.client.transport.requests import Requester
 from tfstream.daemon import reply_budget
 from tfstream.limits import MIB
+from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.wire import messages
@@ -93,7 +94,7 @@ def remove_first_shard(root):
 def test_large_samples_come_in_small_replies(served, replies, fields):
     for offset, batch in enumerate(tfstream.Reader(served.reader, "s", batch_size=1, fields=fields, follow=False)):
         check(batch, [offset])
-    assert offset == 4 and max(replies) <= 4 * MIB
+    assert offset == 4 and max(replies) <= 8 * MIB
     if fields == ["t"]:
         assert sum(replies) < 1000
 
@@ -108,7 +109,7 @@ def test_a_take_of_small_and_large_samples_from_the_archive_and_the_root(root, s
         check(tfstream.open(source, "s").take(offsets), offsets)
         check(tfstream.open(source, "s").read(), [0, 1, 2, 3, 4])
         assert open_source(source, "s").columns(1, 2, ["note"])["note"].tolist() == [sample(1)["note"]]
-    assert max(replies) <= 4 * MIB
+    assert max(replies) <= 8 * MIB
     shutil.rmtree(tmp_path / "archive")
 
 
@@ -164,7 +165,7 @@ def test_many_readers_cost_the_daemon_little_memory(root, serve, takes_outline):
         else:
             reply, body = call(daemon, read=pb.Read(start=1, stop=2))
             records = messages.records_of(reply.block, body)
-        return Decoder(tfstream.schema.schema.Schema.of({"t": SCHEMA["t"]})).decode(records)["t"].tolist()
+        return Decoder(Schema.of({"t": SCHEMA["t"]})).decode(records)["t"].tolist()
 
     before = peak()
     with ThreadPoolExecutor(10) as pool:

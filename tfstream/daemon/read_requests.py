@@ -1,7 +1,7 @@
 """Answers one request of the reader socket, from a stream's files. It never waits for samples.
 
-No reply is much larger than `max_bytes`. A larger record is served in pieces: the reader gets its outline, and asks for
-the extents. Only a client that knows no outlines gets it whole, when the `ReplyBudget` has room.
+A record that is over a reader's share, `max_bytes`, is served in pieces: the reader gets its outline, and asks for the
+extents. It goes whole only within the `ReplyBudget`: if it has a few MiB, or the client is too old for pieces.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ from tfstream.wire.messages import Refused
 
 _SHARDS = 2000  # in one reply
 _LAST_OFFSET = 1 << 62
-_LARGEST_WHOLE = 164 * limits.MIB  # the record of a sample of 64 MiB, if that is all negative int32
+_WHOLE_BYTES = 8 * limits.MIB  # up to this size a record is faster whole, since the reader can prefetch the next
+_OLD_CLIENT_BYTES = 164 * limits.MIB  # the record of a sample of 64 MiB, if that is all negative int32
 
 
 class NeedsTime(Exception):
@@ -76,11 +77,12 @@ def answer(
         return Answer(pb.Reply())
     serving = serving or Serving(ReplyBudget())
     if kind in ("read", "take"):
+        schema = state.schema
         try:
-            found = _samples(source, state.schema, request, body, max_bytes)
+            found = _samples(source, schema, request, body, max_bytes)
         except Oversize as large:
             offset = large.offset
-            found = source.at(offset, lambda tier: _large(tier, offset, state.schema, request, max_bytes, serving))
+            found = source.at(offset, lambda tier: _large(tier, offset, schema, request, max_bytes, serving))
     elif kind == "extent":
         found = _extent(source, request.extent, max_bytes, serving.opened)
     else:
@@ -171,7 +173,7 @@ def _large(
         raise _damaged(request, offset, error) from None
     if outline.size <= max_bytes:
         return _block(record.assemble(outline))
-    if outline.size <= (PIECE_BYTES if request.takes_outline else _LARGEST_WHOLE):
+    if outline.size <= (_WHOLE_BYTES if request.takes_outline else _OLD_CLIENT_BYTES):
         wait = serving.has_time and not request.takes_outline
         if (records := serving.budget.spend(outline.size, lambda: record.assemble(outline), wait=wait)) is not None:
             return _block(records)

@@ -163,7 +163,7 @@ class ReaderLoop:
         ingest: str,
         throttle: ReadThrottle,
         archiver: Archiver,
-        annotate: Callable[[str, pb.Request, StreamState | None], pb.Reply] | None = None,
+        annotate: Callable[[str, pb.Request, StreamState | None], pb.Reply],
     ) -> None:
         # Any thread may use these.
         self._logs = logs
@@ -242,7 +242,7 @@ class ReaderLoop:
         timer = min(self._timers, default=math.inf) * _TICK
         return min(throttled, timer, self._sources.expire(now), self._readers.expire(now))
 
-    def _receive(self, peer: bytes, message: Buffer, user: str) -> None:
+    def _receive(self, peer: bytes, message: messages.Message, user: str) -> None:
         request_id = 0
         cost = max(len(message), 2048)
         try:
@@ -323,7 +323,7 @@ class ReaderLoop:
     def _new_source(self, stream: str) -> RootSource:
         def copied(first: int) -> ScalarCopy | None:
             writing = self._logs.get(stream)
-            return None if writing is None else None
+            return None if writing is None else writing.housekeeper.scalars.get(first)
 
         trusted = partial(self._durable, stream)
         return RootSource(self._logs.root, stream, trusted=trusted, copied=copied, mapped=False, keep_open=False)
@@ -396,7 +396,7 @@ class ReaderLoop:
         if source is None:
             names = [name for name in stream_names(self._logs.root) if self._permitted(asked.user, name)]
             return _Reply(pb.Reply(streams=names).SerializeToString(), None, False, 0, [])
-        if asked.kind == "annotate" and self._annotate is not None:
+        if asked.kind == "annotate":
             return _Reply(self._annotate(asked.user, request, source.refresh()).SerializeToString(), None, False, 0, [])
         if asked.deadline > time.monotonic() and asked.is_early(source.refresh(), if_unknown=not request.identity):
             return None

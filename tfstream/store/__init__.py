@@ -3,6 +3,7 @@
 A stream is a folder of shards. Each shard has a journal, and a sample exists once a durable journal entry names it.
 
     source, state, terms  what a reader sees: the `Source` interface, a stream's state, and who wrote each offset
+    scalars               decodes scalar fields from records, for `Source.columns`
     policy                the sizes and ages at which shards are sealed and deleted
     format                the files as bytes. Start here
     fs                    the system calls that change a root, locks, and the positions of named readers

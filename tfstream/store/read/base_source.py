@@ -191,7 +191,7 @@ class BaseSource(Source):
         """If `strict`, raises `Oversize` rather than go through a record of over 4 MiB."""
         state = self._reaching(start)
         if state is None or start >= min(stop, state.end):
-            return self._scalars.decode(state and state.schema, keys, Records.join([]), start)
+            return self._scalars.decode(state.schema if state else None, keys, Records.join([]), start)
         chosen = self._scalars.of(state.schema, keys).schema
         stop = min(stop, state.end, start + chosen.affordable)
         with self._errors(start):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tfstream.errors import Error
-from tfstream.limits import KIB
+from tfstream.limits import KIB, MIB
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.store.format import column_file, shard_files
@@ -28,27 +29,26 @@ log = logger("tfstream.store")
 
 _LINES = 1 << 16
 _SMALLEST_SHARD = 256 * KIB  # with a column file; a smaller one is read in about the time that it takes to open that
-_hurried_read = threading.Lock()
+_HURRIED_BYTES = 512 * MIB  # of the shards that a process reads for column files during one stop
+_STOP_SECONDS = 10.0
+_hurried_reads: deque[tuple[float, int]] = deque(maxlen=_HURRIED_BYTES // _SMALLEST_SHARD)  # the time, and the bytes
 
 
 def seal(folder: StreamFolder, first: int, disk: Disk, copy: ScalarCopy | None = None, *, hurry: bool = False) -> int:
     """Returns the shard's end. The index is durable before the rename, so a sealed shard always has one.
 
-    `copy` is the writer's. If it is not whole, the shard is read for its column file. Of the streams that are in a
-    `hurry`, only one at a time does that, and the others go without.
+    `copy` is the writer's. If it is not whole, the shard is read for its column file. In a `hurry`, only a few shards
+    of all streams are, and the others go without.
     """
     summary = shard_files.read_summary(folder, first)
     if folder.file(first, OPEN).exists():
         disk.replace(folder.file(first, INDEX), index_of(summary))
-        has_turn = hurry and _hurried_read.acquire(blocking=False)
+        may_read = _has_time_for if hurry else lambda size: True
         try:
-            if (columns := columns_of(folder, summary, copy, may_read=has_turn or not hurry)) is not None:
+            if (columns := columns_of(folder, summary, copy, may_read)) is not None:
                 disk.replace(folder.file(first, COLUMNS), [columns])
         except (OSError, Error) as error:  # sealing must go on: retention needs it to free a full disk
             log.warning("%s: shard %d gets no column file: %s", folder.name, first, error)
-        finally:
-            if has_turn:
-                _hurried_read.release()
         disk.rename(folder.file(first, OPEN), folder.file(first, SEALED))
     disk.sync_folder(folder.path)
     return summary.end
@@ -74,21 +74,33 @@ def restore_columns(folder: StreamFolder, first: int, disk: Disk) -> bool:
 
 
 def columns_of(
-    folder: StreamFolder, summary: ShardSummary, copy: ScalarCopy | None = None, *, may_read: bool = True
+    folder: StreamFolder,
+    summary: ShardSummary,
+    copy: ScalarCopy | None = None,
+    may_read: Callable[[int], bool] = lambda size: True,
 ) -> bytes | None:
     """The column file that a complete shard should have, if any: from `copy` if that is whole, or else its records."""
     if summary.size < _SMALLEST_SHARD or folder.path.name == ANNOTATIONS:
         return None
     columns = None if copy is None else column_file.content(copy, summary)
-    return column_file.content(_read_copy(folder, summary), summary) if columns is None and may_read else columns
+    return columns or column_file.content(_read_copy(folder, summary, may_read), summary)
 
 
-def _read_copy(folder: StreamFolder, summary: ShardSummary) -> ScalarCopy:
+def _has_time_for(size: int) -> bool:
+    now = time.monotonic()
+    if size + sum(read for when, read in _hurried_reads.copy() if now - when < _STOP_SECONDS) > _HURRIED_BYTES:
+        return False
+    _hurried_reads.append((now, size))
+    return True
+
+
+def _read_copy(folder: StreamFolder, summary: ShardSummary, may_read: Callable[[int], bool]) -> ScalarCopy:
     """The scalars of a shard's records. It stops reading as soon as no column file can come of them."""
     fields = ScalarFields(shard_files.open_journal(folder, summary.first).schema)
     copy = ScalarCopy(fields)
     most_bytes = min(summary.size // SHARE, MOST_BYTES)
-    if not fields.may_pay or fields.width * (summary.end - summary.first - summary.lost) > most_bytes:
+    number_bytes = fields.width * (summary.end - summary.first - summary.lost)
+    if not fields.may_pay or number_bytes > most_bytes or not may_read(summary.size):
         return copy
     decoder = Decoder(Schema(()))
     for offset, block in shard_files.blocks(folder, summary):

@@ -138,7 +138,7 @@ class Decoder:
         if None in field.shape:
             return objects(values)
         if len(values) == 1 and not is_text(field) and values[0].flags.c_contiguous and values[0].dtype == field.dtype:
-            return values[0].reshape(shape)
+            return np.reshape(values[0], shape)
         column = np.empty(shape, object if is_text(field) else field.dtype)
         for index, value in enumerate(values):
             column[index, ...] = value
