@@ -15,6 +15,7 @@ from tfstream.schema.packer import Packer
 from tfstream.schema.rows import Buffer, RowLayout, Rows, Slot, slot_values
 from tfstream.schema.schema import Schema
 from tfstream.store.format.producer_table import ProducerKey
+from tfstream.store.format.scalar_copy import ScalarFields, Scalars
 from tfstream.store.state import STEP, step_keys
 from tfstream.store.write.large_record import LARGE_ROW, LargeRecord
 from tfstream.store.write.shard_writer import Piece
@@ -76,6 +77,7 @@ class Sequencer:
         self._framing_bytes = OVERHEAD + sum(len(slot.feature.encode()) + _FEATURE_BYTES for slot in slots)
         # By a producer's number of fields: the layout of its rows, and the size of the defaults that they lack.
         self._layouts = {len(schema): (self._packer.layout, 0)}
+        self._scalars = ScalarFields(schema)
         copied = step_keys(schema)
         self._step_slots = [slot for slot in slots if slot.key in copied]
 
@@ -116,7 +118,8 @@ class Sequencer:
         for key, slots in itertools.groupby(self._packer.layout.slots[len(values) :], lambda slot: slot.key):
             values += slot_values(list(slots), *self._packer.default(key))
         columns = {slot: np.frombuffer(value, np.uint8)[None] for slot, value in values if slot in self._step_slots}
-        return _encoded([offered], LargeRecord(values), _steps(columns, 1))
+        scalars = self._scalars.of_rows(offered[2]) if layout is self._packer.layout else None
+        return _encoded([offered], LargeRecord(values), _steps(columns, 1), scalars)
 
     def _layout(self, fields: int) -> tuple[RowLayout, int]:
         if fields not in self._layouts:
@@ -153,14 +156,14 @@ class Sequencer:
         if self._step_slots:
             heads = self._packer.layout.heads(rows)
             columns = {slot: heads[:, slot.offset : slot.offset + slot.size] for slot in self._step_slots}
-        return _encoded(block, self.encoder.encode(rows), _steps(columns, rows.count))
+        return _encoded(block, self.encoder.encode(rows), _steps(columns, rows.count), self._scalars.of_rows(rows))
 
 
-def _encoded(block: list[_Offered], records: Records | LargeRecord, steps: bytes) -> Encoded:
+def _encoded(block: list[_Offered], records: Records | LargeRecord, steps: bytes, scalars: Scalars | None) -> Encoded:
     spans = [(seat.key, number, part.count) for seat, number, part, _ in block]
     reached = {seat: number + part.count for seat, number, part, _ in block}
     marks = {(seat.key, number + part.count): mark for seat, number, part, mark in block if mark}
-    return Encoded(Piece(records, spans, steps, marks), reached)
+    return Encoded(Piece(records, spans, steps, marks, scalars), reached)
 
 
 def _steps(columns: dict[Slot, Array], count: int) -> bytes:
