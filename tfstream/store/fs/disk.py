@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -15,6 +16,7 @@ from tfstream.store.format.layout import TEMPORARY
 from tfstream.store.fs import ownership
 
 _sync_data = getattr(os, "fdatasync", os.fsync)
+_UNSYNCED_BYTES = 64 << 20
 
 
 class Disk(atomic.SystemCalls):
@@ -37,6 +39,17 @@ class Disk(atomic.SystemCalls):
                 if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
                     raise
         _sync_data(fd)
+
+    def write_back(self, fd: int, start: int, stop: int) -> None:
+        """Call after each write of a long series, with its range. It promises no durability.
+
+        It keeps the disk's queue fed, but short: other streams' syncs wait behind all that is in it.
+        """
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):  # on dirty pages this starts writeback, and leaves them in the cache
+                os.posix_fadvise(fd, start, stop - start, os.POSIX_FADV_DONTNEED)
+        if start // _UNSYNCED_BYTES != stop // _UNSYNCED_BYTES:
+            _sync_data(fd)
 
     def mkdir(self, path: Path, inherit: bool) -> None:
         if inherit:

@@ -300,10 +300,13 @@ class ShardWriter:
                 disk.sync_folder(self._folder.path)
         entry = pb.Entry(commit=self._describe(group))
         payload = entry.SerializeToString()
-        position = current.map.size
+        start = position = current.map.size
         try:
             for buffers in _writes(group, trailer.pack(payload)):
+                if start < position:
+                    disk.write_back(self._shard_fd, start, position)
                 disk.write(self._shard_fd, position, buffers)
+                start = position
                 position += sum(map(len, buffers))
             disk.sync(self._shard_fd)
         except OSError:
