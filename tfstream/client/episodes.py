@@ -1,13 +1,15 @@
-"""Episodes, found from the journal's copy of `episode_id`, `step` and `is_last`.
+"""`Episode`, episode ids as arguments, and steps. `selection` gathers the steps into episodes.
 
-No shard is read, unless `is_last` is compressed or has several elements: the journal has no copy of it then.
+Steps are read from the journal's copy of `episode_id`, `step` and `is_last`. No shard is read, unless `is_last` is
+compressed or has several elements: the journal has no copy of it then.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,15 +29,40 @@ class Episode:
     """The stored steps of one episode. It is `complete` if they run from step 0 to one with `is_last`."""
 
     id: int
-    offsets: Array  # in the order of the steps
+    offsets: Array = field(repr=False)  # in the order of the steps
     complete: bool
+    length: int = field(init=False)
+    total_reward: float | None = None  # None unless the stream has a scalar `reward`
+    terminated: bool | None = None  # `is_terminal` on the step with `is_last`; None unless the stream has that scalar
+    started: datetime | None = None  # when the first of its stored steps was committed
+    annotations: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def length(self) -> int:
-        return len(self.offsets)
+    def __post_init__(self) -> None:
+        vars(self)["length"] = len(self.offsets)
+
+    @classmethod
+    def lazy(cls, load_offsets: Callable[[], Array], facts: dict[str, Any]) -> Episode:
+        """An episode whose offsets are loaded when they are first used. `facts` must have its length."""
+        episode = object.__new__(cls)
+        vars(episode).update({"annotations": {}, "_load_offsets": load_offsets, **facts})
+        return episode
+
+    if not TYPE_CHECKING:  # a type checker that sees __getattr__ stops reporting misspelt names
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "offsets":
+                raise AttributeError(f"'Episode' object has no attribute {name!r}", name=name, obj=self)
+            return vars(self).setdefault(name, self._load_offsets())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {member.name: getattr(self, member.name) for member in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may have only `id`, `offsets` and `complete`."""
+        vars(self).update({"length": len(state["offsets"]), "annotations": {}, **state})
 
     def __len__(self) -> int:
-        return len(self.offsets)
+        return self.length
 
 
 def require_steps(feed: Feed, state: StreamState) -> None:
@@ -82,61 +109,6 @@ def report_repeats(feed: Feed, count: int, episode: int, step: int, offset: int)
     )
 
 
-def episodes_in(runs: Iterable[tuple[int, Array]]) -> Iterator[Episode]:
-    """Yields each episode once its last step is seen, and at the end those that have no last step.
-
-    `is_last` ends an episode, so later steps with its id are another episode.
-    """
-    unfinished: dict[int, list[tuple[Array, Array]]] = {}
-    for first, steps in runs:
-        order = np.argsort(steps["episode_id"], kind="stable")
-        ids, numbers, lasts = (steps[key][order] for key in ("episode_id", "step", "is_last"))
-        # Cut the sorted rows into pieces: the steps of one episode within this run.
-        stops = np.flatnonzero(np.append((ids[1:] != ids[:-1]) | lasts[:-1], True)) + 1
-        starts = np.append(0, stops[:-1])
-        offsets = order + first
-        counted = np.logical_and.reduceat(numbers == np.arange(len(ids)) - np.repeat(starts, stops - starts), starts)
-        by_end = np.argsort(order[stops - 1])
-        parts = (column[by_end].tolist() for column in (ids[starts], starts, stops, lasts[stops - 1], counted))
-        for episode, start, stop, ended, from_zero in zip(*parts, strict=True):
-            if ended and from_zero and episode not in unfinished:
-                yield Episode(episode, offsets[start:stop], True)
-                continue
-            unfinished.setdefault(episode, []).append((offsets[start:stop].copy(), numbers[start:stop].copy()))
-            if ended:
-                yield _joined(episode, unfinished.pop(episode), ended=True)
-    for episode, pieces in unfinished.items():
-        yield _joined(episode, pieces, ended=False)
-
-
-def _joined(episode: int, pieces: list[tuple[Array, Array]], ended: bool) -> Episode:
-    offsets, numbers = map(np.concatenate, zip(*pieces, strict=True))
-    order = np.argsort(numbers, kind="stable")
-    complete = ended and numbers[-1] == len(numbers) - 1 and (numbers[order] == np.arange(len(numbers))).all()
-    return Episode(episode, offsets[order], bool(complete))
-
-
-def list_episodes(feed: Feed, state: StreamState) -> list[Episode]:
-    require_steps(feed, state)
-    runs = list(scan(feed, state.first, state.end))
-    if runs:
-        _look_for_repeats(feed, runs)
-    found = sorted(episodes_in(runs), key=lambda episode: episode.offsets[0])
-    if state.schema.fields["episode_id"].dtype == np.uint64:
-        return [Episode(episode.id % 2**64, episode.offsets, episode.complete) for episode in found]
-    return found
-
-
-def _look_for_repeats(feed: Feed, runs: list[tuple[int, Array]]) -> None:
-    ids, numbers = (np.concatenate([steps[key] for _, steps in runs]) for key in ("episode_id", "step"))
-    order = np.lexsort((numbers, ids))
-    repeats = order[1:][(np.diff(ids[order]) == 0) & (np.diff(numbers[order]) == 0)]
-    if len(repeats):
-        row = repeats.min()
-        offsets = np.concatenate([np.arange(start, start + len(run)) for start, run in runs])
-        report_repeats(feed, len(repeats), ids[row], numbers[row], offsets[row])
-
-
 def exclude_list(exclude: Any) -> list[Any]:
     """The items of an `exclude` argument, not yet checked."""
     if isinstance(exclude, str | bytes) or not isinstance(exclude, Iterable):
@@ -144,9 +116,9 @@ def exclude_list(exclude: Any) -> list[Any]:
     return list(exclude)
 
 
-def episode_id(item: Any) -> int:
-    """One item of an `exclude` argument as an integer of 64 bits, signed or not. An `Episode` stands for its id."""
-    return integer("an episode id in exclude", getattr(item, "id", item), -(2**63), 2**64 - 1)
+def episode_id(item: Any, name: str = "an episode id in exclude") -> int:
+    """An argument as an integer of 64 bits, signed or not. An `Episode` stands for its id."""
+    return integer(name, getattr(item, "id", item), -(2**63), 2**64 - 1)
 
 
 def episode_ids(exclude: Any) -> Array:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 import numpy.typing as npt
 
 from tfstream.attributes import StrictAttributes
-from tfstream.client.arguments import integer, seconds
-from tfstream.client.episodes import Episode, list_episodes
+from tfstream.client.annotations import Annotations
+from tfstream.client.arguments import field_names, integer, seconds
+from tfstream.client.episodes import Episode
+from tfstream.client.episodes import episode_id as checked_id
 from tfstream.client.reader.position import Position
+from tfstream.client.selection.condition import Condition
+from tfstream.client.selection.listing import KnownIds, Listing
+from tfstream.client.selection.selector import Selector
 from tfstream.client.sources.opening import PATIENCE, list_streams
 from tfstream.client.sources.source_set import SourceSet, join
-from tfstream.client.waiting import Wait
+from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Batch, Columns
 from tfstream.store.state import Shard, StreamState
@@ -23,6 +29,9 @@ from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery.paths import PathLike
 
 SHARD_POLL = 0.1
+
+Fields = str | Iterable[str] | None
+Keys = tuple[str, ...] | None  # of the fields to read; None for all
 
 
 class NoSuchOffset(BadArgument, IndexError):
@@ -39,6 +48,8 @@ class Stream(StrictAttributes):
             raise BadArgument("a Stream has one source. Open each, or give the list to Reader or Replay")
         self._sources = SourceSet(source, stream, None, keys, seconds(timeout))
         self._feed = self._sources.all[0]
+        self._known_ids = KnownIds(self._feed)
+        self._unmatched = ""  # the last condition that selected nothing
         self._state()
 
     def _state(self) -> StreamState:
@@ -78,46 +89,78 @@ class Stream(StrictAttributes):
         state = self._state()
         return state.end - state.first
 
-    def read(self, start: int | None = None, stop: int | None = None) -> Batch:
-        """The samples from `start` up to `stop`, or as far as they go, as one batch in memory."""
+    def read(
+        self, start: int | None = None, stop: int | None = None, *, fields: Fields = None, where: str | None = None
+    ) -> Batch:
+        """The samples from `start` up to `stop`, or as far as they go, as one batch in memory.
+
+        With `fields`, only those keys or groups are read. With `where`, only the samples that it selects.
+        """
+        condition = Condition.parse(where)
         state = self._state()
+        keys = _keys_of(state, fields)
         start = state.first if start is None else integer("start", start)
         stop = state.end if stop is None else min(integer("stop", stop), state.end)
-        parts: list[Columns] = []
-        offset = start
-        while offset < stop:
-            records = self._feed.read(offset, stop)
-            parts.append(self._feed.decode(records, np.arange(offset, offset + len(records))))
-            offset += len(records)
-        if parts and parts[0].keys() != parts[-1].keys():
-            return self.read(start, stop)  # the stream gained a field meanwhile
-        batch = self._batch(parts, np.arange(start, max(start, stop), dtype=np.int64))
+        if condition is None:
+            batch = self._batch(self._read_range(start, stop, keys), np.arange(start, max(start, stop)), keys)
+        else:
+            batch = self._take(self._select(condition, start, stop), keys, in_order=True)
         position = Position(self._sources.stream, starts={state.identity.hex(): min(start, stop)})
         position.move_to(state, stop)
         batch.position = position.dump()
         return batch
 
-    def take(self, offsets: npt.ArrayLike) -> Batch:
-        """The samples at these offsets, in that order, repeats included."""
+    def _read_range(self, start: int, stop: int, keys: Keys) -> list[Columns]:
+        parts: list[Columns] = []
+        offset = start
+        while offset < stop:
+            records = self._feed.read(offset, stop) if keys is None else self._feed.source.read(offset, stop, keys)
+            parts.append(self._feed.decode(records, np.arange(offset, offset + len(records)), keys))
+            offset += len(records)
+        if parts and parts[0].keys() != parts[-1].keys():
+            return self._read_range(start, stop, keys)  # the stream gained a field meanwhile
+        return parts
+
+    def _select(self, condition: Condition, start: int, stop: int) -> Array:
+        """The selected offsets. Samples that were lost to damage are left out; those that retention took are an error."""
+        selector = Selector(self._feed)
+        offsets = selector.select(condition, start, stop)
+        if selector.judged < stop - start and start < (first := self.first):
+            raise ExpiredError(f"{self._feed}: retention has deleted the offsets below {first}", start, first)
+        if selector.judged and not len(offsets):
+            self._warn_once(condition, selector.explain())
+        return offsets
+
+    def _warn_once(self, condition: Condition, why: str) -> None:
+        """A program that polls for matches is not told again."""
+        if condition.text != self._unmatched:
+            self._unmatched = condition.text
+            log.warning("tfstream: %s", why)
+
+    def take(self, offsets: npt.ArrayLike, *, fields: Fields = None) -> Batch:
+        """The samples at these offsets, in that order, repeats included. With `fields`, only those keys or groups."""
         wanted = np.asarray(offsets)
         if wanted.ndim != 1 or (wanted.size and wanted.dtype.kind not in "iu"):
             raise BadArgument(f"offsets must be a list of integers, got {offsets!r:.80}")
         self._sources.contact()
-        if not wanted.size:
-            return self._batch([], np.empty(0, np.int64))
-        low, high = int(wanted.min()), int(wanted.max())
-        state = self._feed.state
-        if state is None or low < 0 or high >= state.end:
-            state = self._state()
-        if low < 0 or high >= state.end:
-            bad = low if low < 0 else high
-            raise NoSuchOffset(f"{self._feed} has no offset {bad}: it holds {state.first} up to {state.end}")
-        wanted = wanted.astype(np.int64)
-        return self._batch([self._sources.gather(wanted)], wanted)
+        keys = None if fields is None else _keys_of(self._state(), fields)
+        if wanted.size:
+            low, high = int(wanted.min()), int(wanted.max())
+            state = self._feed.state
+            if state is None or low < 0 or high >= state.end:
+                state = self._state()
+            if low < 0 or high >= state.end:
+                bad = low if low < 0 else high
+                raise NoSuchOffset(f"{self._feed} has no offset {bad}: it holds {state.first} up to {state.end}")
+        return self._take(wanted.astype(np.int64), keys)
 
-    def _batch(self, parts: list[Columns], offsets: Array) -> Batch:
-        columns = join(parts or [self._feed.decode(Records.join([]), offsets)])
-        batch = Batch(self._sources.chosen.schema.nest(columns))
+    def _take(self, offsets: Array, keys: Keys, in_order: bool = False) -> Batch:
+        return self._batch([self._sources.gather(offsets, in_order, keys=keys)] if len(offsets) else [], offsets, keys)
+
+    def _batch(self, parts: list[Columns], offsets: Array, keys: Keys) -> Batch:
+        columns = join(parts or [self._feed.decode(Records.join([]), offsets, keys)])
+        schema = self._sources.chosen.schema
+        batch = Batch((schema if keys is None else schema.select(keys)).nest(columns))
         batch.offsets = offsets
         return batch
 
@@ -159,9 +202,43 @@ class Stream(StrictAttributes):
             wait.check(f"the next shard of {self._feed} to be sealed")
             time.sleep(SHARD_POLL)
 
-    def episodes(self) -> list[Episode]:
-        """The episodes that have a stored step, in the order in which they began. No shard is read."""
-        return list_episodes(self._feed, self._state())
+    def episodes(self, where: str | None = None) -> list[Episode]:
+        """The episodes that have a stored step, in the order in which they began.
+
+        With `where`, only those of which it selects a sample. Each still has all of its steps.
+        """
+        condition = Condition.parse(where)
+        state = self._state()
+        if condition is not None:
+            condition.check(state.schema)
+        listing = Listing(self._feed, state)
+        episodes = listing.episodes(condition)
+        if condition is not None and not episodes and state.first < state.end:
+            self._warn_once(condition, listing.explain(condition))
+        return episodes
+
+    def annotate(self, episode_id: int | Episode | None = None, /, **values: Any) -> None:
+        """Gives an episode these values: numbers, bools or short strings. None removes a name.
+
+        They are on disk when this returns. The episode is given by its id or as an `Episode`, and must have a stored step.
+        """
+        given = values.pop("episode_id", None) if episode_id is None else episode_id
+        episode = checked_id(given, "the episode's id")
+        if not self._known_ids.has((episode + 2**63) % 2**64 - 2**63, self._state()):
+            raise BadArgument(
+                f"{self._feed} has no episode {episode}. If its steps were sent just now, flush the producer first"
+            )
+        self._annotations.append(episode, values)
+
+    @property
+    def annotation_count(self) -> int:
+        """How many times `annotate` has been called on this stream, by anyone. It is a value for `annotations_at`."""
+        self._sources.contact()
+        return self._annotations.count()
+
+    @functools.cached_property
+    def _annotations(self) -> Annotations:
+        return Annotations(self._feed)
 
     def close(self) -> None:
         """Frees the connection and files. Dropping the stream does the same."""
@@ -172,6 +249,11 @@ class Stream(StrictAttributes):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _keys_of(state: StreamState, fields: Fields) -> Keys:
+    names = field_names(fields)
+    return None if names is None else tuple(state.schema.select(names).fields)
 
 
 def open(source: PathLike, stream: str, *, keys: PathLike | None = None, timeout: float | None = PATIENCE) -> Stream:

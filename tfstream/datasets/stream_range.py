@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tfstream.client.arguments import integer
-from tfstream.client.episodes import Episode, episodes_in, scan
+from tfstream.client.episodes import Episode, scan
 from tfstream.client.reader.reader import waits_of
+from tfstream.client.selection.listing import episodes_in
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError

@@ -56,7 +56,7 @@ def command(
     with contextlib.suppress(KeyboardInterrupt) if follow else contextlib.nullcontext():
         for number, sample in samples:
             if as_json:
-                echo_json({"offset": number, "sample": _jsonable(sample)}, None)
+                echo_json({"offset": number, "sample": jsonable(sample)}, None)
             else:
                 shown = (f"{tree.key_of(path)}={_brief(value)}" for path, value in _leaves(sample))
                 echo("  ".join([f"{number}:", *shown]))
@@ -133,19 +133,19 @@ def _brief(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, (float, np.floating)) else str(value)
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """`value` in the types that JSON has."""
     if isinstance(value, (np.ndarray, np.generic)):
         kind = value.dtype.kind
-        return _jsonable(
+        return jsonable(
             (value.astype(str) if kind in "mM" else value.astype(float) if kind == "V" else value).tolist()
         )
     if isinstance(value, dict):
-        return {key: _jsonable(item) for key, item in value.items()}
+        return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_jsonable(item) for item in value]
+        return [jsonable(item) for item in value]
     if isinstance(value, bytes):
         return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, complex):
-        return {"real": _jsonable(value.real), "imag": _jsonable(value.imag)}
+        return {"real": jsonable(value.real), "imag": jsonable(value.imag)}
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.episodes import episodes_in
 from tfstream.client.episodes import scan as scan_steps
+from tfstream.client.selection.listing import episodes_in
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import CorruptionError, ExpiredError, SchemaError
 from tfstream.schema.batch import Array, Columns
