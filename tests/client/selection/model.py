@@ -43,7 +43,7 @@ def random_condition(random, depth=2):
     return f"({random_condition(random, depth - 1)}) {kind} ({random_condition(random, depth - 1)})"
 
 
-def random_rows(random, count, lanes=3):
+def random_rows(random, count, lanes=3, reused=0.2):
     """Interleaved episodes. Some reuse an id, skip or swap steps, or never end."""
     queues = [[] for _ in range(lanes)]
     rows = []
@@ -56,7 +56,7 @@ def random_rows(random, count, lanes=3):
                 numbers[0] += 1
             elif fault < 0.1 and len(numbers) > 2:
                 numbers[:2] = 1, 0
-            episode = random.randint(-5, 5) if random.random() < 0.2 else len(rows) + 6
+            episode = random.randint(-5, 5) if random.random() < reused else len(rows) + 6
             queue += [(episode, step, fault < 0.95 and n == len(numbers) - 1) for n, step in enumerate(numbers)]
         episode, step, last = queue.pop(0)
         rows.append(

@@ -58,7 +58,7 @@ def test_two_fields_compare_and_calculate_exactly(dtypes):
     for where in wheres:
         wanted = [eval(where, {"a": x, "b": y}) for x, y in zip(plain(a), plain(b), strict=True)]
         assert judge(where, a=a, b=b) == wanted, where
-        assert [judge(where, a=a[n : n + 1], b=b[n : n + 1])[0] for n in (1, -1)] == [wanted[1], wanted[-1]], where
+        assert [judge(where, a=a[n : n + 1], b=b[n : n + 1])[0] for n in (1, 3)] == wanted[1:4:2], where
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
@@ -181,7 +181,7 @@ def test_what_conditions_select(stream, where, offsets):
         ("task == 'a=b' AND version > 1", "AND", "lower case"),
         ("version > 1 && version < 3", "&&", "write `and`"),
         ("version > 1 & version < 3", "1 & version", "Write `and`"),
-        ("version & 1", "version", "Write `and`"),
+        ("version & 1", "1", "Write `and`"),
         ("task == \u201cpour\u201d", "\u201c", "typographic"),
         ("`cam/left-id` > 1", "`", "field("),
         ("version > @oldest", "@o", "variables"),

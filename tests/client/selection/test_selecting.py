@@ -114,14 +114,15 @@ def test_a_live_selection_moves_over_gaps(damaged):
 def test_a_growing_stream_with_retention_and_annotations(place):
     place.retain()
     random = Random(3)
-    rows = model.random_rows(random, 600)
+    rows = model.random_rows(random, 600, reused=0)  # how a reused id is cut would depend on when retention ran
     wheres = ["episode.total_reward > 0", "not episode.complete", "episode.score > 1 or version == 2", None]
-    followers = annotations = selector = None
+    followers = selector = None
+    annotations = []
     for end in range(30, 601, 30):
         model.write_rows(place.daemon.ingest, place.stream, rows[end - 30 : end])
         first = place.settled_first()
         stored = {offset: rows[offset] for offset in range(first, end)}
-        annotations = [*(annotations or ()), *annotate(place.open(), random, stored, 3)]
+        annotations += annotate(place.open(), random, stored, 3)
         followers = followers or [Follower(place.source, place.stream) for _ in wheres]
         for follower, where in zip(followers, wheres, strict=True):
             where = where or model.random_condition(random)
