@@ -33,6 +33,7 @@ _COMMANDS = {
     "ls": "data",
     "inspect": "data",
     "tail": "data",
+    "episodes": "data",
     "verify": "admin",
     "repair": "admin",
     "finish": "admin",

@@ -122,7 +122,7 @@ class Stream(StrictAttributes):
         return parts
 
     def _select(self, condition: Condition, start: int, stop: int) -> Array:
-        """The selected offsets. Samples that were lost to damage are left out; those that retention took are an error."""
+        """Leaves out the samples that were lost to damage. Those that retention has deleted are an error."""
         selector = Selector(self._feed)
         offsets = selector.select(condition, start, stop)
         if selector.judged < stop - start and start < (first := self.first):
@@ -220,7 +220,7 @@ class Stream(StrictAttributes):
     def annotate(self, episode_id: int | Episode | None = None, /, **values: Any) -> None:
         """Gives an episode these values: numbers, bools or short strings. None removes a name.
 
-        They are on disk when this returns. The episode is given by its id or as an `Episode`, and must have a stored step.
+        They are on disk when this returns. The episode, an id or an `Episode`, must have a stored step.
         """
         given = values.pop("episode_id", None) if episode_id is None else episode_id
         episode = checked_id(given, "the episode's id")

@@ -5,9 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
+import tfstream
 from tests.client.reading import write
 from tfstream.client.id_hash import unit_hash
 from tfstream.client.sources.source_set import SourceSet
+from tfstream.store.format.layout import StreamFolder
+from tfstream.store.fs.disk import Disk
+from tfstream.store.write import retention
 
 SAMPLE_TESTS = [
     "version >= 3",
@@ -81,6 +85,13 @@ def write_rows(target, stream, rows, **options):
     columns = {key: [row[key] for row in rows] for key in rows[0]}
     narrow = {"reward": np.array(columns["reward"], np.float32), "version": np.array(columns["version"], np.uint8)}
     write(target, stream, {**columns, **narrow}, **options)
+
+
+def trim(root, stream, keep):
+    """Deletes all but the newest `keep` sealed shards, as retention does. Returns the first offset."""
+    for shard in tfstream.open(root, stream).shards()[:-keep]:
+        retention.delete(StreamFolder(root, stream), shard.first, Disk())
+    return tfstream.open(root, stream).first
 
 
 def feed_of(source, stream):

@@ -13,6 +13,7 @@ import pytest
 
 import tfstream
 from tests.client.reading import counters, interleaved, steps, write
+from tests.client.selection.model import trim
 from tests.support import run_page
 from tfstream.client.selection import blocks, listing, offset_log
 
@@ -41,14 +42,14 @@ def test_only_the_chosen_fields_are_read(place):
             call()
 
 
-def test_a_selection_from_a_deleted_offset_is_an_error(place):
-    place.retain()
-    place.write(counters(0, 600))
-    first = place.settled_first()
+def test_a_selection_from_a_deleted_offset_is_an_error(tmp_path):
+    write(tmp_path, "s", counters(0, 600), shard_bytes=4000)
+    stream = tfstream.open(tmp_path, "s")
+    first = trim(tmp_path, "s", 2)
     for where in ("n > 0", "True"):
-        assert place.open().read(where=where).offsets[0] == first
+        assert stream.read(where=where).offsets[0] == first
         with pytest.raises(tfstream.ExpiredError):
-            place.open().read(0, where=where)
+            stream.read(0, where=where)
 
 
 def test_an_episode_says_when_it_started(place):
@@ -94,7 +95,7 @@ def test_a_listing_takes_no_memory_for_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(offset_log, "MEMORY_BYTES", 1000)
     monkeypatch.setattr(blocks, "BLOCK_SAMPLES", 2000)
     peaks = []
-    for length in (2000, 20_000):
+    for length in (1000, 6000):
         write(tmp_path, f"s{length}", steps(interleaved([length] * 10, lanes=5)), shard_bytes=200_000)
         stream = tfstream.open(tmp_path, f"s{length}")
         stream.episodes("code > 0")  # the source fills its caches
@@ -102,7 +103,7 @@ def test_a_listing_takes_no_memory_for_steps(tmp_path, monkeypatch):
         assert len(stream.episodes("code > 0 and episode.length > 1")) == 10
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 2 * 180_000
+    assert peaks[1] - peaks[0] < 3 * 50_000
 
 
 def test_annotating(place):
@@ -139,12 +140,10 @@ def test_annotating_reads_each_step_at_most_once(tmp_path, monkeypatch):
     assert sorted(read) == list(range(101))
 
 
-def test_an_episode_that_retention_took_cannot_be_annotated(place):
-    place.retain()
-    place.write(steps([(1, 0, True)]))
-    stream = place.open()
+def test_an_episode_that_retention_took_cannot_be_annotated(tmp_path):
+    write(tmp_path, "s", steps(interleaved([1, 600], lanes=1)), shard_bytes=4000)
+    stream = tfstream.open(tmp_path, "s")
     stream.annotate(1, a=1)
-    place.write(steps(interleaved([1, 600], lanes=1)[1:]))
-    assert place.settled_first() > 0
+    assert trim(tmp_path, "s", 2) > 0
     with pytest.raises(tfstream.RefusedError, match="no episode 1"):
         stream.annotate(1, a=2)

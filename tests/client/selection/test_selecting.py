@@ -111,29 +111,26 @@ def test_a_live_selection_moves_over_gaps(damaged):
             assert follower.selected(condition, start, stop) == wanted, where
 
 
-def test_a_growing_stream_with_retention_and_annotations(place):
-    place.retain()
+def test_a_growing_stream_with_retention_and_annotations(tmp_path):
     random = Random(3)
-    rows = model.random_rows(random, 600, reused=0)  # how a reused id is cut would depend on when retention ran
-    wheres = ["episode.total_reward > 0", "not episode.complete", "episode.score > 1 or version == 2", None]
-    followers = selector = None
+    rows = model.random_rows(random, 600, reused=0)  # how a reused id is cut depends on when retention runs
+    model.write_rows(tmp_path, "s", rows[:30], shard_bytes=4000)
+    wheres = ["episode.total_reward > 0", "not episode.complete", "episode.score > 1 or version == 2"]
+    conditions = list(map(Condition.parse, wheres))
+    followers = [Follower(tmp_path, "s") for _ in range(4)]
+    selector = Selector(model.feed_of(tmp_path, "s"), 0)
     annotations = []
-    for end in range(30, 601, 30):
-        model.write_rows(place.daemon.ingest, place.stream, rows[end - 30 : end])
-        first = place.settled_first()
+    for end in range(60, 601, 30):
+        model.write_rows(tmp_path, "s", rows[end - 30 : end], shard_bytes=4000)
+        first = model.trim(tmp_path, "s", 5)
         stored = {offset: rows[offset] for offset in range(first, end)}
-        annotations += annotate(place.open(), random, stored, 3)
-        followers = followers or [Follower(place.source, place.stream) for _ in wheres]
-        for follower, where in zip(followers, wheres, strict=True):
-            where = where or model.random_condition(random)
-            if not hasattr(follower, "condition") or follower.condition.where != where:
-                follower.condition = Condition.parse(where)
-            assert follower.selected(follower.condition, first, end) == model.selected(where, stored, annotations), (
-                where
-            )
-        selector = selector or Selector(model.feed_of(place.source, place.stream), 0)
-        found = selector.select(Condition.parse("episode.length > 3"), end - 30, end, end)
-        assert found.tolist() == model.selected("episode.length > 3", dict(enumerate(rows[:end])), start=end - 30)
+        annotations += annotate(tfstream.open(tmp_path, "s"), random, stored, 3)
+        changing = Condition.parse(model.random_condition(random))
+        for follower, condition in zip(followers, [*conditions, changing], strict=True):
+            wanted = model.selected(condition.where, stored, annotations)
+            assert follower.selected(condition, first, end) == wanted, condition.where
+        found = selector.select(conditions[0], end - 30, end, end)
+        assert found.tolist() == model.selected(wheres[0], dict(enumerate(rows[:end])), start=end - 30)
     assert first > 400
     for table in (selector._table, followers[0].live._table):
         assert len(table) < 0.7 * len(model.episodes_of(dict(enumerate(rows))))

@@ -18,14 +18,20 @@ from tfstream.cli.locations import StreamLocation, locate
 from tfstream.cli.options import json_option, keys_option
 from tfstream.cli.printing import echo, echo_json
 from tfstream.client.reader.reader import Reader
-from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
+from tfstream.client.selection.condition import Condition
+from tfstream.client.selection.selector import Selector
+from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.opening import PATIENCE, list_streams
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import Error, RefusedError, SchemaError
 from tfstream.schema import tree
+from tfstream.store.state import StreamState
 from tfstream.tfrecord import untyped
 
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 60
 _TIMEOUT = 3.0
+_SEARCHED_AT_ONCE = 1 << 20
 
 NumberedSamples = Iterator[tuple[int, Any]]
 
@@ -35,10 +41,17 @@ NumberedSamples = Iterator[tuple[int, Any]]
 @click.option("-n", "--count", type=click.IntRange(0), default=10, help="How many of the last samples to show.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with new samples, until the stream is finished.")
 @click.option("--fields", metavar="KEY,...", help="Show only these fields.")
+@click.option("--where", metavar="CONDITION", help="Show only the samples of a stream that this selects.")
 @keys_option()
 @json_option("One JSON object for each sample, with every value in full.")
 def command(
-    arguments: tuple[str, ...], count: int, follow: bool, fields: str | None, keys: str | None, as_json: bool
+    arguments: tuple[str, ...],
+    count: int,
+    follow: bool,
+    fields: str | None,
+    where: str | None,
+    keys: str | None,
+    as_json: bool,
 ) -> None:
     """Show the last samples of a stream, or of any TFRecord files.
 
@@ -48,9 +61,11 @@ def command(
     location = locate(arguments, keys, _TIMEOUT)
     chosen = [key.strip() for key in fields.split(",")] if fields else None
     if isinstance(location, StreamLocation):
-        samples = _of_stream(location, count, follow, chosen, keys)
+        samples = _of_stream(location, count, follow, chosen, where, keys)
     elif follow:
         raise click.UsageError("only a stream can be followed, not a file")
+    elif where is not None:
+        raise click.UsageError("--where is only for a stream, not for files")
     else:
         samples = _of_files(location if isinstance(location, list) else arguments, count, chosen)
     with contextlib.suppress(KeyboardInterrupt) if follow else contextlib.nullcontext():
@@ -63,21 +78,40 @@ def command(
 
 
 def _of_stream(
-    stream: StreamLocation, count: int, follow: bool, fields: list[str] | None, keys: str | None
+    stream: StreamLocation, count: int, follow: bool, fields: list[str] | None, where: str | None, keys: str | None
 ) -> NumberedSamples:
-    with contextlib.closing(open_source(stream.source, stream.name, keys=keys, patience=_TIMEOUT)) as source:
-        state = source.refresh()
+    condition = Condition.parse(where)
+    with contextlib.closing(SourceSet(stream.source, stream.name, None, keys, None, _TIMEOUT)) as sources:
+        state = sources.all[0].refresh()
+        start = 0 if state is None else _start_of_last(sources.all[0], state, condition, count)
     if state is None and not follow:
         names = ", ".join(list_streams(stream.source, keys=keys)) or "none yet"
         raise RefusedError(f"{stream.source} has no stream {stream.name}. It has: {names}")
-    start = 0 if state is None else max(state.first, state.end - count)
     stop = None if follow or state is None else state.end
     options: dict[str, Any] = {"fields": fields, "keys": keys, "timeout": None if follow else PATIENCE}
-    with Reader(stream.source, stream.name, start=start, stop=stop, on_gap="skip", **options) as reader:
+    with Reader(stream.source, stream.name, start=start, stop=stop, where=where, on_gap="skip", **options) as reader:
         for batch in reader:
             columns = list(tree.leaves(batch))
             for row, offset in enumerate(batch.offsets.tolist()):
                 yield offset, tree.build((path, c if tree.is_branch(c) else c[row]) for path, c in columns)
+
+
+def _start_of_last(feed: Feed, state: StreamState, condition: Condition | None, count: int) -> int:
+    """The offset from which the last `count` selected samples follow. It searches back from the end."""
+    if condition is None or not count:
+        return max(state.first, state.end - count)
+    selector = Selector(feed)
+    start = stop = state.end
+    span = count
+    while count and stop > state.first:
+        offsets = selector.select(condition, max(state.first, stop - span), stop, state.end)[-count:]
+        start = int(offsets[0]) if len(offsets) else start
+        count -= len(offsets)
+        stop -= span
+        span = min(4 * span, _SEARCHED_AT_ONCE)
+    if selector.judged and not selector.selected:
+        echo(selector.explain(), err=True)
+    return start
 
 
 def _of_files(paths: Any, count: int, fields: list[str] | None) -> NumberedSamples:
@@ -137,9 +171,7 @@ def jsonable(value: Any) -> Any:
     """`value` in the types that JSON has."""
     if isinstance(value, (np.ndarray, np.generic)):
         kind = value.dtype.kind
-        return jsonable(
-            (value.astype(str) if kind in "mM" else value.astype(float) if kind == "V" else value).tolist()
-        )
+        return jsonable((value.astype(str) if kind in "mM" else value.astype(float) if kind == "V" else value).tolist())
     if isinstance(value, dict):
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

@@ -68,7 +68,7 @@ class OffsetLog:
                     del self._memory[: self._file.write(self._memory)]
             except OSError as error:
                 raise StorageError(
-                    f"listing episodes needs a temporary file for their offsets: {error}. Set TMPDIR to a folder with room"
+                    f"the offsets of episodes need a temporary file: {error}. Set TMPDIR to a folder with room"
                 ) from error
         self._words += words.size
         return self._words - words.size

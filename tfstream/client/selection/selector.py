@@ -23,9 +23,12 @@ class Selector:
 
     It sees the first `annotations_at` annotations. With None, those that exist when a condition first names one.
     It keeps nothing for a sample, and keeps a row for each episode only if a condition `needs_complete`.
+    Such a condition reads all steps from `floor` on, and may only be asked about those. An episode that began
+    before `floor` counts as incomplete.
     """
 
-    def __init__(self, feed: Feed, annotations_at: int | None = None) -> None:
+    def __init__(self, feed: Feed, annotations_at: int | None = None, floor: int = 0) -> None:
+        self._floor = floor
         self._feed = feed
         self._annotations_at = annotations_at
         self._annotations = AnnotationTable(feed)
@@ -83,7 +86,9 @@ class Selector:
         state = state_of(self._feed, 0 if judge_by >= END else judge_by)
         keys = fact_keys(plan.needs.facts)
         if self._table is None or not keys <= self._table.keys:
-            self._table = EpisodeTable(state.first, keys if self._table is None else keys | self._table.keys)
+            self._table = EpisodeTable(
+                max(self._floor, state.first), keys | (self._table.keys if self._table is not None else set())
+            )
         self._table.forget(0, state.first)
         end = min(max(stop, judge_by), state.end)
         for block in blocks(self._feed, self._table.stop, end, self._table.keys, True):
