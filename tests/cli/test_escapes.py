@@ -49,6 +49,8 @@ def files(tmp_path, monkeypatch):
         ["convert", "damaged", "out.tfrecord"],
         ["convert", "sound", f"{HOSTILE}.tfrecord"],
         ["export", "root", "s", "out", "--fields", "typo"],
+        ["export", "root", "s", "out", "--where", f"field({HOSTILE!r}) == typo"],
+        ["annotate", "root", "s", "1", f"{HOSTILE}=1"],
         ["keygen", f"key{HOSTILE}"],
         ["serve", "--check", "--config", HOSTILE],
     ],

@@ -17,6 +17,8 @@ from tests.programs import need
 from tests.store.archive.streams import upload
 from tests.support import wait_until
 from tfstream import CorruptionError, Error, ExpiredError, Field, RefusedError, SchemaError, datasets, limits, tfrecord
+from tfstream.client.id_hash import unit_hash
+from tfstream.datasets.stream_range import StreamRange
 
 
 def send(root, columns, stream="s", **options):
@@ -154,6 +156,85 @@ def test_rlds_gathers_episodes_and_counts_those_that_the_range_cuts(daemon, tmp_
     assert episodes(tmp_path / "out") == wanted
 
 
+@pytest.mark.parametrize("format", ["tfds", "tfrecord", "rlds"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_condition_against_a_model(tmp_path, format, seed):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(1, 9, 60)
+    made = steps(lengths, reward=lambda c: random.integers(0, 3, len(c["t"])))
+    root = send(tmp_path / "root", made)
+    stream = tfstream.open(root, "s")
+    scores = {}
+    for episode in random.integers(0, 60, 50).tolist():
+        scores[episode] = random.random()
+        stream.annotate(episode, score=scores[episode])
+    stream.annotate(min(set(range(60)) - set(scores)), score=1.0)  # past `annotations_at`
+    start, stop = 3, len(made["t"]) - 5
+    rows = [{key: values[n].item() for key, values in made.items()} for n in range(len(made["t"]))]
+    totals = np.bincount(made["episode_id"], made["reward"])
+    ended = {row["episode_id"] for row in rows[:stop] if row["is_last"]}
+    models = {
+        "episode.score > 0.2 and reward > 0": lambda row: scores.get(row["episode_id"], 0) > 0.2 and row["reward"] > 0,
+        "episode.total_reward >= 3": lambda row: row["episode_id"] in ended and totals[row["episode_id"]] >= 3,
+    }
+    options = {"format": format, "start": start, "stop": stop, "splits": {"a": 0.5, "b": 0.5}, "exclude": [7, 8]}
+    for number, (where, model) in enumerate(models.items()):
+        done = datasets.export(root, "s", tmp_path / str(number), where=where, annotations_at=50, **options)
+        wanted = [row for row in rows[start:stop] if model(row) and row["episode_id"] not in (7, 8)]
+        ids = {row["episode_id"] for row in wanted}
+        if format == "rlds":
+            ids &= ended - set(range(start))
+            assert episodes(done.folder, "all") == {n: list(range(1000 * n, 1000 * n + lengths[n])) for n in ids}
+            selected = np.bincount([row["episode_id"] for row in wanted])
+            assert done.partly_selected == sum(selected[n] < lengths[n] for n in ids)
+        else:
+            assert sorted(column(done.folder, "all")) == sorted(row["t"] for row in wanted)
+            assert done.skipped == sum(not model(row) for row in rows[start:stop])
+        low = {episode.id for episode in stream.episodes() if unit_hash(np.array([episode.id])) < 0.5}
+        assert set(column(done.folder, "a", "episode_id")) == ids & low
+        described = datasets.info(done.folder)
+        assert described.annotations == {n: {"score": scores[n]} for n in ids & set(scores)}
+        assert (described.origin["where"], described.origin["streams"][0]["annotations_at"]) == (where, 50)
+
+
+def test_a_condition_links_whole_shards_and_reads_only_what_it_selects(tmp_path, monkeypatch):
+    root = send(tmp_path / "root", {"t": np.arange(1000)})
+    send(root, {"t": np.arange(1000, 1010), "late": np.ones(10, int)}, "b", schema={"late": Field("int64", default=0)})
+    shards = tfstream.open(root, "s").shards()
+    taken = []
+    take = StreamRange._take
+    monkeypatch.setattr(StreamRange, "_take", lambda self, offsets: taken.extend(offsets) or take(self, offsets))
+    done = datasets.export(root, "s", tmp_path / "out", where=f"t >= {shards[2].first - 1} or t == 3")
+    assert (done.linked, taken) == (len(shards) - 2, [3, shards[2].first - 1])
+    assert column(done.folder) == [3, *range(shards[2].first - 1, 1000)]
+    done = datasets.export(root, ["s", "b"], tmp_path / "both", where="late == 0 and t < 2 or t == 1005")
+    assert column(done.folder) == [0, 1, 1005]
+
+
+def test_a_condition_leaves_out_and_counts_what_was_lost(tmp_path):
+    root = send(tmp_path / "root", {"t": np.arange(500)})
+    with open(tfstream.open(root, "s").shards()[1].path, "r+b") as file:
+        file.seek(20)
+        file.write(b"\xff")
+    run("repair", "--yes", root)
+    whole = datasets.export(root, "s", tmp_path / "whole")
+    even = datasets.export(root, "s", tmp_path / "even", where="t % 2 == 0")
+    assert even.lost == whole.lost > 0
+    assert column(even.folder) == [t for t in column(whole.folder) if t % 2 == 0]
+
+
+def test_the_annotations_of_two_streams_are_kept_apart(daemon, tmp_path):
+    for name in "ab":
+        send(daemon.ingest, steps([2]), name)
+        tfstream.open(daemon.reader, name).annotate(0, who=name)
+    done = datasets.export(daemon.reader, ["a", "b"], tmp_path / "out", format="rlds")
+    assert [episode["episode_metadata"] for episode in tfrecord.read(done.folder)] == [{"who": "a"}, {"who": "b"}]
+    with pytest.raises(RefusedError, match=r"annotations\.jsonl"):
+        assert done.annotations
+    assert run("export", daemon.reader, "a,b", tmp_path / "one", "--annotations-at", "0,1").exit_code == 0
+    assert datasets.info(tmp_path / "one").annotations == {0: {"who": "b"}}
+
+
 def test_episode_metadata_is_stored_once_and_must_not_change(tmp_path):
     made = steps([2, 3], task=lambda c: [f"task {n}" for n in c["episode_id"]], won=lambda c: c["is_last"] * 5)
     root = send(tmp_path / "root", made, schema={"won": Field("int64", default=0)})
@@ -220,6 +301,9 @@ def test_a_start_that_retention_has_passed(serve, tmp_path):
         ("nope out", 1, "Its streams are s"),
         ("s out --format rlds", 1, "has no episodes"),
         ("s out --fields x", 1, "x: no such field"),
+        ("s out --where t>8", 1, "`t>8` selects none of the 9 samples"),
+        ("s out --where tt>8", 2, "Did you mean t?"),
+        ("s out --annotations-at 1", 2, "has only 0 annotations"),
         ("s out --start 9", 1, "nothing to export"),
         ("s out --start 10", 2, "past the end"),
         ("s out --start soon", 2, "neither an offset nor a time"),

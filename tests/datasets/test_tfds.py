@@ -153,6 +153,43 @@ def test_recorded_episodes_as_rlds(tmp_path):
         assert steps["observation"].shape[1:] == (2, 4, 4, 3)
 
 
+def test_annotations_are_episode_metadata_of_exact_types(tmp_path):
+    values = {
+        "flag": [True, False, None],
+        "count": [True, -2, 3],
+        "seed": [2**64 - 1, 0, 1],
+        "score": [0.1, 2, None],
+        "note": ["é", None, ""],
+        "mixed": ["1", 1, None],
+        "inexact": [2**53 + 1, 0.5, 1],
+        "has_flag": [7, 8, 9],
+        "task": ["x", "y", "z"],
+    }
+    with tfstream.Producer(tmp_path / "root", "s") as producer:
+        producer.send_batch({"episode_id": [0, 1, 2], "step": [0] * 3, "is_last": [True] * 3, "task": [4, 5, 6]})
+    for n in range(3):
+        tfstream.open(tmp_path / "root", "s").annotate(n, **{name: column[n] for name, column in values.items()})
+    datasets.export(tmp_path / "root", "s", tmp_path / "out", format="rlds", episode_metadata="task")
+    wanted = {
+        "flag": np.array([True, False, False]),
+        "has_flag_": np.array([True, True, False]),
+        "count": np.array([1, -2, 3]),
+        "seed": np.array(values["seed"], np.uint64),
+        "score": np.array([0.1, 2, np.nan]),
+        "has_score": np.array([True, True, False]),
+        "note": ["é", "", ""],
+        "has_note": np.array([True, False, True]),
+        "mixed": ['"1"', "1", "null"],
+        "has_mixed": np.array([True, True, False]),
+        "inexact": ["9007199254740993", "0.5", "1"],
+        "has_flag": np.array([7, 8, 9]),
+        "task": np.array([4, 5, 6]),
+        "task_": values["task"],
+    }
+    found = [episode["episode_metadata"] for episode in loaded(tmp_path / "out")]
+    assert_same(found, [{name: column[n] for name, column in wanted.items()} for n in range(3)])
+
+
 def serialize_with_tfds(folder, features, examples):
     folder.mkdir(exist_ok=True)
     features.save_config(folder)

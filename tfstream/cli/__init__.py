@@ -34,6 +34,7 @@ _COMMANDS = {
     "inspect": "data",
     "tail": "data",
     "episodes": "data",
+    "annotate": "data",
     "verify": "admin",
     "repair": "admin",
     "finish": "admin",
@@ -61,11 +62,19 @@ class _LazyGroup(click.Group):
         except BrokenPipeError:
             raise
         except (Error, OSError) as error:
-            raise click.ClickException(printable(error)) from None
+            raise click.ClickException(_shown(error, str(error))) from None
         except click.ClickException as error:
             # The message may quote an untrusted file name, which a shell's glob has filled in.
-            error.message = printable(error.message)  # type: ignore[misc]
+            error.message = _shown(error.__cause__, error.message)  # type: ignore[misc]
             raise
+
+
+def _shown(cause: BaseException | None, message: str) -> str:
+    """One escaped line. Only the error of a condition keeps its lines, which point at the place."""
+    from tfstream.client.selection.syntax import ConditionError
+
+    lines = message.split("\n") if isinstance(cause, ConditionError) else [message]
+    return "\n".join(map(printable, lines))
 
 
 @click.group("tfstream", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

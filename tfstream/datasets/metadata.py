@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tfstream.datasets.origin import read_annotations, read_origin
 from tfstream.errors import BadArgument, CorruptionError
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.discovery import paths
@@ -36,6 +38,12 @@ class Info:
     schema: dict[str, Any] | None
     labels: dict[str, tuple[str, ...]]
     extended: dict[str, Any]
+    origin: dict[str, Any] | None = None  # of an export: its streams, their ranges, and what it selected
+
+    @functools.cached_property
+    def annotations(self) -> dict[int, dict[str, Any]]:
+        """Of an export: the annotations of its episodes, by id. They are read at first use."""
+        return read_annotations(self.folder)
 
 
 def info(folder: paths.PathLike) -> Info:
@@ -60,6 +68,7 @@ def info(folder: paths.PathLike) -> Info:
             schema=None if schema is None else schema.nested(),
             labels={key: f.labels for key, f in schema.fields.items() if f.labels} if schema else {},
             extended=dataset.extended(),
+            origin=read_origin(dataset.folder),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise CorruptionError(

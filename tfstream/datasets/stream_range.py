@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 
+from tfstream import limits
+from tfstream.client.annotations import Annotations
 from tfstream.client.arguments import integer
 from tfstream.client.episodes import Episode, scan
 from tfstream.client.reader.reader import waits_of
+from tfstream.client.selection.annotation_table import AnnotationTable
+from tfstream.client.selection.bitmap import Bitmap
+from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.listing import episodes_in
+from tfstream.client.selection.selector import Selector
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
+from tfstream.store.format.annotation import Value
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import Shard, has_steps
 from tfstream.tfrecord.codec import framing
@@ -29,9 +36,11 @@ from tfstream.tfrecord.discovery.paths import PathLike
 
 Bound = int | datetime | None
 
+_TAKE_BYTES = limits.MIB
+
 
 class StreamRange:
-    """The offsets from `start` up to `stop`. Call `set_schema` before reading records.
+    """The offsets from `start` up to `stop`. Call `select` and `set_schema` before reading records.
 
     Offsets that were lost to damage are skipped. Offsets that retention has deleted are an `ExpiredError`.
     """
@@ -40,6 +49,7 @@ class StreamRange:
         # Each record is read once. Mapped pages would stay in the process until the export ends.
         sources = SourceSet(source, stream, None, keys, *waits_of(None, follow=False), mapped=False)
         self.close = sources.close
+        self._fields = sources.chosen
         self.feed = sources.all[0]
         state = self.feed.refresh()
         if state is None:
@@ -55,12 +65,43 @@ class StreamRange:
         if self.start > self.stop:
             raise BadArgument(f"{self}: start is {self.start}, which is past the end at {self.stop}")
         self.lost = 0
+        self.selected: Bitmap | None = None  # None if there is no condition
+        self.annotations_at = 0
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def __str__(self) -> str:
         return str(self.feed)
+
+    def select(self, condition: Condition | None, annotations_at: int | None, among: list[StreamRange]) -> str | None:
+        """Fixes the number of annotations, and judges the range. If nothing is selected, returns why.
+
+        The condition may name the fields of any range `among` those of the export.
+        """
+        count = Annotations(self.feed).count() if has_steps(self.state.schema) else 0
+        self.annotations_at = count if annotations_at is None else integer("annotations_at", annotations_at)
+        if self.annotations_at > count:
+            raise BadArgument(f"annotations_at is {annotations_at}, but {self} has only {count} annotations")
+        if condition is None:
+            return None
+        for other in among:
+            self._fields.include(other.feed, other.state)
+        selector = Selector(self.feed, self.annotations_at)
+        self.selected = Bitmap(self.start, self.stop, selector.masks(condition, self.start, self.stop, self.stop))
+        self.lost = len(self) - selector.judged
+        if self.lost:
+            self._require_kept(self.start)
+        return None if self.selected.count else selector.explain()
+
+    def annotations(self, ids: Iterable[int]) -> dict[int, dict[str, Value]]:
+        """The values of those of these episodes that have any. Ids are signed."""
+        if not self.annotations_at:
+            return {}
+        table = AnnotationTable(self.feed)
+        table.catch_up(self.annotations_at)
+        listed = list(ids)
+        return {episode: values for episode, values in zip(listed, table.of(listed), strict=True) if values}
 
     def set_schema(self, schema: Schema) -> None:
         """Sets the schema of the exported records, which may have more or fewer fields than the stream."""
@@ -92,12 +133,10 @@ class StreamRange:
         return whole and shard.sealed and not shard.lost and self._is_as_stored(shard) and self._is_here(shard)
 
     def records(self, shard: Shard, start: int, stop: int) -> Iterator[tuple[Array, Records]]:
-        """Checked records of a part of one shard, with their offsets. Adds the samples that are missing to `lost`."""
+        """The selected records of a part of one shard, checked, with their offsets."""
         as_stored = self._is_as_stored(shard)
         most = self._schema.affordable
-        self.lost += stop - start
-        for offsets, records in self._read(start, stop, self._keys):
-            self.lost -= len(records)
+        for offsets, records in self._selected_records(shard, start, stop):
             if as_stored:
                 with self._naming_damage(offsets):
                     framing.check(records)
@@ -108,10 +147,7 @@ class StreamRange:
                 yield part, self._encoder.encode(self._rows(records.slice(row, row + most), part))
 
     def take(self, offsets: Array) -> Rows:
-        try:
-            return self._rows(self.feed.source.take(offsets, self._keys), offsets)
-        except ExpiredError as error:
-            raise self._deleted(error.start) from None
+        return self._rows(self._take(offsets), offsets)
 
     def episodes(self) -> Iterator[Episode]:
         return episodes_in(self._steps(self.start, self.stop))
@@ -130,6 +166,25 @@ class StreamRange:
             with self._naming_damage(offsets):
                 column = decoder.decode(records)[EPISODE]
             yield int(offsets[0]), keys.of(column, int(offsets[0]))
+
+    def _selected_records(self, shard: Shard, start: int, stop: int) -> Iterator[tuple[Array, Records]]:
+        """No other record is read. Counts the missing ones in `lost`, unless `select` has done so."""
+        if self.selected is not None and not (mask := self.selected.mask(start, stop)).all():
+            offsets = start + np.flatnonzero(mask)
+            step = _TAKE_BYTES * shard.count // max(shard.size, 1) + 1
+            for first in range(0, len(offsets), step):
+                yield offsets[first : first + step], self._take(offsets[first : first + step])
+            return
+        self.lost += stop - start
+        for offsets, records in self._read(start, stop, self._keys):
+            self.lost -= len(records)
+            yield offsets, records
+
+    def _take(self, offsets: Array) -> Records:
+        try:
+            return self.feed.source.take(offsets, self._keys)
+        except ExpiredError as error:
+            raise self._deleted(error.start) from None
 
     def _read(self, start: int, stop: int, keys: list[str] | None) -> Iterator[tuple[Array, Records]]:
         """Unchecked records with their offsets, skipping the gaps that damage has left."""

@@ -61,7 +61,7 @@ def writing_output() -> Iterator[None]:
     try:
         yield
     except BadArgument as error:
-        raise click.UsageError(str(error)) from None
+        raise click.UsageError(str(error)) from error
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -18,6 +18,8 @@ _NOTES = {
     "linked": "Shards that are hard links, and take no space of their own",
     "incomplete": "Incomplete episodes left out",
     "excluded": "Episodes excluded",
+    "skipped": "Left out by --where",
+    "partly_selected": "Episodes kept whole, of which --where selects only some steps",
     "lost": "Samples lost to damage",
 }
 
@@ -31,6 +33,13 @@ def _bounds(text: str) -> Any:
     except ValueError:
         raise ValueError(f"{text!r:.200} is neither an offset nor a time such as 2030-01-31T12:00Z") from None
     return bounds if len(bounds) > 1 else bounds[0]
+
+
+def _counts(text: str) -> int | list[int]:
+    items = comma_list(text)
+    if not all(item.isdecimal() for item in items):
+        raise ValueError(f"{text!r:.200} is not a number of annotations")
+    return list(map(int, items)) if len(items) > 1 else int(items[0])
 
 
 def _ids(text: str) -> list[str]:
@@ -52,6 +61,8 @@ def _ids(text: str) -> list[str]:
 @click.option("--start", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the oldest sample.")
 @click.option("--stop", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the stream's end now.")
 @click.option("--fields", metavar="KEY,...", callback=parsed_by(comma_list), help="Export only these fields.")
+@click.option("--where", metavar="CONDITION", help="Export only what it selects, as in 'episode.total_reward > 100'.")
+@click.option("--annotations-at", metavar="N", callback=parsed_by(_counts), help="Use only the first N annotations.")
 @click.option("--exclude", metavar="ID,...|@FILE", callback=parsed_by(_ids), help="Episodes to leave out.")
 @click.option(
     "--episode-metadata", metavar="KEY,...", callback=parsed_by(comma_list), help="Store these once an episode."
@@ -61,8 +72,8 @@ def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: 
     """Freeze a range of streams as a TFDS, RLDS or plain TFRecord dataset.
 
     SOURCE is a reader address, a root or an archive's URL. The streams may be live. FOLDER appears whole or not at
-    all; for tfds.load(NAME, data_dir=DIR), make it DIR/NAME/1.0.0. With several streams, --start and --stop may
-    list one bound for each.
+    all; for tfds.load(NAME, data_dir=DIR), make it DIR/NAME/1.0.0. With several streams, --start, --stop and
+    --annotations-at may list one value for each.
     """
     with writing_output():
         done = export(sources, streams, folder, **{name: value for name, value in options.items() if value is not None})

@@ -1,8 +1,9 @@
 """The formats that a dataset is written in, and the code that writes its folder.
 
-    shard_output   `DatasetWriter` cuts records into shards, and writes the files that describe them. Start here
-    staging        makes the folder appear whole or not at all
-    tfds, rlds     what one format needs beyond plain shards. The format "tfrecord" needs nothing
+    shard_output       `DatasetWriter` cuts records into shards, and writes the files that describe them. Start here
+    staging            makes the folder appear whole or not at all
+    tfds, rlds         what one format needs beyond plain shards. The format "tfrecord" needs nothing
+    rlds_annotations   the fields of an episode's annotations
 
 To add a format, put its code in a file of its own, and list it in `FORMATS`. `write`, `export` and the commands take
 their choices from this table.

@@ -7,17 +7,19 @@ whole block of steps, and an episode's record is joined from slices of those byt
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from tfstream import limits
 from tfstream.client.episodes import Episode
+from tfstream.datasets.formats.rlds_annotations import AnnotationFields
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.packer import Packer
 from tfstream.schema.rows import RowLayout, Rows, Slot, kind_of, split_strings
 from tfstream.schema.schema import Schema
+from tfstream.store.format.annotation import Value
 from tfstream.tfrecord.codec import example_bytes, framing, varint
 from tfstream.tfrecord.codec.framing import Records
 
@@ -29,7 +31,7 @@ EncodedLists = dict[Slot, tuple[memoryview, list[int]]]
 
 
 class EpisodeEncoder:
-    """`schema` describes a record: the fields of a step under `steps`, `episode_id`, and the chosen metadata."""
+    """`schema` describes a record: the fields of a step under `steps`, `episode_id`, and the metadata."""
 
     def __init__(self, steps: Schema, metadata: Sequence[str]) -> None:
         self._packer = Packer(steps)
@@ -43,19 +45,29 @@ class EpisodeEncoder:
         if self._adds_first:
             fields.append(((STEPS, "is_first"), Field("bool")))
         self.schema = Schema([*fields, (("episode_id",), Field("int64"))])
+        self._annotations = AnnotationFields((), ())
+        self._annotation_packer: Packer | None = None
+
+    def add_annotations(self, episodes: Collection[Mapping[str, Value]]) -> None:
+        """Extends `schema`, given the annotations of every episode that will be encoded."""
+        self._annotations = AnnotationFields(episodes, self.schema.nested().get(METADATA, {}))
+        added = (((METADATA, key), field) for key, field in self._annotations.fields.items())
+        self.schema = Schema([*self.schema.items(), *added])
+        self._annotation_packer = Packer(Schema.of(self._annotations.fields)) if self._annotations.fields else None
 
     def least_bytes(self, steps: int) -> int:
         """A lower bound on the size of a record of so many steps."""
         slots = [slot for slot in self._layout.slots if slot.key not in self._metadata]
         return steps * sum(slot.count if slot.kind == "int" else slot.size for slot in slots if slot.count is not None)
 
-    def encode(self, rows: Rows, episodes: Sequence[Episode]) -> Records:
+    def encode(self, rows: Rows, episodes: Sequence[Episode], annotations: Sequence[Mapping[str, Value]]) -> Records:
         """`rows` holds the steps of the episodes, one episode after the other."""
         lists = _encoded_lists(self._layout, rows)
+        annotation_lists = self._encoded_annotations(annotations)
         defaults = self._default_values()
         payloads = []
         start = 0
-        for episode in episodes:
+        for number, episode in enumerate(episodes):
             stop = start + len(episode)
             entries: list[tuple[str, str, bytes | memoryview]] = [("episode_id", "int", varint.one(episode.id % 2**64))]
             if self._adds_first:
@@ -66,7 +78,10 @@ class EpisodeEncoder:
             for slot, (data, edges) in lists.items():
                 low, high = (chosen[slot.key], chosen[slot.key] + 1) if slot.key in chosen else (start, stop)
                 name = f"{METADATA if slot.key in chosen else STEPS}/{slot.feature}"
-                entries.append((name, "strings" if slot.kind == "raw" else slot.kind, data[edges[low] : edges[high]]))
+                entries.append((name, _list_kind(slot), data[edges[low] : edges[high]]))
+            for slot, (data, edges) in annotation_lists.items():
+                value = data[edges[number] : edges[number + 1]]
+                entries.append((f"{METADATA}/{slot.feature}", _list_kind(slot), value))
             pieces = [
                 p for key, kind, data in entries for p in (example_bytes.entry_opening(key, kind, len(data)), data)
             ]
@@ -75,6 +90,12 @@ class EpisodeEncoder:
             payloads.append(b"".join([opening, *pieces]))
             start = stop
         return framing.frame_all(payloads)
+
+    def _encoded_annotations(self, annotations: Sequence[Mapping[str, Value]]) -> EncodedLists:
+        if (packer := self._annotation_packer) is None:
+            return {}
+        rows = [packer.row(self._annotations.sample(values)) for values in annotations]
+        return _encoded_lists(packer.layout, packer.layout.collect(rows))
 
     def _default_values(self) -> dict[str, tuple[bytes, ...]]:
         """The encoded default of each metadata field that has one."""
@@ -105,6 +126,10 @@ def check_size(episode: Episode, size: int) -> None:
             f"{limits.RECORD_BYTES}. Leave it out with exclude=[{episode.id}] or its large fields with fields=, "
             "or export one record a step with format='tfds'"
         )
+
+
+def _list_kind(slot: Slot) -> str:
+    return "strings" if slot.kind == "raw" else slot.kind
 
 
 def _per_step(field: Field) -> Field:
