@@ -32,6 +32,7 @@ JOBS = {
         "a_loader_that_is_not_prepared_splits_by_itself",
         "ddp_gets_equally_many_batches_of_files",
         "ranks_resume_unseeded_files_from_the_state_of_rank_0",
+        "ranks_agree_on_conditions_annotations_and_gaps",
         "one_rank_commits_for_all_only_if_they_train",
     ],
 }

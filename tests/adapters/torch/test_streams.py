@@ -251,3 +251,147 @@ def test_windows_keep_their_mask_through_workers(tmp_path):
     batch = next(iter(loaded(ReplayDataset(tmp_path, "s", batch_size=32, window=2, pad=True, seed=0), 1)))
     assert batch["step"].shape == (32, 2)
     assert batch.mask[:, 1].tolist() == (batch.offsets < 2).tolist()
+
+
+def episodes(root, lengths, stream="s", first=0):
+    """`t` is `first` plus the offset, and `v` has a varying axis."""
+    ids = np.repeat(np.arange(len(lengths)), lengths)
+    step = np.concatenate([np.arange(length) for length in lengths])
+    columns = {"episode_id": ids, "step": step, "is_last": step == np.repeat(lengths, lengths) - 1}
+    with tfstream.Producer(root, stream, schema={"v": Field("int64", (None,))}) as producer:
+        producer.send_batch({**columns, "t": first + np.arange(len(ids)), "v": [np.ones(n + 1, int) for n in step]})
+    return root
+
+
+@apart
+def test_a_condition_keeps_its_annotations_through_epochs_workers_and_a_resume(tmp_path):
+    from tfstream.adapters.torch import StreamDataset
+
+    stream = tfstream.open(episodes(tmp_path, [5] * 12), "s")
+    for episode in 1, 4, 5, 9:
+        stream.annotate(episode, good=True)
+    arguments = {"where": "episode.good", "window": {"t": range(-1, 1)}, "follow": False, "shuffle": 3}
+    wanted = [[t - 1, t] for episode in (1, 4, 5, 9) for t in range(5 * episode + 1, 5 * episode + 5)]
+    dataset = StreamDataset(tmp_path, "s", batch_size=3, **arguments)
+    stream.annotate(0, good=True)
+    loader = loaded(dataset, 2)
+    assert len(loader) == 6 and sorted(numbers(loader)) == wanted
+    head = numbers(itertools.islice(loader, 2))
+
+    resumed = StreamDataset(tmp_path, "s", batch_size=4, **arguments)
+    resumed.load_state_dict(dataset.state_dict())
+    assert len(resumed) == 3 and sorted(head + numbers(loaded(resumed, 1))) == wanted
+    assert len(resumed) == 5 and len(numbers(resumed)) == 20  # a later epoch is the new dataset's own
+    with pytest.raises(ValueError, match="keeps its condition"):
+        resumed.where = "t > 3"
+    with pytest.raises(tfstream.SchemaError, match="Did you mean step"):
+        StreamDataset(tmp_path, "s", where="stepp > 3")
+
+
+@apart
+def test_a_condition_in_order_changes_between_batches_or_with_workers_between_loops(tmp_path):
+    from tfstream.adapters.torch import StreamDataset
+
+    def make():
+        return StreamDataset(tmp_path, "s", batch_size=2, follow=False, where="t % 2 == 0")
+
+    stream = tfstream.open(episodes(tmp_path, [10] * 3), "s")
+    dataset = make()
+    batches = iter(loaded(dataset))
+    assert (numbers([next(batches)]), dataset.skipped) == ([0, 2], 1)
+    with pytest.raises(tfstream.SchemaError):
+        dataset.where = "absent > 1"
+    stream.annotate(1, good=True)
+    dataset.where = "episode.good"
+    stream.annotate(2, good=True)
+    assert (numbers([next(batches)]), dataset.skipped) == ([10, 11], 8)
+    resumed = make()
+    resumed.load_state_dict(dataset.state_dict())
+    assert numbers(pickle.loads(pickle.dumps(resumed))) == numbers(batches) == list(range(12, 20))
+    assert dataset.skipped == 18
+
+    dataset = make()
+    loader = loaded(dataset, 2, persistent_workers=True)
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(ValueError, match="num_workers=0"):
+        dataset.where = "t > 24"
+    assert numbers(batches) == list(range(4, 30, 2))
+    dataset.where = "t > 24"
+    assert (len(loader), numbers(loader), dataset.skipped) == (3, list(range(25, 30)), 25)
+
+
+@apart
+def test_masks_by_field_and_whole_episodes_reach_the_trainer(tmp_path):
+    import torch
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    from tfstream.adapters.torch import StreamDataset, pad_collate
+
+    episodes(tmp_path, [3, 1])
+    dataset = StreamDataset(tmp_path, "s", batch_size=4, follow=False, window={"t": iter([-1, 0, 1])}, pad=True)
+    (batch,) = loaded(dataset, 1, collate_fn=pad_collate)
+    assert batch["t"].tolist() == [[0, 0, 1], [0, 1, 2], [1, 2, 2], [3, 3, 3]]
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor, *_: tensor):
+        assert pin_memory(batch).mask["t"].tolist() == [[0, 1, 1], [1, 1, 1], [1, 1, 0], [0, 1, 0]]
+    assert batch.to("meta").mask["t"].is_meta
+
+    dataset = StreamDataset(tmp_path, "s", batch_size=2, follow=False, window="episode")
+    ((batch, lengths),) = loaded(dataset, 1, collate_fn=lambda batch: pad_collate(batch, lengths=True))
+    assert batch["t"].tolist() == [[0, 1, 2], [3, 0, 0]] and lengths["t"].tolist() == lengths["v"].tolist() == [3, 1]
+    assert (batch["v"] == 1).sum(2).tolist() == [[1, 2, 3], [1, 0, 0]]
+
+
+@apart
+def test_a_replays_condition_reaches_a_worker_that_waits_under_the_old_one(tmp_path):
+    from tfstream.adapters.torch import ReplayDataset
+
+    dataset = ReplayDataset(fill(tmp_path, 0, 100), "s", batch_size=8, where="t < 0", timeout=200)
+    batches = iter(loaded(dataset, 1))
+    wait_until(lambda: dataset.replay_holders()[0].has_workers, 200)
+    dataset.where = "t == 7"
+    assert numbers([next(batches)]) == [7] * 8
+    with pytest.raises(ValueError):
+        dataset.where = "t =="
+    assert numbers(itertools.islice(pickle.loads(pickle.dumps(dataset)), 1)) == [7] * 8
+
+
+@apart
+def test_a_mix_has_shares_priorities_state_and_workers(tmp_path):
+    import torch
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from tfstream.adapters.torch import MixDataset, ReplayDataset
+
+    def make(alpha=None, **options):
+        options = {"window": {"v": range(2)}, "pad": True, "seed": 0, **options}
+        demos = ReplayDataset(tmp_path, "demos", batch_size=4, **options)
+        return MixDataset(demos, ReplayDataset(tmp_path, "s", batch_size=12, alpha=alpha, **options))
+
+    episodes(episodes(tmp_path, [5] * 20), [5] * 20, "demos", 1000)
+    mix = make(alpha=1.0)
+    batches = iter(loader := loaded(mix))
+    batch = next(batches)
+    assert (batch["t"] >= 1000).tolist() == [True] * 4 + [False] * 12 and batch.mask["v"].shape == (16, 2)
+    mix.update_priorities(batch.offsets[-1:], torch.tensor([1e9]))
+    mix.datasets[0].where = "t == 1003"
+    assert next(batches)["t"].tolist() == [1003] * 4 + [batch["t"][-1]] * 12
+    resumed = make(alpha=1.0)
+    resumed.load_state_dict(loader.state_dict())
+    copied = pickle.loads(pickle.dumps(mix))
+    later = numbers(itertools.islice(batches, 3))
+    assert numbers(itertools.islice(resumed, 3)) == numbers(itertools.islice(copied, 3)) == later
+
+    def stateful(rank):
+        return StatefulDataLoader(make(rank=rank, world_size=2), batch_size=None, num_workers=2)
+
+    batches = iter(loader := stateful(0))
+    draws = [*itertools.islice(batches, 3), *itertools.islice(stateful(1), 3)]
+    assert len({tuple(batch["t"].tolist()) for batch in draws}) == 6
+    resumed = stateful(0)
+    resumed.load_state_dict(loader.state_dict())
+    assert numbers(itertools.islice(resumed, 3)) == numbers(itertools.islice(batches, 3))
+    with pytest.raises(tfstream.RefusedError, match="num_workers=0"):
+        loader.dataset.state_dict()
+    with pytest.raises(ValueError, match="same window"):
+        MixDataset(mix.datasets[0], ReplayDataset(tmp_path, "s", batch_size=1))

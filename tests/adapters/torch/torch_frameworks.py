@@ -32,7 +32,7 @@ from tests.adapters.torch.torch_recipes import (
     run,
 )
 from tests.support import wait_until
-from tfstream.adapters.torch import ReplayDataset, TFRecordDataset, TFRecordMapDataset, processes
+from tfstream.adapters.torch import MixDataset, ReplayDataset, TFRecordDataset, TFRecordMapDataset, processes
 from tfstream.adapters.torch.frameworks import DispatchCheck, FrameworkContext
 
 LOADERS = [{}, {"workers": 2}, {"workers": 2, "persistent": True}]
@@ -77,7 +77,7 @@ def lightning_takes_a_stream_that_was_made_before_the_ranks(folder):
 
 
 def lightning_resumes_exactly(folder):
-    for number, (kind, options) in enumerate([*itertools.product(KINDS[:2], LOADERS), ("mix", {})]):
+    for number, (kind, options) in enumerate([*itertools.product(KINDS[:2], LOADERS), ("mix", {}), ("selected", {})]):
         make = StatefulDataLoader if number % 2 else DataLoader
         loader = functools.partial(loader_of, kind, folder, make=make, **options)
         if not options.get("persistent"):  # persistent workers must give the same steps
@@ -264,6 +264,8 @@ def accelerate_splits_wrappers_replays_and_maps_once(folder):
         replay = ReplayDataset(folder / "root", "s", batch_size=16, seed=0, max_ratio=1, timeout=60)
         draws = [tuple(batch["t"].tolist()) for batch in itertools.islice(job.prepare(DataLoader(replay, None)), 1)]
         assert len({draw for rank in gathered(draws) for draw in rank}) == 2
+        mix = MixDataset(*(ReplayDataset(folder / "root", "s", batch_size=8, seed=seed) for seed in (0, 1)))
+        assert len(set(gathered(tuple(next(iter(job.prepare(DataLoader(mix, None))))["t"].tolist())))) == 2
     indexed = TFRecordMapDataset(folder / "part-*.tfrecord", schema=True)
     loader = accelerator().prepare(DataLoader(indexed, BATCH, shuffle=True))
     assert_epochs(gathered([batch["t"].tolist() for _ in range(2) for batch in loader]), 2)
@@ -347,6 +349,21 @@ def one_rank_commits_for_all_only_if_they_train(folder):
         dist.barrier()
         rest = dataset_of("stream", folder, name=name, start="committed")
         assert len(samples([batch["t"].tolist() for batch in rest])) == COUNT - done
+
+
+def ranks_agree_on_conditions_annotations_and_gaps(folder):
+    loader = functools.partial(loader_of, "selected", folder)
+    whole = run(with_accelerate(folder, loader, dispatch_batches=False))
+    assert_epochs(gathered(whole), 3)
+    assert crashed_and_resumed(with_accelerate(folder, loader, dispatch_batches=False), 13) == whole
+
+    dataset = dataset_of("selected", folder, where=None, shuffle=None)
+    assert len(dataset) == len([dist.all_reduce(torch.ones(1)) for _ in dataset]) == (2 * COUNT - 2) // (2 * BATCH)
+    steps = []
+    for batch in DataLoader(dataset, None):
+        steps.append(batch.offsets.tolist())
+        dataset.where = "episode.good"
+    assert samples(steps) == [*range(2 * BATCH), *range(2 * BATCH, 2 * COUNT - 2 * BATCH, 2)]
 
 
 def main(folder, names):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import tfstream
+from tests.client.reading import lose
 from tests.support import blocks_of
 from tfstream.adapters.torch import MultiTFRecordDataset, StreamDataset, TFRecordDataset
 
@@ -26,6 +27,12 @@ def recipe(name):
 def write(folder):
     with tfstream.Producer(folder / "root", "s") as producer:
         producer.send_batch({"t": np.arange(COUNT)})
+    # The same numbers, among samples that a condition leaves out and a gap.
+    rows = np.arange(2 * COUNT)
+    with tfstream.Producer(folder / "root", "marked") as producer:
+        producer.send_batch({"episode_id": rows % 2, "step": rows // 2, "t": rows // 2})
+    tfstream.open(folder / "root", "marked").annotate(0, good=True)
+    lose(folder / "root", "marked", [31, 33])
     for number, (start, stop) in enumerate([(0, 24), (24, 32), (32, COUNT)]):
         tfstream.tfrecord.write(folder / f"part-{number}.tfrecord", {"t": np.arange(start, stop)})
     return folder
@@ -43,6 +50,9 @@ def write_uneven(folder):
 def dataset_of(kind, folder, **options):
     if kind == "stream":
         return StreamDataset(folder / "root", "s", batch_size=BATCH, **{"follow": False, "shuffle": 1, **options})
+    if kind == "selected":
+        options = {"follow": False, "shuffle": 1, "where": "episode.good", "on_gap": "skip", **options}
+        return StreamDataset(folder / "root", "marked", batch_size=BATCH, **options)
     options = {"shuffle_queue_size": 6, "seed": 1, "schema": True, **options}
     if kind == "files":
         return TFRecordDataset(folder / "part-*.tfrecord", **options)
@@ -50,7 +60,7 @@ def dataset_of(kind, folder, **options):
 
 
 def loader_of(kind, folder, workers=0, persistent=False, make=torch.utils.data.DataLoader, **options):
-    size = None if kind == "stream" else BATCH
+    size = None if kind in ("stream", "selected") else BATCH
     return make(dataset_of(kind, folder, **options), size, num_workers=workers, persistent_workers=persistent)
 
 

@@ -9,6 +9,7 @@ one epoch, and a *loop* is one `for batch in loader`, which may read only part o
 3. Each worker reads its share as `stream_passes` or `file_passes` defines it; `passes` is their interface.
 4. Every batch brings its worker's position back, and `loop_tracker` records it in the trainer's process.
 
+Replays and mixes have no epochs: they are built on `draw_dataset`.
 `processes` deals with ranks and workers, and has the only threads: a worker's watchdog and a warning timer.
 `tensors` and `collate` convert batches. Every use of another library's private names is in `private_apis`.
 """
@@ -16,10 +17,11 @@ one epoch, and a *loop* is one `for batch in loader`, which may read only part o
 from tfstream.adapters.torch import loader_hooks
 from tfstream.adapters.torch.collate import pad_collate
 from tfstream.adapters.torch.files import MultiTFRecordDataset, TFRecordDataset, TFRecordMapDataset
-from tfstream.adapters.torch.streams import ReplayDataset, StreamDataset
+from tfstream.adapters.torch.streams import MixDataset, ReplayDataset, StreamDataset
 from tfstream.adapters.torch.tensors import TensorBatch
 
 __all__ = [
+    "MixDataset",
     "MultiTFRecordDataset",
     "ReplayDataset",
     "StreamDataset",

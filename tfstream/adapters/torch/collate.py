@@ -84,10 +84,16 @@ def _pad_columns(node: Any, path: Path, leaf: Any) -> tuple[Any, Any]:
         return _unzipped(node, [_pad_columns(node[key], (*path, key), leaf) for key in keys])
     if not isinstance(node, np.ndarray) or not node.dtype.hasobject or not node.size:
         return tensor_of(node), None
-    padded, sizes = leaf(list(node.flat), path)
+    # In a whole episode, a field with a varying axis is itself an object array, with an array for each step.
+    items = [list(item) if _holds_arrays(item) else item for item in node.flat]
+    padded, sizes = leaf(items, path)
     if isinstance(padded, list):
         return node, None
     return padded.reshape(*node.shape, *padded.shape[1:]), sizes.reshape(node.shape)
+
+
+def _holds_arrays(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.hasobject and isinstance(next(item.flat, None), np.ndarray)
 
 
 def _stacked(items: Sequence[Any], fill: Any) -> tuple[Any, torch.Tensor | None]:

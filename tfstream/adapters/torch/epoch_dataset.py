@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -26,25 +26,30 @@ from tfstream.errors import BadArgument
 T = TypeVar("T")
 
 
-class _EpochAttribute:
-    """The number of the pass that is being read; between loops, of the pass that the next loop reads.
+class Computed:
+    """Like a read-only property, but a user's subclass may set an attribute of the same name."""
 
-    Unlike a property, this lets a user's subclass set an attribute of the same name.
-    """
+    def __init__(self, get: Callable[[Any], int]) -> None:
+        self._get = get
+        self.__doc__ = get.__doc__
 
     def __get__(self, dataset: Any, owner: type | None = None) -> Any:
-        return self if dataset is None else dataset.epoch_tracker.epoch()
+        return self if dataset is None else self._get(dataset)
 
 
 class EpochDataset(StrictAttributes, IterableDataset[T]):
     """Users subclass its subclasses, so it has few attributes of its own."""
 
-    epoch = _EpochAttribute()
     epoch_tracker: EpochTracker  # for the adapter's DataLoader hooks
     _spawned_channel: WorkerChannel | None = None  # a spawned worker inherits no `CHANNELS`
 
     def __init__(self, passes: Passes) -> None:
         self._attach(EpochTracker(passes))
+
+    @Computed
+    def epoch(self) -> int:
+        """The number of the pass that is being read; between loops, of the pass that the next loop reads."""
+        return self.epoch_tracker.epoch()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the pass that the next loop reads. Every rank must be given the same number."""

@@ -58,6 +58,14 @@ class EpochTracker:
             return loop.latest.epoch
         return self._next_epoch()
 
+    def workers_are_reading(self) -> bool:
+        """Whether the running loop has loader workers, and more batches to come from them."""
+        loop = self.loop
+        if loop is None or not loop.setup.in_workers or loop.closed:
+            return False
+        position, finished = loop.delivered()
+        return not finished and not (loop.has_items and loop.exact and self.passes.is_over(position, loop.setup))
+
     def choose(self, epoch: int) -> None:
         if self._loaded is not None and epoch != self._loaded[0].epoch:
             self.batches_to_skip = 0
@@ -148,6 +156,7 @@ class EpochTracker:
             "finished": bool(finished),
             "progress": None if position.progress is None else self.passes.dump_progress(position.progress),
             "lead": self._lightning_offset,
+            **self.passes.dump_settings(),
         }
 
     def dump_loop_start(self) -> dict[str, Any]:
@@ -172,6 +181,7 @@ class EpochTracker:
     def load(self, state: Mapping[str, Any], *, of_loop_start: bool = False) -> None:
         """`of_loop_start` says that the trained batches come after the state, and that the caller skips them."""
         position, finished, offset = self.parse(state)
+        self.passes.load_settings(state)
         self.passes.resume_at(position)
         self.loop = None
         self.batches_to_skip = 0

@@ -21,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tfstream.adapters.torch import private_apis
+from tfstream.adapters.torch.draw_dataset import DrawDataset
 from tfstream.adapters.torch.epoch_dataset import is_unwrapped, trackers_in
 from tfstream.adapters.torch.epoch_tracker import STATE_KEY, EpochTracker
 from tfstream.adapters.torch.frameworks import (
@@ -33,7 +34,6 @@ from tfstream.adapters.torch.frameworks import (
 from tfstream.adapters.torch.loop_tracker import CHANNELS, LoopTracker, WorkerChannel
 from tfstream.adapters.torch.passes import LoopSetup, WorkerCursor
 from tfstream.adapters.torch.private_apis import TORCHDATA_BATCHES, TORCHDATA_FINISHED
-from tfstream.adapters.torch.streams import ReplayDataset
 from tfstream.client.waiting import log
 
 _STARTS_KEY = "tfstream_starts"  # in the state of a loader over a wrapper
@@ -49,6 +49,7 @@ class _WorkerReport:
 
     def __init__(self, cursors: list[WorkerCursor]) -> None:
         self.positions = [None if cursor.last_item is None else cursor.position() for cursor in cursors]
+        self.skipped = [cursor.skipped for cursor in cursors]
         self.splits = any(cursor.splits for cursor in cursors)
 
 
@@ -97,9 +98,10 @@ class _TrackingIterator:
             loop.loader_batches += 1
         if isinstance(batch, _ReportedBatch):
             batch, report = batch
-            for (tracker, loop), position in zip(self._loops, report.positions, strict=True):
+            for (tracker, loop), position, skipped in zip(self._loops, report.positions, report.skipped, strict=True):
                 if position is not None:
                     tracker.receive(loop, position)
+                    tracker.passes.skipped = skipped
                 if report.splits and loop.setup.workers > 1:
                     loop.exact = False
         if self._dispatch_check is not None:
@@ -137,6 +139,7 @@ def _begin_loops(loader: Any, frameworks: FrameworkContext) -> _Loops:
     yields_steps = loader.batch_size is not None or frameworks.training_epoch is not None
     setup = LoopSetup(
         workers=max(loader.num_workers, 1),
+        in_workers=loader.num_workers > 0,
         batch_size=loader.batch_size or 1,
         drop_last=loader.drop_last,
         in_order=getattr(loader, "in_order", True),
@@ -173,11 +176,11 @@ def _connected(loader: Any) -> Iterator[None]:
 
 def _iter(original: Callable[..., Any], loader: Any) -> Any:
     trackers = trackers_in(loader.dataset)
-    replays = [dataset for dataset in datasets_in(loader.dataset) if isinstance(dataset, ReplayDataset)]
+    replays = [dataset for dataset in datasets_in(loader.dataset) if isinstance(dataset, DrawDataset)]
     if not trackers and not replays:
         return original(loader)
     frameworks = detect_frameworks()
-    for replay in replays:
+    for replay in reversed(replays):  # a mix comes before its parts, and decides for them
         replay.begin_loop(frameworks)
     if frameworks.training_epoch is not None and any(tracker.passes.is_live for tracker in trackers):
         state = private_apis.lightning_loader_state(frameworks.trainer.fit_loop, loader)
@@ -192,14 +195,14 @@ def _init(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) 
     """Gives PyTorch's loader `state_dict` and `load_state_dict`, which Lightning's checkpoints look for."""
     original(loader, *args, **kwargs)
     dataset = loader.dataset
-    if isinstance(dataset, ReplayDataset):
+    if isinstance(dataset, DrawDataset):
         resumable = not loader.num_workers
     else:
         resumable = bool(trackers_in(dataset)) and getattr(loader, "in_order", True)
     # Accelerate would call `state_dict` at every step, and never save the result.
     if not resumable or hasattr(loader, "state_dict") or detect_frameworks().prepared is not None:
         return
-    if isinstance(dataset, ReplayDataset) or is_unwrapped(dataset):
+    if isinstance(dataset, DrawDataset) or is_unwrapped(dataset):
         loader.state_dict = dataset.state_dict
         loader.load_state_dict = dataset.load_state_dict
     else:

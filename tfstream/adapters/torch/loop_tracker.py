@@ -7,18 +7,13 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import pickle
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from tfstream.adapters.torch.frameworks import FrameworkContext
 from tfstream.adapters.torch.passes import EpochPosition, WorkerCursor
-from tfstream.adapters.torch.processes import Shared
-from tfstream.errors import BadArgument
-
-_SHARED_WORDS = 32 * 1024
-_HEADER_BYTES = 8  # the first word is the plan's serial number
+from tfstream.adapters.torch.processes import Mailbox
 
 CHANNELS: contextvars.ContextVar[Mapping[Any, WorkerChannel]] = contextvars.ContextVar("tfstream_channels")
 """The channels by their `EpochTracker`, while a loader's own code runs. A forked worker keeps them for life."""
@@ -33,28 +28,20 @@ class WorkerChannel:
     plan: WorkerCursor
 
     def __init__(self, persistent: bool) -> None:
-        self._shared = Shared([0] * _SHARED_WORDS) if persistent else None
-        self._serial = 0
+        self._mailbox = Mailbox() if persistent else None
         self._cursor: WorkerCursor | None = None
 
     def post(self, plan: WorkerCursor) -> None:
         self.plan = plan
         self._cursor = None
-        if self._shared is not None:
-            data = pickle.dumps(plan)
-            room = memoryview(self._shared.values).cast("B")[_HEADER_BYTES:]
-            if len(data) > len(room):
-                raise BadArgument("this position is too large for persistent workers. Use persistent_workers=False")
-            room[: len(data)] = data
-            self._serial += 1
-            self._shared.values[0] = self._serial
+        if self._mailbox is not None:
+            self._mailbox.post(plan)
 
     @property
     def cursor(self) -> WorkerCursor:
         """Also brings `plan` up to date."""
-        if self._shared is not None and (serial := self._shared.values[0]) != self._serial:
-            self.plan = pickle.loads(memoryview(self._shared.values).cast("B")[_HEADER_BYTES:])
-            self._serial = serial
+        if self._mailbox is not None and self._mailbox.fetch():
+            self.plan = self._mailbox.value
             self._cursor = None
         if self._cursor is None:
             self._cursor = self.plan.restarted(self.plan.start)

@@ -6,7 +6,7 @@ The *progress* of a pass is opaque outside `Passes` and its cursor. It is the sa
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +23,7 @@ class LoopSetup:
     rank: int = 0
     world_size: int = 1
     workers: int = 1
+    in_workers: bool = False  # the loader reads in other processes, ahead of the trainer
     batch_size: int = 1
     drop_last: bool = False
     in_order: bool = True
@@ -50,6 +51,7 @@ class WorkerCursor(ABC):
     steps_from_item: int = 0  # how many items the loader has made since then
     splits: bool = False  # a wrapper hands out each item in parts
     ended: bool = False
+    skipped: int = 0  # samples that a condition has left out, up to the last item
 
     @abstractmethod
     def progress(self) -> Any:
@@ -70,6 +72,7 @@ class Passes(ABC):
     ranks: Ranks
     repeatable = True  # a pass that is read again comes in the same batches
     live_key: str | None = None  # equal for live datasets that would read the same samples
+    skipped = 0  # in the running or last loop, up to the last batch that the trainer has received
     _resumed: EpochPosition | None = None
 
     @property
@@ -91,6 +94,13 @@ class Passes(ABC):
     def merge_progress(self, before: Any, of_worker: Any) -> Any:
         """The progress of all workers together, after one of them has given a batch."""
         return of_worker
+
+    def dump_settings(self) -> dict[str, Any]:
+        """What has been set since the dataset was made, as further keys of its state."""
+        return {}
+
+    def load_settings(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Takes up what `dump_settings` has added to a state."""
 
     @abstractmethod
     def check_ranks(self, setup: LoopSetup) -> None:

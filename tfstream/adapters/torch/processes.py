@@ -1,14 +1,16 @@
 """Ranks and loader workers: which of them this process is, and the little that they share.
 
-Users' pickles hold `Ranks` and `Shared`, so these keep their names and their attributes.
+Users' pickles hold `Ranks`, `Shared` and `Mailbox`, so these keep their names and their attributes.
 """
 
 from __future__ import annotations
 
 import multiprocessing.context
 import os
+import pickle
 import threading
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from multiprocessing.sharedctypes import RawArray
 from typing import Any, TypeVar
@@ -16,6 +18,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from tfstream import limits
 from tfstream.adapters.torch.private_apis import collective_count
 from tfstream.client.arguments import rank_of
 from tfstream.client.waiting import log
@@ -23,6 +26,7 @@ from tfstream.errors import BadArgument
 
 T = TypeVar("T")
 
+_MAILBOX_BYTES = limits.CONDITION_CHARACTERS + 256 * limits.KIB
 _WATCH_SECONDS = 0.5
 _QUIET_SECONDS = 10.0  # how long a rank waits for the others before it logs a warning
 _WAITING = (
@@ -57,6 +61,10 @@ class Ranks:
         if not self._given:
             self._pair = _distributed_ranks(None) or self._pair
         return self._pair
+
+    @property
+    def group(self) -> Any:
+        return self._group
 
     def collectives(self) -> int:
         """How many collective calls, such as DDP's all-reduce, this rank has made with the others. 0 if unknown."""
@@ -138,4 +146,49 @@ class Shared:
     def __reduce_ex__(self, protocol: Any) -> Any:
         if multiprocessing.context.get_spawning_popen() is None:
             return Shared, (self.values[:],)
+        return super().__reduce_ex__(protocol)
+
+
+class Mailbox:
+    """The last value that the trainer has posted, for its loader workers. Any other pickle or copy gets its own.
+
+    There is no lock, which a killed worker could leave held. A checksum shows a worker that a post is under way.
+    """
+
+    def __init__(self, value: Any = None) -> None:
+        self._header: Any = RawArray("q", 3)  # the post's serial number, its length and its checksum
+        self._data = RawArray("B", _MAILBOX_BYTES)
+        self._serial = 0  # of `value`
+        self.value: Any = None  # as this process last posted or fetched it
+        if value is not None:
+            self.post(value)
+
+    def post(self, value: Any) -> None:
+        data = pickle.dumps(value)
+        if len(data) > len(self._data):
+            raise BadArgument(
+                f"this condition or position takes {len(data)} bytes, and {len(self._data)} can be passed to loader "
+                "workers. To choose very many episodes, annotate them"
+            )
+        memoryview(self._data).cast("B")[: len(data)] = data
+        self._serial += 1
+        self._header[1:] = len(data), zlib.crc32(data)
+        self._header[0] = self._serial
+        self.value = value
+
+    def fetch(self) -> bool:
+        """Brings `value` up to date. Returns whether there was a new post."""
+        if self._header[0] == self._serial:
+            return False
+        serial, length, checksum = self._header[:]
+        data = bytes(memoryview(self._data)[:length])
+        if zlib.crc32(data) != checksum:
+            return False
+        self._serial = serial
+        self.value = pickle.loads(data)
+        return True
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if multiprocessing.context.get_spawning_popen() is None:
+            return Mailbox, (self.value,)
         return super().__reduce_ex__(protocol)

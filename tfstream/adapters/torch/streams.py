@@ -5,29 +5,23 @@ Each process that iterates over a dataset makes its own connections.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-import numpy.typing as npt
-from torch.utils.data import IterableDataset, get_worker_info
-
 from tfstream.adapters.ranges import Range
-from tfstream.adapters.torch.epoch_dataset import EpochDataset, is_unwrapped
+from tfstream.adapters.torch.draw_dataset import DrawDataset, ReplayHolder
+from tfstream.adapters.torch.epoch_dataset import Computed, EpochDataset, is_unwrapped
 from tfstream.adapters.torch.frameworks import FrameworkContext, detect_frameworks
 from tfstream.adapters.torch.passes import LoopSetup
-from tfstream.adapters.torch.processes import Ranks, Shared, decided_by_rank_0, exit_with_trainer, worker_of
+from tfstream.adapters.torch.processes import Ranks, decided_by_rank_0
 from tfstream.adapters.torch.stream_passes import StreamPasses
 from tfstream.adapters.torch.tensors import TensorBatch
-from tfstream.attributes import StrictAttributes
 from tfstream.client.reader.reader import Start
-from tfstream.client.replay.replay import Replay, WorkerReplay
+from tfstream.client.replay.mix import Mix
+from tfstream.client.replay.replay import Replay
+from tfstream.client.sequences.window import EPISODES, Window, WindowArgument
 from tfstream.errors import BadArgument
 from tfstream.tfrecord.discovery.paths import PathLike
-
-_WORKER_SLOTS = 256  # in the shared counters; further workers share slots
-_UNLIMITED = 2**62
-_SEED_STEP = 0x9E3779B97F4A7C15F39CC0605CEDC835  # added to a worker's seed for each loop
 
 
 class StreamDataset(EpochDataset[TensorBatch]):
@@ -37,7 +31,8 @@ class StreamDataset(EpochDataset[TensorBatch]):
     The shuffled pass of a loaded state keeps the range that it began with.
 
     `rank` and `world_size` come from `torch.distributed` (from `group`, if one is given) unless they are given.
-    Rank 0 then fixes the range for all, so every rank must make the dataset, after `init_process_group`.
+    Rank 0 then fixes the range and the number of annotations for all, so every rank must make the dataset, after
+    `init_process_group`.
     """
 
     def __init__(
@@ -50,6 +45,12 @@ class StreamDataset(EpochDataset[TensorBatch]):
         stop: int | Sequence[int | None] | None = None,
         follow: bool = True,
         fields: str | Iterable[str] | None = None,
+        where: str | None = None,
+        annotations_at: int | Sequence[int | None] | None = None,
+        window: WindowArgument = None,
+        stride: int = 1,
+        pad: bool = False,
+        by: tuple[str, str] = EPISODES,
         rank: int | None = None,
         world_size: int | None = None,
         shuffle: int | None = None,
@@ -65,11 +66,33 @@ class StreamDataset(EpochDataset[TensorBatch]):
             raise BadArgument("ranks must agree on their batches: give a batch_size, or world_size=1 to read all")
         whole = Range.of(source, stream, batch_size=batch_size, fields=fields, shuffle=shuffle, on_gap=on_gap)
         whole = whole.changed(start=start, stop=stop, follow=follow, name=name, timeout=timeout, keys=keys)
+        whole = whole.changed(where=where, annotations_at=annotations_at)
+        if windows := Window.parse(window, pad, by, stride):
+            whole = whole.changed(**windows.dump())
         share = whole.changed(rank=rank, world_size=world_size)
         bounds = decided_by_rank_0(lambda for_all: (whole if for_all else share).bounds(), (rank, world_size), group)
         super().__init__(StreamPasses(ranks, (rank, world_size), share.changed(**bounds)))
         if start not in ("latest", "committed"):
             self._passes.live_key = repr((source, stream, start))
+
+    @property
+    def where(self) -> str | None:
+        """In order, it can be set between batches, on all ranks at the same one. With loader workers, between loops."""
+        return self._passes.where
+
+    @where.setter
+    def where(self, value: str | None) -> None:
+        if value != self.where and self.epoch_tracker.workers_are_reading():
+            raise BadArgument(
+                "where cannot change within a loop that has loader workers: they have read ahead of the trainer under "
+                "the old condition. Set it before iter(loader), or use num_workers=0"
+            )
+        self._passes.change_where(value)
+
+    @Computed
+    def skipped(self) -> int:
+        """The samples or windows that `where` has left out in the running or the last loop, for all ranks together."""
+        return self._passes.skipped
 
     def commit(self, position: Mapping[str, Any], *, all_ranks: bool | None = None) -> None:
         """Stores a batch's position under `name`, for `start="committed"`.
@@ -93,7 +116,10 @@ class StreamDataset(EpochDataset[TensorBatch]):
             epoch = max(epoch, self._passes.first_epoch()) + 1
         count = self._passes.count(epoch, setup)
         if count is None:
-            raise TypeError("this StreamDataset has no len(): that needs a batch_size, and a stop or follow=False")
+            raise TypeError(
+                "this StreamDataset has no len(): that needs a batch_size, and a stop or follow=False. "
+                "With where or window, all of the range must be stored"
+            )
         return count
 
     def __bool__(self) -> bool:
@@ -107,17 +133,12 @@ class StreamDataset(EpochDataset[TensorBatch]):
         return StreamPasses(state.pop("_ranks"), state.pop("_agreed"), state.pop("_range"))
 
 
-class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
+class ReplayDataset(DrawDataset):
     """The batches of a `Replay`, which also has the arguments. Each rank, worker and loop draws differently.
 
     `rank` and `world_size` come from `torch.distributed` (from `group`, if one is given) unless they are given.
     Priorities and `state_dict` need `num_workers=0`. A pickle or a copy has the state.
     """
-
-    _accelerate_ranks: tuple[int, int] | None = None
-    _replay_ranks: tuple[int, int] | None = None  # the ranks that `_replay` was made for
-    _worker_replay: Replay | None = None  # in a worker, the replay of its current loop
-    _worker_state: Mapping[str, Any] | None = None  # in a worker, the state that its next loop continues from
 
     def __init__(
         self,
@@ -125,8 +146,10 @@ class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
         stream: str,
         *,
         batch_size: int,
-        window: int | None = None,
+        where: str | None = None,
+        window: WindowArgument = None,
         pad: bool = False,
+        by: tuple[str, str] = EPISODES,
         capacity: int | None = None,
         min_size: int = 1,
         alpha: float | None = None,
@@ -142,14 +165,15 @@ class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
         keys: PathLike | None = None,
         group: Any = None,
     ) -> None:
-        self._ranks = Ranks(rank, world_size, group)
-        self._seed = seed
-        self._arguments: dict[str, Any] = {
+        windows = Window.parse(window, pad, by)
+        arguments = {
             "source": source,
             "stream": stream,
             "batch_size": batch_size,
-            "window": window,
+            "where": where,
+            "window": windows and windows.argument,  # `window` may hold iterators
             "pad": pad,
+            "by": by,
             "capacity": capacity,
             "min_size": min_size,
             "alpha": alpha,
@@ -161,128 +185,74 @@ class ReplayDataset(StrictAttributes, IterableDataset[TensorBatch]):
             "timeout": timeout,
             "keys": keys,
         }
-        self._replay: Replay | None = None  # the trainer's own
-        self._loaded = False
-        self._loops = Shared([0] * _WORKER_SLOTS)  # how many loops each worker has begun
-        self._draws = Shared([0] * _WORKER_SLOTS)  # each worker's draws in all loops, for `max_ratio`
-        self._capacity = Shared([0])  # 0 until `capacity` is set
-        Replay(**self._replay_arguments(seed)).close()  # refuses bad arguments here
+        self._holder = ReplayHolder(Ranks(rank, world_size, group), seed, arguments)
+        self._holder.new_replay().close()  # refuses bad arguments here
 
     @property
     def beta(self) -> float:
-        return self._trainer_replay().beta
+        return self._holder.replay.beta
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._trainer_replay().beta = value
+        self._holder.replay.beta = value
 
     @property
     def capacity(self) -> int | None:
         """Setting it holds from the next draw, in loader workers too."""
-        return self._trainer_replay().capacity
+        return self._holder.replay.capacity
 
     @capacity.setter
     def capacity(self, value: int | None) -> None:
-        self._trainer_replay().capacity = value
-        self._capacity.values[0] = min(self._trainer_replay().capacity or _UNLIMITED, _UNLIMITED)
+        self._holder.set("capacity", value)
 
-    def update_priorities(self, offsets: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
-        """As `Replay.update_priorities`. Tensors may be on any device."""
-        self._refuse_workers("priorities")
-        self._trainer_replay().update_priorities(*(v.cpu() if hasattr(v, "cpu") else v for v in (offsets, priorities)))
+    @property
+    def where(self) -> str | None:
+        """Setting it holds from the next draw, in loader workers too."""
+        return self._holder.replay.where
 
-    def state_dict(self) -> dict[str, Any]:
-        """As `Replay.state_dict`. torchdata's `StatefulDataLoader` also takes one from each of its workers."""
-        if get_worker_info() is not None:
-            loops = self._loops.values[_worker_slot()]
-            replay = self._worker_replay.state_dict() if self._worker_replay else self._worker_state
-            return {"loops": loops, "replay": replay}
-        detect_frameworks().check_loader_state()
-        self._refuse_workers("the dataset's own state_dict()", " or the state_dict() of a StatefulDataLoader")
-        return self._trainer_replay().state_dict()
+    @where.setter
+    def where(self, value: str | None) -> None:
+        self._holder.set("where", value)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if get_worker_info() is not None:
-            self._loops.values[_worker_slot()] = max(state["loops"] - 1, 0)
-            self._worker_state = state["replay"]
-            return
-        self._trainer_replay().load_state_dict(state)
-        self._loaded = True
+    def replay_holders(self) -> Sequence[ReplayHolder]:
+        return [self._holder]
 
-    def begin_loop(self, frameworks: FrameworkContext) -> None:
-        """For the adapter's DataLoader hooks: draws for the ranks that Accelerate asks for."""
-        self._accelerate_ranks = frameworks.accelerate_ranks(self, type(self).__iter__ is ReplayDataset.__iter__)
-
-    def __iter__(self) -> Iterator[TensorBatch]:
-        if get_worker_info() is None:
-            return map(TensorBatch.of, iter(lambda: next(self._trainer_replay(), None), None))
-        slot = _worker_slot()
-        loop = self._loops.values[slot]
-        self._loops.values[slot] = loop + 1
-        if self._worker_replay is not None:
-            self._worker_replay = self._worker_state = None
-        return self._in_worker(loop)
-
-    def __copy__(self) -> ReplayDataset:
-        return copy.deepcopy(self)  # a shallow copy would draw from the same replay
+    def _joined(self, *replays: Replay) -> Replay:
+        return replays[0]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release's pickles lack these two counters.
-        vars(self).update({"_capacity": Shared([0]), "_draws": Shared([0] * _WORKER_SLOTS), **state})
-
-    def _in_worker(self, loop: int) -> Iterator[TensorBatch]:
-        if self._loaded:
-            raise _no_workers("load_state_dict()")
-        exit_with_trainer()
-        worker, workers = worker_of()
-        seed = None if self._seed is None else (int(self._seed) + loop * _SEED_STEP) % 2**128
-        with WorkerReplay(worker=worker, workers=workers, **self._replay_arguments(seed)) as replay:
-            slot = _worker_slot()
-            paced = self._arguments["max_ratio"] is not None
-            if self._worker_state is not None:
-                replay.load_state_dict(self._worker_state)
-            elif paced and self._draws.values[slot]:
-                replay.load_state_dict({**replay.state_dict(), "draws": self._draws.values[slot]})
-            self._worker_replay = replay
-            while True:
-                if capacity := self._capacity.values[0]:
-                    replay.capacity = None if capacity == _UNLIMITED else capacity
-                if (batch := next(replay, None)) is None:
-                    return
-                if paced:
-                    self._draws.values[slot] = replay.state_dict()["draws"]
-                yield TensorBatch.of(batch)
-
-    def _replay_arguments(self, seed: int | None) -> dict[str, Any]:
-        rank, world_size = self._accelerate_ranks or self._ranks.now()
-        return {**self._arguments, "rank": rank, "world_size": world_size, "seed": seed}
-
-    def _trainer_replay(self) -> Replay:
-        """If the ranks have changed since the replay was made, a new replay takes over its state."""
-        ranks = self._accelerate_ranks or self._ranks.now()
-        if self._replay is None or ranks != self._replay_ranks:
-            replay = Replay(**self._replay_arguments(self._seed))
-            if self._replay is not None:
-                replay.load_state_dict(self._replay.state_dict())
-            self._replay = replay
-            self._replay_ranks = ranks
-        return self._replay
-
-    def _refuse_workers(self, what: str, alternative: str = "") -> None:
-        if self._loops.values[0]:
-            raise _no_workers(what, alternative)
+        vars(self).update(state)
+        if "_holder" not in state:
+            self._holder = ReplayHolder.of_released(vars(self))
 
 
-def _worker_slot() -> int:
-    return worker_of()[0] % _WORKER_SLOTS
+class MixDataset(DrawDataset):
+    """The batches of a `Mix`: one batch of each dataset, joined. Each rank, worker and loop draws differently.
+
+    Set `where`, `capacity` and `beta` on the `datasets`. Priorities and `state_dict` need `num_workers=0`.
+    """
+
+    def __init__(self, *datasets: ReplayDataset) -> None:
+        if not datasets or not all(isinstance(dataset, ReplayDataset) for dataset in datasets):
+            raise BadArgument(f"a MixDataset takes one or more ReplayDatasets, got {datasets!r:.200}")
+        if len(set(map(id, datasets))) < len(datasets):
+            raise BadArgument("a MixDataset takes each ReplayDataset once. For a larger share, raise its batch_size")
+        self._datasets = datasets
+        self._mix: Mix | None = None  # of this process's present replays
+        Mix(*(holder.new_replay() for holder in self.replay_holders())).close()  # refuses replays that differ here
+
+    @property
+    def datasets(self) -> tuple[ReplayDataset, ...]:
+        return self._datasets
+
+    def replay_holders(self) -> Sequence[ReplayHolder]:
+        return [holder for dataset in self._datasets for holder in dataset.replay_holders()]
+
+    def _joined(self, *replays: Replay) -> Mix:
+        if self._mix is None or self._mix.replays != replays:
+            self._mix = Mix(*replays)
+        return self._mix
 
 
 def _reiterable(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else value
-
-
-def _no_workers(what: str, alternative: str = "") -> BadArgument:
-    return BadArgument(
-        f"{what} cannot work with loader workers: each has its own copy of the replay, and draws ahead of the "
-        f"trainer. Use num_workers=0{alternative}"
-    )

@@ -69,7 +69,7 @@ class TensorBatch(Batch):
     def of(cls, batch: Batch, function: Callable[[Any], Any] = tensor_of) -> TensorBatch:
         result = cls(map_leaves(function, batch))
         for name, value in vars(batch).items():
-            setattr(result, name, value if name == "position" else function(value))
+            setattr(result, name, value if name == "position" else map_leaves(function, value))
         return result
 
     def to(self, *args: Any, **kwargs: Any) -> TensorBatch:
