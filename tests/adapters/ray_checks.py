@@ -18,7 +18,8 @@ from ray.data.block import BlockAccessor
 
 import tfstream
 from tests import ray_cluster
-from tests.adapters import zoo
+from tests.adapters import windows, zoo
+from tests.client.reading import expire, lose
 from tests.objectstore import ObjectStore
 from tests.store.archive.streams import archive_of
 from tests.support import REPOSITORY, Daemon, blocks_of, free_port, wait_until
@@ -114,7 +115,7 @@ def arrow_types_become_fields(folder):
             "when": np.array([9, 1, 2], "datetime64[us]"),
         }
     ).slice(1)
-    sink = adapter._Sink(str(folder), Schema(()), adapter._Access("s", None, 60))
+    sink = adapter._Sink(str(folder), Schema(()), adapter.Access("s", None, 60))
     assert sink.write([table.slice(0, 0), table], type("Context", (), {"task_idx": 0})) == 2
     stream = tfstream.open(folder, "s")
     assert stream.schema == {
@@ -139,7 +140,7 @@ def only_the_same_rows_of_the_same_task_count_as_stored(folder):
     def attempt(sink, task, values):
         return sink.write([pa.table({"t": values})], type("Context", (), {"task_idx": task}))
 
-    one, other = (adapter._Sink(str(folder), Schema(()), adapter._Access("s", None, 60)) for _ in range(2))
+    one, other = (adapter._Sink(str(folder), Schema(()), adapter.Access("s", None, 60)) for _ in range(2))
     attempts = [(one, 0, [1, 2]), (one, 0, [1, 2]), (one, 1, [1, 2]), (other, 0, [1, 2]), (one, 0, [3, 4])]
     assert [attempt(*each) for each in attempts] == [2] * 5
     assert tfstream.open(folder, "s").read()["t"].tolist() == [1, 2, 1, 2, 1, 2, 3, 4]
@@ -214,6 +215,54 @@ def fields_may_name_what_only_a_later_source_has(folder):
     assert [table.to_pydict() for task in tasks for table in task()] == [{"gain": [7]}] * 2
 
 
+def columns_of(tasks):
+    """As `windows.expected`."""
+    found = {}
+    for task in tasks:
+        for table in task():
+            assert table.schema == task.schema
+            for key in table.column_names:
+                tensors = isinstance(table[key].type, pa.BaseExtensionType)
+                values = BlockAccessor.for_block(table).to_numpy(key) if tensors else table[key].to_pylist()
+                found.setdefault(key, []).extend(windows.plain(values))
+    return found
+
+
+def conditions_and_windows_are_a_readers_however_the_tasks_are_cut(folder):
+    root = windows.write(folder / "whole")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        wanted = [windows.expected(root, **query) for query in windows.QUERIES]
+        plans = [[tasks_of(monkeypatch, root, "s", parallelism=n, **q) for n in (1, 3, 99)] for q in windows.QUERIES]
+        windows.annotate_the_rest(root)
+        for plan, columns in zip(plans, wanted, strict=True):
+            assert [columns_of(tasks) for tasks in plan] == [columns] * 3 and len(plan[2]) > 1
+        assert sum(task.metadata.num_rows for task in plans[0][1]) == len(wanted[0]["t"])
+        assert plans[1][1][0].metadata.num_rows is None
+        assert numbers_of(tasks_of(monkeypatch, root, "s", where="t < 0")) == []
+        assert numbers_of(tasks_of(monkeypatch, root, "s", where="episode.good", annotations_at=0)) == []
+
+        lose(root, "s", [11, 12])
+        for query in windows.QUERIES:
+            with pytest.raises(tfstream.ExpiredError):
+                read(root, "s", **query)
+            tasks = tasks_of(monkeypatch, root, "s", parallelism=4, on_gap="skip", **query)
+            assert columns_of(tasks) == windows.expected(root, on_gap="skip", **query)
+
+        fill(folder / "old", range(100), shard_bytes=2000)
+        fill(folder / "new", [100], schema={"gain": Field("int64", default=7)})
+        both = [folder / "old", folder / "new"]
+        strict, lenient = (
+            tasks_of(monkeypatch, both, "s", where="gain == 7 and t % 2 == 0", fields=["t", "gain"], on_gap=choice)
+            for choice in ("raise", "skip")
+        )
+        assert columns_of(strict) == {"t": list(range(0, 101, 2)), "gain": [7] * 51}
+        first = tfstream.open(folder / "old", "s").shards()[1].first
+        expire(folder / "old", first)
+        with pytest.raises(tfstream.ExpiredError):
+            numbers_of(strict)
+        assert numbers_of(lenient) == [t for t in range(first, 101) if t % 2 == 0]
+
+
 def wrong_arguments_fail_in_the_driver(folder):
     fill(folder, [1])
     with pytest.raises(tfstream.StorageError, match="Its streams are s"):
@@ -222,6 +271,10 @@ def wrong_arguments_fail_in_the_driver(folder):
         read([folder, folder / "typo"], "s")
     with pytest.raises(tfstream.SchemaError, match="leg: no such field"):
         read(folder, "s", fields=["leg"])
+    with pytest.raises(tfstream.SchemaError, match="Did you mean name"):
+        read(folder, "s", where="nam == 'x'")
+    with pytest.raises(tfstream.SchemaError, match="no episodes"):
+        read(folder, "s", window=2)
     with pytest.raises(ValueError, match="very same stream"):
         read([folder, f"local://{folder}"], "s")
     with pytest.raises(ValueError, match="a source is"):
@@ -269,6 +322,14 @@ def unwanted_columns_are_never_decoded(folder):
     assert [(key, column.tolist()) for key, column in rows.items()] == [("u", [3, 4, 5]), ("t", [0, 1, 2])]
     with pytest.raises(Exception, match="image"):
         dataset.materialize()
+
+
+def windows_are_selected_and_projected_on_the_cluster(folder):
+    query = windows.QUERIES[3]
+    wanted = windows.expected(windows.write(folder), **query)
+    dataset = read(folder, "s", override_num_blocks=2, **query).select_columns(["window_mask/t", "t"])
+    rows = [(row["t"].tolist(), row["window_mask/t"].tolist()) for row in dataset.take_all()]
+    assert sorted(rows) == sorted(zip(wanted["t"], wanted["window_mask/t"], strict=True))
 
 
 def a_stream_is_copied_to_a_root(folder):

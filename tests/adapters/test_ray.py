@@ -17,11 +17,13 @@ ALONE = [
     "compressed_fields_count_at_their_full_size",
     "compressed_values_of_varying_shape_come_in_small_tables",
     "fields_may_name_what_only_a_later_source_has",
+    "conditions_and_windows_are_a_readers_however_the_tasks_are_cut",
     "wrong_arguments_fail_in_the_driver",
 ]
 ON_A_CLUSTER = [
     "both_nodes_read_roots_and_daemons",
     "unwanted_columns_are_never_decoded",
+    "windows_are_selected_and_projected_on_the_cluster",
     "a_stream_is_copied_to_a_root",
     "the_manual_runs",
     "a_schema_of_megabytes_is_read",

@@ -10,10 +10,12 @@ import pyarrow as pa
 from ray.data.block import BlockAccessor
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray, ArrowVariableShapedTensorType
 
+from tfstream.adapters.windows import MASK, all_steps, mask_sizes, step_axis
+from tfstream.client.sequences.window import Window
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.field import Field, is_text
+from tfstream.schema.field import Field, Shape, is_text
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path, key_of
 
@@ -26,33 +28,60 @@ class ArrowColumn(NamedTuple):
     field: Field | None = None  # set if the Arrow type says more than the values do, such as that an axis varies
 
 
-def to_table(schema: Schema, columns: Columns) -> Any:
-    return pa.table({key: _to_array(field, columns[key]) for key, field in schema.fields.items()})
+def to_table(schema: Schema, columns: Columns, window: Window | None = None, mask: Any = None) -> Any:
+    """One row for each sample or window. With padding, `mask` is that of their batch."""
+    arrays = {key: _to_array(field, columns[key], step_axis(window, key)) for key, field in schema.fields.items()}
+    for name in mask_sizes(window, schema):
+        key = MASK if name is None else f"{MASK}/{name}"
+        arrays[key] = ArrowTensorArray.from_numpy(mask if name is None else mask[name])
+    return pa.table(arrays)
 
 
-def empty_table(schema: Schema) -> Any:
+def empty_table(schema: Schema, window: Window | None = None) -> Any:
     """No rows, with the types that `to_table` gives."""
 
-    def one_row(field: Field) -> Array:
+    def one_row(field: Field, axis: Shape) -> Array:
         value = np.zeros([1 if n is None else n for n in field.shape], field.dtype)
         value = value.astype(object) if is_text(field) else value
-        return objects([value]) if None in field.shape else value[None]
+        steps = objects([value]) if None in field.shape else value[None]
+        if not axis:
+            return steps
+        return objects([steps]) if axis[0] is None else np.broadcast_to(steps, (1, axis[0], *steps.shape[1:]))
 
-    return to_table(schema, {key: one_row(field) for key, field in schema.fields.items()}).slice(0, 0)
+    columns = {key: one_row(field, step_axis(window, key)) for key, field in schema.fields.items()}
+    masks = {name: np.ones((1, steps), bool) for name, steps in mask_sizes(window, schema).items()}
+    return to_table(schema, columns, window, masks.get(None, masks)).slice(0, 0)
 
 
-def _to_array(field: Field, column: Array) -> Any:
+def _to_array(field: Field, column: Array, axis: Shape) -> Any:
+    """`axis` is the one that windows add."""
+    shape = (*axis, *field.shape)
+    if axis and None in field.shape:  # the steps of one window differ in shape, so they make no tensor
+        steps = all_steps(column, axis)
+        ends = np.cumsum([0, *map(len, column)])
+        return pa.LargeListArray.from_arrays(ends, _to_array(field, steps, ()) if is_text(field) else _lists(steps))
     if is_text(field):
         kind = pa.large_string() if field.dtype.kind == "U" else pa.large_binary()
-        for _ in field.shape:
+        for _ in shape:
             kind = pa.large_list(kind)
-        return pa.array([value.tolist() for value in column] if field.shape else column, kind)
-    if None in field.shape:
+        return pa.array([value.tolist() for value in column] if shape else column, kind)
+    if None in shape:
         return ArrowVariableShapedTensorArray.from_numpy([_numbers(value) for value in column])
-    if not field.shape and field.dtype.kind in "mM" and np.datetime_data(field.dtype) in _ARROW_UNITS:
+    if not shape and field.dtype.kind in "mM" and np.datetime_data(field.dtype) in _ARROW_UNITS:
         return pa.array(column)
     column = _numbers(column)
-    return pa.array(column) if column.ndim == 1 else ArrowTensorArray.from_numpy(column)
+    return pa.array(column) if column.ndim == 1 else ArrowTensorArray.from_numpy(np.ascontiguousarray(column))
+
+
+def _lists(column: Array) -> Any:
+    """Arrays of varying shape as nested lists, with one level for each axis."""
+    values = [_numbers(value) for value in column]
+    shapes = np.array([value.shape for value in values])
+    result = pa.array(np.concatenate([value.ravel() for value in values]))
+    for axis in reversed(range(shapes.shape[1])):
+        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
+        result = pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), result)
+    return result
 
 
 def _numbers(array: Array) -> Array:

@@ -1,50 +1,43 @@
 """Streams as Ray datasets, and datasets into streams.
 
-Ray may run any task again. A read task names a fixed range of one stream identity, and gives the same rows in the same
-tables on every attempt. A write task is a producer whose id is a hash of its rows, so the stream drops those that an
-earlier attempt has stored.
+Ray may run any task again. Read tasks are in `ray_reading`. A write task is a producer whose id is a hash of its rows,
+so the stream drops those that an earlier attempt has stored.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
 import ray.data
-from ray.data.block import BlockAccessor, BlockMetadata
+from ray.data.block import BlockAccessor
 
 from tfstream import limits
-from tfstream.adapters.arrow import ArrowColumn, empty_table, from_table, to_table
+from tfstream.adapters.arrow import ArrowColumn, from_table
+from tfstream.adapters.ray_reading import LOCAL, Access, Datasource, extent_of, surveyed
+from tfstream.adapters.windows import mask_sizes
 from tfstream.client.arguments import absolute, field_names, seconds, skips_gaps
 from tfstream.client.producer.producer import NamedProducer, declare_fields
+from tfstream.client.reader.query import Query
+from tfstream.client.selection.condition import Condition
+from tfstream.client.sequences.window import EPISODES, Window, WindowArgument
 from tfstream.client.sources.chosen_fields import ChosenFields
-from tfstream.client.sources.feed import Feed
-from tfstream.client.sources.opening import addresses_of, open_source
-from tfstream.client.sources.source_set import SourceSet
+from tfstream.client.sources.opening import addresses_of
 from tfstream.client.transport.ingest_channel import check_target
-from tfstream.client.waiting import log
-from tfstream.errors import CorruptionError, ExpiredError, StorageError
+from tfstream.errors import BadArgument
 from tfstream.schema import tree
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
-from tfstream.store.source import Source
-from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
-from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire.sockets import is_address
 
 __all__ = ["read", "write"]
 
-_LOCAL = "local://"  # Ray's own mark for a folder that only the driver's node has
 _THIS_HOST = ("ipc://", "tcp://127.0.0.1:", "tcp://localhost:", "tcp://[::1]:")
-_TABLE_BYTES = 2 * limits.MIB
 
 
 def read(
@@ -52,6 +45,12 @@ def read(
     stream: str,
     *,
     fields: str | Iterable[str] | None = None,
+    where: str | None = None,
+    annotations_at: int | Sequence[int | None] | None = None,
+    window: WindowArgument = None,
+    stride: int = 1,
+    pad: bool = False,
+    by: tuple[str, str] = EPISODES,
     on_gap: str = "raise",
     timeout: float | None = 60.0,
     keys: PathLike | None = None,
@@ -63,6 +62,9 @@ def read(
         sources: a daemon's reader address, a root or an archive's URL, or a list of those. Each must have the stream.
         stream: the stream's name.
         fields: the keys of the only fields, or groups of fields, to read. `select_columns` does as well.
+        where: a condition that selects the samples. It is judged here, once for all tasks and passes.
+        annotations_at: how many annotations `where` sees, or a list with a number for each source. By default all.
+        window: make each row a window or an episode. This, `stride`, `pad` and `by` are as for a `Reader`.
         on_gap: "raise" an `ExpiredError` at samples that are gone, or log them and "skip".
         timeout: the seconds that a daemon may take to answer.
         keys: the key file for a daemon that encrypts, at the same path on every node.
@@ -70,13 +72,27 @@ def read(
     """
     places = addresses_of(sources)
     keys = _for_tasks(keys) if keys else None
-    access = _Access(check_name(stream), keys, seconds(timeout), skips_gaps(on_gap))
+    access = Access(check_name(stream), keys, seconds(timeout), skips_gaps(on_gap))
     names = field_names(fields)
+    query = Query(Condition.parse(where), Window.parse(window, pad, by, stride))
+    counts = list(annotations_at) if isinstance(annotations_at, list | tuple) else [annotations_at] * len(places)
+    if len(counts) != len(places):
+        raise BadArgument(f"annotations_at lists {len(counts)} numbers for {len(places)} sources")
     merged = ChosenFields(None)
-    extents = [_extent_at(_for_tasks(place), access, merged) for place in places]
-    schema = merged.schema if names is None else merged.schema.select(names)
-    on_driver = any(os.fspath(place).startswith((_LOCAL, *_THIS_HOST)) for place in places)
-    dataset: ray.data.Dataset = ray.data.read_datasource(_Source(extents, schema, access, on_driver), **options)
+    with ExitStack() as stack:
+        feeds = [stack.enter_context(closing(access.feed(_for_tasks(place), merged))) for place in places]
+        extents = [extent_of(feed, access) for feed in feeds]
+        schema = merged.schema if names is None else merged.schema.select(names)
+        if query.window is not None:
+            query.window.check(merged.schema, schema)
+            mask_sizes(query.window, schema)  # refuses a field that has the mask's name
+        if query.condition is not None:
+            query.condition.check(merged.schema)
+        if not query.is_plain:
+            extents = [surveyed(*each, query, access) for each in zip(extents, feeds, counts, strict=True)]
+    on_driver = any(os.fspath(place).startswith((LOCAL, *_THIS_HOST)) for place in places)
+    source = Datasource(extents, schema, query.window, access, on_driver)
+    dataset: ray.data.Dataset = ray.data.read_datasource(source, **options)
     return dataset
 
 
@@ -105,7 +121,7 @@ def write(
     """
     place = _for_tasks(target)
     check_target(place, stream)
-    sink = _Sink(place, Schema.of(schema), _Access(stream, _for_tasks(keys) if keys else None, seconds(timeout)))
+    sink = _Sink(place, Schema.of(schema), Access(stream, _for_tasks(keys) if keys else None, seconds(timeout)))
     concurrency = concurrency if is_address(place) else 1
     dataset.write_datasink(sink, concurrency=concurrency, ray_remote_args=dict(ray_remote_args or {}))
     return sink.written
@@ -113,163 +129,11 @@ def write(
 
 def _for_tasks(place: PathLike) -> str:
     """A task runs in another working directory, and tfstream would take Ray's `local://` for an object store."""
-    return absolute(os.fspath(place).removeprefix(_LOCAL))
-
-
-@dataclass(frozen=True)
-class _Access:
-    """What a task needs, besides an address, to open the stream."""
-
-    stream: str
-    keys: PathLike | None
-    timeout: float | None
-    skips_gaps: bool = False
-
-    def open(self, address: str) -> Source:
-        return open_source(address, self.stream, keys=self.keys, timeout=self.timeout, patience=self.timeout)
-
-
-@dataclass(frozen=True)
-class _Extent:
-    """What one source had when `read` was called."""
-
-    address: str
-    identity: bytes
-    first: int
-    end: int
-    sample_bytes: float
-    complete: bool  # it has no known gap
-
-
-def _extent_at(address: str, access: _Access, merged: ChosenFields) -> _Extent:
-    """Also adds the source's fields to `merged`."""
-    with closing(Feed(lambda _: access.open(address), address, access.stream, 0, merged)) as feed:
-        if (state := feed.refresh()) is None:
-            raise SourceSet(address, access.stream, None, access.keys).missing()
-        shards = feed.source.shards(state.first)
-    size = sum(shard.size for shard in shards) / max(1, sum(shard.count - shard.lost for shard in shards))
-    # The stream may have grown since `state`, and an archive may lack a shard in its middle.
-    present = sum(max(0, min(shard.count, state.end - shard.first)) - shard.lost for shard in shards)
-    return _Extent(address, state.identity, state.first, state.end, size, present == state.end - state.first)
-
-
-class _Source(ray.data.Datasource):
-    def __init__(self, extents: list[_Extent], schema: Schema, access: _Access, on_driver: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._extents = extents
-        self._schema = schema
-        self._access = access
-        self._on_driver = on_driver
-        self._projection_map: dict[str, str] | None = None
-
-    def get_name(self) -> str:
-        return "Tfstream"
-
-    @property
-    def supports_distributed_reads(self) -> bool:
-        return not self._on_driver
-
-    def supports_projection_pushdown(self) -> bool:
-        return True
-
-    def estimate_inmemory_data_size(self) -> int:
-        return sum(int((extent.end - extent.first) * self._row_bytes(extent)) for extent in self._extents)
-
-    def _names(self) -> list[str]:
-        return list(self._schema.fields if self._projection_map is None else self._projection_map)
-
-    def _row_bytes(self, extent: _Extent) -> float:
-        """A row's size in memory, as far as it is known. Compression and defaults make it far larger than on disk."""
-        return max(extent.sample_bytes, self._schema.select(self._names()).sample_bytes)
-
-    def get_read_tasks(
-        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
-    ) -> list[ray.data.ReadTask]:
-        names = self._names()
-        # Rows with no column still have to be counted, so one field is always read.
-        schema = self._schema.select(names or list(self._schema.fields)[:1])
-        empty = empty_table(schema).select(names)
-        size = self.estimate_inmemory_data_size()
-        tasks = []
-        for extent in self._extents:
-            count = extent.end - extent.first
-            row_bytes = self._row_bytes(extent)
-            parts = min(count, math.ceil(parallelism * count * row_bytes / max(1, size)) or 1)
-            step = math.ceil(_TABLE_BYTES / max(1, row_bytes))
-            for part in range(parts):
-                start, stop = extent.first + count * part // parts, extent.first + count * (part + 1) // parts
-                rows = stop - start if extent.complete and not self._access.skips_gaps else None
-                metadata = BlockMetadata(
-                    num_rows=rows, size_bytes=int((stop - start) * row_bytes), input_files=None, exec_stats=None
-                )
-                tables = functools.partial(_tables, extent, range(start, stop, step), schema, names, self._access)
-                functools.update_wrapper(tables, _tables)  # Ray asks a task of over 1 MiB for its function's name
-                tasks.append(ray.data.ReadTask(tables, metadata, empty.schema, per_task_row_limit))
-        nothing = BlockMetadata(num_rows=0, size_bytes=0, input_files=None, exec_stats=None)
-        return tasks or [ray.data.ReadTask(lambda: [empty], nothing, empty.schema)]
-
-
-def _tables(extent: _Extent, cuts: range, schema: Schema, names: list[str], access: _Access) -> Iterator[Any]:
-    """The body of a read task: the offsets from `cuts.start` up to `cuts.stop`, `cuts.step` at most in a table."""
-    where = f"stream {access.stream} at {extent.address}"
-    with closing(access.open(extent.address)) as source:
-        state = source.refresh()
-        if state is None or state.identity != extent.identity or state.end < cuts.stop:
-            raise StorageError(
-                f"{where} is not the one that the driver saw. Was it replaced? If only the driver's node has this "
-                f"folder, put {_LOCAL} before it"
-            )
-        keys = [key for key in schema.fields if key in state.schema.fields]
-        wanted = keys if 0 < len(keys) < len(state.schema) else None
-        decoder = Decoder(schema)
-        budget = DecodeBudget(schema)
-        for first, records in _pieces(source, cuts, wanted, access.skips_gaps):
-            # Values that inflate need smaller tables. The budget depends only on the samples, so attempts agree.
-            row = 0
-            while len(part := records.slice(row, row + budget.count)):
-                try:
-                    columns = decoder.decode(part)
-                except BadRecord as error:
-                    damaged = f"the sample at offset {first + row + error.index} is damaged"
-                    raise CorruptionError(f"{where}: {damaged}: {error}. Run `tfstream verify`") from None
-                budget.measure(columns)
-                row += len(part)
-                yield to_table(schema, columns).select(names)
-
-
-def _pieces(source: Source, cuts: range, keys: list[str] | None, skip: bool) -> Iterator[tuple[int, Records]]:
-    """The records, cut only at `cuts` and at gaps, each piece with its first offset.
-
-    When Ray retries a task, it skips as many tables as the first attempt gave. So every attempt must cut in the same
-    places, although the size of a source's replies depends on its load.
-    """
-    first = start = cuts.start
-    held: list[Records] = []
-    while start < cuts.stop:
-        try:
-            records = source.read(start, cuts.stop, keys)
-        except ExpiredError as error:
-            if not skip:
-                raise
-            log.warning("tfstream: skipped: %s", error)
-            if held:
-                yield first, Records.join(held)
-            first = start = error.stop
-            held = []
-            continue
-        while len(records):
-            end = min(start + cuts.step - (start - cuts.start) % cuts.step, cuts.stop)
-            held.append(records.slice(0, end - start))
-            start += len(held[-1])
-            records = records.slice(len(held[-1]), len(records))
-            if start == end:
-                yield first, Records.join(held)
-                first = start
-                held = []
+    return absolute(os.fspath(place).removeprefix(LOCAL))
 
 
 class _Sink(ray.data.Datasink[int]):
-    def __init__(self, target: str, declared: Schema, access: _Access) -> None:
+    def __init__(self, target: str, declared: Schema, access: Access) -> None:
         self._target = target
         self._declared = declared
         self._access = access

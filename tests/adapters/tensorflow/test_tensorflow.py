@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tfstream
-from tests.adapters import zoo
+from tests.adapters import windows, zoo
 from tests.support import tfstream_command
 from tfstream import Field, tfrecord
 from tfstream.schema import tree
@@ -130,3 +130,31 @@ def test_keras_fits_on_a_live_stream_and_exits_while_it_waits_for_a_dead_daemon(
     command = [sys.executable, "-c", KERAS, daemon.ingest, daemon.reader, str(daemon.process.pid)]
     result = subprocess.run(command, capture_output=True, timeout=240)
     assert result.returncode == 0, result.stderr.decode()
+
+
+def test_conditions_and_windows_are_a_readers_with_known_shapes(tf, adapter, tmp_path):
+    root = windows.write(tmp_path)
+    wanted = [windows.expected(root, **query) for query in windows.QUERIES]
+    datasets = [adapter.dataset(root, "s", batch_size=4, follow=False, **query) for query in windows.QUERIES]
+    ranked = [adapter.dataset(root, "s", batch_size=2, stop=31, world_size=2, window=w) for w in (3, "episode")]
+    windows.annotate_the_rest(root)
+    for dataset, columns in zip(datasets, wanted, strict=True):
+        found = {key: [] for key in columns}
+        for batch in dataset:
+            for path, column in tree.leaves(batch):
+                values = column.to_list() if isinstance(column, tf.RaggedTensor) else column.numpy()
+                found[tree.key_of(path)] += windows.plain(values)
+        assert found == columns and len(dataset) == -(-len(columns["t"]) // 4)
+    specs = [dataset.element_spec for dataset in (*datasets[2:], *ranked)]
+    shapes = [[spec["x"].shape.as_list(), spec["arm"]["points"].shape.as_list()] for spec in specs]
+    assert shapes == [
+        [[None, 2, 2], [None, 2, None, 2]],
+        [[None, 2], [None, 3, None, 2]],
+        [[None, None, 2], [None, None, None, 2]],
+        [[2, 3, 2], [2, 3, None, 2]],
+        [[2, None, 2], [2, None, None, 2]],
+    ]
+    assert specs[0]["window_mask"] == specs[1]["window_mask"]["t"] == tf.TensorSpec([None, 2], tf.bool)
+    assert [next(iter(dataset))["x"].shape[0] for dataset in ranked] == [2, 2]
+    with pytest.raises(tfstream.SchemaError, match="Did you mean step"):
+        adapter.dataset(root, "s", where="stepp > 0")
