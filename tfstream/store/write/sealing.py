@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from tfstream.atomic import PendingFile
 from tfstream.errors import Error
 from tfstream.limits import KIB, MIB
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.store.format import column_file, shard_files
 from tfstream.store.format.journal import ShardSummary
-from tfstream.store.format.layout import ANNOTATIONS, COLUMNS, INDEX, OPEN, SEALED, StreamFolder
+from tfstream.store.format.layout import ANNOTATIONS, COLUMNS, INDEX, OPEN, SEALED, TEMPORARY, StreamFolder
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.format.scalar_copy import LONGEST_STRING, MOST_BYTES, SHARE, ScalarCopy, ScalarFields
 from tfstream.store.fs.disk import Disk
@@ -46,7 +47,12 @@ def seal(folder: StreamFolder, first: int, disk: Disk, copy: ScalarCopy | None =
         may_read = _has_time_for if hurry else lambda size: True
         try:
             if (columns := columns_of(folder, summary, copy, may_read)) is not None:
-                disk.replace(folder.file(first, COLUMNS), [columns])
+                # As `disk.replace`, but the folder's sync below serves for this file too.
+                temporary = folder.file(first, COLUMNS + TEMPORARY)
+                with PendingFile(folder.file(first, COLUMNS), temporary=temporary, calls=disk) as file:
+                    file.write(columns)
+                    file.finish()
+                    file.publish()
         except (OSError, Error) as error:  # sealing must go on: retention needs it to free a full disk
             log.warning("%s: shard %d gets no column file: %s", folder.name, first, error)
         disk.rename(folder.file(first, OPEN), folder.file(first, SEALED))
