@@ -10,6 +10,7 @@ INFLATED_BYTES = GIB  # one compressed value, once inflated
 SCHEMA_BYTES = 4 * MIB  # a schema as JSON
 MESSAGE_BYTES = 65 * MIB
 MESSAGE_SAMPLES = 1 << 16
+SAMPLE_STRINGS = 1 << 24  # in one sample of a stream: the ingest loop checks them one by one
 
 FIELDS = 4096
 NESTING = 32

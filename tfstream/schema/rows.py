@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import STR, DType
@@ -157,6 +158,7 @@ class RowLayout:
         checked = [not self._takes_any_bytes(slot) for slot in self.tail]
         for row in range(count):
             head = position
+            strings = 0
             position += self.head_size
             if position > len(view):
                 raise SchemaError(f"row {row} of {count} is cut short")
@@ -164,7 +166,7 @@ class RowLayout:
                 if position + length > len(view):
                     raise SchemaError(f"row {row} of {count} is cut short in {slot.key}")
                 if check:
-                    self._check(slot, view[position : position + length], view[head:])
+                    strings += self._check(slot, view[position : position + length], view[head:], strings)
                 position += length
             edges.append(position)
         if position != len(view):
@@ -175,7 +177,8 @@ class RowLayout:
         field = self.schema.fields[slot.key]
         return is_packed(field) or (field.dtype.kind == "S" and not field.shape)
 
-    def _check(self, slot: Slot, value: memoryview, head: memoryview) -> None:
+    def _check(self, slot: Slot, value: memoryview, head: memoryview, strings: int) -> int:
+        """Returns how many strings the value holds. `strings` came before it in its row."""
         field = self.schema.fields[slot.key]
         if is_text(field):
             size = 0
@@ -184,6 +187,10 @@ class RowLayout:
             try:
                 for item in split_strings(value) if field.shape else [value]:
                     size += 1
+                    if strings + size > limits.SAMPLE_STRINGS:
+                        raise SchemaError(
+                            f"{slot.key}: a sample has more strings than the limit of {limits.SAMPLE_STRINGS}. Split it"
+                        )
                     if is_str:
                         _decode(item)
             except UnicodeDecodeError:
@@ -201,6 +208,7 @@ class RowLayout:
         unit *= math.prod(n for n in shape if n is not None)
         if size % unit if None in shape else size != unit:
             raise SchemaError(f"{slot.key}: {len(value)} bytes do not make {field.dtype.name} of shape {shape}")
+        return size if slot.kind == "strings" else 0
 
 
 def kind_of(field: Field) -> Kind:

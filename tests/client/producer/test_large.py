@@ -13,8 +13,9 @@ import pytest
 import tfstream
 from tests.daemon.test_auth import Keyring
 from tests.support import Daemon, tfstream_command, wait_until
-from tfstream import Field, Producer, SchemaError
+from tfstream import Field, Producer, SchemaError, limits
 from tfstream.limits import GIB, MIB
+from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.wire import messages
 from tfstream.wire.ingest_client import Outbox
@@ -197,3 +198,29 @@ def test_ctrl_c_between_two_frames_does_not_join_two_requests(shared):
             link.send(Interrupting(head))
         producer.send({"blob": NOISE[:2]})
     assert_blobs(shared.root, "torn", [NOISE[:1], NOISE[:2]])
+
+
+def test_a_sample_that_the_target_would_refuse_does_not_end_its_producer(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "SAMPLE_STRINGS", 10)
+    monkeypatch.setattr(limits, "RECORD_BYTES", 5000)
+    schema = {"a": Field(str, (None,)), "b": Field(bytes, (None,)), "n": Field("int32", (None,))}
+    sample = {"a": ["é"] * 5, "b": [b""] * 5, "n": [1] * 1000}
+    with Producer(tmp_path, "s", schema=schema) as producer:
+        producer.send(sample)
+        with pytest.raises(SchemaError, match="b: a sample has more strings than the limit of 10"):
+            producer.send_batch(
+                {key: [value] * 2 for key, value in {**sample, "b": [b""] * 6, "n": np.ones(MIB, "i4")}.items()}
+            )
+        with pytest.raises(SchemaError, match="n: its integers make a record"):
+            producer.send({**sample, "n": np.full(MIB, -1, np.int32)})
+        producer.send(sample)
+    assert len(tfstream.open(tmp_path, "s")) == 2
+
+
+def test_long_text_is_checked_across_the_parts_that_it_is_checked_in():
+    layout = RowLayout(Schema.of({"text": Field(str)}))
+    text = ("a" + "€" * MIB).encode()
+    assert layout.parse(len(text).to_bytes(4, "little") + text, 1).count == 1
+    for wrong in (text[:-1], text[:MIB] + b"\xff" + text[MIB + 1 :]):
+        with pytest.raises(SchemaError, match="not valid UTF-8"):
+            layout.parse(len(wrong).to_bytes(4, "little") + wrong, 1)

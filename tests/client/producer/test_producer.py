@@ -308,13 +308,13 @@ def huge(count, dtype=np.uint8):
 @pytest.mark.parametrize(
     ("schema", "sample"),
     [
-        ({"x": Field("uint8", (None,))}, {"x": huge(1 << 28)}),
-        ({"x": Field("float64", (None, None))}, {"x": huge((1 << 12, 1 << 13))}),
-        ({"x": Field("uint8", (None, None))}, {"x": [huge(1 << 20)] * 256}),
-        ({"x": Field("float64", (None,), encoding="zlib")}, {"x": huge(1 << 27)}),
-        ({"x": Field(bytes)}, {"x": memoryview(huge(1 << 28))}),
-        ({key: Field("uint8", (None,)) for key in "abcd"}, dict.fromkeys("abcd", huge(60 << 20))),
-        (None, {"x": huge(1 << 28)}),
+        ({"x": Field("uint8", (None,))}, {"x": huge(3 << 29)}),
+        ({"x": Field("float64", (None, None))}, {"x": huge((1 << 14, 1 << 14))}),
+        ({"x": Field("uint8", (None, None))}, {"x": [huge(1 << 20)] * 2048}),
+        ({"x": Field("float64", (None,), encoding="zlib")}, {"x": huge(1 << 28)}),
+        ({"x": Field(bytes)}, {"x": memoryview(huge(3 << 29))}),
+        ({key: Field("uint8", (None,)) for key in "abcd"}, dict.fromkeys("abcd", huge(300 << 20))),
+        (None, {"x": huge(3 << 29)}),
     ],
 )
 def test_a_sample_far_over_the_limit_is_refused_before_it_is_copied(tmp_path, schema, sample, batched):

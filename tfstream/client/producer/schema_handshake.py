@@ -104,6 +104,7 @@ class SchemaHandshake:
                 packer = Packer(schema, limit=welcome.sample_bytes)
                 rows = _pack(packer, first, batched)
                 check_sizes(packer.layout, rows, welcome.sample_bytes)
+                wait = Wait(self._sender.settings.stall_timeout)  # compressing a large sample can take as long
             if proposal is stored:
                 return packer, rows
             before = stored

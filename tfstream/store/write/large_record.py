@@ -77,7 +77,8 @@ class LargeRecord:
         """Yields the framed record, a few buffers for each write. It lets go of the row, so it works only once."""
         buffers: list[Buffer] = [framing.head(self.size - OVERHEAD)]
         features = self._features
-        self._values = self._features = []
+        self._values = []
+        del self._features
         crc = waiting = 0
         for part in _payload(features):
             crc = crc32c(part, crc)
