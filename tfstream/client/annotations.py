@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from tfstream.store.read.root_source import RootSource
 from tfstream.store.write.annotation_log import AnnotationLog
 
 _TURN_SECONDS = 6 * PATIENCE  # on a root, for the other writers
+_RECOUNT_SECONDS = 10.0  # far too short for a stream to forget a writer
 
 
 class Annotations:
@@ -33,6 +35,8 @@ class Annotations:
         self._process = 0
         self._writer = b""
         self._number = 0
+        self._seen = 0  # a count from before the next request. It only has to be recent
+        self._recount_at = 0.0
 
     def count(self) -> int:
         """How many there are now."""
@@ -64,8 +68,11 @@ class Annotations:
         if self._process != os.getpid():  # a child of `fork` must not use its parent's numbers
             self._process = os.getpid()
             self._writer = os.urandom(16)
+        if time.monotonic() >= self._recount_at:
+            self._seen = self.count()
+            self._recount_at = time.monotonic() + _RECOUNT_SECONDS
         self._number += 1
-        source.annotate(self._writer, self._number - 1, self.count(), episode, text)
+        source.annotate(self._writer, self._number - 1, self._seen, episode, text)
 
     def close(self) -> None:
         """Frees the connection and files. A later call opens them again."""
