@@ -34,6 +34,8 @@ def files(tmp_path, monkeypatch):
         ["tail", "root", "s"],
         ["tail", "root", "s", "--fields", "typo"],
         ["tail", "damaged"],
+        ["tail", "root", "s", "--where", "typo"],
+        ["episodes", "root", "s"],
         ["ls", f"empty{HOSTILE}"],
         ["ls", f"absent{HOSTILE}"],
         ["inspect", "root", "s"],
