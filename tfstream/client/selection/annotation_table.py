@@ -92,7 +92,5 @@ class AnnotationTable:
 
     def unset(self, name: str, ids: Array) -> Array:
         values = self._by_name.get(name, _NO_VALUES)
-        result = np.ones(len(ids), bool)
-        for known in filter(None, (values.numbers, values.texts)):
-            result &= ~np.fromiter(map(known.__contains__, ids.tolist()), bool, len(ids))
-        return result
+        numbers, texts = values.numbers, values.texts
+        return np.array([episode not in numbers and episode not in texts for episode in ids.tolist()], bool)

@@ -140,7 +140,8 @@ class EpisodeTable:
         if count := int(np.count_nonzero(repeats)):
             if not self.repeats:
                 place = int(order[repeats].min())
-                self.first_repeat = (*block.steps[place].tolist()[:2], block.start + place)
+                episode, step, _ = block.steps[place].tolist()
+                self.first_repeat = (episode, step, block.start + place)
             self.repeats += count
 
     def _reserve(self, more: int) -> None:

@@ -68,7 +68,6 @@ def compare(op: Operator, left: Array, right: Array) -> Array:
 
 
 def _compare_with(op: Operator, column: Array, value: float) -> Array:
-    result: Array
     if _is_integer(column):
         low, high = bounds(column.dtype)
         if not low <= value <= high:  # NaN too
@@ -77,13 +76,15 @@ def _compare_with(op: Operator, column: Array, value: float) -> Array:
             if op is operator.eq:
                 return np.zeros(len(column), bool)
             op = operator.le if op in (operator.lt, operator.le) else operator.gt
-        result = op(column, column.dtype.type(math.floor(value)))
+        other: Any = column.dtype.type(math.floor(value))
     elif column.dtype.kind == "f" and _float(value) == value:
         dtype = column.dtype if float(column.dtype.type(value)) == value else np.dtype(np.float64)
-        result = op(column.astype(dtype, copy=False), dtype.type(value))
+        column = column.astype(dtype, copy=False)
+        other = dtype.type(value)
     else:
-        result = op(column.astype(object, copy=False), np.array([value], object))
-    return result
+        column = column.astype(object, copy=False)
+        other = np.array([value], object)
+    return np.asarray(op(column, other))
 
 
 class Members:
@@ -115,10 +116,9 @@ class Members:
 
 def calculate(op: Operator, left: Array, right: Array) -> Array:
     """`+ - * // %` are exact on integers, where a division by zero gives NaN. All else is computed in float64."""
-    result: Array
     if op in (operator.truediv, operator.pow) or "f" in (left.dtype.kind, right.dtype.kind):
         left, right = np.broadcast_arrays(_floats(left), _floats(right))
-        result = op(left, right)
+        result = np.asarray(op(left, right))
         if op is operator.pow:
             result[np.isnan(left) | np.isnan(right)] = np.nan  # an unset value stays unset, even to the power of 0
         return result
@@ -126,10 +126,10 @@ def calculate(op: Operator, left: Array, right: Array) -> Array:
         sizes = _largest(left), _largest(right)
         divides = op in (operator.floordiv, operator.mod)
         if max(*sizes, math.prod(sizes) if op is operator.mul else 0 if divides else sum(sizes)) < 2**63:
-            result = op(left.astype(np.int64, copy=False), right.astype(np.int64, copy=False))
+            result = np.asarray(op(left.astype(np.int64, copy=False), right.astype(np.int64, copy=False)))
             return np.where(right == 0, np.nan, result.astype(object)) if divides and not right.all() else result
-    result = np.frompyfunc(lambda a, b: _calculate_one(op, a, b), 2, 1)(left.astype(object), right.astype(object))
-    return result
+    each = np.frompyfunc(lambda a, b: _calculate_one(op, a, b), 2, 1)
+    return np.asarray(each(left.astype(object), right.astype(object)))
 
 
 def _calculate_one(op: Operator, left: float, right: float) -> Any:
