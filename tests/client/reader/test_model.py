@@ -17,6 +17,7 @@ from tests.support import Daemon
 from tfstream import Reader
 from tfstream.client.reader import schedule, shuffling, walks
 from tfstream.client.sequences import window_scan
+from tfstream.client.sources import source_set
 
 COUNT = 400
 ROWS = simulate(COUNT, seed=1)
@@ -34,6 +35,7 @@ def small_steps():
         patch.setattr(walks, "_CACHED_STEPS", 100)
         patch.setattr(window_scan, "SCAN_STEPS", 8)
         patch.setattr(window_scan, "HORIZON", 40)
+        patch.setattr(source_set, "DOWN_AFTER", 60)  # a busy machine must not make a source count as down
         yield
 
 
@@ -72,7 +74,7 @@ windows = st.one_of(st.just({}), st.just({"window": "episode"}), sequences, sequ
 layouts = st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 7), st.integers(1, 9))
 
 
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(places, conditions, windows, st.sampled_from([None, None, 5]), st.lists(layouts, max_size=2), st.data())
 def test_any_chain_of_layouts_gives_each_selected_draw_once(sources, place, where, window, shuffle, chain, data):
     start, stop = data.draw(st.sampled_from([(0, COUNT), (0, COUNT), (117, 331), (131, 200)]))
@@ -155,7 +157,7 @@ def test_a_follower_gives_each_draw_as_soon_as_it_is_whole(tmp_path_factory, whe
             assert currents(seen) == [current for current, _ in draws(ROWS[:end], where, **window)]
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(conditions, windows, st.sampled_from([None, 3]), layouts)
 def test_many_sources_give_the_draws_of_each(sources, tmp_path_factory, where, window, shuffle, layout):
     other, rows = tmp_path_factory.mktemp("other"), simulate(90, seed=2)

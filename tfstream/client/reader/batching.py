@@ -34,6 +34,7 @@ class DecodedBatches:
     draws: Array  # see `orders`
     ends: list[int]
     resume_at: list[int] | list[list[int]]  # an offset or a place in a permutation, or all the fields of a `Mark`
+    delivered: int = 0  # how many of the batches the reader has given
 
 
 class RoundPass:
@@ -128,8 +129,7 @@ class RoundPass:
     def _gone(self, draws: Array) -> Array:
         if draws.dtype == object:
             return np.array([in_gaps(self._lost, steps).any() for steps in draws])
-        gone: Array = in_gaps(self._lost, draws).reshape(len(draws), -1).any(axis=1)
-        return gone
+        return np.asarray(in_gaps(self._lost, draws).reshape(len(draws), -1).any(axis=1))
 
     def _fetch(self, draws: Array, batch_of: Array) -> tuple[Columns, int] | None:
         """Decodes whole batches, and says how many draws they have. None if the batches must be planned again."""

@@ -14,7 +14,7 @@ from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.selection.condition import Condition
 from tfstream.client.sequences.window import Window
 from tfstream.client.sources.source_set import SourceSet
-from tfstream.errors import BadArgument, SchemaError
+from tfstream.errors import BadArgument, SchemaError, Timeout
 from tfstream.schema.schema import Schema
 
 _LONGEST_TEXT = 200  # in a position; a longer one is shortened, and gets a digest
@@ -101,6 +101,8 @@ class Query:
         count = next((each for each in (part.annotations, saved, agreed) if each is not None), None)
         if not self.uses_annotations or (count is not None and part.annotations_exist):
             return count
+        if not feed.up():
+            raise Timeout(f"{feed} does not answer, so its annotations cannot be counted")
         present = Annotations(feed).count()
         if count is None and world_size > 1:
             raise BadArgument(
@@ -113,7 +115,7 @@ class Query:
                 "Give a smaller annotations_at"
             )
         part.annotations_exist = True
-        return (0 if part.seen_absent else present) if count is None else count
+        return (0 if part.seen_absent and not part.resolved else present) if count is None else count
 
     def check_resumes(self, position: Position) -> None:
         if position.shuffle is not None and position.query != str(self):

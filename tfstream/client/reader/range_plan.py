@@ -7,7 +7,7 @@ A bound that ranks could each resolve to a different offset is refused.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -311,10 +311,10 @@ class RangePlan:
     def begin_shuffle(self) -> Position:
         """The position at which a shuffled pass starts. All parts must be resolved."""
         self.check_owners()
-        self._shuffle_began = self.shuffled_start()
+        self._shuffle_began = self._shuffled_start()
         return replace(self._shuffle_began)
 
-    def shuffled_start(self) -> Position:
+    def _shuffled_start(self) -> Position:
         parts = self._found()
         resumed = [part.resumed for part in parts if part.resumed and part.resumed.shuffle is not None]
         if resumed:
@@ -323,6 +323,9 @@ class RangePlan:
                 raise StorageError(
                     f"this shuffled pass covers a stream that is not among {self.sources}. List its source"
                 )
+            for part in parts:  # one that missed the commits has resolved a range of its own
+                part.stop = furthest.offsets.get(part.identity, part.stop)
+                part.annotations = furthest.annotations.get(part.identity, part.annotations)
             done = furthest.done if furthest.epoch == self.epoch else 0
             return replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done, firsts={})
         position = Position(self.sources.stream, self.epoch, shuffle=self.seed, query=str(self.query))
@@ -388,12 +391,26 @@ class RangePlan:
         self._wait_until_resolved()
         if not self.query.is_plain and not self.is_stored():
             return None
+        reads = self.share.skips_gaps or not self.query.is_plain
+        wait = Wait(self.timeout)
+        while True:
+            try:
+                if not reads or all(feed.up() for feed in self.sources):
+                    return sum(map(self.share.rounds, self._draw_counts()))
+            except Timeout as error:
+                self.sources.lose(self.sources.asked, error)
+            wait.check(self.sources.describe(f"{self.sources}, to count its batches"))
+            time.sleep(wait.remaining(0.05))
+
+    def _draw_counts(self) -> Iterator[int]:
+        """The draws of each part of the pass that has rounds of its own."""
         if self.seed is not None:
-            start = self.shuffled_start()
-            ranges = self.shuffled_ranges(start)
-            return self.share.rounds(count_shuffled(self.sources, self.share, self.query, ranges, start))
-        counts = (count_in_order(part, self.share, self.query, self.first_mark(part)) for part in self._found())
-        return sum(map(self.share.rounds, counts))
+            start = self._shuffled_start()
+            yield count_shuffled(self.sources, self.share, self.query, self.shuffled_ranges(start), start)
+            return
+        for part in self._found():
+            self.sources.asked = part.feed
+            yield count_in_order(part, self.share, self.query, self.first_mark(part))
 
     def is_stored(self) -> bool:
         """Whether all of the range has been written. Until then, the stream may be finished before its `stop`."""

@@ -121,7 +121,6 @@ class Reader(StrictAttributes):
             commit_sources = SourceSet(source, stream, None, keys, self._timeout, patience)
             self._commits = Commits(commit_sources, name, secrets.token_hex(8))
         self._decoded = DecodedBatches({}, np.empty(0), [], [])
-        self._index = 0  # of the next batch in `_decoded`
         self._schema = Schema(())  # of `_decoded`
         try:
             self._plan = RangePlan(
@@ -155,7 +154,7 @@ class Reader(StrictAttributes):
             raise BadArgument("loader workers are each at another batch, so cannot change their condition together")
         self._plan.change_query(query)
         self._where = where
-        self._index = len(self._decoded.ends)
+        self._decoded.delivered = len(self._decoded.ends)
         self._schedule.rewind()
 
     @property
@@ -170,11 +169,11 @@ class Reader(StrictAttributes):
         return self
 
     def __next__(self) -> Batch:
-        if self._index == len(self._decoded.ends):
-            self._decoded, self._index = self._wait_for_batches(), 0
-            self._schema = self._sources.chosen.schema
         decoded = self._decoded
-        index = self._index
+        if decoded.delivered == len(decoded.ends):
+            self._decoded = decoded = self._wait_for_batches()
+            self._schema = self._sources.chosen.schema
+        index = decoded.delivered
         columns, draws = decoded.columns, decoded.draws
         if len(decoded.ends) > 1:
             rows = slice(decoded.ends[index - 1] if index else 0, decoded.ends[index])
@@ -187,7 +186,7 @@ class Reader(StrictAttributes):
         else:
             batch = window_batch(self._schema, window, columns, draws)
         batch.position = self._schedule.position_at(decoded.resume_at[index]).dump()
-        self._index = index + 1
+        decoded.delivered = index + 1
         return batch
 
     def _wait_for_batches(self) -> DecodedBatches:
@@ -220,7 +219,7 @@ class Reader(StrictAttributes):
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the reader does the same."""
-        self._index = len(self._decoded.ends)
+        self._decoded.delivered = len(self._decoded.ends)
         self._sources.close()
         if self._commits is not None:
             self._commits.close()

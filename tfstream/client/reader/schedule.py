@@ -185,6 +185,8 @@ class InOrderSchedule:
         if current.done:
             mark = current.last_mark()
             self._move(part, mark._replace(offset=max(mark.offset, part.origin)))
+            if part in self._walks:
+                self._walks[part][0].release(part.stop)
         return decoded
 
 

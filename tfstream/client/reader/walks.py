@@ -42,7 +42,8 @@ class Walk(ABC):
     def __init__(self, part: SourceRange, gaps: Gaps, query: Query, mark: Mark) -> None:
         self._part = part
         self._gaps = gaps
-        self._selector: tuple[int | None, Selector] | None = None  # with the annotations that it sees
+        self._selector: Selector | None = None
+        self._selector_for = 0, 0  # its `annotations_at` and `floor`
         self.rewind(query, mark, FIRST_STRETCH)
 
     def rewind(self, query: Query, mark: Mark, stretch: int) -> None:
@@ -80,7 +81,7 @@ class Walk(ABC):
 
     def explain(self) -> str:
         """Why nothing is selected, if the condition has judged samples and matched none. Otherwise empty."""
-        selector = self._selector and self._selector[1]
+        selector = self._selector
         return selector.explain() if selector and selector.judged and not selector.selected else ""
 
     def release(self, offset: int) -> None:  # noqa: B027
@@ -89,15 +90,20 @@ class Walk(ABC):
     @abstractmethod
     def _step(self, end: int) -> Stretch | None: ...
 
+    def _episodes_from(self, start: int) -> int:
+        """The offset from which the facts of episodes must be known, to judge the samples from `start` on."""
+        return 0
+
     def _verdicts(self, start: int, stop: int, judge_by: int) -> tuple[Array, list[Gap]]:
         """Whether each of these offsets is selected, and those that are gone. They count as selected."""
         verdicts = np.ones(stop - start, bool)
         if self.query.condition is None:
             return verdicts, []
-        part = self._part
-        if self._selector is None or self._selector[0] != part.annotations:
-            self._selector = part.annotations, Selector(part.feed, part.annotations or 0)
-        masks = list(self._selector[1].masks(self.query.condition, start, stop, judge_by))
+        arguments = self._part.annotations or 0, self._episodes_from(start)
+        if self._selector is None or self._selector_for != arguments:
+            self._selector = Selector(self._part.feed, *arguments)
+            self._selector_for = arguments
+        masks = list(self._selector.masks(self.query.condition, start, stop, judge_by))
         for first, mask in masks:
             verdicts[first - start : first - start + len(mask)] = mask
         gone = between(masks, start, stop)
@@ -135,6 +141,7 @@ class WindowWalk(Walk):
     def __init__(self, part: SourceRange, gaps: Gaps, query: Query, mark: Mark, floor: int, strict: bool) -> None:
         self._floor = floor
         self._strict = strict
+        self._oldest_episode = mark.needed
         self._found: deque[Found] = deque()  # consecutive, and the last ends where the scan is
         super().__init__(part, gaps, query, mark)
 
@@ -196,6 +203,12 @@ class WindowWalk(Walk):
         while len(self._found) > 2 and cached > 2 * _CACHED_STEPS:
             oldest = self._found.popleft()
             cached -= len(oldest.needs[0]) + len(oldest.pool) + FIRST_STRETCH
+
+    def _episodes_from(self, start: int) -> int:
+        """A whole episode is judged by its first step, so a resume need not know those that began before it."""
+        if start < self._oldest_episode:
+            self._oldest_episode = max(0, 2 * start - self.offset)  # further back than needed, so that this is rare
+        return self._oldest_episode if self._window.whole_episodes else 0
 
     def _judge(self, offsets: Array, judge_by: int) -> Array:
         """The indexes of the selected steps. One that is gone counts as selected, so that fetching it finds the gap."""

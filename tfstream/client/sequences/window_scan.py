@@ -144,7 +144,7 @@ class WindowScan:
             low, current, high, unexplained = self._windows(steps, heads, start)
             if not (unexplained and self._look_further()):
                 break
-        if unexplained and self._strict and self._lost_before:
+        if unexplained and self._strict and self._lost_before and start <= self._lost_before + HORIZON:
             raise ExpiredError(
                 f"{self._feed}: retention has deleted offsets {self._needed} up to {self._lost_before}, "
                 f"where windows that end after {start} begin. To go on without them, add on_gap='skip'",
