@@ -3,15 +3,18 @@
     tfstream serve &
     python examples/dqn_cartpole.py
 
-Steps go to the learner in one stream, and weights come back in another. Each side waits for the other, so neither a
-slow machine nor a restart of the daemon changes how much is learnt from each step.
+That starts a learner and two actors. To start each by itself, give all the same --stream, and each its --role. Any of
+them, or the daemon, can then be killed and started again.
 """
 
 import argparse
+import contextlib
+import json
 import multiprocessing
 import os
 import time
 from itertools import pairwise
+from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are too small to share out
 
@@ -51,15 +54,19 @@ def update(layers, moments, rate, observations, actions, targets):
 def act(options, seed):
     random = np.random.default_rng(seed)
     producer = tfstream.Producer(options.ingest, options.stream)
-    with producer, Record(gymnasium.make("CartPole-v1"), producer) as env:
-        observation, _ = env.reset(seed=seed)
-        for policy in tfstream.Reader(options.reader, f"{options.stream}-policy", batch_size=1, stop=options.rounds):
-            layers = [column[0] for column in policy["layers"]]
-            for explores in random.random(STEPS) < policy["epsilon"][0]:
-                action = random.integers(2) if explores else forward(layers, observation)[-1].argmax()
+    env = Record(gymnasium.make("CartPole-v1"), producer)
+    observation, _ = env.reset(seed=seed)
+    with producer, tfstream.Subscriber(options.reader, f"{options.stream}-policy") as policies:
+        version, policy = policies.wait()
+        while True:
+            for explores in random.random(STEPS) < policy["epsilon"]:
+                action = random.integers(2) if explores else forward(policy["layers"], observation)[-1].argmax()
                 observation, _, terminated, truncated, _ = env.step(action)
                 if terminated or truncated:
                     observation, _ = env.reset()
+            # After a second it goes on anyway: the learner may be waiting for the steps of an actor that has died.
+            with contextlib.suppress(tfstream.Timeout):
+                version, policy = policies.wait(version + 1, timeout=1)
 
 
 def learn(options):
@@ -77,9 +84,15 @@ def learn(options):
         fields=["observation", "action", "reward", "is_terminal"],
         seed=options.seed,
     )
-    with tfstream.Producer(options.ingest, f"{options.stream}-policy") as policies:
-        for number in range(options.rounds):
-            policies.send({"layers": tuple(layers), "epsilon": max(0.02, 1 - number / 20)})
+    checkpoint = Path(f"{options.stream}.json")
+    saved = {"rounds": 0}
+    if checkpoint.exists():
+        saved = json.loads(checkpoint.read_text())
+        layers, moments = ([np.float32(array) for array in saved[key]] for key in ("layers", "moments"))
+        replay.load_state_dict(saved["replay"])
+    with replay, tfstream.Publisher(options.ingest, f"{options.stream}-policy") as policies:
+        for number in range(saved["rounds"], options.rounds):
+            policies.publish({"layers": layers, "epsilon": max(0.02, 1 - number / 20)})
             batch = replay.sample()
             # The targets stay fixed through the round, which is what a target network is for.
             returns, discounts, steps = tfstream.n_step_returns(batch, GAMMA)
@@ -89,30 +102,40 @@ def learn(options):
             for rows in np.array_split(np.flatnonzero(steps), UPDATES):
                 update(layers, moments, rate, batch["observation"][rows, 0], batch["action"][rows, 0], targets[rows])
             if number % 5 == 4:
+                state = {"layers": layers, "moments": moments, "replay": replay.state_dict()}
+                save({**state, "rounds": number + 1}, checkpoint)
                 report(options, number + 1)
 
 
-def report(options, rounds):
-    with tfstream.open(options.reader, options.stream) as stream:
-        returns = [len(episode) - 1 for episode in stream.episodes() if episode.complete]  # 1 for each step
-    print(
-        f"step {rounds * ACTORS * STEPS:6}  mean return of the last 20 episodes {np.mean(returns[-20:]):5.1f}",
-        flush=True,
-    )
+def save(state, path):
+    """A crash leaves the old file or the new one."""
+    with open(f"{path}.new", "w") as file:
+        file.write(json.dumps(state, default=np.ndarray.tolist))
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def report(options, number):
+    with tfstream.open(options.reader, options.stream, timeout=None) as stream:
+        mean = np.mean([episode.total_reward for episode in stream.episodes(where="episode.complete")[-20:]])
+    print(f"round {number:4}  mean return of the last 20 episodes {mean:5.1f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ingest", default="tcp://127.0.0.1:7450")
     parser.add_argument("--reader", default="tcp://127.0.0.1:7451")
-    parser.add_argument("--stream", default=time.strftime("dqn-%Y%m%d-%H%M%S"), help="a name that is not in use")
+    parser.add_argument("--stream", default=time.strftime("dqn-%Y%m%d-%H%M%S"), help="resumes from STREAM.json")
+    parser.add_argument("--role", choices=["all", "learner", "actor"], default="all")
     parser.add_argument("--rounds", type=int, default=80)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="give each actor its own")
     options = parser.parse_args()
-    spawn = multiprocessing.get_context("spawn")
-    actors = [spawn.Process(target=act, args=(options, ACTORS * options.seed + n), daemon=True) for n in range(ACTORS)]
-    for actor in actors:
-        actor.start()
-    learn(options)
-    for actor in actors:
-        actor.join()
+    if options.role == "all":
+        spawn = multiprocessing.get_context("spawn")
+        for number in range(ACTORS):
+            spawn.Process(target=act, args=(options, ACTORS * options.seed + number), daemon=True).start()
+    if options.role == "actor":
+        act(options, options.seed)
+    else:
+        learn(options)
