@@ -6,6 +6,7 @@ Each run must reach a mean return of 450. `test_cartpole.py` has the brief form.
 """
 
 import argparse
+import contextlib
 import json
 import re
 import subprocess
@@ -66,25 +67,36 @@ class Run:
 
         wait_until(holds, 240, what)
 
+    @contextlib.contextmanager
+    def after(self, life, batches):
+        """Its block runs once that life of the learner has had so many batches, and before it has had two more."""
+        self.wait_for(lambda: len(self.journal(life)) >= batches, f"batch {batches} of the learner's life {life}")
+        yield
+        self.hold(life, batches).unlink()
+
+    def hold(self, life, batches):
+        return self.folder / f"journal{life}.hold{batches + 1}"
+
     def train(self):
-        """The kills come in the first half, while the return still rises."""
+        """The kills come in the first half, while the return still rises. Returns the curve."""
+        actor_kill = 1, self.rounds // 8
+        learner_kill = 1, self.rounds // 40 * 10 + 2  # soon after a checkpoint, so that some training is lost
+        daemon_kill = 2, self.rounds // 8
+        for moment in (actor_kill, learner_kill, daemon_kill):
+            self.hold(*moment).touch()
         try:
             self.start_learner()
             self.start_actor()
             self.start_actor()
-            self.wait_for(lambda: len(self.journal(1)) >= self.rounds // 8, "the first rounds")
-            self.actors[0].kill()
+            with self.after(*actor_kill):
+                self.actors[0].kill()
             self.start_actor()
-
-            # Two rounds after a checkpoint, so that the kill loses some training.
-            rounds = -(-self.rounds // 40) * 10 + 2
-            self.wait_for(lambda: len(self.journal(1)) >= rounds, "the rounds before the learner's kill")
-            self.learner.kill()
-            self.learner.wait()
+            with self.after(*learner_kill):
+                self.learner.kill()
+                self.learner.wait()
             self.start_learner()
-
-            self.wait_for(lambda: len(self.journal(2)) >= self.rounds // 8, "the rounds before the daemon's kill")
-            self.daemon.kill()
+            with self.after(*daemon_kill):
+                self.daemon.kill()
             self.daemon.start()
             self.wait_for(lambda: self.learner.poll() == 0, "the last round")
             assert [actor.poll() for actor in self.actors[1:]] == [None, None]

@@ -1,12 +1,16 @@
 """`watched.py JOURNAL EXAMPLE ARGUMENTS...` runs an example's learner, and adds a line to JOURNAL for each batch.
 
-A line has the newest `version`, the `state` that resumes after the batch, the state that the learner `resumed` from, and
-for a Reader each unroll's `env_id`, first `env_step` and first `version`.
+A line has the newest `version`, the `state` that resumes after the batch, the state that the learner `resumed` from,
+and for a Reader each unroll's `env_id`, first `env_step` and first `version`. After line N the learner waits while
+there is a file JOURNAL.holdN, so that it cannot outrun a test that is starved of CPU.
 """
 
+import itertools
 import json
+import os
 import runpy
 import sys
+import time
 
 import numpy as np
 
@@ -14,11 +18,15 @@ import tfstream
 
 journal = sys.argv[1]
 known = {"resumed": None}
+lines = itertools.count(1)
 
 
 def note(**line):
     with open(journal, "a") as file:
         file.write(json.dumps({**known, **line}) + "\n")
+    hold = f"{journal}.hold{next(lines)}"
+    while os.path.exists(hold):
+        time.sleep(0.02)
 
 
 class Publisher(tfstream.Publisher):
