@@ -24,22 +24,31 @@ from tfstream.adapters.gymnasium import RecordVector
 
 ACTORS, ENVS, UNROLL = 2, 8, 32  # for each version, each actor adds one unroll of each of its environments
 AHEAD, MAX_LAG = 2, 4  # in versions: how far the actors work ahead, and the age at which an unroll is skipped
-GAMMA, LAMBDA, CLIP, EPOCHS = 0.98, 0.8, 0.2, 10
+GAMMA, LAMBDA, CLIP, EPOCHS = 0.99, 0.9, 0.2, 6
+SCALE, REWARD_SCALE = torch.tensor([1, 1, 0.1, 1]), 10  # of an observation and of a reward
 
 torch.set_num_threads(1)
 
 
-def make_model():
-    def network(outputs):
-        return nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = (
+            nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+            for outputs in (2, 1)
+        )
 
-    return nn.ModuleDict({"policy": network(2), "value": network(1)})
+    def policy(self, observations):
+        return Categorical(logits=self.actor(observations / SCALE), validate_args=False)
+
+    def value(self, observations):
+        return self.critic(observations / SCALE)[..., 0]
 
 
 @torch.no_grad()
 def act(options, seed):
     torch.manual_seed(seed)
-    model = make_model()
+    model = Model()
     producer = tfstream.Producer(options.ingest, options.stream)
     envs = RecordVector(gymnasium.make_vec("CartPole-v1", ENVS), producer, unrolls=True, carry=["version"])
     observations, _ = envs.reset(seed=seed)
@@ -49,7 +58,7 @@ def act(options, seed):
         while True:
             model.load_state_dict(weights)
             for _ in range(UNROLL):
-                policy = Categorical(logits=model.policy(torch.from_numpy(observations)), validate_args=False)
+                policy = model.policy(torch.from_numpy(observations))
                 actions = policy.sample()
                 extras = {"log_prob": policy.log_prob(actions), "version": np.full(ENVS, version)}
                 observations, *_ = envs.step(actions.numpy(), extras)
@@ -65,26 +74,29 @@ def update(model, optimizer, batch):
     batch = {key: torch.from_numpy(column) for key, column in batch.items()}
     real = ~batch["is_last"][:, :-1]  # an episode's final observation has a row of its own, with no action
     with torch.no_grad():
-        values = model.value(batch["observation"])[..., 0] * ~batch["is_terminal"]
-    errors = batch["reward"][:, :-1].float() + GAMMA * values[:, 1:] - values[:, :-1]
+        values = model.value(batch["observation"]) * ~batch["is_terminal"]
+        log_probs = model.policy(batch["observation"]).log_prob(batch["action"])
+    errors = batch["reward"][:, :-1].float() / REWARD_SCALE + GAMMA * values[:, 1:] - values[:, :-1]
     advantages = torch.zeros_like(values)
     for step in reversed(range(UNROLL)):
         advantages[:, step] = real[:, step] * (errors[:, step] + GAMMA * LAMBDA * advantages[:, step + 1])
 
-    columns = batch["observation"], batch["action"], batch["log_prob"], advantages, advantages + values
-    observations, actions, log_probs, advantages, targets = (column[:, :-1][real] for column in columns)
-    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    # An older policy chose the actions. Importance weights correct for that, and PPO clips around the present one.
+    weights = (log_probs - batch["log_prob"]).exp().clamp(max=2)
+    columns = batch["observation"], batch["action"], log_probs, weights, advantages, advantages + values
+    observations, actions, log_probs, weights, advantages, targets = (column[:, :-1][real] for column in columns)
+    advantages = weights * (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     for _ in range(EPOCHS):
-        ratios = (Categorical(logits=model.policy(observations)).log_prob(actions) - log_probs).exp()
+        ratios = (model.policy(observations).log_prob(actions) - log_probs).exp()
         gain = torch.min(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
         optimizer.zero_grad()
-        (nn.functional.mse_loss(model.value(observations)[..., 0], targets) - gain).backward()
+        (nn.functional.mse_loss(model.value(observations), targets) - gain).backward()
         optimizer.step()
 
 
 def learn(options):
     torch.manual_seed(options.seed)
-    model = make_model()
+    model = Model()
     optimizer = torch.optim.Adam(model.parameters(), eps=1e-5)
     checkpoint = Path(f"{options.stream}.pt")
     saved = {"rounds": 0, "position": "earliest"}
