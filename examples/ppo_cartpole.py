@@ -24,8 +24,8 @@ from tfstream.adapters.gymnasium import RecordVector
 
 ACTORS, ENVS, UNROLL = 2, 8, 32  # for each version, each actor adds one unroll of each of its environments
 AHEAD, MAX_LAG = 2, 4  # in versions: how far the actors work ahead, and the age at which an unroll is skipped
-GAMMA, LAMBDA, CLIP, EPOCHS = 0.99, 0.9, 0.2, 6
-SCALE, REWARD_SCALE = torch.tensor([1, 1, 0.1, 1]), 10  # of an observation and of a reward
+GAMMA, LAMBDA, CLIP, EPOCHS = 0.99, 0.95, 0.1, 6
+SCALE, REWARD_SCALE = torch.tensor([1, 1, 0.1, 1]), 30  # of an observation and of a reward
 
 torch.set_num_threads(1)
 
@@ -137,7 +137,8 @@ def save(state, path):
 
 def report(options, number, skipped):
     with tfstream.open(options.reader, options.stream, timeout=None) as stream:
-        mean = np.mean([episode.total_reward for episode in stream.episodes(where="episode.complete")[-20:]])
+        ended = sorted(stream.episodes(where="episode.complete"), key=lambda episode: episode.offsets[-1])
+    mean = np.mean([episode.total_reward for episode in ended[-20:]])
     print(f"round {number:4}  stale unrolls {skipped:4}  mean return of the last 20 episodes {mean:5.1f}", flush=True)
 
 
