@@ -54,7 +54,7 @@ def act(options, seed):
     observations, _ = envs.reset(seed=seed)
     with producer, tfstream.Subscriber(options.reader, f"{options.stream}-policy") as policies:
         version, weights = policies.wait()
-        due = version - AHEAD + 1
+        due = version - AHEAD + 1  # the version to wait for before the next unrolls
         while True:
             model.load_state_dict(weights)
             for _ in range(UNROLL):
