@@ -19,6 +19,9 @@ from tests.support import wait_until
 from tfstream import Producer, Reader
 from tfstream.cli import main
 from tfstream.client.annotations import Annotations
+from tfstream.store.fs.disk import Disk
+from tfstream.store.read.root_source import RootSource
+from tfstream.store.write.annotation_log import AnnotationLog, Origin
 
 STREAM = "faults"
 _AHEAD = 24  # unconfirmed samples at which a producer rests, to leave the processor to a daemon that is starting
@@ -199,7 +202,16 @@ class Judges:
 
     def restart(self, index):
         """Starts a judge again that was killed. It has to be one of a root, whose last call cannot land later."""
-        self.processes[index] = fork(self._judge, index)
+        self.processes[index] = fork(self._judge_again, index)
+
+    def _judge_again(self, index):
+        """Recovery may still complete its last call. So it takes an empty turn before it looks where to go on."""
+        quiet()
+        source = RootSource(self._sources[index], STREAM)
+        AnnotationLog(source.folder, source.refresh().identity, Disk(), 240).append_once(
+            [], Origin((bytes(16), True), 0)
+        )
+        self._judge(index)
 
     def _judge(self, index):
         quiet()
