@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -84,7 +84,7 @@ def prepare(leaf: Leaf, stored: Array) -> Array:
     if not _SMALL_FLOAT.fullmatch(leaf.dtype) or _torch_for(leaf) is not None:
         return stored
     if (dtype := getattr(ml_dtypes, leaf.dtype, None)) is not None:
-        return stored.view(dtype)
+        return cast(Array, stored.view(dtype))
     if leaf.dtype != "bfloat16":
         raise SchemaError(f"{leaf.dtype} needs the ml_dtypes package: pip install ml-dtypes")
     wide: Array = stored.astype(np.uint32)
