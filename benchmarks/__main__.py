@@ -13,7 +13,10 @@ from pathlib import Path
 from benchmarks import chart, load, report, throughput, workloads
 
 # Each of these is a module with its own peers, which also runs alone.
-LIBRARIES = ("files", "replay", "recording", "datasets", "encryption", "archive", "ray_read")
+LIBRARIES = (
+    *("files", "replay", "recording", "datasets", "encryption", "archive", "ray_read"),
+    *("selection", "reading", "columns", "episodes", "annotations", "weights", "sb3", "large"),
+)
 PARTS = ("throughput", *load.SCENARIOS, *LIBRARIES)
 
 

@@ -118,7 +118,7 @@ def test_the_reference_lists_every_public_name():
         r"^\| `(tfstream[\w.]*)` \|(.*?)\|", prose(REPOSITORY / "docs/api.md"), re.MULTILINE
     ):
         listed[module].update(re.findall(r"`(\w+)`", names))
-    assert len(listed) == 8
+    assert len(listed) == 9
     for module, names in listed.items():
         path = REPOSITORY / module.replace(".", "/")
         source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()

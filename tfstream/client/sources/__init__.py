@@ -1,11 +1,12 @@
 """Opens sources, and reads one stream name at one or many of them.
 
-    opening        turns an address, a folder or a URL into a `Source` (the interface is in `store.source`)
-    daemon_source  the `Source` behind a daemon's reader socket; `pieces` fetches a large record for it
-    source_set     `SourceSet`: all sources of one reader. Start here
-    feed           `Feed`: one source of that set, whose records it fetches and decodes
-    chosen_fields  `ChosenFields`: the schema that the feeds of a set share, and how many samples to fetch at once
-    probe          `Probe`: calls a source that is down until it answers
+    opening            turns an address, a folder or a URL into a `Source` (the interface is in `store.source`)
+    daemon_source      the `Source` behind a daemon's reader socket; `pieces` fetches a large record for it
+    source_set         `SourceSet`: all sources of one reader. Start here
+    feed               `Feed`: one source of that set, whose records it fetches and decodes
+    chosen_fields      `ChosenFields`: the schema that a set's feeds share, and how many samples to fetch at once
+    annotation_source  counts and decodes the annotations of a stream
+    probe              `Probe`: calls a source that is down until it answers
 
 Everything runs on the caller's thread, except that each source that is down has a probe thread.
 """
