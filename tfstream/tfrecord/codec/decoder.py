@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,13 @@ class Decoder:
     """Decodes the fields of one schema, and ignores other features. The columns share no memory with the records.
 
     Raises `BadRecord` for a damaged record and `Mismatch`, a `SchemaError`, for one that does not fit.
+    The encoded fields whose keys are in `packed` are not unpacked: each gives an object column of its stored `bytes`,
+    with None where a record has the field's default.
     """
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, *, packed: Collection[str] = ()) -> None:
         self.schema = schema
+        self._packed = frozenset(packed)
         self.layout = RowLayout(schema)
         self._slots: dict[str, list[Slot]] = {}  # of each field: any that hold its shape, and then its values
         for slot in self.layout.slots:
@@ -103,6 +107,8 @@ class Decoder:
     def _column(self, key: str, examples: Examples) -> Array:
         field = self.schema.fields[key]
         slot = self._slots[key][-1]
+        if key in self._packed:
+            return objects(None if part is None else bytes(part) for part in self._parts(key, examples)[0])
         if field.shape == (None,) and not (is_text(field) or is_packed(field) or field.shape_from):
             runs = stored_parts(slot, field, examples)
             # Fast path for vectors of numbers. The loop below handles one that is absent or of a wrong size.
