@@ -6,6 +6,7 @@
     packer, rows             check samples and copy them into rows, the flat bytes that writers pass on
     compiled_packer          the fast path of `Packer.row`
     encoding_table           the names and the interface of the encodings, which are in `encodings`
+    video                    the stored form of video frames, and their encoder and decoder
     batch                    what readers yield
 
 A value is stored exactly or refused. Only a declaration allows a loss: a narrower float, or a lossy encoding.

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tfstream.schema.field import Field, Shape
 
 IMAGES = ("png", "jpeg")
-ENCODINGS = ("raw", "zlib", "tensor", *IMAGES)
+ENCODINGS = ("raw", "zlib", "tensor", *IMAGES, "h264")
 
 
 class Option(NamedTuple):
@@ -38,6 +38,8 @@ class Encoding(abc.ABC):
     """Whether the stored bytes include the shape. If they do not, an ambiguous shape is stored beside them."""
     takes_files = False
     """Whether a value may be given already encoded. `pack` then gets each value unchecked, as the user gave it."""
+    chained = False
+    """Whether a value may depend on earlier steps of its episode, as in video. `unpack` refuses such a value."""
     options: ClassVar[Mapping[str, Option]] = {}
     """What `Field(options=...)` may set. `pack` finds the values with `options_of`."""
 
@@ -72,6 +74,11 @@ def options_of(field: Field) -> dict[str, int]:
 def load(name: str) -> Encoding:
     encoding: Encoding = importlib.import_module(f"tfstream.schema.encodings.{name}").ENCODING
     return encoding
+
+
+def video_keys(fields: Mapping[str, Field]) -> list[str]:
+    """The keys of the fields whose encoding is `chained`."""
+    return [key for key, field in fields.items() if encoding_of(field).chained]
 
 
 def is_packed(field: Field) -> bool:

@@ -67,7 +67,10 @@ class Packer:
 
     def general_row(self, sample: Any) -> Any:
         """The reference for `row`: the same result, with no fast path."""
-        flat = self.schema.flatten(sample)
+        return self.flat_row(self.schema.flatten(sample))
+
+    def flat_row(self, flat: dict[str, Any]) -> Buffer:
+        """`row` for the result of `Schema.flatten`."""
         self._check_size(flat)
         parts = [self._value(key, flat[key]) if key in flat else self.default(key) for key in self.schema.fields]
         return self._join([head for head, _ in parts] + [tail for _, tail in parts])
@@ -169,7 +172,9 @@ class Packer:
     def default(self, key: str) -> Parts:
         """The head and the tail of a field's default."""
         if key not in self._defaults:
-            head, tail = self._value(key, default_value(self.schema.fields[key]))
+            field = self.schema.fields[key]
+            # Video stores its default as an empty value, so a daemon needs no codec to fill it in.
+            head, tail = self._value(key, b"" if encoding_of(field).chained else default_value(field))
             self._defaults[key] = bytes(head), bytes(tail)
         return self._defaults[key]
 

@@ -15,7 +15,7 @@ from typing import Any
 from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema import tree
-from tfstream.schema.encoding_table import encoding_of, options_of
+from tfstream.schema.encoding_table import encoding_of, options_of, video_keys
 from tfstream.schema.field import Field, Misfit, is_text, stored_form
 from tfstream.schema.tree import Path, key_of
 
@@ -174,6 +174,14 @@ class Schema:
         for key, field in self.fields.items():
             if field.shape_from:
                 raise SchemaError(f"{key}: shape_from is only for reading. Leave it out: a writer stores the shape")
+
+    def refuse_video(self) -> None:
+        """For writers of files, whose records are shuffled, split and read one by one."""
+        for key in video_keys(self.fields):
+            raise SchemaError(
+                f"{key}: video is written only to streams, where readers can find the frames that a frame depends on. "
+                "Send it with a Producer, or use encoding='jpeg' in a file"
+            )
 
     def blame(self, key: str, error: SchemaError) -> SchemaError:
         """`error` with its field's key. For an inferred field, it also suggests a declaration."""

@@ -94,6 +94,7 @@ class Writer(StrictAttributes):
         self._count = 0
         self._declared = Schema.of(schema)
         self._declared.check_writable()
+        self._declared.refuse_video()
         name = compressions.named(compression)
         self._deflater = compressions.deflater(name) if name else None
         self._packer: Packer | None = None

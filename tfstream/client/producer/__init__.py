@@ -7,6 +7,7 @@ A sample passes through these parts. Start with `sender`, which says which threa
     producer                the public class: checks arguments and samples
     sender                  the state behind a producer, and its life cycle
     schema_handshake        the first contact
+    video                   encodes frames, with one chain for each episode and camera
     size_check              refuses a sample that the target would refuse for its size
     row_buffer, timer       gather rows into messages
     backpressure, flushing  wait for room, and for confirmation

@@ -25,6 +25,7 @@ from tfstream.client.producer.sender import Sender, SenderSettings, SenderState
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument
+from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -63,6 +64,7 @@ class Producer(StrictAttributes):
         keys: the client's key file, if the daemon asks for one.
         spool_bytes: the bound of the spool.
         shard_bytes: the bound of a shard, when the target is a root.
+        video_bytes: the bound on the memory of video encoders, of which each running episode has its own.
     """
 
     _id = b""  # random, unless a subclass sets it
@@ -80,11 +82,14 @@ class Producer(StrictAttributes):
         keys: PathLike | None = None,
         spool_bytes: int = 10 * limits.GIB,
         shard_bytes: int = Policy.shard_bytes,
+        video_bytes: int = SenderSettings.video_bytes,
     ) -> None:
         check_target(target, stream)
         if when_full not in ("block", "drop"):
             raise BadArgument(f"when_full must be 'block' or 'drop', not {when_full!r}")
-        for name, size in (("buffer_bytes", buffer_bytes), ("spool_bytes", spool_bytes), ("shard_bytes", shard_bytes)):
+        sizes = {"buffer_bytes": buffer_bytes, "spool_bytes": spool_bytes, "shard_bytes": shard_bytes}
+        sizes.update(video_bytes=video_bytes)
+        for name, size in sizes.items():
             if not (isinstance(size, Real) and size > 0):
                 raise BadArgument(f"{name} must be a number of bytes above 0, not {size!r}")
         if not isinstance(spool, str | os.PathLike | None):
@@ -94,8 +99,8 @@ class Producer(StrictAttributes):
         target = target if is_address(target) else Path(target).expanduser().absolute()
         spool = None if spool is None else Path(spool).expanduser().absolute()
         keys = Path(keys).expanduser().absolute() if keys and isinstance(keys, str | os.PathLike) else keys
-        options: dict[str, Any] = {"schema": schema, "buffer_bytes": buffer_bytes, "when_full": when_full}
-        options.update(spool=spool, timeout=timeout, keys=keys, spool_bytes=spool_bytes, shard_bytes=shard_bytes)
+        options: dict[str, Any] = {"schema": schema, "when_full": when_full, **sizes}
+        options.update(spool=spool, timeout=timeout, keys=keys)
         self._remake = functools.partial(Producer, target, stream, **options)
         settings = SenderSettings(
             target=target,
@@ -108,6 +113,7 @@ class Producer(StrictAttributes):
             spool_bytes=int(spool_bytes),
             timeout=None if timeout is ... else timeout,
             stall_timeout=_STALL_TIMEOUT if timeout is ... else timeout,
+            video_bytes=int(video_bytes),
         )
         self._sender = Sender(settings, Schema.of(schema), self._id or os.urandom(16))
         self._before_close: dict[object, Callable[[], None]] = {}  # see `close_hooks`
@@ -120,6 +126,9 @@ class Producer(StrictAttributes):
         """Checks and copies one sample. A wrong one raises `SchemaError`, and leaves no trace."""
         sender = self._sender
         row = sender.row(sample)
+        if row is None:
+            _send_video(sender, sample, batched=False)
+            return
         buffer = sender.buffer
         size = len(row)
         if size > buffer.room:
@@ -136,8 +145,12 @@ class Producer(StrictAttributes):
         """Checks and copies samples that are given as columns. If any is wrong, none is sent."""
         sender = self._sender
         packer = sender.packer if sender.state is SenderState.SENDING else None
-        rows = sender.handshake.settle(columns, batched=True) if packer is None else packer.rows(columns)
-        if rows is not None:
+        rows = sender.handshake.settle(columns, batched=True) if packer is None else None
+        if sender.video is not None:
+            _send_video(sender, columns, batched=True)
+        elif packer is not None:
+            admit(sender, packer.rows(columns))
+        elif rows is not None:
             admit(sender, rows)
 
     def flush(self, timeout: Any = ..., local: bool = False) -> None:
@@ -171,6 +184,17 @@ class Producer(StrictAttributes):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy in another process is a new producer with the same arguments."""
         return self._remake, ()
+
+
+def _send_video(sender: Sender, given: Mapping[str, Any], *, batched: bool) -> None:
+    def deliver(rows: Rows) -> bool:
+        dropped = sender.outbox.dropped
+        admit(sender, rows)
+        return sender.outbox.dropped == dropped  # another thread's drop costs only a keyframe
+
+    assert sender.video is not None
+    sender.require_open()
+    sender.video.send(given, batched, deliver)
 
 
 # What adapters need of a producer, beyond its public interface.

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfstream.client.producer.size_check import check_sizes
+from tfstream.client.producer.video import VideoPacker
 from tfstream.client.waiting import Wait
 from tfstream.errors import RefusedError, SchemaError
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.infer import infer
 from tfstream.schema.packer import Packer, batch_length
 from tfstream.schema.rows import Buffer, Rows
@@ -33,13 +35,12 @@ class SchemaHandshake:
         self._lock = threading.RLock()  # reentrant, so that a signal handler is refused and does not hang
         self._busy = False
 
-    def first_row(self, sample: Any) -> Buffer:
+    def first_row(self, sample: Any) -> Buffer | None:
         rows = self.settle(sample, batched=False)
-        assert rows is not None
-        return rows.data
+        return None if rows is None else rows.data
 
     def settle(self, first: Any, *, batched: bool) -> Rows | None:
-        """`first` as rows of the agreed schema, or None if it is an empty batch for a new stream."""
+        """`first` as rows of the agreed schema, or None if that has video, or for an empty batch for a new stream."""
         self._sender.require_open()
         with self._lock:
             return self._not_reentered(lambda: self._settle(first, batched))
@@ -74,19 +75,22 @@ class SchemaHandshake:
         return Schema(known.items() + added)
 
     def _settle(self, first: Any, batched: bool) -> Rows | None:
-        packer = self._sender.packer
-        agreed = self._agree(first, batched) if packer is None else (packer, _pack(packer, first, batched))
-        if agreed is None:
+        packer, video = self._sender.packer, self._sender.video
+        if packer is not None:
+            rows = _pack(packer, video, first, batched)
+        elif agreed := self._agree(first, batched):
+            packer, video, rows = agreed
+        else:
             return None
-        self._sender.start_sending(agreed[0])
-        return agreed[1]
+        self._sender.start_sending(packer, video)
+        return rows if video is None else None
 
-    def _agree(self, first: Any, batched: bool) -> tuple[Packer, Rows] | None:
+    def _agree(self, first: Any, batched: bool) -> tuple[Packer, VideoPacker | None, Rows] | None:
         wait = Wait(self._sender.settings.stall_timeout)
         channel = self._sender.connect()
         declared = self.declared
         stored = channel.greet(None, wait)
-        packer = rows = None
+        packer = video = rows = None
         while True:
             if channel.outbox.finished:
                 raise channel.outbox.finished_error()
@@ -102,11 +106,12 @@ class SchemaHandshake:
             schema = proposal.declaring(declared.fields)
             if rows is None or packer is None or (schema, schema.inferred) != (packer.schema, packer.schema.inferred):
                 packer = Packer(schema, limit=welcome.sample_bytes)
-                rows = _pack(packer, first, batched)
+                video = VideoPacker(packer, self._sender.settings.video_bytes) if video_keys(schema.fields) else None
+                rows = _pack(packer, video, first, batched)
                 check_sizes(packer.layout, rows, welcome.sample_bytes)
                 wait = Wait(self._sender.settings.stall_timeout)  # compressing a large sample can take as long
             if proposal is stored:
-                return packer, rows
+                return packer, video, rows
             before = stored
             try:
                 stored = channel.greet(proposal, wait)
@@ -117,7 +122,9 @@ class SchemaHandshake:
                     raise
 
 
-def _pack(packer: Packer, first: Any, batched: bool) -> Rows:
+def _pack(packer: Packer, video: VideoPacker | None, first: Any, batched: bool) -> Rows:
+    if video is not None:
+        return video.check(first, batched)
     return packer.rows(first) if batched else packer.layout.collect([packer.row(first)])
 
 

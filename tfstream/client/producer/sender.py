@@ -35,6 +35,7 @@ from tfstream.client.producer.row_buffer import RowBuffer
 from tfstream.client.producer.schema_handshake import SchemaHandshake
 from tfstream.client.producer.spool import Spool
 from tfstream.client.producer.timer import SenderTimer
+from tfstream.client.producer.video import VideoPacker
 from tfstream.client.transport.ingest_channel import IngestChannel, Link, link_to
 from tfstream.client.waiting import from_signal_handler
 from tfstream.errors import Error, RefusedError
@@ -95,6 +96,7 @@ class SenderSettings:
     timeout: float | None  # of `send` and `flush`
     stall_timeout: float | None  # of the first contact and `close`: the seconds that may pass with no progress
     gather_seconds: float = 0.0  # see `gather_for`
+    video_bytes: int = 2 * limits.GIB
 
     def link(self, place: PathLike) -> Link:
         return link_to(place, self.stream, self.keys, self.policy)
@@ -123,7 +125,8 @@ class Sender:
 
         # Set by `start_sending`, under the handshake's lock, and then constant.
         self.packer: Packer | None = None
-        self.row: Callable[[Any], Buffer] = self.handshake.first_row
+        self.video: VideoPacker | None = None
+        self.row: Callable[[Any], Buffer | None] = self.handshake.first_row  # None if `video` has to make the row
 
         self.timer = SenderTimer(self)
         self._release_lock = threading.RLock()  # makes a second `release` wait until the first has finished
@@ -165,14 +168,16 @@ class Sender:
             self._apply(SenderEvent.CONNECT)
         return channel
 
-    def start_sending(self, packer: Packer) -> None:
+    def start_sending(self, packer: Packer, video: VideoPacker | None) -> None:
         # Until a process has freed a larger block, glibc returns each message's memory to the kernel, and the page
         # faults double the cost of sending large samples. This block is freed at once, and none of it is touched.
         np.empty(16 * limits.MIB, np.uint8)
         self.buffer.fields = len(packer.schema)
+        self.video = video  # before `packer`, which tells other threads that the schema is settled
         self.packer = packer
         self._apply(SenderEvent.AGREE)
-        self.row = packer.row  # last, so that after Ctrl-C the next `send` returns to the handshake
+        # Last, so that after Ctrl-C the next `send` returns to the handshake.
+        self.row = packer.row if video is None else lambda sample: None
 
     # SENDING
 
@@ -260,6 +265,8 @@ class Sender:
             self.timer.wakeup.set()
             if channel is not None:
                 channel.close()
+            if self.video is not None:
+                self.video.free()
             self._apply(SenderEvent.RELEASE)
         exit_hooks.forget(self)
 
