@@ -32,12 +32,12 @@ def play(env, policy, seed):
     return total
 
 
-def record(folder, episodes):
-    """Every operator can balance the pole, but four in five lean to one side, and drive the cart off the track."""
-    rng = np.random.default_rng()
+def record(folder, episodes, seed):
+    """Every operator can balance the pole, but nine in ten lean to one side, and drive the cart off the track."""
+    rng = np.random.default_rng(seed)
     with tfstream.Producer(folder, STREAM) as producer, Record(gymnasium.make("CartPole-v1"), producer) as env:
         for episode in range(episodes):
-            lean = rng.uniform(0.8, 1.2) if episode % 5 else 0.0
+            lean = rng.uniform(0.8, 1.2) if episode % 10 else 0.0
             play(env, lambda seen, lean=lean: int(seen @ [0.1, 0.3, 6, 1] + lean > 0), int(rng.integers(2**31)))
 
 
@@ -49,6 +49,7 @@ def batches(folder, where):
 
 
 def clone(folder, where, epochs):
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     loader = batches(folder, f"{where} and {TRAINING}")
@@ -71,12 +72,12 @@ def judge(folder, where, model, games):
     return agrees.float().mean(), np.mean(returns)
 
 
-def main(folder, episodes, epochs, games):
-    record(folder, episodes)
+def main(folder, episodes, epochs, games, seed):
+    record(folder, episodes, seed)
     stream = tfstream.open(folder, STREAM)
     returns = [episode.total_reward for episode in stream.episodes(where="episode.complete")]
     print(f"{len(returns)} episodes, {len(stream.episodes(where=VALIDATION))} of them held out")
-    best = f"episode.total_reward >= {np.quantile(returns, 0.85)}"
+    best = f"episode.total_reward >= {np.quantile(returns, 0.95)}"
     for name, where in ("all", "episode.complete"), ("best", best):
         agreement, score = judge(folder, where, clone(folder, where, epochs), games)
         print(f"{name:4}  return {score:5.1f}  held-out agreement {agreement:.2f}  where {where}")
@@ -85,7 +86,8 @@ def main(folder, episodes, epochs, games):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder")
-    parser.add_argument("--episodes", type=int, default=300, help="how many more to record")
+    parser.add_argument("--episodes", type=int, default=500, help="how many more to record")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--games", type=int, default=20, help="how many episodes each clone plays")
+    parser.add_argument("--seed", type=int, help="for the new demonstrations")
     main(**vars(parser.parse_args()))
