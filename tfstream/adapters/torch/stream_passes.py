@@ -77,7 +77,7 @@ class StreamPasses(Passes):
             )
             changed = changed.changed(**{_AGREED: agreed})
         with contextlib.ExitStack() as stack:  # between loops, a reader is made only to check the condition
-            for reader in self._readers or [stack.enter_context(self._range.reader())]:
+            for reader in self._readers or [stack.enter_context(contextlib.closing(self._range.reader()))]:
                 reader.plan.agreed_annotations = changed.arguments.get(_AGREED) or reader.plan.agreed_annotations
                 reader.where = where
         self._range = changed
@@ -163,7 +163,8 @@ class StreamPasses(Passes):
         before = None
         if setup.in_workers:
             self._range = self._range.changed(where=cast(_StreamCursor, cursor).where)
-        with self._range_from(start, setup).reader(epoch=epoch, worker=cursor.turn, workers=setup.workers) as reader:
+        reader = self._range_from(start, setup).reader(epoch=epoch, worker=cursor.turn, workers=setup.workers)
+        with contextlib.closing(reader):
             self._readers += (reader,)
             try:
                 for batch in reader.polled():
