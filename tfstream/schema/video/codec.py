@@ -34,9 +34,9 @@ def pyav() -> Any:
 
 
 def encoder_bytes(field: Field) -> int:
-    """The memory of a `ChainEncoder` in use, as measured and rounded up."""
+    """The memory of a `ChainEncoder` in use, as measured and rounded up. x264 keeps a margin around its pictures."""
     picture = _Picture(field)
-    return 1_000_000 + 6000 * bitstream.blocks(picture.height) * bitstream.blocks(picture.width)
+    return 700_000 + 20 * (picture.height + 80) * (picture.width + 112)
 
 
 class _Picture:
