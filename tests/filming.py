@@ -61,7 +61,7 @@ def stored_columns(root, stream="s"):
 
 
 def audit(root, stream="s", original=frame):
-    """Checks that every chain is whole, keeps to its episode and has the right pixels. Returns each camera's `back`s."""
+    """Checks that every chain is whole, keeps to its episode and has right pixels. Returns each camera's `back`s."""
     fields, columns = stored_columns(root, stream)
     steps = list(zip(columns["episode_id"].tolist(), columns["step"].tolist(), strict=True))
     backs = {}

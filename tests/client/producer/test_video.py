@@ -235,7 +235,7 @@ def test_episodes_in_a_row_that_never_say_that_they_end_keep_their_chains(tmp_pa
 
 @pytest.mark.parametrize("steps", [{}, {"step": 0}, {"episode_id": "a", "step": 0}, {"episode_id": 0, "step": 0.5}])
 def test_video_without_episodes_is_refused_and_makes_no_stream(producer, tmp_path, steps):
-    with pytest.raises(SchemaError, match="front: video needs episodes. Add the integers episode_id and step"):
+    with pytest.raises(SchemaError, match=r"front: video needs episodes\. Add the integers episode_id and step"):
         producer.send({"front": frame(0, 0), "wrist": frame(0, 0), **steps})
     with pytest.raises(SchemaError, match="wrist: shape"):
         producer.send({**sample(0, 0), "wrist": 0})
