@@ -18,8 +18,8 @@ _LONGEST_SIDE = 8192
 class H264(Encoding):
     compresses = holds_shape = takes_files = chained = True
     options: ClassVar[Mapping[str, Option]] = {
-        "crf": Option(default=20, low=1, high=51),
-        "keyframes": Option(default=10, low=1, high=stored.LONGEST_CHAIN),
+        "crf": Option(default=21, low=1, high=51),
+        "keyframes": Option(default=12, low=1, high=stored.LONGEST_CHAIN),
     }
 
     def check(self, field: Field) -> None:

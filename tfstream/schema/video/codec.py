@@ -75,7 +75,7 @@ class ChainEncoder:
         context.color_range = _LIMITED
         context.options = {
             "preset": "veryfast",
-            "tune": "zerolatency",
+            "tune": "psnr,zerolatency",  # psnr: stay near the pixels, with no tricks that only please the eye
             "crf": str(options["crf"]),
             "forced-idr": "1",
             "x264-params": "keyint=infinite:scenecut=0:ref=1",  # `encode` alone places keyframes
