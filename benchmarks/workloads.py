@@ -77,6 +77,37 @@ def atari(count: int, game: str = "Breakout") -> dict[str, Any]:
     return dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
+def field(count: int, shape: tuple[int, ...] = (256, 256), steps: int = 10) -> Any:
+    """One velocity component of decaying turbulence in a periodic square or cube, as float32, every `steps` steps.
+
+    It solves the incompressible Navier-Stokes equations pseudo-spectrally, with the two-thirds rule and Heun's method.
+    """
+    side, axes = shape[0], tuple(range(-len(shape), 0))
+    whole, half = np.fft.fftfreq(side, 1 / side), np.fft.rfftfreq(side, 1 / side)
+    k = np.array(np.meshgrid(*[whole] * (len(shape) - 1), half, indexing="ij"))
+    k2 = (k * k).sum(0)
+    dt = 0.5 / side
+    decay = np.exp(-dt * k2 * 0.5 / side)  # by viscosity, in one step
+
+    def project(spectrum: Any) -> Any:
+        return (spectrum - k * (k * spectrum).sum(0) / np.maximum(k2, 1)) * (k2 < (side / 3) ** 2)
+
+    def advection(spectrum: Any) -> Any:
+        u = np.fft.irfftn(spectrum, shape, axes)
+        return project(-1j * np.array([(k * np.fft.rfftn(part * u, axes=axes)).sum(0) for part in u]))
+
+    noise = np.random.default_rng(0).standard_normal((len(shape), *shape))
+    spectrum = project(np.fft.rfftn(noise, axes=axes) * k2 * np.exp(-k2 / 16))
+    spectrum /= np.fft.irfftn(spectrum, shape, axes).std()
+    fields = np.empty((count, *shape), np.float32)
+    for number in range(count):
+        for _ in range(steps):
+            first = dt * advection(spectrum)
+            spectrum = decay * (spectrum + first / 2) + dt / 2 * advection(decay * (spectrum + first))
+        fields[number] = np.fft.irfftn(spectrum[0], shape, axes)
+    return fields
+
+
 def counter(workload: str) -> str:
     """The key of the field that counts the samples."""
     return "label" if workload == "signal" else "t"
