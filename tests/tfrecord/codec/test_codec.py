@@ -119,8 +119,8 @@ def test_a_table_is_not_misled_by_a_key_that_one_record_has_twice_and_another_la
     assert [x.tolist() for x in columns["x"][-3:]] == [[1], [2], []]
 
 
-def test_widths_only_grow_until_reset():
-    schema = Schema.of({"t": Field("int64", 2)})
+def test_widths_that_cost_little_are_kept_until_reset():
+    schema = Schema.of({"t": Field("int64", 2), "x": Field("float32", 40, default=0)})
     encoder = Encoder(schema)
     sizes = [int(encoded(schema, [{"t": [0, t]}], encoder).sizes[0]) for t in (1, 300, 1, -1, 1)]
     assert [size - sizes[0] for size in sizes] == [0, 2, 2, 18, 18]

@@ -19,6 +19,7 @@ from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer, Slot, split_strings
 from tfstream.tfrecord.codec import example_bytes, framing, varint
 from tfstream.tfrecord.codec.framing import FOOT, OVERHEAD, Records
+from tfstream.tfrecord.codec.padding import SHORTEST, Padding
 
 LARGE_ROW = 4 * limits.MIB
 """From this size on, a row becomes a `LargeRecord`."""
@@ -26,7 +27,6 @@ LARGE_ROW = 4 * limits.MIB
 _WRITE_BYTES = 2 * limits.MIB
 _NUMBERS = 1 << 16  # integers are encoded so many at a time, which stays inside the processor's cache
 _KEY_BYTES = 2 * limits.SCHEMA_BYTES  # more than the keys, tags and lengths of any record
-_SHORTEST = 0  # in place of a width
 
 
 class _Feature(NamedTuple):
@@ -92,9 +92,12 @@ class LargeRecord:
 
     @functools.cached_property
     def _features(self) -> list[_Feature]:
-        features = [_measure(slot, value, padded=slot.count is not None) for slot, value in self._values]
+        fixed = {slot: value for slot, value in self._values if slot.count is not None}
+        widths = Padding(list(fixed)).widths(lambda slot: np.frombuffer(fixed[slot], slot.dtype)[None], {})
+        features = [_measure(slot, value, widths.get(slot.feature, SHORTEST)) for slot, value in self._values]
+        features.sort(key=lambda feature: feature.slot.count is None or widths.get(feature.slot.feature) == SHORTEST)
         if _payload_bytes(features) > limits.RECORD_BYTES:
-            features = [_measure(slot, value, padded=False) for slot, value in self._values]
+            features = [_measure(slot, value, SHORTEST) for slot, value in self._values]
         return features
 
 
@@ -102,24 +105,14 @@ def _has_varints(slot: Slot) -> bool:
     return slot.kind == "int" and slot.dtype != bool
 
 
-def _measure(slot: Slot, value: memoryview, *, padded: bool) -> _Feature:
-    width = _SHORTEST
+def _measure(slot: Slot, value: memoryview, width: int) -> _Feature:
     length = len(value)
     if slot.kind == "strings":
         length = sum(map(len, _string_parts(value)))
-    elif _has_varints(slot) and padded:
-        numbers = np.frombuffer(value, slot.dtype)
-        width = min(varint.width(numbers) | (slot.count == 1), varint.WIDEST)
-        length = width * len(numbers)
     elif _has_varints(slot):
-        length = sum(map(_shortest_bytes, _numbers(slot, value)))
+        numbers = np.frombuffer(value, slot.dtype)
+        length = varint.total_bytes(numbers) if width == SHORTEST else width * len(numbers)
     return _Feature(slot, value, width, example_bytes.entry_opening(slot.feature, slot.kind, length), length)
-
-
-def _shortest_bytes(numbers: Array) -> int:
-    unsigned = numbers.astype(np.uint64)
-    places = range(1, varint.width(numbers))
-    return len(numbers) + sum(int(np.count_nonzero(unsigned >= np.uint64(1 << 7 * place))) for place in places)
 
 
 def _entry_bytes(features: list[_Feature]) -> int:
@@ -151,7 +144,7 @@ def _numbers(slot: Slot, value: memoryview) -> Iterator[Array]:
 
 
 def _varints(numbers: Array, width: int) -> Array:
-    if width == _SHORTEST:
+    if width == SHORTEST:
         return varint.encode(numbers, np.array([0, len(numbers)]))[0]
     digits = np.empty((len(numbers), width), np.uint8)
     varint.write_padded(numbers, digits.T)

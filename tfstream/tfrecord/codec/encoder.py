@@ -1,7 +1,8 @@
 """Encodes rows as framed Examples.
 
-Each integer column is written with varints of one width, so the features of fixed size have the same bytes around
-them in every record. They form a template that columns are copied into. Features of varying size follow them.
+An integer column is written with varints of one width, so the features of fixed size have the same bytes around
+them in every record. They form a template that columns are copied into. After it come the integer arrays that
+`padding` leaves unpadded, and then the features of varying size.
 """
 
 from __future__ import annotations
@@ -20,33 +21,38 @@ from tfstream.schema.rows import Buffer, RowLayout, Rows, Slot, split_strings
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import example_bytes, framing, varint
 from tfstream.tfrecord.codec.framing import CACHE_BYTES, FOOT, LARGE_RECORD, OVERHEAD, Records
+from tfstream.tfrecord.codec.padding import SHORTEST, Padding, Widths
 
 _PIECE_BYTES = 8 * CACHE_BYTES  # for large records, so that enough of them share the fixed cost of a piece
 
 
 class Encoder:
-    """Encodes the rows of one schema. The widths of its integers only grow, until `reset`."""
+    """Encodes the rows of one schema. It keeps its integers' widths until `reset`, or until they cost too much."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.layout = RowLayout(schema)
         self._fixed = [slot for slot in self.layout.slots if slot.count is not None]
-        self._integers = [slot for slot in self._fixed if slot.kind == "int" and slot.count and slot.dtype != bool]
+        self._padding = Padding(self._fixed)
         self.reset()
 
     def reset(self) -> None:
-        self._widths = {slot.feature: 1 for slot in self._integers}
-        self._template: _Template | None = None
+        self._widths: Widths = {}
+        self._templates: dict[bool, _Template] = {}  # at those widths, by `framed`
 
     def encode(self, rows: Rows) -> Records:
         if not rows.count:
             return Records.join([])
-        return self._encode_pieces(rows) if self.layout.tail else self._encode_fixed(rows)
+        if not self.layout.tail:
+            self._choose_widths(self.layout.heads(rows))
+            if SHORTEST not in self._widths.values():
+                return self._encode_fixed(rows)
+        return self._encode_pieces(rows)
 
     def _encode_fixed(self, rows: Rows) -> Records:
         """Fast path: where every field has a fixed size, the template is the whole record."""
         heads = self.layout.heads(rows)
-        template = self._template_for(heads, framed=True)
+        template = self._template(framed=True)
         size = template.size
         data = np.empty((rows.count, size), np.uint8)
         sizes = np.full(rows.count, size)
@@ -57,18 +63,17 @@ class Encoder:
             framing.sign(Records(block.reshape(-1), sizes[: len(block)]))
         return Records(data.reshape(-1), sizes)
 
-    def _template_for(self, heads: Array, *, framed: bool) -> _Template:
-        for slot in self._integers:
-            width = varint.width(_column(heads, slot))
-            if slot.count == 1:
-                # Odd widths keep a counter in one layout from 128 to two million, for at most one byte.
-                width = min(width | 1, varint.WIDEST)
-            if width > self._widths[slot.feature]:
-                self._widths[slot.feature] = width
-                self._template = None
-        if self._template is None:
-            self._template = _Template(self._fixed, self._widths, framed=framed)
-        return self._template
+    def _choose_widths(self, heads: Array) -> None:
+        widths = self._padding.widths(functools.partial(_column, heads), self._widths)
+        if widths != self._widths:
+            self._widths = widths
+            self._templates.clear()
+
+    def _template(self, *, framed: bool) -> _Template:
+        if framed not in self._templates:
+            slots = [slot for slot in self._fixed if self._widths.get(slot.feature) != SHORTEST]
+            self._templates[framed] = _Template(slots, self._widths, framed=framed)
+        return self._templates[framed]
 
     def _encode_pieces(self, rows: Rows) -> Records:
         """The reference, for any schema: joins the pieces of each record."""
@@ -83,17 +88,21 @@ class Encoder:
     def _add_pieces(self, rows: Rows, pieces: list[Buffer], sizes: list[int]) -> None:
         heads = self.layout.heads(rows)
         data = np.frombuffer(rows.data, np.uint8)
-        template = self._template_for(heads, framed=False)
+        self._choose_widths(heads)
+        template = self._template(framed=False)
         columns: list[list[Buffer]] = []
         if template.size:
             block = np.empty((rows.count, template.size), np.uint8)
             template.fill(block, heads)
             columns.append(block.view(opaque(template.size))[:, 0].tolist())
+        for slot in self._fixed:
+            if self._widths.get(slot.feature) == SHORTEST:
+                edges = np.arange(rows.count + 1) * (slot.count or 0)
+                columns += _entries(slot, _varints(_column(heads, slot).reshape(-1), edges))
         starts: Any = None if rows.edges is None else rows.edges[:-1] + self.layout.head_size
         for slot in self.layout.tail:
             ends = starts + np.ndarray(rows.count, np.uint32, heads, slot.offset, heads.strides[:1])
-            values = _stored(slot, framing.views(data, starts, ends))
-            columns += [[example_bytes.entry_opening(slot.feature, slot.kind, len(value)) for value in values], values]
+            columns += _entries(slot, _stored(slot, framing.views(data, starts, ends)))
             starts = ends
         lengths = list(map(sum, zip(*[map(len, column) for column in columns], strict=True)))
         openings = list(map(_record_opening, lengths))
@@ -104,7 +113,7 @@ class Encoder:
 class _Template:
     """The features of fixed size, at given varint widths: a whole record if `framed`, or else only their entries."""
 
-    def __init__(self, slots: list[Slot], widths: dict[str, int], *, framed: bool) -> None:
+    def __init__(self, slots: list[Slot], widths: Widths, *, framed: bool) -> None:
         lengths = [(s.count or 0) * widths.get(s.feature, 1) if s.kind == "int" else s.size for s in slots]
         openings = [example_bytes.entry_opening(s.feature, s.kind, n) for s, n in zip(slots, lengths, strict=True)]
         first = _record_opening(sum(lengths) + sum(map(len, openings))) if framed else b""
@@ -166,5 +175,14 @@ def _stored(slot: Slot, values: list[memoryview]) -> list[Buffer]:
         return list(values)
     numbers = np.frombuffer(b"".join(values), np.uint8 if slot.dtype == bool else slot.dtype)
     edges = np.array([0, *itertools.accumulate(map(len, values))]) // slot.dtype.itemsize
-    data, edges = varint.encode(numbers != 0 if slot.dtype == bool else numbers, edges)
+    return _varints(numbers != 0 if slot.dtype == bool else numbers, edges)
+
+
+def _varints(numbers: Array, edges: Array) -> list[Buffer]:
+    data, edges = varint.encode(numbers, edges)
     return list(framing.views(data, edges[:-1], edges[1:]))
+
+
+def _entries(slot: Slot, values: list[Buffer]) -> list[list[Buffer]]:
+    """Two pieces of each record: a feature's opening, and its values."""
+    return [[example_bytes.entry_opening(slot.feature, slot.kind, len(value)) for value in values], values]

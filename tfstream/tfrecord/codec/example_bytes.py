@@ -187,7 +187,7 @@ def first_misfit(values: Array, dtype: dtypes.DType) -> int | None:
     low, high = _bounds(dtype)
     if int(np.maximum.reduce(values, axis=None)) <= high:
         return None
-    signed = values.astype(np.int64).reshape(-1)
+    signed = values.view(np.int64) if values.itemsize == 8 else values.astype(np.int64)
     outside = (signed < low) | (signed > high)
     return int(outside.argmax()) if outside.any() else None
 

@@ -25,6 +25,7 @@ from tfstream.tfrecord.codec.scattered import Scattered
 
 _LAYOUTS = 32  # the most that one reader remembers
 _RECORDS_PER_LAYOUT = 128  # on average, at most one layout is learnt per this many records, in case none repeats
+_RECORDS_PER_FAILURE = 1024  # and after a record that has none, such as one of unpadded varints
 _SMALLEST_GROUP = 6  # in a block of mixed sizes, the reference is faster for a size that has fewer records
 _MOST_INTEGER_BYTES = 64 << 20  # in one record; the reference decodes more in pieces, with no large temporary arrays
 _SPARSE = 8  # if under an eighth of a large record is compared, only those bytes are fetched
@@ -75,6 +76,8 @@ class FixedLayoutReader:
             low = int(numbers[0])
             count = len(numbers)
             size = common_size or int(sizes[low])
+            if self._credit < _RECORDS_PER_LAYOUT and all(layout.size != size for layout in self._layouts):
+                continue
             adjacent = numbers[-1] - low == count - 1  # then slices take the place of index arrays
             chosen = slice(low, low + count) if adjacent else numbers
             starts = None
@@ -117,9 +120,10 @@ class FixedLayoutReader:
     def _learn(self, group: _Group) -> FixedLayout | None:
         if self._credit < _RECORDS_PER_LAYOUT:
             return None
-        self._credit -= _RECORDS_PER_LAYOUT
         start = 0 if group.starts is None else int(group.starts[0])
-        return FixedLayout.learn(group.data[start : start + group.size], self.row_layout, exact=self._exact)
+        layout = FixedLayout.learn(group.data[start : start + group.size], self.row_layout, exact=self._exact)
+        self._credit -= _RECORDS_PER_LAYOUT if layout else _RECORDS_PER_FAILURE
+        return layout
 
 
 class _Group(NamedTuple):
@@ -267,7 +271,8 @@ def _copy_and_check(group: _Group, large: list[tuple[int, int, memoryview]]) -> 
 
 
 def _by_size(sizes: Array) -> list[Array]:
-    """The record numbers for each size that has enough records."""
+    """The record numbers for each size that has enough records, the commonest size first."""
     order = sizes.argsort(kind="stable")
     edges = [0, *(np.diff(sizes[order]).nonzero()[0] + 1).tolist(), len(sizes)]
-    return [order[start:stop] for start, stop in itertools.pairwise(edges) if stop - start >= _SMALLEST_GROUP]
+    groups = [order[start:stop] for start, stop in itertools.pairwise(edges) if stop - start >= _SMALLEST_GROUP]
+    return sorted(groups, key=len, reverse=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tfstream.schema.batch import Array
@@ -9,6 +11,7 @@ from tfstream.schema.rows import Buffer
 
 WIDEST = 10
 _WEIGHTS = np.uint64(128) ** np.arange(WIDEST, dtype=np.uint64)
+_PIECE = 1 << 15  # so many values at a time keep the temporary arrays in the cache
 _BYTES = [bytes([byte]) for byte in range(256)]
 
 
@@ -62,25 +65,42 @@ def read_padded(digits: Array) -> Array:
     return values
 
 
+def total_bytes(values: Array) -> int:
+    """The size of these integers as the shortest varints."""
+    total = values.size
+    pieces: Any = np.nditer(values, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)
+    for piece in pieces:
+        total += sum(np.count_nonzero(piece >= 1 << bits) for bits in range(7, int(piece.max()).bit_length(), 7))
+        total += (WIDEST - 1) * np.count_nonzero(piece < 0)
+    return int(total)
+
+
 def encode(values: Array, edges: Array) -> tuple[Array, Array]:
     """Encodes `values` as the shortest varints. Also converts `edges` from value numbers to byte positions."""
-    size = width(values)
-    if size == 1:
+    if width(values) == 1:
         return values.astype(np.uint8), edges
+    sizes = np.ones(len(values) + 1, np.uint8)
+    starts = range(0, len(values), _PIECE)
+    pieces = [_encode_piece(values[start : start + _PIECE], sizes[start:-1][:_PIECE]) for start in starts]
+    # For an empty run, `reduceat` gives the element after it.
+    runs = np.add.reduceat(sizes, edges, dtype=np.int64)[:-1] * (edges[1:] > edges[:-1])
+    return np.concatenate(pieces), np.concatenate([[0], np.cumsum(runs)])
+
+
+def _encode_piece(values: Array, sizes: Array) -> Array:
+    """Adds to `sizes` the bytes that each varint has after its first."""
+    size = width(values)
     rest: Array = values.astype(np.uint32 if size <= 4 else np.uint64)
     digits = np.empty((len(values), size), np.uint8)
     used = np.ones(digits.shape, bool)
-    sizes = np.ones(len(values) + 1, np.uint8)
     for place in range(size - 1):
         more = rest > 0x7F
         digits[:, place] = rest.astype(np.uint8) | (more.view(np.uint8) * np.uint8(0x80))
         used[:, place + 1] = more
-        sizes[:-1] += more
+        sizes += more
         rest >>= rest.dtype.type(7)
     digits[:, -1] = rest
-    # For an empty run, `reduceat` gives the element after it.
-    runs = np.add.reduceat(sizes, edges, dtype=np.int64)[:-1] * (edges[1:] > edges[:-1])
-    return np.compress(used.reshape(-1), digits.reshape(-1)), np.concatenate([[0], np.cumsum(runs)])
+    return np.compress(used.reshape(-1), digits.reshape(-1))
 
 
 def decode(data: Array, edges: Array) -> tuple[Array, Array]:
@@ -97,19 +117,27 @@ def decode(data: Array, edges: Array) -> tuple[Array, Array]:
     size = int(sizes.max())
     if size > WIDEST:
         raise ValueError(int(ends[np.argmax(sizes > WIDEST)]))
-    if size > 4:
-        values: Array = data[ends].astype(np.uint64)
-        for place in range(1, size):
-            longer = np.flatnonzero(sizes > place)
-            values[longer] = values[longer] << np.uint64(7) | data[ends[longer] - place] & 0x7F
-        return values, ends.searchsorted(edges)
-    # Fast path for varints of up to four bytes.
     # Read four bytes back from each end, and shift out those that belong to the values before.
-    padded = np.concatenate([np.zeros(3, np.uint8), data])
-    words: Array = np.ndarray(len(data), np.uint32, padded, 0, (1,)).take(ends, mode="wrap")
-    words >>= (4 - sizes) << 3
-    values = words & 0x7F
-    for place in range(1, size):
-        words >>= 1
-        values |= words & (0x7F << 7 * place)
+    words = np.ndarray(len(data), np.uint32, np.concatenate([np.zeros(3, np.uint8), data]), 0, (1,)).copy()
+    if size <= 4:
+        return _squeezed(words.take(ends, mode="wrap"), sizes), ends.searchsorted(edges)
+    values = _squeezed(words.take(ends, mode="wrap"), np.minimum(sizes, 4)).astype(np.uint64)
+    long = (sizes > 4).nonzero()[0]
+    high, left, places = values[long], sizes[long] - 4, ends[long] - 4
+    for _ in range((size - 1) // 4):  # then the four bytes before those, and so on
+        digits = np.minimum(left, 4)
+        high <<= digits * 7
+        high |= _squeezed(words.take(places, mode="wrap"), digits)
+        left -= digits
+        places -= 4
+    values[long] = high
     return values, ends.searchsorted(edges)
+
+
+def _squeezed(words: Array, digits: Array) -> Array:
+    """The value of the last `digits` bytes of each word, from 0 to 4. Overwrites `words`."""
+    words >>= (4 - digits) << 3
+    words &= 0x7F7F7F7F
+    words -= (words & 0x7F007F00) >> 1  # closes the gaps between the groups of 7 bits
+    words -= (words >> 16) * 0xC000  # and between those of 14
+    return words
