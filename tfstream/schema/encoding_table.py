@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tfstream.schema.field import Field, Shape
 
 IMAGES = ("png", "jpeg")
-ENCODINGS = ("raw", "zlib", "tensor", *IMAGES, "h264")
+ENCODINGS = ("raw", "zlib", "shuffle", "tensor", *IMAGES, "h264")
 
 
 class Option(NamedTuple):

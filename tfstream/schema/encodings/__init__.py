@@ -1,7 +1,7 @@
 """The encodings: ways to store one value as one string of bytes.
 
-`raw`, `zlib`, `tensor`, `png` and `jpeg` are one module each, named as in `Field(encoding=...)`. `images` holds what
-`png` and `jpeg` share, and `deflate` chooses the compression library. They keep no state, so they are thread-safe.
+Each is one module, named as in `Field(encoding=...)`. `images` holds what `png` and `jpeg` share, and `deflate` what
+`zlib` and `shuffle` share. They keep no state, so they are thread-safe. `parallel` has the threads that decode.
 
 To add the encoding NAME:
 

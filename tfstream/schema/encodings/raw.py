@@ -28,11 +28,16 @@ class Raw(Encoding):
 
 def as_value(field: Field, data: bytes | bytearray | memoryview, shape: Shape) -> Array:
     """A view of raw bytes as a value of the field."""
-    known = fixed_bytes(field, shape)
-    fits = known and len(data) % known == 0 if None in shape else len(data) == known
-    if not fits:
-        raise SchemaError(f"{len(data)} bytes do not make {field.dtype.name} of shape {shape}")
+    check_size(field, len(data), shape)
     return np.frombuffer(data, field.dtype).reshape([-1 if n is None else n for n in shape])
+
+
+def check_size(field: Field, size: int, shape: Shape) -> None:
+    """Raises `SchemaError` unless so many raw bytes make a value of this shape."""
+    known = fixed_bytes(field, shape)
+    fits = known and size % known == 0 if None in shape else size == known
+    if not fits:
+        raise SchemaError(f"{size} bytes do not make {field.dtype.name} of shape {shape}")
 
 
 def fixed_bytes(field: Field, shape: Shape) -> int:

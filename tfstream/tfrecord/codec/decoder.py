@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.errors import CorruptionError, SchemaError
+from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.encoding_table import encoding_of, is_packed
@@ -23,7 +23,8 @@ from tfstream.schema.schema import DECODED_BYTES, Schema, stores_shape
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.example_bytes import Mismatch, integer_arrays, integers, renumbered
 from tfstream.tfrecord.codec.fixed_layout import FixedLayoutReader
-from tfstream.tfrecord.codec.framing import BadRecord, Records
+from tfstream.tfrecord.codec.framing import Records
+from tfstream.tfrecord.codec.packed_values import column_of
 from tfstream.tfrecord.codec.scattered import Scattered
 from tfstream.tfrecord.codec.slot_values import Examples, parts_of, stored_parts
 
@@ -132,23 +133,8 @@ class Decoder:
         if field.dtype.kind == "U" and not field.shape and field.encoding != "tensor":
             with contextlib.suppress(UnicodeDecodeError):  # the loop below finds the record
                 return objects([field.default.item() if part is None else str(part, "utf-8") for part in parts])
-        values: list[Any] = []
-        read = _strings if is_text(field) and field.encoding != "tensor" else encoding_of(field).unpack
-        try:
-            for part, own_shape in zip(parts, shapes, strict=True):
-                values.append(default_value(field).copy() if part is None else read(field, part, own_shape))
-        except SchemaError as error:
-            raise Mismatch(f"{key}: {error}", len(values)) from None
-        except CorruptionError as error:
-            raise BadRecord(f"{key}: {error}", len(values)) from None
-        if None in field.shape:
-            return objects(values)
-        if len(values) == 1 and not is_text(field) and values[0].flags.c_contiguous and values[0].dtype == field.dtype:
-            return np.reshape(values[0], shape)
-        column = np.empty(shape, object if is_text(field) else field.dtype)
-        for index, value in enumerate(values):
-            column[index, ...] = value
-        return column
+        unpack = _strings if is_text(field) and field.encoding != "tensor" else encoding_of(field).unpack
+        return column_of(key, field, parts, shapes, unpack)
 
     def _sized(self, slot: Slot, parts: list[Any]) -> list[Any]:
         """The parts of a slot of fixed size, with defaults filled in."""
