@@ -108,6 +108,24 @@ def field(count: int, shape: tuple[int, ...] = (256, 256), steps: int = 10) -> A
     return fields
 
 
+def depth(count: int) -> Any:
+    """640x480 depth images in millimetres, as uint16: balls on a floor before a wall, with 1 mm of noise."""
+    rng = np.random.default_rng(0)
+    right, down = np.meshgrid(np.linspace(-0.6, 0.6, 640), np.linspace(-0.45, 0.45, 480))
+    rays = np.stack([right, down, np.ones_like(down)], -1)
+    squares = (rays * rays).sum(-1)
+    images = np.empty((count, 480, 640), np.uint16)
+    for image in images:
+        distance = np.minimum(3 / (1 + rng.uniform(-0.4, 0.4) * right), 0.5 / np.maximum(down + 0.1, 1e-3))
+        for x, z, radius in rng.uniform((-0.8, 1, 0.05), (0.8, 2.5, 0.2), (8, 3)):
+            centre = np.array([x, 0.5 - 0.1 * z - radius, z])
+            nearest = rays @ centre / squares
+            inside = nearest**2 - (centre @ centre - radius**2) / squares
+            distance = np.where(inside > 0, np.minimum(distance, nearest - np.sqrt(abs(inside))), distance)
+        image[:] = np.rint(1000 * distance + rng.standard_normal(image.shape))
+    return images
+
+
 def counter(workload: str) -> str:
     """The key of the field that counts the samples."""
     return "label" if workload == "signal" else "t"

@@ -27,6 +27,8 @@ _LAYOUTS = 32  # the most that one reader remembers
 _RECORDS_PER_LAYOUT = 128  # on average, at most one layout is learnt per this many records, in case none repeats
 _RECORDS_PER_FAILURE = 1024  # and after a record that has none, such as one of unpadded varints
 _SMALLEST_GROUP = 6  # in a block of mixed sizes, the reference is faster for a size that has fewer records
+_MANY_SIZES = 8  # small records of more sizes, as compressed values give, need the reference anyway
+_SMALLEST_AMONG_MANY = 48  # and then it is faster for a size that has fewer records than this
 _MOST_INTEGER_BYTES = 64 << 20  # in one record; the reference decodes more in pieces, with no large temporary arrays
 _SPARSE = 8  # if under an eighth of a large record is compared, only those bytes are fetched
 
@@ -274,5 +276,7 @@ def _by_size(sizes: Array) -> list[Array]:
     """The record numbers for each size that has enough records, the commonest size first."""
     order = sizes.argsort(kind="stable")
     edges = [0, *(np.diff(sizes[order]).nonzero()[0] + 1).tolist(), len(sizes)]
-    groups = [order[start:stop] for start, stop in itertools.pairwise(edges) if stop - start >= _SMALLEST_GROUP]
+    many = len(edges) - 1 > _MANY_SIZES and sizes[order[-1]] < LARGE_RECORD
+    smallest = _SMALLEST_AMONG_MANY if many else _SMALLEST_GROUP
+    groups = [order[start:stop] for start, stop in itertools.pairwise(edges) if stop - start >= smallest]
     return sorted(groups, key=len, reverse=True)
