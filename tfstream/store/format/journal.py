@@ -24,7 +24,9 @@ from tfstream.store.state import STEP, Shard
 from tfstream.store.terms import Terms
 from tfstream.tfrecord.codec import framing
 
-VERSION = 1
+VERSION = 2
+"""The newest version that is read. A journal is written in the oldest version that has its schema's encodings."""
+_VERSION_1_ENCODINGS = (None, "raw", "zlib", "tensor", "png", "jpeg")
 IDENTITY_BYTES = 16
 _LAST_OFFSET = 1 << 62
 _LARGEST_SHARD = 1 << 52
@@ -213,7 +215,6 @@ class Journal:
     def successor(self) -> pb.Header:
         """The header of the journal that goes on where this one ends."""
         header = pb.Header(
-            version=VERSION,
             identity=self.header.identity,
             first=self.map.end,
             time=self.ended,
@@ -230,7 +231,9 @@ class Journal:
 
 
 def opening(schema: Schema, header: pb.Header) -> bytes:
-    """The bytes with which a journal begins."""
+    """The bytes with which a journal begins. Sets the header's version."""
+    # Code that does not know an encoding would take the schema for damaged, and its `repair` would replace it.
+    header.version = 1 if all(field.encoding in _VERSION_1_ENCODINGS for field in schema.fields.values()) else 2
     return framing.frame(json_form.dumps(schema).encode()) + framing.frame(header.SerializeToString())
 
 

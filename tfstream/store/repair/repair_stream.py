@@ -220,9 +220,7 @@ class Repair:
         identity = identity or verify.annotations_identity(str(self._folder.path)) or os.urandom(16)
         moment = min([commit.time for commit in old.commits], default=neighbour.ended if neighbour else 0)
         keep = neighbour.header.keep if neighbour else 0
-        return pb.Header(
-            version=journal.VERSION, identity=identity, first=first, time=moment, forgotten_before=first, keep=keep
-        )
+        return pb.Header(identity=identity, first=first, time=moment, forgotten_before=first, keep=keep)
 
 
 def keep_original(path: Path, kept: Path, disk: Disk) -> None:

@@ -173,7 +173,7 @@ class ShardWriter:
         """Creates the stream, or starts a new shard: all records of a shard have the same fields."""
         if self._journal is None:
             identity = identity or os.urandom(journal.IDENTITY_BYTES)
-            self._begin(schema, pb.Header(version=journal.VERSION, identity=identity, time=self._clock()))
+            self._begin(schema, pb.Header(identity=identity, time=self._clock()))
         else:
             self.check_place()
             self.rotate()
