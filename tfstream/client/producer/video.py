@@ -190,6 +190,8 @@ class VideoPacker:
         def column(key: str) -> list[Any]:
             if key not in flat:
                 return [default_value(self._schema.fields[key]).item()] * count
+            if not batched and type(flat[key]) in (int, bool):  # the packer checks its range
+                return [flat[key]]
             return np.ravel(self._fit(key, flat[key], batched)).tolist() if count else []
 
         ends = column("is_last") if self._has_is_last else [False] * count
@@ -199,13 +201,18 @@ class VideoPacker:
         return episodes
 
     def _fit(self, key: str, value: Any, batched: bool = False) -> Array:
+        field = self._schema.fields[key]
+        if type(value) is np.ndarray and value.dtype == field.dtype and value.shape == field.shape and not batched:
+            return value  # `fit` would cost a tenth as much as encoding a small frame
         try:
-            return fit(self._schema.fields[key], value, batched=batched)
+            return fit(field, value, batched=batched)
         except SchemaError as error:
             raise self._schema.blame(key, error) from None
 
     def _rows(self, flat: dict[str, Any], values: dict[str, list[bytes]], batched: bool) -> Rows:
         if batched:
             return self._packer.flat_rows(flat | values)
-        row = self._packer.flat_row(flat | {key: column[0] for key, column in values.items()})
-        return self._packer.layout.collect([row])
+        flat = flat | {key: column[0] for key, column in values.items()}
+        is_whole = len(flat) == len(self._schema)  # then it can be nested again, for the fast `Packer.row`
+        row = self._packer.row(self._schema.nest(flat)) if is_whole else self._packer.flat_row(flat)
+        return Rows(row, 1, np.array([0, len(row)]))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import importlib
 import os
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -66,8 +65,7 @@ class ChainEncoder:
             raise SchemaError("this build of PyAV has no libx264. Install its wheel: pip install av") from None
         context.height, context.width = self._picture.coded
         context.pix_fmt = "yuv420p"
-        context.framerate = Fraction(_RATE)
-        context.time_base = Fraction(1, _RATE)
+        context.framerate = _RATE
         context.thread_count = 1
         context.colorspace = _BT601
         context.color_primaries = _BT709
