@@ -13,7 +13,7 @@ from unittest import mock
 
 from tests.faults.processes import CONTEXT, fork
 
-TARGETS = ("request", "reply", "journal", "records", "index", "schema")
+TARGETS = ("request", "reply", "journal", "records", "index", "schema", "video")
 _SECONDS = 40  # for each target
 
 

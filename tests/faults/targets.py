@@ -1,20 +1,25 @@
 """What the fuzzer calls. Each method gives valid inputs, and a function that says whether an input was accepted."""
 
 import contextlib
+import functools
 import gzip
 import itertools
 import queue
 import shutil
 
 import numpy as np
+from crc32c import crc32c
 
 import tfstream
 from tests.faults.simdisk import UnsyncedDisk, restore
+from tests.filming import frame
 from tfstream import Field, tfrecord
 from tfstream.daemon.read_requests import answer
 from tfstream.schema import json_form
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
+from tfstream.schema.video import stored
+from tfstream.schema.video.codec import ChainDecoder, ChainEncoder
 from tfstream.store.archive.tiered_source import TieredSource
 from tfstream.store.format import shard_files
 from tfstream.store.format.layout import JOURNAL, OPEN, StreamFolder
@@ -247,3 +252,21 @@ class Targets:
         nested = Schema.of({"a": (Field("int8", labels=["x", "y"], doc="d"), {"b": Field(str, default="é")})})
         seeds = [[json_form.dumps(schema).encode()] for schema in (*_SCHEMAS, nested)]
         return seeds, lambda chunks: _accepted(lambda: adopt(b"".join(chunks)))
+
+    def video(self):
+        """A chain's packets, under sound headers. Each chunk is also parsed as a whole stored value."""
+        field = Field("uint8", (17, 34, 3), encoding="h264")
+        encoder, decoder = ChainEncoder(field), ChainDecoder(field)
+        values = [encoder.encode(frame(0, step, shape=field.shape)) for step in range(3)]
+
+        def decode(packets):
+            for back, packet in enumerate(packets):
+                assert decoder.decode(stored.build(stored.Header(1, back), packet)).shape == field.shape
+
+        def target(chunks):
+            for chunk in chunks:
+                body = crc32c(chunk).to_bytes(4, "little") + chunk
+                _accepted(functools.partial(stored.parse, chunk), functools.partial(decoder.advance, body))
+            return _accepted(lambda: decode(chunks))
+
+        return [[bytes(stored.parse(value)[1]) for value in values]], target
