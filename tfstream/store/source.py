@@ -65,6 +65,9 @@ class Source(ABC):
     def steps(self, start: int, stop: int) -> Array:
         """As `read`, but only the samples' episode fields (dtype `STEP`), and without touching the shards."""
 
+    def prefetch_steps(self, ranges: Sequence[tuple[int, int]]) -> None:  # noqa: B027
+        """Says that the next calls are `steps` of these ranges, so that all of them may take one round trip."""
+
     @abstractmethod
     def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
         """As `read`, but the checked and decoded values of these scalar fields, in columns of one length.

@@ -5,6 +5,7 @@
     step_links   `StepLinks`: the links of every stored step, to widen any step to its window
     window_scan  `WindowScan`: finds the windows of a range in the order in which they became whole
     fetching     fetches and decodes the values of windows, and makes their batch
+    orphans      `Orphans`: finds the video frames whose keyframe is gone, so that they can be left out
     sliding      `SlidingArray`: an array over a range of offsets that moves forward
 
 A window is passed around as a *row* of offsets: from `before` steps before its current step to `after` steps after it.

@@ -17,6 +17,7 @@ def fetch_windows(
     sources: SourceSet, window: Window, rows: Array, in_order: bool = False, planned: Schema | None = None
 ) -> Columns:
     """Columns with one item for each of `rows`, which hold batch offsets. The rest is as for `SourceSet.gather`."""
+    sources.chosen.frames.keeps_frames = window.span > window.stride
     while True:
         schema = sources.chosen.schema if planned is None else planned
         try:

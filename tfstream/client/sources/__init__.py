@@ -5,6 +5,8 @@
     source_set         `SourceSet`: all sources of one reader. Start here
     feed               `Feed`: one source of that set, whose records it fetches and decodes
     chosen_fields      `ChosenFields`: the schema that a set's feeds share, and how many samples to fetch at once
+    chains             `ChainFinder`: fetches the earlier packets that a feed's video frames depend on
+    step_pages         its cache of the journal's steps
     annotation_source  counts and decodes the annotations of a stream
     probe              `Probe`: calls a source that is down until it answers
 

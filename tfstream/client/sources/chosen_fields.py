@@ -13,6 +13,7 @@ from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import DecodeBudget
+from tfstream.tfrecord.codec.frames import FrameDecoder, video_keys
 
 if TYPE_CHECKING:
     from tfstream.client.sources.feed import Feed
@@ -33,6 +34,8 @@ class ChosenFields:
         self.whole: Schema | None = None
         self.schema = Schema(())
         self.allowance = DecodeBudget(self.schema)
+        self.has_video = False
+        self.frames = FrameDecoder()  # one for all sources, so that its bounds hold for the reader
         self._by_identity: dict[bytes, Feed] = {}
         self._sizes_vary = True
         self._record_bytes = 0.0
@@ -49,6 +52,7 @@ class ChosenFields:
             whole, self.schema = self._ask_others(whole, [other for other in self.feeds if other is not feed])
         self.whole = whole
         self.allowance = DecodeBudget(self.schema)
+        self.has_video = bool(video_keys(self.schema))
         self._sizes_vary = any(None in f.shape or is_text(f) or f.encoding for f in whole.fields.values())
 
     def part_of(self, whole: Schema) -> Schema:

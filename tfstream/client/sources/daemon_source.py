@@ -88,6 +88,10 @@ class DaemonSource(Source):
             raise CorruptionError(f"an answer of {len(body)} bytes does not hold whole steps")
         return np.frombuffer(body, STEP).copy()
 
+    def prefetch_steps(self, ranges: Sequence[tuple[int, int]]) -> None:
+        for start, stop in ranges:
+            self._caller.send_ahead(self._request(steps=pb.Range(start=start, stop=stop)))
+
     def columns(self, start: int, stop: int, keys: Sequence[str]) -> Columns:
         if (state := self.state) is None or not all(key in state.schema.fields for key in keys):
             state = self.refresh()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 
+from tfstream.client.sources.chains import ChainFinder
 from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields
 from tfstream.client.sources.probe import Probe
 from tfstream.errors import CorruptionError, ExpiredError, Timeout
@@ -13,6 +15,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.frames import BadFrame, video_keys
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.scattered import Scattered
 
@@ -38,6 +41,7 @@ class Feed:
         self._record_bytes = 0
         self._decoders: dict[tuple[str, ...] | None, Decoder] = {}  # by the keys that they decode; None for all chosen
         self._decoded_schema: Schema | None = None  # the chosen fields that `_decoders` were made for
+        self.chains = ChainFinder(source, str(self))
         self.probe = Probe(source, str(self))
         self.up = self.probe.up
 
@@ -49,6 +53,11 @@ class Feed:
         """The fields of all the reader's sources, chosen or not."""
         return self._chosen.whole
 
+    @property
+    def chosen(self) -> Schema:
+        """The fields that the reader decodes."""
+        return self._chosen.schema
+
     def open(self, stream: str) -> Source:
         """Another stream at this address, with the same keys and timeouts. It is closed with this feed."""
         if stream not in self._others:
@@ -57,6 +66,7 @@ class Feed:
 
     def close(self) -> None:
         self.probe.close()
+        self._chosen.frames.clear()
         for source in self._others.values():
             source.close()
 
@@ -108,18 +118,29 @@ class Feed:
             return self._keys
         return [key for key in keys if key in self.state.schema.fields] or self._keys
 
-    def decode(self, records: Records | Scattered, offsets: Array, keys: tuple[str, ...] | None = None) -> Columns:
+    def decode(
+        self, records: Records | Scattered, offsets: Array, keys: tuple[str, ...] | None = None, in_order: bool = True
+    ) -> Columns:
+        """For video it also fetches the packets that these frames depend on, and may raise `FramesGone`.
+
+        `in_order` says that the next call is likely to go on with the same episodes.
+        """
         schema = self._chosen.schema
         if schema is not self._decoded_schema:
             self._decoders = {}
             self._decoded_schema = schema
         if (decoder := self._decoders.get(keys)) is None:
-            decoder = self._decoders[keys] = Decoder(schema if keys is None else schema.select(keys))
+            part = schema if keys is None else schema.select(keys)
+            decoder = self._decoders[keys] = Decoder(part, packed=video_keys(part))
         try:
             columns = decoder.decode(records)
+            if self._chosen.has_video:
+                fetch = partial(self.chains.fetch, offsets)
+                columns = self._chosen.frames.decode(decoder.schema, columns, fetch, in_order)
         except BadRecord as error:
+            fetched = error.offset if isinstance(error, BadFrame) else None
             raise CorruptionError(
-                f"{self}: the sample at offset {offsets[error.index]} is damaged: {error}. "
+                f"{self}: the sample at offset {offsets[error.index] if fetched is None else fetched} is damaged: {error}. "
                 "`tfstream verify` shows the extent, and `tfstream repair` saves the rest"
             ) from error
         self._chosen.allowance.measure(columns)

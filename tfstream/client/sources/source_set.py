@@ -156,7 +156,7 @@ class SourceSet:
         if not self.many:
             records = self._take(self.asked, offsets, in_order, keys)
             self.chosen.expect(planned)
-            return self.asked.decode(records, offsets, keys)
+            return self.asked.decode(records, offsets, keys, in_order)
         owners = offsets >> OFFSET_BITS
         order = np.argsort(owners, kind="stable")
         taken = []
@@ -169,7 +169,7 @@ class SourceSet:
         parts = []
         for feed, records, own in taken:
             self.asked = feed  # records in a mapped shard can turn out to be gone as late as this
-            parts.append(feed.decode(records, own, keys))
+            parts.append(feed.decode(records, own, keys, in_order))
         columns = join(parts)
         back = np.argsort(order)
         return {key: column[back] for key, column in columns.items()}
