@@ -19,11 +19,14 @@ from tfstream.client.reader.position import Position
 from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.listing import KnownIds, Listing
 from tfstream.client.selection.selector import Selector
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.opening import PATIENCE, list_streams
 from tfstream.client.sources.source_set import SourceSet, join
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Batch, Columns
+from tfstream.schema.encoding_table import video_keys
+from tfstream.schema.schema import Schema
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -95,16 +98,21 @@ class Stream(StrictAttributes):
         """The samples from `start` up to `stop`, or as far as they go, as one batch in memory.
 
         With `fields`, only those keys or groups are read. With `where`, only the samples that it selects.
+        Without a `start`, the samples whose video has lost its keyframe to retention are left out.
         """
         condition = Condition.parse(where)
         state = self._state()
         keys = _keys_of(state, fields)
+        from_oldest = start is None
         start = state.first if start is None else integer("start", start)
         stop = state.end if stop is None else min(integer("stop", stop), state.end)
-        if condition is None:
-            batch = self._batch(self._read_range(start, stop, keys), np.arange(start, max(start, stop)), keys)
+        offsets = np.arange(start, max(start, stop)) if condition is None else self._select(condition, start, stop)
+        if video_keys(_schema_of(state.schema, keys).fields):
+            batch = self._take_frames(offsets, keys, from_oldest)
+        elif condition is None:
+            batch = self._batch(self._read_range(start, stop, keys), offsets, keys)
         else:
-            batch = self._take(self._select(condition, start, stop), keys, in_order=True)
+            batch = self._take(offsets, keys, in_order=True)
         position = Position(self._sources.stream, starts={state.identity.hex(): min(start, stop)})
         position.move_to(state, stop)
         batch.position = position.dump()
@@ -120,6 +128,15 @@ class Stream(StrictAttributes):
         if parts and parts[0].keys() != parts[-1].keys():
             return self._read_range(start, stop, keys)  # the stream gained a field meanwhile
         return parts
+
+    def _take_frames(self, offsets: Array, keys: Keys, skips_trimmed: bool) -> Batch:
+        while True:
+            try:
+                return self._take(offsets, keys)
+            except FramesGone as error:
+                if not (skips_trimmed and error.trimmed.any()):
+                    raise
+                offsets = np.setdiff1d(offsets, error.offsets[error.trimmed], assume_unique=True)
 
     def _select(self, condition: Condition, start: int, stop: int) -> Array:
         """Leaves out the samples that were lost to damage. Those that retention has deleted are an error."""
@@ -159,8 +176,7 @@ class Stream(StrictAttributes):
 
     def _batch(self, parts: list[Columns], offsets: Array, keys: Keys) -> Batch:
         columns = join(parts or [self._feed.decode(Records.join([]), offsets, keys)])
-        schema = self._sources.chosen.schema
-        batch = Batch((schema if keys is None else schema.select(keys)).nest(columns))
+        batch = Batch(_schema_of(self._sources.chosen.schema, keys).nest(columns))
         batch.offsets = offsets
         return batch
 
@@ -249,6 +265,10 @@ class Stream(StrictAttributes):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _schema_of(schema: Schema, keys: Keys) -> Schema:
+    return schema if keys is None else schema.select(keys)
 
 
 def _keys_of(state: StreamState, fields: Fields) -> Keys:

@@ -15,7 +15,9 @@ from tfstream.client.reader.orders import BufferedOrder, OffsetOrder, Order, Sel
 from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sequences.fetching import fetch_windows
+from tfstream.client.sequences.orphans import as_gaps
 from tfstream.client.sequences.window import Window
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.chosen_fields import Widened
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
@@ -42,12 +44,15 @@ class RoundPass:
 
     ready = False  # see `SequentialPass`: this kind of pass prefetches no batch
 
-    def __init__(self, sources: SourceSet, share: ReaderShare, order: Order, window: Window | None) -> None:
+    def __init__(
+        self, sources: SourceSet, parts: list[SourceRange], share: ReaderShare, order: Order, window: Window | None
+    ) -> None:
         self.order = order
         self.next = order.start  # the place of the next unread draw
         self.round = 0  # the number of the round at `next`, which decides the worker that reads it
         self.done = False
         self._sources = sources
+        self._parts = {part.feed: part for part in parts}
         self._share = share
         self._window = window
         self._lost: list[Gap] = []  # batch offsets that went after they had got their places
@@ -142,13 +147,24 @@ class RoundPass:
             except Widened:
                 return None
             except (ExpiredError, CorruptionError) as error:
-                if isinstance(error, ExpiredError) and self._skips(error):
+                if isinstance(error, FramesGone):
+                    if self._skip_orphans(error):
+                        return None
+                elif isinstance(error, ExpiredError) and self._skips(error):
                     self._add_gap(error)
                     return None
                 if batch_of[0] == batch_of[count - 1]:
                     raise
                 # The batches before the bad one must come first: try again with the first half.
                 count = int(np.searchsorted(batch_of, (batch_of[0] + batch_of[count - 1]) // 2, "right"))
+
+    def _skip_orphans(self, error: FramesGone) -> bool:
+        """Returns whether the pass may go on without any of them."""
+        part = self._parts[self._sources.asked]
+        orphans = part.skippable(self._share, error)
+        part.report_orphans(self._share, orphans)
+        self._lost = merged([*self._lost, *as_gaps(orphans + part.feed.base)])
+        return len(orphans) > 0
 
     def _add_gap(self, error: ExpiredError) -> None:
         feed = self._sources.asked
@@ -181,13 +197,14 @@ class InOrderPass(RoundPass):
         by_offset: str | None = None,
         gaps: Gaps | None = None,
     ) -> None:
-        super().__init__(sources, share, order, window)
+        super().__init__(sources, [part], share, order, window)
         self._part = part
         self._gaps = gaps
         self._anchor = 0 if by_offset else order.start
         if by_offset == "workers" and share.workers > 1:
             self.next -= order.start % share.round_size
-            self._lost = merged([(part.feed.base + self.next, part.feed.base + order.start)])
+            start = part.feed.base + order.last_mark(order.start).offset
+            self._lost = merged([(start - order.start + self.next, start)])
         elif share.skips_gaps and (share.workers == 1 or part.agreed_first is not None):
             self._jump(order.stored_from(self.next, part.first_for(share)))
         if isinstance(order, OffsetOrder):
@@ -198,8 +215,9 @@ class InOrderPass(RoundPass):
         if self._share.skips_gaps and self._share.world_size > 1:
             self._part.feed.refresh()  # so that all ranks notice a deletion, and not just those whose batch it hits
         decoded = super().advance(wait)
-        if decoded and self._gaps is not None:
+        if decoded and self._gaps is not None and self._gaps.at_oldest:
             self._gaps.at_oldest = False
+            self._part.began_at = max(self._part.began_at, self._part.state.first)
         return decoded
 
     def last_mark(self) -> Mark:
@@ -236,7 +254,8 @@ class InOrderPass(RoundPass):
         """Not for small records that lie apart: a copy of each costs more than decoding it, and prefetches nothing."""
         window = self._window
         overlap = window is not None and window.span > 2 * window.stride  # each sample is then copied only once
-        if isinstance(self.order, OffsetOrder) or overlap or self._sources.chosen.affordable() < _SMALL_RECORDS:
+        chosen = self._sources.chosen
+        if isinstance(self.order, OffsetOrder) or overlap or chosen.has_video or chosen.affordable() < _SMALL_RECORDS:
             return True
         offsets = draws[0] if draws.dtype == object else draws.ravel()
         return bool(np.count_nonzero(np.diff(offsets) != 1) * 8 < len(offsets))
@@ -253,6 +272,11 @@ class InOrderPass(RoundPass):
             with suppress(ExpiredError):
                 self._part.feed.take(np.array([offset]), in_order=False)
         return chosen.affordable()
+
+    def _skip_orphans(self, error: FramesGone) -> bool:
+        if self._gaps is not None and self._gaps.at_oldest:
+            self._part.began_at = error.first
+        return super()._skip_orphans(error)
 
     def _skips(self, error: ExpiredError) -> bool:
         if self._share.skips_gaps:

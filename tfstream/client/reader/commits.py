@@ -11,6 +11,7 @@ from typing import Any
 
 from tfstream.client.reader.position import Position, ReaderShare
 from tfstream.client.reader.source_range import check_history
+from tfstream.client.sequences.orphans import oldest_needed
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
@@ -62,7 +63,7 @@ class Commits:
         if state is None or (identity := state.identity.hex()) not in position.offsets:
             return False
         check_history(feed, position, state)  # or retention would delete samples that this reader never had
-        offset, value = _entry(position, identity)
+        offset, value = _with_keyframes(feed, _entry(position, identity))
         if share is None:
             feed.source.commit(self._name, offset, value)
             return True
@@ -105,7 +106,7 @@ class Commits:
             offset, value = rank_entries.slowest(entries, self._name)
             if _precedes(Position.load(value), position, identity):
                 start = offset, value
-        offset, value = start or _entry(position.restarted(), identity)
+        offset, value = _with_keyframes(feed, start or _entry(position.restarted(), identity))
         number = 1 + self._last_run_number(entries)
         run = {"number": number, "ranks": share.world_size, "workers": share.workers, "layout": layout}
         feed.source.commit(self._name, offset, {**value, "run": run})
@@ -172,6 +173,12 @@ def _precedes(earlier: Position, later: Position, identity: str) -> bool:
     if earlier.shuffle != later.shuffle or identity not in earlier.offsets:
         return False
     return rank_entries.progress(_entry(earlier, identity)) <= rank_entries.progress(_entry(later, identity))
+
+
+def _with_keyframes(feed: Feed, entry: Entry) -> Entry:
+    """The entry, with its offset moved back to the keyframes that later video frames depend on."""
+    offset, value = entry
+    return (oldest_needed(feed, offset), {"reached": offset, **value}) if feed.has_video else entry
 
 
 def _entry(position: Position, identity: str) -> Entry:

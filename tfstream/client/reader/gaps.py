@@ -28,6 +28,8 @@ class Gaps:
         self.known: list[Gap] = []
         self.at_oldest = part.from_oldest and share.whole  # until the first batch, retention may move the start
         self._part = part
+        self._share = share
+        self._orphans = part.orphans(share, start)
         self._skips = share.skips_gaps
         self._agreed = share.skips_gaps and not share.whole
         self._quiet = quiet
@@ -45,6 +47,13 @@ class Gaps:
                 self._pass(start, high)
                 start = high
         return min(start, stop), stop
+
+    def orphans(self, start: int, stop: int) -> Array:
+        """The sorted offsets of this range whose video is known to be gone. They lie too scattered for `known`."""
+        offsets = self._orphans.between(start, stop)
+        if not self._quiet:
+            self._part.report_orphans(self._share, offsets)
+        return offsets
 
     def learn(self, found: list[Gap]) -> None:
         """Takes note of offsets that a read has left out."""

@@ -5,15 +5,17 @@ A draw is a batch offset, or a row of them for a window. Whole episodes are the 
 
 from __future__ import annotations
 
+import bisect
 from abc import ABC, abstractmethod
 
 import numpy as np
 
-from tfstream.client.reader.gaps import Gap, Gaps
+from tfstream.client.reader.gaps import Gap, Gaps, merged
 from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.reader.walks import Walk, walk_of
+from tfstream.client.sequences.orphans import HORIZON, as_gaps
 from tfstream.schema.batch import Array
 
 COUNTING = ReaderShare(None, skips_gaps=True)  # a count leaves it to the pass itself to raise at a gap
@@ -44,13 +46,18 @@ class Order(ABC):
 
 
 class OffsetOrder(Order):
-    """All samples of one source from `start`, except those in `gaps`. Up to the first gap, a place is an offset."""
+    """All samples of one source from `start`, but those in `gaps`. Up to the first gap, a place is an offset + `lead`.
 
-    def __init__(self, part: SourceRange, start: int, gaps: list[Gap]) -> None:
-        self.start = self.end = start
+    `lead` counts the video frames that retention has orphaned. After them a place is its offset again, so ranks that
+    found different oldest samples still agree on the places.
+    """
+
+    def __init__(self, part: SourceRange, start: int, gaps: list[Gap], lead: int = 0) -> None:
+        self.start = self.end = start + lead
         self._part = part
         self._gaps = gaps
-        self._shifts = np.cumsum([0, *(high - low for low, high in gaps)])
+        self._first_offset = start
+        self._shifts = np.cumsum([-lead, *(high - low for low, high in gaps)])
         self._gap_places = np.array([low for low, _ in gaps], np.int64) - self._shifts[:-1]
 
     def extend(self, until: int, wait: float) -> None:
@@ -69,13 +76,14 @@ class OffsetOrder(Order):
 
     def last_mark(self, place: int) -> Mark:
         """Where to resume once the pass has ended at this place."""
-        return Mark(max(self.start, int(self.marks(np.array(place)))))
+        return Mark(max(self._first_offset, int(self.marks(np.array(place)))))
 
     def _offsets(self, places: Array) -> Array:
         return places + self._shifts[np.searchsorted(self._gap_places, places, "right")] if self._gaps else places
 
     def place_of(self, offset: int) -> int:
-        return offset - sum(min(high, offset) - low for low, high in self._gaps if low < offset)
+        begun = bisect.bisect_left(self._gaps, (offset, 0))
+        return max(offset, self._gaps[begun - 1][1] if begun else 0) - int(self._shifts[begun])
 
 
 class BufferedOrder(Order):
@@ -168,16 +176,21 @@ class SelectedOrder(BufferedOrder):
 
 
 def offset_order(part: SourceRange, share: ReaderShare, start: int) -> OffsetOrder:
-    """With `skips_gaps`, it leaves out the damage that is known by now."""
+    """It leaves out the orphans that are known by now, and with `skips_gaps` the damage."""
     stop = min(part.stop, part.state.end)
-    return OffsetOrder(part, start, part.feed.source.gaps(start, stop) if share.skips_gaps and start < stop else [])
+    damage = part.feed.source.gaps(start, stop) if share.skips_gaps and start < stop else []
+    orphans = part.orphans(share, start).between(start, stop)
+    part.report_orphans(share, orphans)
+    first = part.first_for(share)
+    lead = int(orphans.searchsorted(first + HORIZON)) if first else 0
+    return OffsetOrder(part, start, merged([*damage, *as_gaps(orphans)]), lead)
 
 
 def count_in_order(part: SourceRange, share: ReaderShare, query: Query, mark: Mark) -> int:
     """The draws from `mark` up to the part's stop."""
     if query.is_plain:
         order = offset_order(part, share, mark.offset)
-        start = order.stored_from(mark.offset, part.first) if share.skips_gaps else mark.offset
+        start = order.stored_from(order.start, part.first) if share.skips_gaps else order.start
         return max(0, order.place_of(part.stop) - start)
     walk = walk_of(part, Gaps(part, COUNTING, mark.offset, quiet=True), query, mark, part.origin)
     return sum(len(stretch.chosen) for stretch in walk.rest())

@@ -148,7 +148,7 @@ class RangePlan:
         part.first = state.first
         part.start = state.first if part.from_oldest else start
         part.stop = stop
-        part.origin = resumed.starts[identity] if resumed else part.start
+        part.origin = part.began_at = resumed.starts[identity] if resumed else part.start
         part.identity = identity
         part.resumed = resumed
         self._mark_resolved(part)
@@ -295,8 +295,8 @@ class RangePlan:
             return part.resumed.by_offset.get(part.identity)
         if part.from_oldest and self.share.workers > 1 and self.own_order:
             return "workers"
-        unaligned = part.from_oldest and self.share.world_size > 1 and part.start % self.share.round_size
-        return "ranks" if unaligned else None
+        unaligned = part.start % self.share.round_size or (part.start and part.feed.has_video)  # see `OffsetOrder`
+        return "ranks" if unaligned and part.from_oldest and self.share.world_size > 1 else None
 
     def start_position(self, part: SourceRange) -> Position:
         """The position at which a pass in order starts in this part. It names no other source."""
@@ -391,7 +391,7 @@ class RangePlan:
         self._wait_until_resolved()
         if not self.query.is_plain and not self.is_stored():
             return None
-        reads = self.share.skips_gaps or not self.query.is_plain
+        reads = self.share.skips_gaps or not self.query.is_plain or self.sources.chosen.has_video
         wait = Wait(self.timeout)
         while True:
             try:

@@ -222,7 +222,8 @@ class ShuffledSchedule:
             for part in plan.parts:
                 plan.announce(part)
             if self._pass is None:
-                self._pass = RoundPass(plan.sources, plan.share, self._order(self._selection), plan.query.window)
+                order = self._order(self._selection)
+                self._pass = RoundPass(plan.sources, plan.parts, plan.share, order, plan.query.window)
             decoded = self._pass.advance(0.0)
         except Timeout as error:
             plan.sources.lose(plan.sources.asked, error)
@@ -238,7 +239,8 @@ class ShuffledSchedule:
         query = self._plan.query
         share = self._plan.share
         permuted = self._permuted
-        if permuted.start == permuted.end or (query.is_plain and not share.skips_gaps):
+        leaves_out = not query.is_plain or share.skips_gaps or self._plan.sources.chosen.has_video
+        if permuted.start == permuted.end or not leaves_out:
             return permuted
         selection.read(share)
         if query.is_plain and not selection.gaps and not share.whole:

@@ -15,6 +15,8 @@ from tfstream.client.reader.batching import DecodedBatches
 from tfstream.client.reader.gaps import report_gap
 from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.source_range import SourceRange
+from tfstream.client.sequences.orphans import as_gaps
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array
@@ -47,6 +49,14 @@ class SequentialPass:
         return self._buffered >= self._least
 
     def advance(self, wait: float) -> DecodedBatches | None:
+        while self._fill(wait):
+            if (decoded := self._decode()) is not None:
+                return decoded
+            wait = 0.0
+        return None
+
+    def _fill(self, wait: float) -> bool:
+        """Returns whether the buffer has come to hold a batch, which may be the last and a short one."""
         while (needed := self._least - self._buffered) > 0:
             # For a single sample the read itself waits, which saves a round trip.
             until = self._fetch_at + needed if needed > 1 else 0
@@ -54,15 +64,14 @@ class SequentialPass:
             if final and self._fetch_at >= end:
                 break
             if not final and end < until:
-                return None
+                return False
             if not self._fetch(needed, wait) and not self._part.available()[1]:
-                return None
+                return False
             wait = 0.0
         if not self._buffered:
             self.next = self._fetch_at
             self.done = True
-            return None
-        return self._decode()
+        return not self.done
 
     def last_mark(self) -> Mark:
         return Mark(self.next)
@@ -79,7 +88,9 @@ class SequentialPass:
                 start = self._runs[0][0]
                 message = f"{self._feed}: retention has deleted offsets {start} up to {error.stop}"
                 raise ExpiredError(message, start, error.stop) from None
-            elif not (by_retention and self._from_oldest):
+            elif by_retention and self._from_oldest:
+                self._part.began_at = error.stop
+            else:
                 raise
             self._fetch_at = min(error.stop, self._part.stop)
             return True
@@ -90,20 +101,29 @@ class SequentialPass:
             self._from_oldest = False
         return count > 0
 
-    def _decode(self) -> DecodedBatches:
-        """Takes whole batches from the buffer. If a record is damaged, takes the batches before it."""
+    def _decode(self) -> DecodedBatches | None:
+        """Takes whole batches from the buffer. If a record is damaged, takes the batches before it.
+
+        Returns None if it has taken out video frames that are gone instead.
+        """
         head = self._runs[0][1]
         allowed = self._sources.chosen.allowance.count
         size = self._share.batch_size or min(len(head), allowed)
         fitting = min(self._buffered, allowed, DECODE_BYTES * len(head) // len(head.data))
+        if self._feed.has_video:  # frames are far larger than their records
+            fitting = min(fitting, DECODE_BYTES // self._sources.chosen.schema.sample_bytes)
         count = min(self._buffered, max(1, fitting // size) * size)
         while True:
             records, offsets = self._peek(count)
             try:
                 columns = self._feed.decode(records, offsets)
                 break
-            except CorruptionError as error:
-                good = error.__cause__.index if isinstance(error.__cause__, BadRecord) else 0
+            except (CorruptionError, FramesGone) as error:
+                if isinstance(error, FramesGone) and len(orphans := self._part.skippable(self._share, error)):
+                    self._part.report_orphans(self._share, orphans)
+                    self._remove(orphans)
+                    return None
+                good = error.__cause__.index if isinstance(error.__cause__, BadRecord) else count // 2
                 count = good - good % self._least
                 if not count:
                     raise
@@ -123,6 +143,21 @@ class SequentialPass:
             if not count:
                 break
         return Records.join(parts), np.concatenate(offsets)
+
+    def _remove(self, offsets: Array) -> None:
+        """Takes these sorted offsets out of the buffer."""
+        kept = []
+        for low, high in as_gaps(offsets):
+            while low < high:
+                start, records = self._runs.popleft()
+                stop = start + len(records)
+                if start < low:
+                    kept.append((start, records.slice(0, low - start)))
+                if high < stop:
+                    self._runs.appendleft((high, records.slice(high - start, len(records))))
+                low = max(low, stop)
+        self._runs.extendleft(reversed(kept))
+        self._buffered -= len(offsets)
 
     def _drop(self, count: int) -> None:
         self._buffered -= count

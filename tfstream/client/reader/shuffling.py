@@ -17,6 +17,7 @@ from tfstream.client.reader.position import Mark, Position, ReaderShare
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.reader.walks import FIRST_STRETCH, Stretch, Walk, walk_of
+from tfstream.client.sequences.orphans import as_gaps
 from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.source_set import SourceSet
@@ -82,7 +83,7 @@ class RangeSelection:
             (part, start, stop), shift = self._unread[0]
             self._sources.asked = part.feed
             if start < stop and self._query.is_plain:
-                self._find_gaps(part, start, stop, part.first_for(share), quiet)
+                self._find_gaps(part, start, stop, share, quiet)
             elif start < stop:
                 if self._walk is None:
                     gaps = Gaps(part, share, start, quiet=quiet)
@@ -118,13 +119,19 @@ class RangeSelection:
             rows[own] = links.rows(offsets[own] - base, window.before, window.after) + base
         return rows
 
-    def _find_gaps(self, part: SourceRange, start: int, stop: int, first: int, quiet: bool) -> None:
+    def _find_gaps(self, part: SourceRange, start: int, stop: int, share: ReaderShare, quiet: bool) -> None:
         feed = part.feed
-        gaps = merged([(start, min(first, stop)), *feed.source.gaps(start, stop)])
-        self.count += stop - start - sum(high - low for low, high in gaps)
-        self.gaps = merged([*self.gaps, *((feed.base + low, feed.base + high) for low, high in gaps)])
-        for gap in () if quiet else gaps:
-            report_gap(feed, *gap)
+        gaps = []
+        if share.skips_gaps:
+            gaps = merged([(start, min(part.first_for(share), stop)), *feed.source.gaps(start, stop)])
+        orphans = part.orphans(share, start).between(start, stop)
+        gone = merged([*gaps, *as_gaps(orphans)])
+        self.count += stop - start - sum(high - low for low, high in gone)
+        self.gaps = merged([*self.gaps, *((feed.base + low, feed.base + high) for low, high in gone)])
+        if not quiet:
+            part.report_orphans(share, orphans)
+            for gap in gaps:
+                report_gap(feed, *gap)
 
     def _keep_steps(self, part: SourceRange, start: int, stop: int, stretch: Stretch) -> None:
         found = stretch.found
@@ -176,11 +183,12 @@ class FilteredOrder(BufferedOrder):
 
 def count_shuffled(sources: SourceSet, share: ReaderShare, query: Query, ranges: Ranges, position: Position) -> int:
     """The draws after a position. It permutes whichever side of the position is shorter."""
-    if position.done == position.size or (query.is_plain and not share.skips_gaps):
+    raises = query.is_plain and not share.skips_gaps
+    if position.done == position.size or (raises and not sources.chosen.has_video):
         return position.size - position.done
     permuted = PermutedOrder(ranges, position)
     selection = RangeSelection(sources, ranges, permuted, query)
-    selection.read(COUNTING, quiet=True, rows=False)
+    selection.read(share if raises else COUNTING, quiet=True, rows=False)
 
     def counts(start: int, stop: int) -> Iterator[int]:
         for first in range(start, stop, _MOST_PLACES):

@@ -8,10 +8,13 @@ from typing import Any
 
 from tfstream.client.arguments import integer
 from tfstream.client.reader.position import Position, ReaderShare
+from tfstream.client.sequences.orphans import HORIZON, Orphans
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, StorageError
+from tfstream.schema.batch import Array
 from tfstream.store.state import StreamState
 
 NO_END = 1 << 62
@@ -38,6 +41,8 @@ class SourceRange:
         self.first = 0  # the oldest offset that was stored at that moment
         self.from_oldest = False  # `start` was "earliest"
         self.resumed: Position | None = None  # the position that `start` came from
+        self.began_at = 0  # `origin`, or where retention moved "earliest" to before the first batch
+        self._reported_first: int | None = None  # the oldest stored offset when orphans were last logged
 
     @property
     def state(self) -> StreamState:
@@ -58,6 +63,36 @@ class SourceRange:
     def first_for(self, share: ReaderShare) -> int:
         """The offset before which samples count as gone from the start, and so get no place in the rounds."""
         return self.first if self.agreed_first is None or share.workers == 1 else self.agreed_first
+
+    def orphans(self, share: ReaderShare, start: int) -> Orphans:
+        """The video frames without a keyframe that get no place in a pass from `start`.
+
+        A pass that began at the oldest sample leaves out those that retention had made by then, whatever its `on_gap`.
+        """
+        first = self.first_for(share)
+        edges = [first] if share.skips_gaps or first == self.began_at else []
+        if share.skips_gaps and self.feed.has_video:
+            damage = self.feed.source.gaps(max(first, start - HORIZON), min(self.stop, self.state.end))
+            edges += [stop for _, stop in damage]
+        edges = [edge for edge in edges if edge + HORIZON > start]
+        return Orphans(self.feed, edges, only_trimmed=not share.skips_gaps)
+
+    def skippable(self, share: ReaderShare, error: FramesGone) -> Array:
+        """The offsets that the pass goes on without, of the orphans that a fetch has found."""
+        if share.skips_gaps:
+            return error.offsets
+        offsets: Array = error.offsets[error.trimmed & (error.first == self.began_at)]
+        return offsets
+
+    def report_orphans(self, share: ReaderShare, offsets: Array) -> None:
+        """Logs that these are left out, unless the caller has only asked for whatever the stream begins with."""
+        expected = not share.skips_gaps and (self.from_oldest or self.resumed is not None)
+        if len(offsets) and not expected and self._reported_first != self.state.first:
+            self._reported_first = self.state.first
+            log.warning(
+                "tfstream: skipping offset %d of %s, and any other whose video depends on a frame that is gone",
+                *(offsets[0], self.feed),
+            )
 
     def available(self, until: int = 0, wait: float = 0.0) -> tuple[int, bool]:
         """The offset up to which this part is stored, and whether that is its final end.

@@ -122,6 +122,9 @@ class SampleWalk(Walk):
         verdicts, gone = self._verdicts(start, stop, end)
         if gone:
             return None
+        if len(orphans := self._gaps.orphans(start, stop) - start):
+            offsets = np.delete(offsets, orphans)
+            verdicts = np.delete(verdicts, orphans)
         self.offset = stop
         return Stretch(offsets, np.flatnonzero(verdicts))
 
@@ -171,6 +174,9 @@ class WindowWalk(Walk):
         stop = min(len(found), first + max(1, min(self._size, 4 * _LONGEST_STRETCH // self._window.span)))
         offsets = found.pool[found.current[first:stop]]
         chosen = self._judge(offsets, end if self.query.needs_end else found.stop)
+        if not self._window.whole_episodes and len(chosen):  # a complete episode has all its keyframes
+            orphans = self._gaps.orphans(int(found.pool[found.low[first:stop]].min()), found.stop)
+            chosen = chosen[~np.isin(found.rows(first + chosen), orphans).any(axis=1)] if len(orphans) else chosen
         if stop < len(found):
             self.offset = int(found.whole_at[stop])
             self._given = int(found.padding[stop])

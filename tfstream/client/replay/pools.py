@@ -16,12 +16,14 @@ from tfstream.client.replay.saved_state import Capacity, SourceState
 from tfstream.client.replay.sumtree import SumTree
 from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.live import LiveSelection
+from tfstream.client.sequences.orphans import HORIZON, Orphans, as_gaps
 from tfstream.client.sequences.sliding import SlidingArray
 from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sequences.window import Window, step_runs
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
+from tfstream.store.source import add_gap
 from tfstream.store.state import StreamState
 
 STEPS_AT_ONCE = 1 << 15  # bounds the temporary arrays
@@ -74,6 +76,9 @@ class UniformPool:
         self._rules = rules
         self.start = self.stop = self._evicted = _oldest(state, rules.capacity.current)
         self._gaps: list[tuple[int, int]] = []  # sorted, not touching, and within the bounds
+        self._orphans = Orphans(feed, [])  # video frames whose keyframe retention has deleted
+        self._orphans_of = 0  # the oldest stored offset that they are for
+        self._surveyed = 0  # they are dropped up to here
 
     @property
     def count(self) -> int:
@@ -87,8 +92,10 @@ class UniformPool:
 
     def draw(self, random: np.random.Generator, count: int) -> Array:
         offsets = random.integers(self.start, self.start + self.count, count)
-        for start, stop in self._gaps:
-            offsets[offsets >= start] += stop - start
+        if self._gaps:
+            starts, stops = np.array(self._gaps).T
+            shifts = np.append(0, np.cumsum(stops - starts))
+            offsets += shifts[np.searchsorted(starts - shifts[:-1], offsets, "right")]
         return offsets
 
     def drop(self, start: int, stop: int) -> None:
@@ -107,12 +114,30 @@ class UniformPool:
             others.append((start, min(stop, self.stop)))
         self._gaps = sorted(others)
 
+    def drop_each(self, offsets: Array) -> None:
+        """Stops drawing these sorted offsets, which lie within the bounds but may be far apart."""
+        gaps: list[tuple[int, int]] = []
+        for start, stop in sorted([*self._gaps, *as_gaps(offsets)]):
+            add_gap(gaps, start, max(stop, gaps[-1][1] if gaps else 0))
+        self._gaps = gaps
+
     def follow(self, state: StreamState) -> None:
         """Evicts the samples that have left the capacity or the stream, and adds the new ones."""
         self._evicted = _oldest(state, self._rules.capacity.current)
         self.drop(0, self._evicted)
         if state.end > self.stop:
             self._extend(state.end)
+        if self.feed.has_video and self.start < state.first + HORIZON:
+            self._drop_orphans(state.first)
+
+    def _drop_orphans(self, first: int) -> None:
+        if first != self._orphans_of:
+            self._orphans = Orphans(self.feed, [first])
+            self._orphans_of = first
+            self._surveyed = 0
+        if len(orphans := self._orphans.between(max(self.start, self._surveyed), self.stop)):
+            self.drop_each(orphans)
+        self._surveyed = self.stop
 
     def _extend(self, end: int) -> None:
         self.stop = end
@@ -186,6 +211,14 @@ class PriorityPool(UniformPool):
             for earlier in self.links.back(gone, self._steps_after):
                 self.tree.set(np.sort(earlier), 0.0)
             self.links.cut(gone)
+
+    def drop_each(self, offsets: Array) -> None:
+        self.tree.set(offsets, 0.0)
+        if self._window:
+            self.tree.set(np.unique(self.links.rows(offsets, 0, self._steps_before)), 0.0)
+            for earlier in self.links.back(offsets, self._steps_after):
+                self.tree.set(np.sort(earlier), 0.0)
+            self.links.cut(offsets)
 
     def follow(self, state: StreamState) -> None:
         if self._rules.alpha:  # keep the masses that are about to be evicted, as far as the largest capacity reaches

@@ -15,6 +15,7 @@ import numpy as np
 from tfstream.client.replay.pool_set import PoolSet
 from tfstream.client.replay.pools import DrawRules, PriorityPool, UniformPool
 from tfstream.client.sequences.fetching import fetch_windows, window_batch
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import ExpiredError, RefusedError, Timeout
@@ -193,6 +194,9 @@ class Sampler:
         window = self._rules.window
         try:
             columns = fetch_windows(self._sources, window, offsets) if window else self._sources.gather(offsets)
+        except FramesGone as error:
+            self.pools.by_source[self._sources.asked.index].drop_each(error.offsets)
+            return None
         except ExpiredError as error:
             feed = self._sources.asked
             start, stop = feed.gap(error)

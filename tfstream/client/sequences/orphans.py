@@ -16,8 +16,10 @@ from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.step_pages import GONE
 from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.codec.frames import BadFrame, chain_length, chains_in, video_keys
+from tfstream.store.source import add_gap
+from tfstream.tfrecord.codec.frames import BadFrame, chain_length, chains_in
 
 HORIZON = 1 << 17
 _SILENT = 1 << 14  # an episode with no step in so many offsets keeps no keyframe from retention
@@ -27,13 +29,13 @@ _SUSPECTS_AT_ONCE = 2048
 class Orphans:
     """Finds the orphans that follow each of some `edges`, where a gap ends. It decodes no frame.
 
-    Only an episode's first few steps after an edge can be orphans. Their headers, and a search for their chains, decide.
+    Only an episode's first few steps after an edge can be orphans. A search for their chains decides.
     """
 
-    def __init__(self, feed: Feed, schema: Schema, edges: Sequence[int], *, only_trimmed: bool = False) -> None:
-        """`schema` has the fields that are read. With `only_trimmed`, it finds only those that retention has made."""
+    def __init__(self, feed: Feed, edges: Sequence[int], *, only_trimmed: bool = False) -> None:
+        """With `only_trimmed`, it finds only those that retention has made."""
         self._feed = feed
-        self._keys = video_keys(schema)
+        self._keys = video_keys(feed.chosen.fields)
         self._only_trimmed = only_trimmed
         self._edges = sorted(edge for edge in edges if edge and self._keys)  # those that are not passed yet
         self._next = 0  # the offset to look at
@@ -88,14 +90,22 @@ class Orphans:
         return np.concatenate(found)
 
 
+def as_gaps(offsets: Array) -> list[tuple[int, int]]:
+    """Sorted offsets as sorted ranges that do not touch."""
+    gaps: list[tuple[int, int]] = []
+    for offset in offsets.tolist():
+        add_gap(gaps, offset, offset + 1)
+    return gaps
+
+
 def longest_chain(schema: Schema) -> int:
     """In frames. It is 1 if there is no video."""
-    return max((chain_length(schema.fields[key]) for key in video_keys(schema)), default=1)
+    return max((chain_length(schema.fields[key]) for key in video_keys(schema.fields)), default=1)
 
 
-def oldest_needed(feed: Feed, schema: Schema, offset: int) -> int:
-    """An offset before which no frame from `offset` on has its keyframe, but for episodes that have long been silent."""
-    count = longest_chain(schema) - 1  # the steps that each open episode needs
+def oldest_needed(feed: Feed, offset: int) -> int:
+    """No frame from `offset` on has its keyframe before this one, unless its episode has long been silent."""
+    count = longest_chain(feed.chosen) - 1  # the steps that each open episode needs
     state = feed.state
     if not count or state is None or not state.first < offset < state.end + (not state.finished):
         return offset

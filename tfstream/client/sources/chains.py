@@ -31,14 +31,18 @@ _PIECE_BYTES = 16 * limits.MIB
 class FramesGone(ExpiredError):
     """The video frames at `offsets`, which are sorted, are *orphans*: they depend on a frame that is gone.
 
-    `trimmed` tells for each whether retention took that frame. `start` and `stop` span the first that lie together.
+    `trimmed` tells for each whether it was retention that took that frame, by moving the stream's start to `first`.
+    `start` and `stop` span the first orphans that lie together.
     """
 
     offsets: Array
     trimmed: Array
+    first: int
 
 
-def frames_gone(name: str, offsets: Array, trimmed: Array) -> FramesGone:
+def _frames_gone(name: str, orphans: dict[int, bool], first: int) -> FramesGone:
+    offsets = np.array(sorted(orphans))
+    trimmed = np.array([orphans[offset] for offset in offsets.tolist()])
     start = int(offsets[0])
     stop = start + int(np.count_nonzero(offsets - np.arange(len(offsets)) == start))
     cause = "retention has deleted" if trimmed[0] else "the stream has lost"
@@ -50,6 +54,7 @@ def frames_gone(name: str, offsets: Array, trimmed: Array) -> FramesGone:
     )
     error.offsets = offsets
     error.trimmed = trimmed
+    error.first = first
     return error
 
 
@@ -67,7 +72,7 @@ class _Search:
     rivals: int = 1  # how many candidates for the oldest missing packet to gather, before they are fetched
     gathered: int = 0
     floor: int = 0  # it gives up here
-    damaged: bool = False  # it has passed offsets that were lost
+    damaged: bool = False  # it has passed a place where samples were lost
 
 
 class ChainFinder:
@@ -103,7 +108,7 @@ class ChainFinder:
             for offset in offsets[search.chain.broken_rows()].tolist() if search.missing else ():
                 orphans[offset] = orphans.get(offset, True) and trimmed
         if orphans:
-            raise frames_gone(self._name, *map(np.array, zip(*sorted(orphans.items()), strict=True)))
+            raise _frames_gone(self._name, orphans, first)
 
     def stored_values(self, schema: Schema, offsets: Array) -> Iterator[tuple[Array, Columns]]:
         """The stored values of these video fields at sorted offsets, in pieces. Leaves out offsets that are gone."""
@@ -206,6 +211,9 @@ class ChainFinder:
             search.candidates = []
             search.gathered = 0
             search.rivals *= 2
+            if search.missing and any(place < search.missing[0] for place in search.chain.offsets):
+                search.floor = search.before  # the chain has a hole
+                search.damaged = True
 
     def _measure(self, searches: list[_Search], offsets: Array) -> None:
         """Sets how far later searches look at first, so that one look nearly always does."""

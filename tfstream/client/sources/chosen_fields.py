@@ -9,11 +9,12 @@ from tfstream import limits
 from tfstream.client.arguments import field_names
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.batch import Array
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import DecodeBudget
-from tfstream.tfrecord.codec.frames import FrameDecoder, video_keys
+from tfstream.tfrecord.codec.frames import FrameDecoder
 
 if TYPE_CHECKING:
     from tfstream.client.sources.feed import Feed
@@ -52,7 +53,7 @@ class ChosenFields:
             whole, self.schema = self._ask_others(whole, [other for other in self.feeds if other is not feed])
         self.whole = whole
         self.allowance = DecodeBudget(self.schema)
-        self.has_video = bool(video_keys(self.schema))
+        self.has_video = bool(video_keys(self.schema.fields))
         self._sizes_vary = any(None in f.shape or is_text(f) or f.encoding for f in whole.fields.values())
 
     def part_of(self, whole: Schema) -> Schema:

@@ -11,11 +11,12 @@ from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields
 from tfstream.client.sources.probe import Probe
 from tfstream.errors import CorruptionError, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Columns
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.codec.decoder import Decoder
-from tfstream.tfrecord.codec.frames import BadFrame, video_keys
+from tfstream.tfrecord.codec.frames import BadFrame
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.scattered import Scattered
 
@@ -57,6 +58,10 @@ class Feed:
     def chosen(self) -> Schema:
         """The fields that the reader decodes."""
         return self._chosen.schema
+
+    @property
+    def has_video(self) -> bool:
+        return self._chosen.has_video
 
     def open(self, stream: str) -> Source:
         """Another stream at this address, with the same keys and timeouts. It is closed with this feed."""
@@ -131,7 +136,7 @@ class Feed:
             self._decoded_schema = schema
         if (decoder := self._decoders.get(keys)) is None:
             part = schema if keys is None else schema.select(keys)
-            decoder = self._decoders[keys] = Decoder(part, packed=video_keys(part))
+            decoder = self._decoders[keys] = Decoder(part, packed=video_keys(part.fields))
         try:
             columns = decoder.decode(records)
             if self._chosen.has_video:
@@ -139,8 +144,9 @@ class Feed:
                 columns = self._chosen.frames.decode(decoder.schema, columns, fetch, in_order)
         except BadRecord as error:
             fetched = error.offset if isinstance(error, BadFrame) else None
+            offset = offsets[error.index] if fetched is None else fetched
             raise CorruptionError(
-                f"{self}: the sample at offset {offsets[error.index] if fetched is None else fetched} is damaged: {error}. "
+                f"{self}: the sample at offset {offset} is damaged: {error}. "
                 "`tfstream verify` shows the extent, and `tfstream repair` saves the rest"
             ) from error
         self._chosen.allowance.measure(columns)

@@ -1,6 +1,6 @@
 """Turns the stored values of video fields into frames.
 
-`Decoder(schema, packed=video_keys(schema))` leaves those values as bytes, and `FrameDecoder` takes its columns.
+`Decoder(schema, packed=video_keys(schema.fields))` leaves those values as bytes, and `FrameDecoder` takes its columns.
 A frame is made only from packets whose headers name its own chain, from the keyframe on and with none left out.
 """
 
@@ -18,7 +18,7 @@ import numpy as np
 from tfstream import limits
 from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.encoding_table import encoding_of, options_of
+from tfstream.schema.encoding_table import options_of, video_keys
 from tfstream.schema.encodings import parallel
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
@@ -38,10 +38,6 @@ _THREADED_BYTES = 64 * limits.KIB  # for smaller frames, threads would mostly wa
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 _Name = tuple[str, int]  # of a chain: its field's key and its id
-
-
-def video_keys(schema: Schema) -> list[str]:
-    return [key for key, field in schema.fields.items() if field.encoding and encoding_of(field).chained]
 
 
 def chain_length(field: Field) -> int:
@@ -93,7 +89,7 @@ class Chain:
 def chains_in(schema: Schema, columns: Columns) -> list[Chain]:
     """The chains of these columns' stored values."""
     chains: dict[_Name, Chain] = {}
-    for key in video_keys(schema):
+    for key in video_keys(schema.fields):
         for row, value in enumerate(columns[key].tolist()):
             value = value or stored.DEFAULT
             try:
@@ -139,7 +135,8 @@ class FrameDecoder:
         Unless the call is `in_order`, it neither uses nor keeps anything of the chains of other calls.
         After `BrokenChains` nothing has changed, so the call can be repeated without those rows.
         """
-        frames = {key: np.empty((len(columns[key]), *_shape(schema, key)), np.uint8) for key in video_keys(schema)}
+        keys = video_keys(schema.fields)
+        frames = {key: np.empty((len(columns[key]), *_shape(schema.fields[key])), np.uint8) for key in keys}
         chains = chains_in(schema, columns)
         if in_order:
             chains = [chain for chain in chains if self._resume(chain, frames[chain.key])]
@@ -263,10 +260,10 @@ def _check_whole(chains: list[Chain]) -> None:
         raise BrokenChains(message, row, np.unique([row for row, _ in broken]))
 
 
-def _shape(schema: Schema, key: str) -> list[int]:
-    return [side or 0 for side in schema.fields[key].shape]
+def _shape(field: Field) -> list[int]:
+    return [side or 0 for side in field.shape]
 
 
 def _decoder_bytes(field: Field) -> int:
     """Measured: its tables, and a few pictures."""
-    return 256 * limits.KIB + 8 * math.prod(side or 0 for side in field.shape[:2])
+    return 256 * limits.KIB + 8 * math.prod(_shape(field)[:2])
