@@ -170,6 +170,7 @@ class FrameDecoder:
 
     def _lend_decoders(self, chains: list[Chain]) -> None:
         """Gives the chains their decoders, and makes room for those that will be kept."""
+        chains.sort(key=lambda chain: self._decoders.get(chain.name) is None)  # those that have one keep it, or free it
         room = DECODER_BYTES
         for chain in chains:
             if (kept := self._decoders.pop(chain.name)) is not None:
