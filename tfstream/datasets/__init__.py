@@ -7,11 +7,11 @@ Three entry points produce blocks of records, and all write datasets through `fo
     converting   `tfstream convert`: files from `inputs`, mapped by `field_choice`, to a file, dataset or stream
 
 They share `shuffle_split` (seeded shuffles and splits), `episode_keys` (the ids that keep an episode in one split),
-`metadata` (names, versions and `info`), `origin` (what an export adds to that) and `reporting`. `inspect` describes
-data, and writes no dataset.
+`metadata` (names, versions and `info`), `origin` (what an export adds to that), `frames` (video as images) and
+`reporting`. `inspect` describes data, and writes no dataset.
 
 Samples pass through in blocks, so the data may be larger than memory. Everything runs on the caller's thread, except
-that `write` may fork workers, and images are decoded by a thread pool.
+that `write` may fork workers, and images are decoded and encoded by a thread pool.
 """
 
 from tfstream.datasets.exporting import Exported, export

@@ -83,6 +83,7 @@ def write(
     full_schema = next(filter(None, (part.schema(Schema.of(schema)) for part in all_parts)), None)
     if full_schema is None:
         raise RefusedError("no split has a sample, so there is no dataset to write")
+    full_schema.refuse_video()
     packer = Packer(full_schema)
     counts = [part.count for part in all_parts]
     total = None if None in counts else sum(filter(None, counts))

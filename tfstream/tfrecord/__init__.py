@@ -6,6 +6,7 @@ From the bottom up:
     io/           local files and object stores, compression, sequential scans, salvage of damaged files
     tfds/         the folder layout and feature descriptions of TensorFlow Datasets
     discovery/    from a path, a glob or a folder to its files, and to the index and the schema beside each
+    video         the frames in a stream's shards, which depend on earlier records
     reading       `read`, `load` and `records`: whole files in order (`untyped` decodes those with no schema)
     file, index   `File`: random access through an index
     writer        `write` and `Writer`, whose input `writer_input` cuts into blocks
@@ -13,7 +14,7 @@ From the bottom up:
     shares        the division of records among ranks and workers
     loaders/      shuffled, mixed and resumable epochs, for PyTorch and `tfstream.compat`
 
-`guess_schema` and `tf_snippet` serve `tfstream inspect`. Only reads from an object store use threads.
+`guess_schema` and `tf_snippet` serve `tfstream inspect`. Only decoding and reads from an object store use threads.
 Start with `reading.py` and `writer.py`.
 """
 

@@ -14,7 +14,8 @@ from tfstream.tfrecord import reading
 from tfstream.tfrecord.codec.example_bytes import Mismatch
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.io import scan
-from tfstream.tfrecord.untyped import Untyped
+from tfstream.tfrecord.untyped import Untyped, transposed
+from tfstream.tfrecord.video import ShardFrames
 
 Description = Sequence[str] | Mapping[str, str | None] | None
 
@@ -52,6 +53,7 @@ class Typed(Form):
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self._decode = reading.sample_decoder(schema)
+        self._frames = ShardFrames.of(schema)
         if any(field.encoding or field.default is not ... for field in schema.fields.values()):
             self.step = 32  # a sample may be far larger than its record
 
@@ -59,7 +61,10 @@ class Typed(Form):
         return Typed, (self.schema,)
 
     def decode(self, records: Records) -> list[Any]:
-        return self._decode(records)
+        return self._decode(records) if self._frames is None else transposed(self._frames.decoder.decode(records))
+
+    def finish(self, items: list[Any], path: str, numbers: Iterable[int]) -> Iterator[Any]:
+        return iter(items) if self._frames is None else self._frames.samples(items, path, numbers)
 
 
 class Described(Form):

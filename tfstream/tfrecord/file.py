@@ -24,6 +24,7 @@ from tfstream.tfrecord.index import read_index
 from tfstream.tfrecord.io import compression, scan
 from tfstream.tfrecord.io.storage import LocalFile, Opened, storage_of
 from tfstream.tfrecord.tfds.tfds_features import decoder_for
+from tfstream.tfrecord.video import ShardFrames
 
 T = TypeVar("T")
 
@@ -80,18 +81,18 @@ class File(StrictAttributes):
         if isinstance(which, slice):
             return self._columns(np.arange(*which.indices(len(self))))
         if type(which) is int or not np.ndim(which):
-            return self._decoded([self._number(which)], self._decode_samples)[0]
+            return next(self._samples([self._number(which)]))
         return self._columns(self._numbers(which))
 
     def __getitems__(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
         """Many samples at once. PyTorch's DataLoader calls this."""
-        return self._decoded(self._numbers(numbers).tolist(), self._decode_samples)
+        return list(self._samples(self._numbers(numbers).tolist()))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         start = 0
         while start < len(self):
             stop = min(int(np.searchsorted(self._edges, self._edges[start] + _ITERATED_BYTES)), start + 256, len(self))
-            yield from self._decoded(list(range(start, stop)), self._decode_samples)
+            yield from self._samples(list(range(start, stop)))
             start = stop
 
     def record(self, number: int) -> bytes:
@@ -126,6 +127,7 @@ class File(StrictAttributes):
         storage = storage_of(self.path)
         self._decode_samples = reading.sample_decoder(self._schema)
         self._decoder = None if self._schema is None else decoder_for(self._schema)
+        self._frames = ShardFrames.of(self._schema)
         self._file: Opened = storage.open(self.path)
         self._compression = compression.detect(self._file.read_at(0, HEAD.size))
         if self._compression is None:
@@ -168,7 +170,15 @@ class File(StrictAttributes):
             self._number(extreme)
         return numbers.astype(np.int64) % max(len(self), 1)
 
+    def _samples(self, numbers: list[int]) -> Iterator[dict[str, Any]]:
+        if (frames := self._frames) is None:
+            return iter(self._decoded(numbers, self._decode_samples))
+        return frames.samples(untyped.transposed(self._decoded(numbers, frames.decoder.decode)), self.path, numbers)
+
     def _columns(self, numbers: Array) -> dict[str, Any]:
+        if (frames := self._frames) is not None:
+            columns = self._decoded(numbers.tolist(), frames.decoder.decode)
+            return frames.decoder.schema.nest(frames.columns(columns, self.path, numbers.tolist()))
         if self._decoder is None:
             return untyped.columns_of([self._decoded(numbers.tolist(), untyped.Untyped().decode)])
         return self._decoder.schema.nest(self._decoded(numbers.tolist(), self._decoder.decode))

@@ -13,6 +13,7 @@ from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Columns
 from tfstream.schema.schema import Schema
+from tfstream.text import logger
 from tfstream.tfrecord import untyped
 from tfstream.tfrecord.codec import example_bytes
 from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
@@ -22,6 +23,9 @@ from tfstream.tfrecord.io import scan
 from tfstream.tfrecord.io.storage import storage_of
 from tfstream.tfrecord.tfds.tfds_features import decoder_for
 from tfstream.tfrecord.untyped import Sample, Sequences, Untyped, UntypedBlock
+from tfstream.tfrecord.video import ShardFrames
+
+log = logger()
 
 T = TypeVar("T")
 Stamps = dict[str, int | None]
@@ -80,16 +84,50 @@ def load(paths: Paths, schema: Declared = None, *, split: str | None = None) -> 
         decode = Untyped().decode
         parts = (part for path in files for block in scan.blocks(path) for part in block.apply(decode))
         return untyped.columns_of(_merged(parts, file_bytes))
-    decoder = decoder_for(known)
-    gathered = _GrowingColumns(decoder.decode(Records.join([])), file_bytes)
+    reader = ColumnReader(known)
+    gathered = _GrowingColumns(reader.empty(), file_bytes)
     for path in files:
-        for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
+        for columns in _unless_replaced(reader.columns(path), path, stamps):
             gathered.add(columns)
     return known.nest(gathered.finish())
 
 
-def columns_in(path: str, decoder: Decoder) -> Iterator[Columns]:
-    """One file as flat columns, block by block."""
+class ColumnReader:
+    """Reads files of one schema as flat columns, block by block. `gone` counts the samples that it has left out."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.gone = 0
+        self._frames = ShardFrames.of(schema)
+        self._decoder = decoder_for(schema) if self._frames is None else self._frames.decoder
+
+    def empty(self) -> Columns:
+        columns = self._decoder.decode(Records.join([]))
+        return columns if self._frames is None else self._frames.readable(columns, "")
+
+    def columns(self, path: str) -> Iterator[Columns]:
+        blocks = _columns_in(path, self._decoder)
+        return blocks if self._frames is None else self._with_frames(blocks, path, self._frames)
+
+    def _with_frames(self, blocks: Iterator[Columns], path: str, frames: ShardFrames) -> Iterator[Columns]:
+        frames.forget_shards()
+        key = next(iter(self.schema.fields))
+        before = self.gone
+        try:
+            for block in blocks:
+                columns = frames.readable(block, path)
+                self.gone += len(block[key]) - len(columns[key])
+                if len(columns[key]):
+                    yield columns
+        finally:
+            if self.gone > before:
+                log.warning(
+                    "tfstream: %s: skipped %d samples whose video frames depend on samples that are gone",
+                    *(path, self.gone - before),
+                )
+
+
+def _columns_in(path: str, decoder: Decoder) -> Iterator[Columns]:
     budget = DecodeBudget(decoder.schema)
     for block in scan.blocks(path):
         if not block.first:
@@ -109,7 +147,7 @@ def _samples_of(schema: Schema, columns: Columns) -> list[dict[str, Any]]:
 
 
 def sample_decoder(schema: Schema | None) -> Callable[[Records], list[dict[str, Any]]]:
-    """A function that checks and decodes records, for `RecordBlock.apply`."""
+    """A function that checks and decodes records, for `RecordBlock.apply`. Video needs `ShardFrames` instead."""
     if schema is None:
         untyped_decoder = Untyped()
         return lambda records: untyped_decoder.decode(records).samples()
@@ -130,7 +168,7 @@ def _unless_replaced(blocks: Iterator[T], path: str, stamps: Stamps) -> Iterator
 
 
 def _samples(files: list[str], schemas: list[Schema | None], stamps: Stamps) -> Iterator[dict[str, Any]]:
-    decoder = None
+    reader = None
     decode_untyped = sample_decoder(None)
     for path, schema in zip(files, schemas, strict=True):
         if schema is None:
@@ -138,9 +176,9 @@ def _samples(files: list[str], schemas: list[Schema | None], stamps: Stamps) -> 
                 for samples in block.apply(decode_untyped):
                     yield from samples
             continue
-        if decoder is None or decoder.schema is not schema:
-            decoder = decoder_for(schema)
-        for columns in _unless_replaced(columns_in(path, decoder), path, stamps):
+        if reader is None or reader.schema is not schema:
+            reader = ColumnReader(schema)
+        for columns in _unless_replaced(reader.columns(path), path, stamps):
             yield from _samples_of(schema, columns)
 
 

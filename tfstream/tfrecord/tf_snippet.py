@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfstream.schema.batch import Array
-from tfstream.schema.encoding_table import IMAGES, encoding_of, is_packed
+from tfstream.schema.encoding_table import IMAGES, encoding_of, is_packed, video_keys
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import kind_of
 from tfstream.schema.schema import Schema, stores_shape
@@ -20,6 +20,11 @@ from tfstream.tfrecord.io.compression import named
 
 LIST_TYPES = {"float": "float32", "int": "int64", "raw": "string", "strings": "string"}
 SIGNED = {"uint32": "int32", "uint64": "int64"}  # decode_raw lacks the first of each pair
+
+NO_VIDEO = (
+    "TensorFlow's ops cannot decode video. Read the stream with tfstream.adapters.tensorflow.dataset, "
+    "or turn its frames into images with `tfstream export`"
+)
 
 _HAS = """def has(record, key):
     for message, field in ("Example", "features"), ("Features", "feature"), ("Features.FeatureEntry", "key"):
@@ -36,14 +41,21 @@ _SHAPE = """def shape_of(record, keys, shape):
 
 
 def tensorflow_lines(schema: Mapping[str, Any] | Schema, pattern: str, compression: str | None = None) -> str:
-    """A program that leaves in `dataset` the samples of the files that match the glob `pattern`."""
+    """A program that leaves in `dataset` the samples of the files that match the glob `pattern`.
+
+    Video is left out, and a comment says so.
+    """
     schema = Schema.of(schema)
+    video = video_keys(schema.fields)
+    if video:
+        schema = schema.select([key for key in schema.fields if key not in video])
     specs: dict[str, str] = {}
     values = {key: _Code(_value(key, field, specs)) for key, field in schema.fields.items()}
     kind = named(compression)
     option = f', compression_type="{kind.upper()}"' if kind else ""
     parts = [
         "import tensorflow as tf\n",
+        *([f"# Left out: {_literal(video)}. {NO_VIDEO}.\n"] if video else []),
         f"features = {_tree({key: _Code(spec) for key, spec in specs.items()}, 0)}\n",
         *([_HAS] if any(map(needs_presence, schema.fields.values())) else []),
         *([_SHAPE] if any(field.shape_from for field in schema.fields.values()) else []),

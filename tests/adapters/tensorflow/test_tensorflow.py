@@ -10,6 +10,7 @@ import pytest
 
 import tfstream
 from tests.adapters import windows, zoo
+from tests.filmed import ALL, Filmed
 from tests.support import tfstream_command
 from tfstream import Field, tfrecord
 from tfstream.schema import tree
@@ -45,6 +46,14 @@ def test_a_daemons_stream_and_its_shards_keep_every_bit(tf, adapter, serve):
     for found in batches, parsed:
         for start, batch in zip((0, 4), found, strict=True):
             zoo.assert_batch(batch, expected[start : start + 4])
+
+
+def test_video_comes_through_a_reader_and_never_through_the_parser(adapter, tmp_path):
+    filmed = Filmed(tmp_path)
+    assert filmed.offsets(adapter.dataset(tmp_path, "s", batch_size=7, start=5, follow=False)) == ALL[5:]
+    with pytest.raises(tfstream.SchemaError, match=r"front: .*tfstream export"):
+        adapter.file_dataset(tmp_path / "s")
+    assert numbers(adapter.file_dataset(tmp_path / "s", {"t": Field("int64")}, batch_size=60)) == ALL
 
 
 def test_a_position_resumes_and_the_next_pass_is_whole(adapter, tmp_path):

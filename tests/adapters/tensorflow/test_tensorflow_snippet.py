@@ -6,7 +6,9 @@ import sys
 import numpy as np
 import pytest
 
+import tfstream
 from tests.adapters import zoo
+from tests.filmed import ALL, Filmed
 from tfstream import Field, tfrecord
 from tfstream.tfrecord.tf_snippet import tensorflow_lines
 
@@ -53,6 +55,12 @@ def test_shapes_in_other_features(tmp_path):
     tfrecord.write(path, rows)
     for source in ("h", "w"), "whole":
         check(path, {"h": Field("int64"), "pixels": Field("uint8", (None, None, 3), shape_from=source)}, 2)
+
+
+def test_video_is_left_out(tmp_path):
+    Filmed(tmp_path)
+    samples = run(tensorflow_lines(tfstream.open(tmp_path, "s").schema, f"{tmp_path}/s/*.tfrecord"))
+    assert [int(sample["t"]) for sample in samples] == ALL and "front" not in samples[0]
 
 
 def test_it_needs_no_tensorflow():

@@ -15,6 +15,7 @@ import pytest
 import tfstream
 from tests.adapters import zoo
 from tests.adapters.torch.torch_process import apart
+from tests.filmed import ALL, Filmed
 from tests.support import Daemon, tfstream_command, wait_until
 from tfstream import Field
 
@@ -33,6 +34,24 @@ def loaded(dataset, workers=0, **options):
 
 def numbers(batches):
     return [t for batch in batches for t in batch["t"].tolist()]
+
+
+@apart
+def test_video_passes_through_forked_workers(tmp_path):
+    from tfstream.adapters.torch import StreamDataset, TFRecordDataset, TFRecordMapDataset
+
+    filmed = Filmed(tmp_path)
+    by_number = TFRecordMapDataset(tmp_path / "s", schema=True)
+    assert filmed.offsets([by_number[0], by_number[17]]) == [0, 17]  # so the workers inherit decoders in mid-chain
+    for loader in [
+        loaded(by_number, 2, shuffle=True),
+        loaded(TFRecordDataset(tmp_path / "s", schema=True, shuffle_queue_size=5), 2),
+        loaded(StreamDataset(tmp_path, "s", batch_size=4, follow=False), 2),
+    ]:
+        assert sorted(filmed.offsets(loader)) == ALL
+    filmed.trim()
+    shuffled = StreamDataset(tmp_path, "s", batch_size=4, follow=False, shuffle=0)
+    assert sorted(filmed.offsets(loaded(shuffled, 2))) == filmed.decodable()
 
 
 @apart

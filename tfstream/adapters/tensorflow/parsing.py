@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfstream.adapters.tensorflow.tensors import dtype_of, plain, ragged, shapes_by_size
 from tfstream.errors import SchemaError
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import Kind, kind_of
 from tfstream.schema.schema import Schema, stores_shape
@@ -36,6 +37,8 @@ def parser_with(schema: Schema, kinds: Mapping[str, Kind]) -> Callable[[Any], di
     """`parser`, for files in which the fields in `kinds` are stored in another kind of list than tfstream writes."""
     if not len(schema):
         raise SchemaError("the schema has no fields. Pass `tfstream.open(...).schema`, or a dict of Field")
+    for key in video_keys(schema.fields):
+        raise SchemaError(f"{key}: {tf_snippet.NO_VIDEO}, or pass a schema without it")
     readers = {key: _FieldParser(key, field, kinds.get(key) or kind_of(field)) for key, field in schema.fields.items()}
     features = {name: spec for reader in readers.values() for name, spec in reader.features().items()}
 

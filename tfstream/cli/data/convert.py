@@ -82,7 +82,9 @@ def _pattern(text: str) -> re.Pattern[str]:
     "--resample", type=click.Choice(["nearest", "bilinear"]), help="Images: how to resize. Default: by their kind."
 )
 @click.option("--channels", type=click.IntRange(1, 4), help="Images: 1 is grey, 3 is RGB, 4 is RGBA.")
-@click.option("--encoding", type=click.Choice(["png", "jpeg", "raw"]), help="Images: jpeg if all are, or else png.")
+@click.option(
+    "--encoding", type=click.Choice(["png", "jpeg", "raw"]), help="Images and video: jpeg if all are, or else png."
+)
 @click.option(
     "--label-pattern", metavar="REGEX", callback=parsed_by(_pattern), help="Images: its first group is a name's label."
 )

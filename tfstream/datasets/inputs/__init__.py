@@ -30,7 +30,8 @@ def open_input(request: InputRequest) -> Input:
     """Reads as much as it takes to know the schema and the counts."""
     opener = next(opener for recognises, opener in _KINDS if recognises(request))
     for name, value in request.images._asdict().items():
-        if value and opener is not image_folder.ImageFolder:
+        is_for_video = name == "encoding" and opener is tfrecord_files.open_files
+        if value and opener is not image_folder.ImageFolder and not is_for_video:
             raise BadArgument(
                 f"--{name.replace('_', '-')} is for a folder of images, and {request.paths[0]} is not one"
             )

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tfstream.datasets import metadata
+from tfstream.datasets.frames import with_images
 from tfstream.datasets.inputs.base import TRAIN, Input, InputRequest
-from tfstream.errors import CorruptionError, SchemaError
+from tfstream.errors import BadArgument, CorruptionError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
-from tfstream.schema.encoding_table import IMAGES
+from tfstream.schema.encoding_table import IMAGES, video_keys
 from tfstream.schema.encodings import images
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
+from tfstream.schema.tree import key_of
 from tfstream.tfrecord import guess_schema, reading, untyped
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import stream_folder
@@ -44,7 +46,15 @@ def open_dataset(request: InputRequest) -> Input:
 
 
 def open_files(request: InputRequest) -> Input:
-    source = TfrecordFiles({TRAIN: request.files}, FoundFiles(request.files, None).common_schema())
+    schema = FoundFiles(request.files, None).common_schema()
+    frames = request.images.encoding
+    if frames and (frames not in IMAGES or schema is None or not video_keys(schema.fields)):
+        raise BadArgument(
+            f"--encoding is for a folder of images, and {request.paths[0]} is not one. Video takes png or jpeg"
+        )
+    source = TfrecordFiles({TRAIN: request.files}, schema)
+    if schema is not None and video_keys(schema.fields):
+        source.decode_video(schema, request.choice.sources(schema.fields).values(), frames or "png")
     source.first_offset = stream_folder.first_offset(request.files[0]) or 0
     request.note_files(source)
     return source
@@ -71,20 +81,33 @@ class TfrecordFiles(Input):
             in_sequences = {key: leaf.item for key, leaf in schema.leaves.items() if leaf.lengths}
             self.decoded = {key for key, item in in_sequences.items() if item.encoding in (*IMAGES, "zlib")}
 
+    def decode_video(self, schema: Schema, chosen: Iterable[str], encoding: str) -> None:
+        """Makes images of the video fields that are `chosen`. The others are not read."""
+        unread = set(video_keys(schema.fields)).difference(chosen)
+        read = Schema((item for item in schema.items() if key_of(item[0]) not in unread), (), schema.empty.items())
+        self.schema = with_images(read, encoding)
+        self._stored = tfds_features.with_image_files(read)
+        became = f"Video fields that became {encoding} images, which take more room (`tfstream forward` copies video)"
+        self.note(became, video_keys(read.fields))
+
     def blocks(self, split: str) -> Iterator[Columns | Records]:
         if not len(self.schema):
             yield from (records for path in self._splits[split] for records in scan.checked_blocks(path))
             return
-        decoder = tfds_features.decoder_for(self._stored)
+        reader = reading.ColumnReader(self._stored)
         image_fields = {key: f for key, f in self.schema.fields.items() if f.encoding in IMAGES and not is_text(f)}
         for path in self._splits[split]:
-            for columns in reading.columns_in(path, decoder):
+            for columns in reader.columns(path):
                 for key, field in image_fields.items():
                     note = f"{key} is declared as {field.encoding}, so its images of another format were encoded again"
                     if note not in self.notes and any(_is_other_format(field, value) for value in columns[key]):
                         self.notes.append(note)
                     columns[key] = objects(_in_declared_format(field, value) for value in columns[key])
                 yield columns
+        note = f"Samples left out, since their video frames depend on samples that are gone: {reader.gone}"
+        if reader.gone and note not in self.notes:
+            self.notes.append(note)
+            self.skipped += reader.gone
 
 
 def _is_other_format(field: Field, value: object) -> bool:

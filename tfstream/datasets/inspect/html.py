@@ -75,7 +75,8 @@ def _parts(summary: Summary, preview: Preview) -> Iterator[str]:
         place = "offset" if facts["kind"] == "stream" else "record"
         for count, (key, field) in enumerate(summary.schema.fields.items()):
             values = preview.values.get(key, []) if count < _DRAWN_FIELDS else []
-            yield f"<section class=row>{_field(key, field, values, preview.places, place)}</section>"
+            places = preview.own_places.get(key, preview.places)
+            yield f"<section class=row>{_field(key, field, values, places, place)}</section>"
     elif facts.get("message") in ("sequence", "opaque"):
         yield "<p>The records are not Examples, so they have no fields to draw.</p>"
     for part in ("context", "feature_lists"):

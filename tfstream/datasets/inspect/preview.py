@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,11 @@ from tfstream.client.selection.listing import episodes_in
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import CorruptionError, ExpiredError, SchemaError
 from tfstream.schema.batch import Array, Columns
+from tfstream.schema.encoding_table import video_keys
+from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
+from tfstream.schema.video import stored
+from tfstream.schema.video.codec import ChainDecoder
 from tfstream.store.state import STEP, has_steps
 from tfstream.tfrecord import reading
 from tfstream.tfrecord.codec import framing
@@ -39,7 +44,8 @@ class Preview:
     """`values` holds each field's value in the samples at `places`, which are offsets or the numbers of records."""
 
     places: list[int] = field(default_factory=list)
-    values: dict[str, list[Array]] = field(default_factory=dict)
+    values: dict[str, list[Any]] = field(default_factory=dict)
+    own_places: dict[str, list[int]] = field(default_factory=dict)  # of fields that have values in only some samples
     times: list[int] = field(default_factory=list)  # the edges of equal periods, in nanoseconds since 1970
     arrivals: list[int] = field(default_factory=list)  # samples in each period
     lengths: list[int] = field(default_factory=list)  # of complete episodes
@@ -133,7 +139,8 @@ def of_files(counts: dict[str, int], schema: Schema | None) -> Preview:
                 found[firsts[path] + number] = path, number, record
         except CorruptionError as error:
             preview.problems.append(str(error))
-    decoder = tfds_features.decoder_for(schema)
+    video = video_keys(schema.fields)
+    decoder = Decoder(schema, packed=video) if video else tfds_features.decoder_for(schema)
 
     def decode(places: Array) -> Columns:
         try:
@@ -142,6 +149,8 @@ def of_files(counts: dict[str, int], schema: Schema | None) -> Preview:
             raise SchemaError("{}: record {}: {}".format(*found[int(places[0])][:2], error)) from None
 
     preview.collect(np.array(list(found), np.int64)[_random_numbers(len(found), SAMPLES)], decode)
+    for key in video:
+        _keep_keyframes(preview, key, schema.fields[key], SAMPLE_BYTES // schema.sample_bytes + 1)
     if "steps/is_first" in preview.values:
         preview.lengths = list(map(len, preview.values["steps/is_first"]))
         if _has_reward(schema, "steps/reward"):
@@ -149,6 +158,20 @@ def of_files(counts: dict[str, int], schema: Schema | None) -> Preview:
     elif has_steps(schema) and "is_last" in schema.fields and not preview.problems:
         _add_first_episodes(preview, readable, schema, size // total + 1)
     return preview
+
+
+def _keep_keyframes(preview: Preview, key: str, video: Field, most: int) -> None:
+    """Replaces a field's stored values by the frames of its keyframes. Any other frame would cost a scan of a shard."""
+    pairs = zip(preview.places, preview.values.pop(key, []), strict=False)
+    try:
+        keyframes = list(itertools.islice((pair for pair in pairs if not stored.parse(pair[1])[0].back), most))
+        decoder = ChainDecoder(video)
+        preview.values[key] = [decoder.decode(value) for _, value in keyframes]
+    except (CorruptionError, SchemaError) as error:
+        preview.problems.append(f"{key}: {error}")
+        return
+    preview.own_places[key] = [place for place, _ in keyframes]
+    preview.notes.append(f"The frames of {key} are {len(keyframes):,} of its keyframes.")
 
 
 def _sample_file(path: str, count: int, share: float, files: int, preview: Preview) -> Iterator[tuple[int, Records]]:
@@ -177,12 +200,12 @@ def _sample_file(path: str, count: int, share: float, files: int, preview: Previ
 def _add_first_episodes(preview: Preview, files: list[str], schema: Schema, record_bytes: int) -> None:
     """Files have no journal, so episodes come from a scan of their first records."""
     rewarded = _has_reward(schema, "reward")
-    decoder = Decoder(schema.select([*(STEP.names or ()), *["reward"] * rewarded]))
+    reader = reading.ColumnReader(schema.select([*(STEP.names or ()), *["reward"] * rewarded]))
     runs = []
     rewards = []
     count = 0
     try:
-        for columns in (columns for path in files for columns in reading.columns_in(path, decoder)):
+        for columns in (columns for path in files for columns in reader.columns(path)):
             runs.append((count, np.rec.fromarrays([columns[key] for key in STEP.names or ()], STEP)))
             rewards.append(columns.get("reward", np.empty(0)))
             count += len(runs[-1][1])
