@@ -17,9 +17,10 @@ import ray.data
 from ray.data.block import BlockAccessor
 
 import tfstream
-from tests import ray_cluster
+from tests import filming, ray_cluster
 from tests.adapters import windows, zoo
 from tests.client.reading import expire, lose
+from tests.filmed import ALL, Filmed
 from tests.objectstore import ObjectStore
 from tests.store.archive.streams import archive_of
 from tests.support import REPOSITORY, Daemon, blocks_of, free_port, wait_until
@@ -263,6 +264,27 @@ def conditions_and_windows_are_a_readers_however_the_tasks_are_cut(folder):
         assert numbers_of(lenient) == [t for t in range(first, 101) if t % 2 == 0]
 
 
+def video_is_whole_in_tasks_that_start_in_mid_chain(folder):
+    filmed = Filmed(folder)
+
+    def found(**options):
+        tasks = tasks_of(monkeypatch, folder, "s", parallelism=7, **options)
+        offsets = filmed.offsets(filter(None, (columns_of([task]) for task in tasks)))
+        assert options or sum(task.metadata.num_rows for task in tasks) == len(offsets)
+        return offsets
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        assert found() == ALL and found(where="t % 5 == 4") == ALL[4::5]
+        filmed.trim()
+        assert found() == filmed.decodable()
+        assert found(window=2) == filmed.offsets(tfstream.Reader(folder, "s", window=2, follow=False))
+        assert numbers_of(tasks_of(monkeypatch, folder, "s", fields="t")) == filmed.stored()
+        filmed.damage()
+        with pytest.raises(tfstream.ExpiredError):
+            found()
+        assert found(on_gap="skip") == filmed.decodable()
+
+
 def wrong_arguments_fail_in_the_driver(folder):
     fill(folder, [1])
     with pytest.raises(tfstream.StorageError, match="Its streams are s"):
@@ -341,6 +363,14 @@ def a_stream_is_copied_to_a_root(folder):
     original, copied = (tfstream.open(folder / name, "s").read() for name in "ab")
     for one, other in zip(np.argsort(original["t"]), np.argsort(copied["t"]), strict=True):
         zoo.assert_same(zoo.row(copied, other), zoo.row(original, one))
+
+
+def video_is_copied_as_video(folder):
+    Filmed(folder / "a")
+    assert write(read(folder / "a", "s", override_num_blocks=3), folder / "b", "s", schema=filming.schema()) == len(ALL)
+    copied = tfstream.open(folder / "b", "s").read()
+    assert sorted(copied["t"]) == ALL
+    filming.assert_right(copied)
 
 
 def a_schema_of_megabytes_is_read(folder):

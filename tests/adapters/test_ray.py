@@ -18,6 +18,7 @@ ALONE = [
     "compressed_values_of_varying_shape_come_in_small_tables",
     "fields_may_name_what_only_a_later_source_has",
     "conditions_and_windows_are_a_readers_however_the_tasks_are_cut",
+    "video_is_whole_in_tasks_that_start_in_mid_chain",
     "wrong_arguments_fail_in_the_driver",
 ]
 ON_A_CLUSTER = [
@@ -25,6 +26,7 @@ ON_A_CLUSTER = [
     "unwanted_columns_are_never_decoded",
     "windows_are_selected_and_projected_on_the_cluster",
     "a_stream_is_copied_to_a_root",
+    "video_is_copied_as_video",
     "the_manual_runs",
     "a_schema_of_megabytes_is_read",
     "a_read_task_that_is_killed_halfway_gives_each_row_once",

@@ -30,6 +30,7 @@ from tfstream.client.sources.opening import addresses_of
 from tfstream.client.transport.ingest_channel import check_target
 from tfstream.errors import BadArgument
 from tfstream.schema import tree
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -88,8 +89,8 @@ def read(
             mask_sizes(query.window, schema)  # refuses a field that has the mask's name
         if query.condition is not None:
             query.condition.check(merged.schema)
-        if not query.is_plain:
-            extents = [surveyed(*each, query, access) for each in zip(extents, feeds, counts, strict=True)]
+        if not query.is_plain or video_keys(schema.fields):
+            extents = [surveyed(*each, query, schema, access) for each in zip(extents, feeds, counts, strict=True)]
     on_driver = any(os.fspath(place).startswith((LOCAL, *_THIS_HOST)) for place in places)
     source = Datasource(extents, schema, query.window, access, on_driver)
     dataset: ray.data.Dataset = ray.data.read_datasource(source, **options)

@@ -19,6 +19,7 @@ from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.selector import Selector
 from tfstream.client.sequences.window import Window, step_runs
 from tfstream.client.sequences.window_scan import SCAN_STEPS, Found, Lookback, WindowScan
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
@@ -36,19 +37,25 @@ class Draws:
     first: int  # no window has a step before it
     window: Window | None
     skips_gaps: bool
-    selected: Bitmap | None = None  # the verdict on each current step; None without a condition
+    selected: Bitmap | None = None  # the verdict on each current step; None without a condition or video
     count: int = 0  # an estimate in a part of the windows, and otherwise exact
     steps: int = 0  # in all the windows of the source
     longest: int = 1  # the most steps in one
     reach: int = 0  # the most offsets from a window's first step to its last
 
-    def survey(self, feed: Feed, condition: Condition | None, seen: int) -> None:
-        """In the driver: judges and counts them. The condition sees the first `seen` annotations."""
+    def survey(self, feed: Feed, condition: Condition | None, seen: int, orphans: Array | None) -> None:
+        """In the driver: judges and counts them. The condition sees the first `seen` annotations.
+
+        `orphans` are samples to leave out, since their video cannot be decoded. It is None for windows, or no video.
+        """
         span = range(self.start, self.stop)
         window = self.window
         selector = Selector(feed, seen)
-        if condition is not None:
-            self.selected = Bitmap(span.start, span.stop, selector.masks(condition, span.start, span.stop, span.stop))
+        if condition is not None or orphans is not None:
+            masks = selector.masks(condition, span.start, span.stop, span.stop)
+            if orphans is not None:
+                masks = ((first, mask & ~np.isin(first + np.arange(len(mask)), orphans)) for first, mask in masks)
+            self.selected = Bitmap(span.start, span.stop, masks)
         if window is None:
             assert self.selected is not None
             self.count = self.selected.count
@@ -58,7 +65,8 @@ class Draws:
         else:
             self._measure_windows(feed, window)
         if span and not self.count:
-            why = selector.explain() if condition and not selector.selected else f"{feed} has no such window"
+            missing = "such window" if window else "sample whose video can be decoded"
+            why = selector.explain() if condition and not selector.selected else f"{feed} has no {missing}"
             log.warning("tfstream: %s", why)
 
     def _measure_windows(self, feed: Feed, window: Window) -> None:
@@ -95,6 +103,12 @@ class Draws:
                 while len(draws):
                     try:
                         columns = fetch_draws(sources, self.window, draws, True)
+                    except FramesGone as error:
+                        # As for a Reader, the stream begins without the frames that retention had orphaned by then.
+                        if not error.trimmed.all() or error.first != self.first:
+                            self._pass(error)
+                        draws = draws[[not np.isin(steps, error.offsets).any() for steps in draws]]
+                        continue
                     except ExpiredError as error:
                         self._pass(error)
                         low, high = sources.asked.gap(error)

@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import ray.data
 from ray.data.block import BlockMetadata
 
@@ -24,6 +25,7 @@ from tfstream.client.annotations import Annotations
 from tfstream.client.arguments import integer
 from tfstream.client.reader.query import Query
 from tfstream.client.sequences.fetching import window_batch
+from tfstream.client.sequences.orphans import Orphans
 from tfstream.client.sequences.window import Window
 from tfstream.client.sources.chosen_fields import ChosenFields
 from tfstream.client.sources.feed import Feed
@@ -31,6 +33,8 @@ from tfstream.client.sources.opening import open_source
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, CorruptionError, ExpiredError, StorageError
+from tfstream.schema.batch import Array
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
 from tfstream.store.source import Source
@@ -69,7 +73,7 @@ class _Extent:
     end: int
     sample_bytes: float
     complete: bool  # it has no known gap
-    draws: Draws | None = None  # with a condition or a window
+    draws: Draws | None = None  # with a condition, a window or video
     fields: Schema | None = None  # with `draws`: those of all sources
 
     @property
@@ -96,14 +100,26 @@ def extent_of(feed: Feed, access: Access) -> _Extent:
     return _Extent(feed.address, state.identity, state.first, state.end, size, present == state.end - state.first)
 
 
-def surveyed(extent: _Extent, feed: Feed, annotations_at: Any, query: Query, access: Access) -> _Extent:
+def surveyed(extent: _Extent, feed: Feed, annotations_at: Any, query: Query, schema: Schema, access: Access) -> _Extent:
     present = Annotations(feed).count() if query.uses_annotations else 0
     seen = present if annotations_at is None else integer("annotations_at", annotations_at)
     if query.uses_annotations and seen > present:
         raise BadArgument(f"annotations_at is {seen}, but {feed} has only {present} annotations")
     draws = Draws(extent.first, extent.end, extent.first, query.window, access.skips_gaps)
-    draws.survey(feed, query.condition, seen)
+    draws.survey(feed, query.condition, seen, _orphans(extent, feed, schema, access) if query.window is None else None)
     return replace(extent, draws=draws, fields=feed.schema)
+
+
+def _orphans(extent: _Extent, feed: Feed, schema: Schema, access: Access) -> Array | None:
+    """The samples with a frame whose chain retention or damage has broken. None if no video is read."""
+    assert feed.state is not None
+    keys = video_keys(schema.fields)
+    if not (stored := [key for key in keys if key in feed.state.schema.fields]):
+        return np.empty(0, np.int64) if keys else None
+    with closing(access.feed(extent.address, ChosenFields(stored))) as video:
+        video.refresh()
+        edges = [extent.first, *(stop for _, stop in video.source.gaps(extent.first, extent.end))]
+        return Orphans(video, edges).between(extent.first, extent.end)
 
 
 class Datasource(ray.data.Datasource):
@@ -214,7 +230,7 @@ def _tables(extent: _Extent, cuts: range, schema: Schema, names: list[str], acce
 
 
 def _drawn_tables(extent: _Extent, rows: int, schema: Schema, names: list[str], access: Access) -> Iterator[Any]:
-    """The body of a read task with a condition or a window: the extent's draws, `rows` at most in a table."""
+    """The body of a read task with a condition, a window or video: the extent's draws, `rows` at most in a table."""
     draws = extent.draws
     assert draws is not None and extent.fields is not None
     waits = access.timeout, access.timeout
