@@ -14,6 +14,7 @@ from PIL import Image
 
 import tfstream
 from tests.datasets.judge import assert_same, builder, every_kind, loaded, run, tfds
+from tests.filmed import ALL, Filmed
 from tests.support import CORPUS, REPOSITORY, blocks_of, run_page
 from tfstream import Field, datasets, tfrecord
 
@@ -42,6 +43,15 @@ def test_every_dtype_shape_and_encoding_as_steps(tmp_path):
     for group in ("float64", "int32", "uint8", "png", "text"):
         for key, column in ours["steps"][group].items():
             assert_same(list(column), [step[group][key] for step in steps], f"{group}/{key}")
+
+
+def test_video_loads_as_images(tmp_path):
+    filmed = Filmed(tmp_path / "root")
+    datasets.export(filmed.root, "s", tmp_path / "steps", start=7)
+    assert filmed.offsets(loaded(tmp_path / "steps")) == ALL[7:]
+    datasets.export(filmed.root, "s", tmp_path / "episodes", format="rlds")
+    episodes = [filmed.offsets(episode["steps"]) for episode in loaded(tmp_path / "episodes")]
+    assert episodes == [ALL[first : first + 28 : 3] for first in (0, 1, 2, 30, 31, 32)]
 
 
 def test_load_by_name_with_slices_labels_and_info(tmp_path):

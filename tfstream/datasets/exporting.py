@@ -17,10 +17,12 @@ from tfstream.datasets.episode_keys import has_episodes, listed_ids
 from tfstream.datasets.export_job import ExportJob, ids_text
 from tfstream.datasets.formats import FORMATS, rlds
 from tfstream.datasets.formats.shard_output import DatasetWriter
+from tfstream.datasets.frames import with_images
 from tfstream.datasets.reporting import first_few, progress_bar
 from tfstream.datasets.shuffle_split import SplitFractions
 from tfstream.datasets.stream_range import Bound, StreamRange
 from tfstream.errors import BadArgument, RefusedError, SchemaError
+from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.store.state import step_keys
@@ -34,7 +36,9 @@ class Exported(metadata.Info):
     linked: int = 0  # shards that are hard links
     incomplete: int = 0  # episodes left out of "rlds" because a step is not in the range
     excluded: int = 0  # episodes left out by `exclude`
-    lost: int = 0  # samples in the range that were lost to damage
+    lost: int = (
+        0  # samples in the range that were lost to damage, or whose video frames depend on samples that are gone
+    )
     not_found: tuple[int | str | bytes, ...] = ()  # ids in `exclude` that the range does not have
     skipped: int = 0  # samples that `where` did not select; in "rlds", complete episodes
     partly_selected: int = 0  # episodes that "rlds" has whole, although `where` selected only some of their steps
@@ -55,6 +59,7 @@ def export(
     exclude: Iterable[int | str | bytes] = (),
     fields: str | Iterable[str] | None = None,
     episode_metadata: str | Iterable[str] = (),
+    frames: str = "png",
     name: str | None = None,
     info: Mapping[str, Any] | None = None,
     shard_bytes: int | None = None,
@@ -80,12 +85,15 @@ def export(
         exclude: the ids of episodes to leave out. One that the streams never had is refused.
         fields: the keys of the only fields, or groups of fields, to export.
         episode_metadata: for "rlds", fields that have one value in an episode, to be stored once.
+        frames: the images that video becomes: "png", which has exactly the frames that readers get, or "jpeg".
         keys: the key file for a daemon that encrypts.
 
     The other arguments are those of `write`.
     """
     if format not in list(FORMATS):
         raise BadArgument(f"format is one of {', '.join(FORMATS)}, got {format!r:.80}")
+    if frames not in IMAGES:
+        raise BadArgument(f"frames is one of {', '.join(IMAGES)}, got {frames!r:.80}")
     by_episode = FORMATS[format].by_episode
     metadata_keys = [episode_metadata] if isinstance(episode_metadata, str) else list(episode_metadata)
     if metadata_keys and not by_episode:
@@ -120,8 +128,10 @@ def export(
         if chosen := field_names(fields):
             flags = [key for key in ("is_first", "is_last", "is_terminal") if by_episode and key in schema.fields]
             schema = schema.select([*chosen, *metadata_keys, *flags])
+        read = schema
+        schema = with_images(read, frames)
         for stream_range in ranges:
-            stream_range.set_schema(schema)
+            stream_range.set_schema(read, schema)
         job = ExportJob(ranges, fractions, excluded_ids)
         encoder = rlds.EpisodeEncoder(schema, metadata_keys) if by_episode else None
         reasons = [each.select(condition, count, ranges) for each, count in zip(ranges, counts, strict=True)]
@@ -139,6 +149,12 @@ def export(
     lost = sum(stream_range.lost for stream_range in ranges)
     if lost:
         log.warning("tfstream: %d samples of the range were lost to damage, and are not in %s", lost, output.folder)
+    orphans = sum(stream_range.orphans for stream_range in ranges)
+    if orphans:
+        log.warning(
+            "tfstream: the video frames of %d samples depend on samples that are gone, so they are not in %s",
+            *(orphans, output.folder),
+        )
     if job.partly_selected:
         log.warning(
             "tfstream: where selects only some steps of %d episodes. RLDS keeps episodes whole, so %s has all their "
@@ -153,7 +169,7 @@ def export(
         linked=job.linked,
         incomplete=job.incomplete,
         excluded=job.excluded,
-        lost=lost,
+        lost=lost + orphans,
         not_found=job.not_found,
         skipped=job.skipped,
         partly_selected=job.partly_selected,

@@ -19,11 +19,14 @@ from tfstream.client.selection.bitmap import Bitmap
 from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.listing import episodes_in
 from tfstream.client.selection.selector import Selector
+from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
+from tfstream.datasets.frames import put_images
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array
-from tfstream.schema.rows import Rows
+from tfstream.schema.encoding_table import video_keys
+from tfstream.schema.rows import RowLayout, Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.format.annotation import Value
 from tfstream.store.read.root_source import RootSource
@@ -43,6 +46,7 @@ class StreamRange:
     """The offsets from `start` up to `stop`. Call `select` and `set_schema` before reading records.
 
     Offsets that were lost to damage are skipped. Offsets that retention has deleted are an `ExpiredError`.
+    Video frames become images. `records` skips a sample whose frame cannot be decoded, and counts it in `orphans`.
     """
 
     def __init__(self, source: PathLike, stream: str, start: Bound, stop: Bound, keys: PathLike | None) -> None:
@@ -64,7 +68,7 @@ class StreamRange:
             raise ExpiredError(message, self.start, state.first)
         if self.start > self.stop:
             raise BadArgument(f"{self}: start is {self.start}, which is past the end at {self.stop}")
-        self.lost = 0
+        self.lost = self.orphans = 0
         self.selected: Bitmap | None = None  # None if there is no condition
         self.annotations_at = 0
 
@@ -83,10 +87,10 @@ class StreamRange:
         self.annotations_at = count if annotations_at is None else integer("annotations_at", annotations_at)
         if self.annotations_at > count:
             raise BadArgument(f"annotations_at is {annotations_at}, but {self} has only {count} annotations")
-        if condition is None:
-            return None
         for other in among:
             self._fields.include(other.feed, other.state)
+        if condition is None:
+            return None
         selector = Selector(self.feed, self.annotations_at)
         self.selected = Bitmap(self.start, self.stop, selector.masks(condition, self.start, self.stop, self.stop))
         self.lost = len(self) - selector.judged
@@ -103,11 +107,13 @@ class StreamRange:
         listed = list(ids)
         return {episode: values for episode, values in zip(listed, table.of(listed), strict=True) if values}
 
-    def set_schema(self, schema: Schema) -> None:
-        """Sets the schema of the exported records, which may have more or fewer fields than the stream."""
+    def set_schema(self, schema: Schema, exported: Schema) -> None:
+        """Sets the fields to read, which may be more or fewer than the stream's. `exported` has images for video."""
         self._schema = schema
+        self._video = tuple(video_keys(schema.fields))
         self._decoder = Decoder(schema)
-        self._encoder = Encoder(schema)
+        self._layout = RowLayout(exported)
+        self._encoder = Encoder(exported)
         needed = [key for key in schema.fields if key in self.state.schema.fields]
         self._keys = needed if 0 < len(needed) < len(self.state.schema.fields) else None  # to ask the source for
 
@@ -143,11 +149,12 @@ class StreamRange:
                 yield offsets, records
                 continue
             for row in range(0, len(records), most):
-                part = offsets[row : row + most]
-                yield part, self._encoder.encode(self._rows(records.slice(row, row + most), part))
+                yield from self._encoded(records.slice(row, row + most), offsets[row : row + most])
 
     def take(self, offsets: Array) -> Rows:
-        return self._rows(self._take(offsets), offsets)
+        most = self._schema.affordable if self._video else len(offsets)  # frames may be far larger than their images
+        parts = (offsets[row : row + most] for row in range(0, len(offsets), most))
+        return self._layout.join([self._rows(self._take(part), part) for part in parts])
 
     def episodes(self) -> Iterator[Episode]:
         return episodes_in(self._steps(self.start, self.stop))
@@ -207,12 +214,29 @@ class StreamRange:
         if start < stop:
             self._require_kept(start)
 
+    def _encoded(self, records: Records, offsets: Array) -> Iterator[tuple[Array, Records]]:
+        """Yields once, unless every sample is an orphan."""
+        while len(offsets):
+            try:
+                rows = self._rows(records, offsets)
+            except FramesGone as error:
+                kept = np.flatnonzero(~np.isin(offsets, error.offsets))
+                self.orphans += len(offsets) - len(kept)
+                records = records.take(kept)
+                offsets = offsets[kept]
+            else:
+                yield offsets, self._encoder.encode(rows)
+                return
+
     def _rows(self, records: Records, offsets: Array) -> Rows:
         with self._naming_damage(offsets):
-            return self._decoder.rows(records)
+            rows = self._decoder.rows(records)
+        return put_images(self._layout, rows, self.feed.decode(records, offsets, self._video)) if self._video else rows
 
     def _is_as_stored(self, shard: Shard) -> bool:
         """Whether the shard's records have exactly the exported fields, and so need no encoding."""
+        if self._video:
+            return False
         stored = list(self.state.schema.fields)
         return shard.fields <= len(stored) and set(stored[: shard.fields]) == self._schema.fields.keys()
 

@@ -88,6 +88,8 @@ def _action(plan: RepairPlan, originals: Path) -> str:
         gaps = ", ".join(f"{start} to {stop}" for start, stop in plan.lost[:10]) + (", ..." * (len(plan.lost) > 10))
         action = f"rewrite shard {plan.first} with its {plan.kept} whole records"
         action += f"; offsets {gaps} become a gap" if gaps else "; no offset is lost"
+        if gaps and plan.has_video:
+            action += "; the video frames after a lost one are gone too, until the next keyframe of their episode"
     if plan.unplaced:
         action += f"; {plan.unplaced} whole records whose offsets are not certain go to unplaced.tfrecord"
     action += f"; keep the originals in {originals}"

@@ -13,6 +13,7 @@ from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import export
 from tfstream.datasets.formats import FORMATS
 from tfstream.datasets.reporting import first_few
+from tfstream.schema.encoding_table import IMAGES
 
 _NOTES = {
     "linked": "Shards that are hard links, and take no space of their own",
@@ -66,6 +67,9 @@ def _ids(text: str) -> list[str]:
 @click.option("--exclude", metavar="ID,...|@FILE", callback=parsed_by(_ids), help="Episodes to leave out.")
 @click.option(
     "--episode-metadata", metavar="KEY,...", callback=parsed_by(comma_list), help="Store these once an episode."
+)
+@click.option(
+    "--frames", type=click.Choice(IMAGES), help="The images that video becomes. Default: png, which is exact."
 )
 @dataset_options
 def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: bool, **options: Any) -> None:

@@ -124,7 +124,7 @@ def check_size(episode: Episode, size: int) -> None:
         raise RefusedError(
             f"episode {episode.id} ({len(episode)} steps) takes at least {size} bytes, and one record holds "
             f"{limits.RECORD_BYTES}. Leave it out with exclude=[{episode.id}] or its large fields with fields=, "
-            "or export one record a step with format='tfds'"
+            "or export one record a step with format='tfds'. Video takes less room with frames='jpeg'"
         )
 
 

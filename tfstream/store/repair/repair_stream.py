@@ -20,6 +20,7 @@ import numpy as np
 from tfstream.errors import CorruptionError, Error
 from tfstream.limits import MIB
 from tfstream.schema.batch import Array
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.store.format import annotation, journal, shard_files, trailer
@@ -50,6 +51,7 @@ class RepairPlan:
     lost: list[tuple[int, int]]
     unplaced: int
     borrowed: BorrowedSchema | None = None  # if its own schema is lost
+    has_video: bool = False
 
 
 class Repair:
@@ -76,7 +78,9 @@ class Repair:
                 borrowed = None if old.schema else self._borrow_schema(first, found)
                 kept = int(np.count_nonzero(found.sizes))
                 lost = _gaps(first, found)
-                plans.append(RepairPlan(first, report.problems, True, kept, lost, len(found.unplaced), borrowed))
+                schema = borrowed.schema if borrowed else old.schema
+                video = bool(schema and video_keys(schema.fields))
+                plans.append(RepairPlan(first, report.problems, True, kept, lost, len(found.unplaced), borrowed, video))
             elif report.problems:
                 plans.append(RepairPlan(first, report.problems, False, report.records, [], 0))
         return plans
