@@ -27,7 +27,7 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.encoder import Encoder
 
-TURNS = 3
+TURNS = 5
 LOSSLESS = ("raw", "zlib", "shuffle")
 WORKLOADS: dict[str, tuple[Callable[[], Any], tuple[str, ...]]] = {
     "atari": (lambda: workloads.atari(1024)["observation"], (*LOSSLESS, "png")),

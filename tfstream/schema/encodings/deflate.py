@@ -55,13 +55,19 @@ def inflate(data: Buffer, limit: int) -> Iterator[bytes]:
 
 def deflate_parts(parts: Iterable[Array]) -> bytes:
     """One zlib stream of these bytes, with Huffman codes of its own for each part. Noise is stored as it is."""
-    pieces = [_HEADER]
+    return b"".join(_deflated(parts))
+
+
+def _deflated(parts: Iterable[Array]) -> Iterator[bytes]:
+    """A generator, so that the parts are freed before the pieces are joined."""
+    yield _HEADER
     checksum = 1
     for part in parts:
         checksum = library().adler32(part, checksum)
         deflater = zlib.compressobj(0, wbits=-15) if _is_noise(part) else library().compressobj(2, wbits=-15)
-        pieces += [deflater.compress(part), deflater.flush(zlib.Z_SYNC_FLUSH)]
-    return b"".join([*pieces, _LAST_BLOCK, checksum.to_bytes(4, "big")])
+        yield deflater.compress(part)
+        yield deflater.flush(zlib.Z_SYNC_FLUSH)
+    yield _LAST_BLOCK + checksum.to_bytes(4, "big")
 
 
 def _is_noise(part: Array) -> bool:

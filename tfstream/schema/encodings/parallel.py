@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from tfstream.errors import BadArgument
+
 A = TypeVar("A")
 T = TypeVar("T")
 
@@ -26,7 +28,7 @@ def thread_count() -> int:
     """How many threads decode a batch, counting the caller's."""
     if given := os.environ.get(VARIABLE):
         if not given.isdecimal() or not int(given):
-            raise ValueError(f"{VARIABLE} must be a whole number of 1 or more, got {given!r:.80}")
+            raise BadArgument(f"{VARIABLE} must be a whole number of 1 or more, got {given!r:.80}")
         return int(given)
     if _is_worker():
         return 1
