@@ -196,6 +196,7 @@ def to_dataset(
         conversion.require_fields("a TFDS dataset")
     names = list(conversion.splits) if fractions is None else fractions.names
     output = DatasetWriter(folder, names, info={**conversion.info, **(info or {})}, **options)
+    conversion.schema = output.storable(conversion.schema)
     with output.open(conversion.schema) as writers:
         if fractions is None:
             for split, writer in writers.items():

@@ -129,7 +129,7 @@ def export(
             flags = [key for key in ("is_first", "is_last", "is_terminal") if by_episode and key in schema.fields]
             schema = schema.select([*chosen, *metadata_keys, *flags])
         read = schema
-        schema = with_images(read, frames)
+        schema = output.storable(with_images(read, frames))
         for stream_range in ranges:
             stream_range.set_schema(read, schema)
         job = ExportJob(ranges, fractions, excluded_ids)

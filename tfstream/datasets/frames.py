@@ -14,17 +14,24 @@ from tfstream.schema.schema import Schema
 
 def with_images(schema: Schema, encoding: str) -> Schema:
     """The schema in which each video field holds images of this encoding. Its rows have the same layout."""
-    if not (video := video_keys(schema.fields)):
+    return with_encoding(schema, video_keys(schema.fields), encoding)
+
+
+def with_encoding(schema: Schema, keys: list[str], encoding: str) -> Schema:
+    """The schema in which these fields have this encoding."""
+    if not keys:
         return schema
     fields = dict(schema.fields)
-    for key in video:
-        field = fields[key]
-        fields[key] = Field(field.dtype, field.shape, encoding=encoding, default=field.default, doc=field.doc)
+    for key in keys:
+        old = fields[key]
+        fields[key] = Field(
+            old.dtype, old.shape, encoding=encoding, default=old.default, doc=old.doc, labels=old.labels
+        )
     return Schema(zip(schema.paths.values(), fields.values(), strict=True), schema.inferred, schema.empty.items())
 
 
 def put_images(layout: RowLayout, rows: Rows, frames: Columns) -> Rows:
-    """`rows` with these frames, as images, in place of their packets. `layout` is that of `with_images`."""
+    """`rows` with these frames or other values, encoded as `layout` says, in place of what they hold."""
     fields = layout.schema.fields
     places = list(itertools.product(frames, range(rows.count)))
     files = parallel.run(lambda at: encoding_of(fields[at[0]]).pack(fields[at[0]], frames[at[0]][at[1]]), places)

@@ -25,7 +25,6 @@ from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
 from tfstream.datasets.frames import put_images
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array
-from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.rows import RowLayout, Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.format.annotation import Value
@@ -108,9 +107,9 @@ class StreamRange:
         return {episode: values for episode, values in zip(listed, table.of(listed), strict=True) if values}
 
     def set_schema(self, schema: Schema, exported: Schema) -> None:
-        """Sets the fields to read, which may be more or fewer than the stream's. `exported` has images for video."""
+        """Sets the fields to read, which may be more or fewer than the stream's. `exported` may change encodings."""
         self._schema = schema
-        self._video = tuple(video_keys(schema.fields))
+        self._reencoded = tuple(k for k, f in schema.fields.items() if f.encoding != exported.fields[k].encoding)
         self._decoder = Decoder(schema)
         self._layout = RowLayout(exported)
         self._encoder = Encoder(exported)
@@ -152,7 +151,9 @@ class StreamRange:
                 yield from self._encoded(records.slice(row, row + most), offsets[row : row + most])
 
     def take(self, offsets: Array) -> Rows:
-        most = self._schema.affordable if self._video else len(offsets)  # frames may be far larger than their images
+        most = (
+            self._schema.affordable if self._reencoded else len(offsets)
+        )  # frames may be far larger than their images
         parts = (offsets[row : row + most] for row in range(0, len(offsets), most))
         return self._layout.join([self._rows(self._take(part), part) for part in parts])
 
@@ -231,11 +232,15 @@ class StreamRange:
     def _rows(self, records: Records, offsets: Array) -> Rows:
         with self._naming_damage(offsets):
             rows = self._decoder.rows(records)
-        return put_images(self._layout, rows, self.feed.decode(records, offsets, self._video)) if self._video else rows
+        return (
+            put_images(self._layout, rows, self.feed.decode(records, offsets, self._reencoded))
+            if self._reencoded
+            else rows
+        )
 
     def _is_as_stored(self, shard: Shard) -> bool:
         """Whether the shard's records have exactly the exported fields, and so need no encoding."""
-        if self._video:
+        if self._reencoded:
             return False
         stored = list(self.state.schema.fields)
         return shard.fields <= len(stored) and set(stored[: shard.fields]) == self._schema.fields.keys()

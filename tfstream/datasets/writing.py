@@ -84,6 +84,7 @@ def write(
     if full_schema is None:
         raise RefusedError("no split has a sample, so there is no dataset to write")
     full_schema.refuse_video()
+    full_schema = output.storable(full_schema)
     packer = Packer(full_schema)
     counts = [part.count for part in all_parts]
     total = None if None in counts else sum(filter(None, counts))

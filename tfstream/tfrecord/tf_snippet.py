@@ -13,6 +13,7 @@ import numpy as np
 
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import IMAGES, encoding_of, is_packed, video_keys
+from tfstream.schema.encodings.shuffle import Point
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import kind_of
 from tfstream.schema.schema import Schema, stores_shape
@@ -30,6 +31,14 @@ _HAS = """def has(record, key):
     for message, field in ("Example", "features"), ("Features", "feature"), ("Features.FeatureEntry", "key"):
         record = tf.io.decode_proto(record, "tensorflow." + message, [field], [tf.string]).values[0]
     return tf.reduce_any(record == key)
+"""
+_UNSHUFFLE = """def unshuffle(data, words, word, dtype):
+    planes = tf.io.decode_raw(tf.io.decode_compressed(data, "ZLIB"), tf.uint8)
+    points = tf.transpose(tf.reshape(planes, [words * word.size, -1]))
+    changes = tf.reshape(tf.bitcast(tf.reshape(points, [-1, word.size]), word), [-1, words])
+    sums = tf.cumsum(changes - int.from_bytes(bytes([0x80] * word.size), "little", signed=True))
+    values = tf.reshape(tf.bitcast(sums, tf.uint8), [-1, dtype.size])
+    return tf.cast(values, dtype) if dtype == tf.bool else tf.bitcast(values, dtype)
 """
 _SHAPE = """def shape_of(record, keys, shape):
     found = tf.io.parse_single_example(record, {key: tf.io.RaggedFeature(tf.int64) for key in keys})
@@ -58,6 +67,7 @@ def tensorflow_lines(schema: Mapping[str, Any] | Schema, pattern: str, compressi
         *([f"# Left out: {_literal(video)}. {NO_VIDEO}.\n"] if video else []),
         f"features = {_tree({key: _Code(spec) for key, spec in specs.items()}, 0)}\n",
         *([_HAS] if any(map(needs_presence, schema.fields.values())) else []),
+        *([_UNSHUFFLE] if any(field.encoding == "shuffle" for field in schema.fields.values()) else []),
         *([_SHAPE] if any(field.shape_from for field in schema.fields.values()) else []),
         "def parse(record):\n"
         "    example = tf.io.parse_single_example(record, features)\n"
@@ -161,6 +171,9 @@ def _decoded(value: str, field: Field, shape: str) -> str:
         if field.default is not ...:
             image = f'tf.cond({value} == "", lambda: {_default_tensor(field, name)}, lambda: {image})'
         return f"tf.ensure_shape({image}, {static})"
+    if field.encoding == "shuffle":
+        words, word_bytes = Point.of(field)
+        return _reshaped(f"unshuffle({value}, {words}, tf.int{8 * word_bytes}, tf.{name})", field, shape)
     if field.encoding == "zlib":
         value = f'tf.io.decode_compressed({value}, "ZLIB")'
     value = f"tf.io.decode_raw({value}, tf.{SIGNED.get(name, name)})"

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfstream.adapters.tensorflow.tensors import dtype_of, plain, ragged, shapes_by_size
 from tfstream.errors import SchemaError
 from tfstream.schema.encoding_table import video_keys
+from tfstream.schema.encodings.shuffle import Point
 from tfstream.schema.field import Field, default_value, is_text
 from tfstream.schema.rows import Kind, kind_of
 from tfstream.schema.schema import Schema, stores_shape
@@ -87,8 +88,8 @@ class _FieldParser:
         if not self._varies:
             column = self._fixed(stored, tf.size(records))
             return tf.ensure_shape(column[0], field.shape) if single else tf.ensure_shape(column, [count, *field.shape])
-        if self._kind == "raw" and field.encoding not in (None, "raw", "zlib"):
-            values, shapes = self._one_by_one(stored)
+        if self._kind == "raw" and field.encoding not in (None, "raw", "zlib", "shuffle"):
+            values, shapes = self._one_by_one(stored, self._decoded, len(field.shape))
         else:
             values, sizes = self._joined(stored) if self._kind == "raw" else self._lists(stored, records)
             shapes = self._shapes(parsed, records, sizes)
@@ -114,7 +115,8 @@ class _FieldParser:
         size = math.prod(n or 0 for n in field.shape) * field.dtype.itemsize
         fits = tf.reduce_all(tf.strings.length(stored) == size)
         stored = self._checked(stored, fits, f"its bytes do not make {field.dtype.name} of shape {field.shape}")
-        return tf.reshape(self._numbers(stored), [count, *field.shape])
+        numbers = self._unshuffled(stored) if field.encoding == "shuffle" else self._numbers(stored)
+        return tf.reshape(numbers, [count, *field.shape])
 
     def _joined(self, stored: Any) -> tuple[Any, Any]:
         """The values of all raw byte strings as one flat tensor, and how many each record has."""
@@ -123,6 +125,8 @@ class _FieldParser:
         lengths = tf.cast(tf.strings.length(stored), tf.int64)
         fits = tf.reduce_all(lengths % size == 0)
         stored = self._checked(stored, fits, f"its bytes do not make {self._field.dtype.name}")
+        if self._field.encoding == "shuffle":
+            return self._one_by_one(stored, lambda one: self._unshuffled(one[None]), 1)[0], lengths // size
         return self._numbers(tf.strings.reduce_join(stored)), lengths // size
 
     def _lists(self, stored: Any, records: Any) -> tuple[Any, Any]:
@@ -159,17 +163,17 @@ class _FieldParser:
             return shapes
         return tf.where(self._present(records)[:, None], shapes, np.array(field.default.shape, np.int64))
 
-    def _one_by_one(self, stored: Any) -> tuple[Any, Any]:
-        """The flat values and the shapes of images or serialized tensors, which must be decoded one at a time."""
+    def _one_by_one(self, stored: Any, decode: Callable[[Any], Any], axes: int) -> tuple[Any, Any]:
+        """The flat values and the shapes of strings that must be decoded one at a time, such as images."""
 
         def step(number: Any, values: Any, shapes: Any) -> tuple[Any, Any, Any]:
-            value = self._decoded(stored[number])
+            value = decode(stored[number])
             flat, shape = tf.reshape(value, [-1]), tf.shape(value, tf.int64)
             return number + 1, values.write(number, flat), shapes.write(number, shape)
 
         count = tf.size(stored)
         values = tf.TensorArray(self._dtype, count, infer_shape=False, element_shape=[None])
-        shapes = tf.TensorArray(tf.int64, count, element_shape=[len(self._field.shape)])
+        shapes = tf.TensorArray(tf.int64, count, element_shape=[axes])
         _, values, shapes = tf.while_loop(lambda number, *_: number < count, step, (0, values, shapes))
         return values.concat(), shapes.stack()
 
@@ -194,7 +198,19 @@ class _FieldParser:
         return pixels if len(field.shape) == 3 else pixels[:, :, 0]
 
     def _inflated(self, stored: Any) -> Any:
-        return tf.io.decode_compressed(stored, "ZLIB") if self._field.encoding == "zlib" else stored
+        return tf.io.decode_compressed(stored, "ZLIB") if self._field.encoding in ("zlib", "shuffle") else stored
+
+    def _unshuffled(self, stored: Any) -> Any:
+        """The flat values of inflated strings of one size."""
+        point = Point.of(self._field)
+        word = tf.as_dtype(f"int{8 * point.word_bytes}")
+        data = tf.io.decode_raw(stored, tf.uint8)
+        count, length = tf.shape(data)[0], tf.shape(data)[1] // point.planes
+        points = tf.transpose(tf.reshape(data, [count, point.planes, length]), [0, 2, 1])
+        changes = tf.reshape(tf.bitcast(tf.reshape(points, [-1, word.size]), word), [count, length, point.words])
+        sums = tf.cumsum(changes - point.bias.view(word.as_numpy_dtype), axis=1)
+        values = tf.reshape(tf.bitcast(sums, tf.uint8), [-1, self._dtype.size])
+        return tf.reshape(values != 0 if self._dtype == tf.bool else tf.bitcast(values, self._dtype), [-1])
 
     def _numbers(self, stored: Any) -> Any:
         signed = tf_snippet.SIGNED.get(self._dtype.name)

@@ -17,6 +17,7 @@ from tfstream.client.arguments import integer
 from tfstream.client.waiting import log
 from tfstream.datasets.formats import FORMATS, staging
 from tfstream.datasets.formats.tfds import FileContents
+from tfstream.datasets.frames import with_encoding
 from tfstream.datasets.metadata import Metadata, check_splits
 from tfstream.errors import BadArgument, RefusedError, StorageError
 from tfstream.schema import json_form
@@ -70,6 +71,11 @@ class DatasetWriter:
         check_splits(splits)
         self._names = splits
         staging.check_place(self.folder, overwrite)
+
+    def storable(self, schema: Schema) -> Schema:
+        """The schema to write. TFDS has no way to describe `shuffle`, so it gets `zlib` in its place."""
+        shuffled = [key for key, field in schema.fields.items() if field.encoding == "shuffle"]
+        return with_encoding(schema, shuffled, "zlib") if self.format.feature_files else schema
 
     @contextlib.contextmanager
     def open(self, schema: Schema) -> Iterator[dict[str, SplitWriter]]:
