@@ -82,9 +82,10 @@ def test_tutorial(tmp_path):
     assert sum(tfstream.datasets.info(tmp_path / "datasets/pendulum").splits.values()) == 300_000
 
 
-def test_producing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["producing", "video"])
+def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_page("docs/producing.md")
+    run_page(f"docs/{page}.md")
 
 
 @pytest.mark.parametrize("page", [*PAGES, REPOSITORY / "CONTRIBUTING.md"], ids=lambda page: page.name)

@@ -25,6 +25,7 @@ SCENARIOS = {
     "forward": "real",
     "stops": "real",
     "emptied": "real",
+    "video": "video",
     "power": "privileged",
     "unsynced": "privileged",
     "full": "privileged",
