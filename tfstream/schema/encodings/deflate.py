@@ -65,7 +65,7 @@ def _deflated(parts: Iterable[Array]) -> Iterator[bytes]:
     for part in parts:
         checksum = library().adler32(part, checksum)
         deflater = zlib.compressobj(0, wbits=-15) if _is_noise(part) else library().compressobj(2, wbits=-15)
-        yield deflater.compress(part)
+        yield deflater.compress(part.data)
         yield deflater.flush(zlib.Z_SYNC_FLUSH)
     yield _LAST_BLOCK + checksum.to_bytes(4, "big")
 

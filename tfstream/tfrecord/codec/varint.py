@@ -67,7 +67,7 @@ def read_padded(digits: Array) -> Array:
 
 def total_bytes(values: Array) -> int:
     """The size of these integers as the shortest varints."""
-    total = values.size
+    total: Any = values.size
     pieces: Any = np.nditer(values, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)
     for piece in pieces:
         total += sum(np.count_nonzero(piece >= 1 << bits) for bits in range(7, int(piece.max()).bit_length(), 7))
