@@ -148,6 +148,14 @@ def test_only_a_start_at_the_oldest_sample_leaves_orphans_out(tmp_path, caplog):
     assert min(film.check([Replay(tmp_path, "s", batch_size=200, capacity=13, seed=0).sample()])) == 227
 
 
+def test_a_stream_that_was_forwarded_from_mid_chain(tmp_path):
+    film = Film(tmp_path, turns(4, 60), unsent=range(6))
+    readable = film.readable()
+    assert readable[0] > 0
+    assert film.check(Reader(tmp_path, "s")) == film.check([tfstream.open(tmp_path, "s").read()]) == readable
+    assert_all_but_a_round(ranks(film, 2, batch_size=3), readable, 6)
+
+
 def test_ranks_that_found_different_starts_stay_disjoint(tmp_path):
     film = Film(tmp_path, turns(5, 300))
     options = {"batch_size": 4, "world_size": 2, "on_gap": "skip"}
@@ -228,6 +236,16 @@ def test_decoders_are_bounded_and_may_use_threads(tmp_path, monkeypatch):
     monkeypatch.setenv("TFSTREAM_DECODE_THREADS", "3")
     assert film.check(Reader(tmp_path, "s", batch_size=25)) == list(range(200))
     assert len(made) <= 2 * (6 + 3)
+
+
+def test_decoders_of_chains_that_ended_unseen_are_used_again(tmp_path, monkeypatch):
+    film = Film(tmp_path, turns(1, 200))
+    made = []
+    monkeypatch.setattr(frames, "ChainDecoder", lambda field: made.append(field) or ChainDecoder(field))
+    monkeypatch.setattr(frames, "_LEAST_PATIENCE", 4)
+    reader = Reader(tmp_path, "s", batch_size=1, fields=["n", "front"], where="n % 5 == 1")
+    assert film.check(reader) == list(range(1, 200, 5))
+    assert len(made) < 20
 
 
 def test_a_daemon_an_archive_and_many_sources(tmp_path, monkeypatch):

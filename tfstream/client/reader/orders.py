@@ -15,7 +15,7 @@ from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.reader.walks import Walk, walk_of
-from tfstream.client.sequences.orphans import HORIZON, as_gaps
+from tfstream.client.sequences.orphans import as_gaps
 from tfstream.schema.batch import Array
 
 COUNTING = ReaderShare(None, skips_gaps=True)  # a count leaves it to the pass itself to raise at a gap
@@ -181,8 +181,8 @@ def offset_order(part: SourceRange, share: ReaderShare, start: int) -> OffsetOrd
     damage = part.feed.source.gaps(start, stop) if share.skips_gaps and start < stop else []
     orphans = part.orphans(share, start).between(start, stop)
     part.report_orphans(share, orphans)
-    first = part.first_for(share)
-    lead = int(orphans.searchsorted(first + HORIZON)) if first else 0
+    # Not those after damage: all ranks leave out the same, as they do the damage itself.
+    lead = int(orphans.searchsorted(damage[0][0] if damage else stop))
     return OffsetOrder(part, start, merged([*damage, *as_gaps(orphans)]), lead)
 
 

@@ -295,8 +295,9 @@ class RangePlan:
             return part.resumed.by_offset.get(part.identity)
         if part.from_oldest and self.share.workers > 1 and self.own_order:
             return "workers"
-        unaligned = part.start % self.share.round_size or (part.start and part.feed.has_video)  # see `OffsetOrder`
-        return "ranks" if unaligned and part.from_oldest and self.share.world_size > 1 else None
+        unaligned = part.from_oldest and part.start % self.share.round_size
+        orphaned = part.feed.has_video and part.start == part.first  # see `OffsetOrder`
+        return "ranks" if (unaligned or orphaned) and self.share.world_size > 1 else None
 
     def start_position(self, part: SourceRange) -> Position:
         """The position at which a pass in order starts in this part. It names no other source."""

@@ -110,8 +110,6 @@ class SequentialPass:
         allowed = self._sources.chosen.allowance.count
         size = self._share.batch_size or min(len(head), allowed)
         fitting = min(self._buffered, allowed, DECODE_BYTES * len(head) // len(head.data))
-        if self._feed.has_video:  # frames are far larger than their records
-            fitting = min(fitting, DECODE_BYTES // self._sources.chosen.schema.sample_bytes)
         count = min(self._buffered, max(1, fitting // size) * size)
         while True:
             records, offsets = self._peek(count)

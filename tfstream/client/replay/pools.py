@@ -77,7 +77,7 @@ class UniformPool:
         self.start = self.stop = self._evicted = _oldest(state, rules.capacity.current)
         self._gaps: list[tuple[int, int]] = []  # sorted, not touching, and within the bounds
         self._orphans = Orphans(feed, [])  # video frames whose keyframe retention has deleted
-        self._orphans_of = 0  # the oldest stored offset that they are for
+        self._orphans_of = -1  # the oldest stored offset that they are for
         self._surveyed = 0  # they are dropped up to here
 
     @property

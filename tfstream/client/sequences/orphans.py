@@ -27,7 +27,7 @@ _SUSPECTS_AT_ONCE = 2048
 
 
 class Orphans:
-    """Finds the orphans that follow each of some `edges`, where a gap ends. It decodes no frame.
+    """Finds the orphans that follow each of some `edges`, where the stream begins or a gap ends. It decodes nothing.
 
     Only an episode's first few steps after an edge can be orphans. A search for their chains decides.
     """
@@ -37,7 +37,7 @@ class Orphans:
         self._feed = feed
         self._keys = video_keys(feed.chosen.fields)
         self._only_trimmed = only_trimmed
-        self._edges = sorted(edge for edge in edges if edge and self._keys)  # those that are not passed yet
+        self._edges = sorted(edges) if self._keys else []  # those that are not passed yet
         self._next = 0  # the offset to look at
         self._horizon = 0  # of the last edge that was passed
         self._counts: dict[int, int] = {}  # for each episode since that edge, how many more steps are suspects

@@ -31,7 +31,8 @@ _PIECE_BYTES = 16 * limits.MIB
 class FramesGone(ExpiredError):
     """The video frames at `offsets`, which are sorted, are *orphans*: they depend on a frame that is gone.
 
-    `trimmed` tells for each whether it was retention that took that frame, by moving the stream's start to `first`.
+    `trimmed` tells for each whether that frame lay before `first`, where the stream begins: retention has deleted it,
+    here or in the stream that this one was forwarded from.
     `start` and `stop` span the first orphans that lie together.
     """
 
@@ -45,7 +46,7 @@ def _frames_gone(name: str, orphans: dict[int, bool], first: int) -> FramesGone:
     trimmed = np.array([orphans[offset] for offset in offsets.tolist()])
     start = int(offsets[0])
     stop = start + int(np.count_nonzero(offsets - np.arange(len(offsets)) == start))
-    cause = "retention has deleted" if trimmed[0] else "the stream has lost"
+    cause = "retention has deleted" if trimmed[0] and first else "the stream has lost"
     error = FramesGone(
         f"{name}: the video at offsets {start} up to {stop} is gone: {cause} an earlier frame that it depends on. "
         "A Reader with on_gap='skip' goes on without such samples, and fields= can leave out the video",
@@ -104,7 +105,7 @@ class ChainFinder:
         first = self._first()
         orphans: dict[int, bool] = {}
         for search in searches:
-            trimmed = 0 < first >= search.before and not search.damaged
+            trimmed = search.before <= first and not search.damaged
             for offset in offsets[search.chain.broken_rows()].tolist() if search.missing else ():
                 orphans[offset] = orphans.get(offset, True) and trimmed
         if orphans:

@@ -32,7 +32,8 @@ PACKET_BYTES = 256 * limits.MIB
 FRAME_BYTES = 128 * limits.MIB
 
 _ENTRY_BYTES = 256  # of anything that is kept, besides its data
-_STALE_TURNS = 16  # a chain has ended unseen if every decoder that may be kept could have had so many frames since
+_REMEMBERED_CHAINS = 1 << 14
+_LEAST_PATIENCE = 128  # samples, for which the decoder of a chain that does not go on is kept
 _THREADED_BYTES = 64 * limits.KIB  # for smaller frames, threads would mostly wait for the GIL
 
 _Key = TypeVar("_Key")
@@ -77,6 +78,11 @@ class Chain:
     def name(self) -> _Name:
         return self.key, self.id
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the last frame that a producer would give it is asked for."""
+        return max(self.rows) + 1 == chain_length(self.field)
+
     def missing(self) -> list[int]:
         """The sorted places that must be decoded, and have no value."""
         return [place for place in range(self.start, max(self.rows)) if place not in self.values]
@@ -116,11 +122,13 @@ class FrameDecoder:
 
     def clear(self) -> None:
         """Frees all that is kept."""
-        self._decoders: _Recent[_Name, tuple[ChainDecoder, int]] = _Recent(DECODER_BYTES)  # each with `_work` then
+        self._decoders: _Recent[_Name, ChainDecoder] = _Recent(DECODER_BYTES)
         self._spare: defaultdict[str, list[ChainDecoder]] = defaultdict(list)
         self._packets: _Recent[_Name, dict[int, bytes]] = _Recent(PACKET_BYTES)
         self._frames: _Recent[tuple[_Name, int], Array] = _Recent(FRAME_BYTES)
-        self._work = 0  # the frames that calls in order have asked for, each weighted by the size of its decoder
+        self._clock = 0  # the samples of the calls in order
+        self._used: _Recent[_Name, int] = _Recent(_REMEMBERED_CHAINS * _ENTRY_BYTES)  # when, for each open chain
+        self._turn = 0.0  # the longest time that a chain has lately waited for its next frame
 
     def decode(
         self,
@@ -144,8 +152,8 @@ class FrameDecoder:
             if fetch is not None:
                 fetch(incomplete)
             _check_whole(incomplete)
-        if in_order:
-            self._lend_decoders(chains)
+        if in_order and chains:
+            self._lend_decoders(chains, len(columns[keys[0]]))
         if any(math.prod(column.shape[1:]) >= _THREADED_BYTES for column in frames.values()):
             parallel.run(lambda chain: self._run(chain, frames[chain.key]), chains)
         else:
@@ -163,25 +171,29 @@ class FrameDecoder:
         if not chain.rows:
             return False
         chain.values.update(self._packets.get(chain.name) or {})
-        kept = self._decoders.get(chain.name)
-        if kept is not None and (last := kept[0].last) is not None and last.back < min(chain.rows):
+        decoder = self._decoders.get(chain.name)
+        if decoder is not None and (last := decoder.last) is not None and last.back < min(chain.rows):
             chain.start = last.back + 1
         return True
 
-    def _lend_decoders(self, chains: list[Chain]) -> None:
-        """Gives the chains their decoders, and makes room for those that will be kept."""
+    def _lend_decoders(self, chains: list[Chain], samples: int) -> None:
+        """Gives the chains their decoders, and makes room for those that will be kept.
+
+        A reader that skips samples misses the end of many chains. One that has missed four turns counts as ended.
+        """
         chains.sort(key=lambda chain: self._decoders.get(chain.name) is None)  # those that have one keep it, or free it
+        self._turn -= samples / _LEAST_PATIENCE  # so that one long pause is forgotten
         room = DECODER_BYTES
         for chain in chains:
-            if (kept := self._decoders.pop(chain.name)) is not None:
-                chain.decoder = kept[0]
+            chain.decoder = self._decoders.pop(chain.name)
             size = _decoder_bytes(chain.field)
-            chain.goes_on = max(chain.rows) + 1 != chain_length(chain.field) and (size <= room or room == DECODER_BYTES)
+            chain.goes_on = not chain.is_full and (size <= room or room == DECODER_BYTES)
             room -= size * chain.goes_on
-            self._work += size * len(chain.rows)
-        stale = self._work - _STALE_TURNS * DECODER_BYTES
-        for name, (decoder, work) in self._decoders.oldest_first():
-            if self._decoders.size <= room and work > stale:
+            self._turn = max(self._turn, self._clock - (self._used.pop(chain.name) or self._clock))
+        ended = self._clock - max(_LEAST_PATIENCE, 4 * self._turn)
+        self._clock += samples
+        for name, decoder in self._decoders.oldest_first():
+            if self._decoders.size <= room and (self._used.get(name) or 0) >= ended:
                 break
             self._decoders.pop(name)
             self._spare[name[0]].append(decoder)
@@ -214,8 +226,9 @@ class FrameDecoder:
     def _keep(self, chain: Chain, out: Array, with_packets: bool) -> None:
         if chain.goes_on and chain.decoder is not None:
             size = min(_decoder_bytes(chain.field), DECODER_BYTES - _ENTRY_BYTES)
-            self._decoders.put(chain.name, (chain.decoder, self._work), size)
-        if with_packets and max(chain.rows) + 1 == chain_length(chain.field):
+            self._decoders.put(chain.name, chain.decoder, size)
+            self._used.put(chain.name, self._clock, 0)
+        if with_packets and chain.is_full:
             self._packets.pop(chain.name)
         elif with_packets:
             self._packets.put(chain.name, chain.values, sum(map(len, chain.values.values())))
@@ -267,4 +280,4 @@ def _shape(field: Field) -> list[int]:
 
 def _decoder_bytes(field: Field) -> int:
     """Measured: its tables, and a few pictures."""
-    return 256 * limits.KIB + 8 * math.prod(_shape(field)[:2])
+    return 704 * limits.KIB + 6 * math.prod(_shape(field)[:2])
