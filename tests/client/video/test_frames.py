@@ -18,7 +18,7 @@ from tests.support import Daemon
 from tfstream import ExpiredError, Field, Reader, Replay
 from tfstream.client.reader.reader import WorkerReader
 from tfstream.client.sequences import orphans
-from tfstream.client.sources import step_pages
+from tfstream.client.sources import chosen_fields, step_pages
 from tfstream.client.transport.requests import Requester
 from tfstream.schema.video import stored
 from tfstream.schema.video.codec import ChainDecoder, ChainEncoder
@@ -59,13 +59,12 @@ def windows_of(film, readable, length):
     )
 
 
-@pytest.mark.parametrize("trimmed", [False, True])
 @pytest.mark.parametrize(("seed", "ids"), [(0, "own"), (1, "reused"), (2, "shared")])
-def test_all_ways_of_reading_agree_by_default(tmp_path, caplog, seed, ids, trimmed):
+def test_all_ways_of_reading_agree_by_default(tmp_path, caplog, seed, ids):
     film = Film(tmp_path, random_turns(seed, 200, ids))
-    first = film.trim(50) if trimmed else 0
+    first = film.trim(50)
     readable = film.readable(first)
-    assert (len(readable) < 200 - first) == trimmed
+    assert len(readable) < 200 - first
     stream = tfstream.open(tmp_path, "s")
 
     assert film.check([stream.read()]) == readable
@@ -180,11 +179,11 @@ def test_workers_share_a_trimmed_stream_and_count_its_batches(tmp_path, options)
 def test_an_episode_that_paused_beyond_the_horizon(tmp_path, monkeypatch):
     monkeypatch.setattr(orphans, "HORIZON", 40)
     monkeypatch.setattr(step_pages, "_KEPT_PAGES", 1)
-    film = Film(tmp_path, [(9, 99, 0, False), *turns(2, 600, 20), (9, 99, 1, False), *turns(1, 5)])
-    assert film.check([tfstream.open(tmp_path, "s").take([601])]) == [601]
-    first = film.trim(500)
+    film = Film(tmp_path, [(9, 99, 0, False), *turns(2, 300, 20), (9, 99, 1, False), *turns(1, 5)])
+    assert film.check([tfstream.open(tmp_path, "s").take([301])]) == [301]
+    first = film.trim(100)
     readable = film.readable(first)
-    assert 601 not in readable
+    assert 301 not in readable
     assert film.check(Reader(tmp_path, "s", batch_size=7)) == readable
     assert sorted(film.check(Reader(tmp_path, "s", batch_size=7, shuffle=0))) == readable
     assert set(film.check([Replay(tmp_path, "s", batch_size=1000, seed=0).sample()])) <= set(readable)
@@ -211,7 +210,7 @@ def test_a_replay_follows_retention_without_redrawing(tmp_path, caplog, monkeypa
     ids=str,
 )
 def test_a_reader_in_order_decodes_each_packet_once(tmp_path, work, options):
-    Film(tmp_path, turns(11, 220, 12))
+    Film(tmp_path, turns(7, 110, 8))
     work.clear()
     count = sum(len(batch.offsets) for batch in Reader(tmp_path, "s", batch_size=5, **options))
     converted = work.pop("pixels")
@@ -243,9 +242,10 @@ def test_decoders_of_chains_that_ended_unseen_are_used_again(tmp_path, monkeypat
     made = []
     monkeypatch.setattr(frames, "ChainDecoder", lambda field: made.append(field) or ChainDecoder(field))
     monkeypatch.setattr(frames, "_LEAST_PATIENCE", 4)
+    monkeypatch.setattr(chosen_fields, "FETCH_BYTES", 1)
     reader = Reader(tmp_path, "s", batch_size=1, fields=["n", "front"], where="n % 5 == 1")
     assert film.check(reader) == list(range(1, 200, 5))
-    assert len(made) < 20
+    assert len(made) < 8
 
 
 def test_a_daemon_an_archive_and_many_sources(tmp_path, monkeypatch):

@@ -174,7 +174,7 @@ class WindowWalk(Walk):
         stop = min(len(found), first + max(1, min(self._size, 4 * _LONGEST_STRETCH // self._window.span)))
         offsets = found.pool[found.current[first:stop]]
         chosen = self._judge(offsets, end if self.query.needs_end else found.stop)
-        if not self._window.whole_episodes and len(chosen):  # a complete episode has all its keyframes
+        if self._part.feed.has_video and len(chosen) and not self._window.whole_episodes:  # those have all keyframes
             orphans = self._gaps.orphans(int(found.pool[found.low[first:stop]].min()), found.stop)
             chosen = chosen[~np.isin(found.rows(first + chosen), orphans).any(axis=1)] if len(orphans) else chosen
         if stop < len(found):
