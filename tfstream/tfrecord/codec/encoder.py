@@ -44,20 +44,21 @@ class Encoder:
         if not rows.count:
             return Records.join([])
         if not self.layout.tail:
-            self._choose_widths(self.layout.heads(rows))
+            heads = self.layout.heads(rows)
+            self._choose_widths(heads)
             if SHORTEST not in self._widths.values():
-                return self._encode_fixed(rows)
+                return self._encode_fixed(heads)
         return self._encode_pieces(rows)
 
-    def _encode_fixed(self, rows: Rows) -> Records:
+    def _encode_fixed(self, heads: Array) -> Records:
         """Fast path: where every field has a fixed size, the template is the whole record."""
-        heads = self.layout.heads(rows)
+        count = len(heads)
         template = self._template(framed=True)
         size = template.size
-        data = np.empty((rows.count, size), np.uint8)
-        sizes = np.full(rows.count, size)
+        data = np.empty((count, size), np.uint8)
+        sizes = np.full(count, size)
         step = max((CACHE_BYTES if size < LARGE_RECORD else _PIECE_BYTES) // size, 1)
-        for start in range(0, rows.count, step):
+        for start in range(0, count, step):
             block = data[start : start + step]
             template.fill(block, heads[start : start + step])
             framing.sign(Records(block.reshape(-1), sizes[: len(block)]))

@@ -6,7 +6,7 @@ would widen all the others, so arrays are padded only while the records stay wit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Slot
@@ -31,20 +31,24 @@ class Padding:
         self._other_bytes = OVERHEAD + sum(
             len(slot.feature) + _FEATURE_BYTES + (0 if slot.feature in self._counts else slot.size) for slot in slots
         )
+        self._always_allowed = self._allowed(sum(self._counts.values()))  # even if every integer would fit one byte
 
     def widths(self, column_of: Callable[[Slot], Array], earlier: Widths) -> Widths:
         """For a block of rows, whose integers `column_of` gives with a row each. Keeps `earlier` widths if it can."""
         needed = {}
+        kept = {}
+        padded_bytes = 0
         for slot in self._integers:
             width = varint.width(column_of(slot))
             # Odd widths keep a counter in one layout from 128 to two million, for at most one byte.
-            needed[slot.feature] = min(width | 1, varint.WIDEST) if slot.count == 1 else width
-        kept = {name: max(width, earlier.get(name, 1)) for name, width in needed.items()}
-        if self._is_cheap(kept, self._counts):  # even if every integer would fit one byte
+            needed[slot.feature] = width = min(width | 1, varint.WIDEST) if slot.count == 1 else width
+            kept[slot.feature] = width = max(width, earlier.get(slot.feature, 1))
+            padded_bytes += width * self._counts[slot.feature]
+        if padded_bytes <= self._always_allowed:
             return kept
         columns = {slot.feature: column_of(slot) for slot in self._integers}
         shortest = {name: varint.total_bytes(column) / len(column) for name, column in columns.items()}
-        if self._is_cheap(kept, shortest):
+        if padded_bytes <= self._allowed(sum(shortest.values())):
             return kept
         # A scalar costs 9 bytes at most, which is not worth the layout.
         padding = {name: n * needed[name] - shortest[name] for name, n in self._counts.items() if n > 1}
@@ -54,6 +58,6 @@ class Padding:
             del padding[worst]
         return needed
 
-    def _is_cheap(self, widths: Widths, shortest: Mapping[str, float]) -> bool:
-        padded = sum(count * widths[name] for name, count in self._counts.items())
-        return self._other_bytes + padded <= (1 + _MOST_PADDING) * (self._other_bytes + sum(shortest.values()))
+    def _allowed(self, shortest_bytes: float) -> float:
+        """The most bytes for a record's padded integers, given their size as the shortest varints."""
+        return shortest_bytes + _MOST_PADDING * (self._other_bytes + shortest_bytes)
