@@ -1,7 +1,8 @@
 """Video against JPEG and against bare PyAV, on the workload `camera`: `python -m benchmarks.video [--json]`.
 
 Times are CPU milliseconds for one frame, of all threads, each the least of its turns. Decoding uses one thread.
-`send` includes the writing of a root. Bare PyAV has the encoder's own settings, converts colours, and stores nothing.
+`send` goes to a daemon, whose time is not counted; `send_root` also writes the stream, with a commit for most frames.
+Bare PyAV has the encoder's own settings, converts colours, and stores nothing. A random frame is one `Stream.take`.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 import tfstream
-from benchmarks import camera
+from benchmarks import camera, columns
 from tfstream.limits import MIB
 from tfstream.schema.encoding_table import options_of
 from tfstream.schema.video.codec import ChainEncoder
@@ -54,9 +55,10 @@ def psnr(decoded: Any, frames: Any) -> float:
     return 10 * math.log10(255**2 / np.mean(errors))
 
 
-def send(root: Path, frames: Any) -> None:
-    shutil.rmtree(root, ignore_errors=True)
-    with tfstream.Producer(root, "s", schema={"frame": VIDEO}) as producer:
+def send(target: Path | str, frames: Any) -> None:
+    if isinstance(target, Path):
+        shutil.rmtree(target, ignore_errors=True)
+    with tfstream.Producer(target, "s", schema={"frame": VIDEO}) as producer:
         for step, frame in enumerate(frames):
             producer.send({"frame": frame, "episode_id": 0, "step": step})
 
@@ -93,9 +95,10 @@ def from_jpeg(file: bytes) -> Any:
     return np.asarray(Image.open(io.BytesIO(file)))
 
 
-def of_camera(root: Path, frames: Any) -> dict[str, float]:
+def of_camera(root: Path, ingest: str, frames: Any) -> dict[str, float]:
     count = len(frames)
-    times = least({"send": lambda: send(root, frames), "bare_encode": lambda: bare_encode(frames)}, count)
+    sends = {"send": lambda: send(ingest, frames), "send_root": lambda: send(root, frames)}
+    times = least({**sends, "bare_encode": lambda: bare_encode(frames)}, count)
     packets = bare_encode(frames)
     files = list(map(to_jpeg, frames))
     drawn = np.random.default_rng(0).integers(count, size=DRAWS).tolist()
@@ -122,22 +125,26 @@ def of_camera(root: Path, frames: Any) -> dict[str, float]:
         "jpeg_psnr": psnr(map(from_jpeg, files), frames),
         **{f"{name}_ms": ms for name, ms in times.items()},
         "send_ratio": times["send"] / times["bare_encode"],
+        "send_root_ratio": times["send_root"] / times["bare_encode"],
         "read_ratio": times["read"] / times["bare_decode"],
         "random_ratio": times["random"] / times["jpeg_decode"],
     }
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def producer_growth(root: str) -> float:
     """The MiB that this process gains while all environments send both cameras, for more than a chain's length."""
     steps = options_of(VIDEO)["keyframes"] + 2
     frames = {key: column[:steps].copy() for key, column in camera.frames().items()}
-    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    most = before
+    before = most = resident_bytes()
     with tfstream.Producer(root, "s", schema=dict.fromkeys(frames, VIDEO)) as producer:
         for step in range(steps):
             for episode in range(ENVIRONMENTS):
                 producer.send({**{key: frames[key][step] for key in frames}, "episode_id": episode, "step": step})
-            most = max(most, int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+            most = max(most, resident_bytes())
     return (most - before) / MIB
 
 
@@ -147,8 +154,9 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     os.environ["TFSTREAM_DECODE_THREADS"] = "1"
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        cameras = {name: of_camera(Path(folder, name), frames) for name, frames in camera.frames().items()}
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, columns.daemon(Path(folder)):
+        ingest = f"ipc://{folder}/ingest"
+        cameras = {name: of_camera(Path(folder, name), ingest, frames) for name, frames in camera.frames().items()}
         program = "import sys; from benchmarks import video; print(video.producer_growth(sys.argv[1]))"
         growth = float(subprocess.check_output([sys.executable, "-c", program, f"{folder}/many"]))
     if arguments.json:

@@ -163,6 +163,7 @@ class ExportJob:
                 ids = [episode.id for episode in group]
                 records = encoder.encode(rows, group, [by_id.get(episode, {}) for episode in ids])
                 distribute(records, self._fractions.split_of(np.array(ids, np.int64)), writers)
+                del rows, records  # or they would stay in memory beside the next episode
 
     def _kept_episodes(self, stream_range: StreamRange, bar: tqdm[Any]) -> Iterator[Episode]:
         for episode in stream_range.episodes():

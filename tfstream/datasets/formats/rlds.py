@@ -62,6 +62,12 @@ class EpisodeEncoder:
 
     def encode(self, rows: Rows, episodes: Sequence[Episode], annotations: Sequence[Mapping[str, Value]]) -> Records:
         """`rows` holds the steps of the episodes, one episode after the other."""
+        return framing.frame_all(self._payloads(rows, episodes, annotations))
+
+    def _payloads(
+        self, rows: Rows, episodes: Sequence[Episode], annotations: Sequence[Mapping[str, Value]]
+    ) -> list[bytes]:
+        """A function of its own, so that its copy of the steps is freed before framing makes another."""
         lists = _encoded_lists(self._layout, rows)
         annotation_lists = self._encoded_annotations(annotations)
         defaults = self._default_values()
@@ -89,7 +95,7 @@ class EpisodeEncoder:
             check_size(episode, len(opening) + sum(map(len, pieces)))
             payloads.append(b"".join([opening, *pieces]))
             start = stop
-        return framing.frame_all(payloads)
+        return payloads
 
     def _encoded_annotations(self, annotations: Sequence[Mapping[str, Value]]) -> EncodedLists:
         if (packer := self._annotation_packer) is None:
