@@ -178,6 +178,12 @@ def test_a_file_refuses_video(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_an_old_pyav_is_refused_with_the_cure(monkeypatch):
+    monkeypatch.setattr(av, "__version__", "15.1.0")
+    with pytest.raises(SchemaError, match="needs PyAV 17 or later"):
+        ChainDecoder(FIELD)
+
+
 def test_without_pyav_a_producer_gives_the_cure_and_makes_no_stream(tmp_path):
     script = """
 import sys

@@ -73,7 +73,7 @@ def test_chains_are_as_long_as_they_can_be_whatever_is_sent(producer, tmp_path, 
     ("wrong", "message"),
     [
         ({"wrist": np.zeros((3, 3, 3), np.uint8)}, r"wrist: shape \(3, 3, 3\) does not fit"),
-        ({"wrist": np.full(SHAPE, 0.5)}, "wrist: 0.5 does not fit uint8"),
+        ({"wrist": np.full(SHAPE, 0.5)}, "wrist: 0.5 does not fit uint8. Give frames as uint8, 0 to 255"),
         ({"wrist": b""}, "wrist: "),
         ({"reward": "high"}, "reward: "),
     ],
@@ -87,6 +87,15 @@ def test_a_sample_that_is_refused_after_its_first_camera_breaks_no_chain(produce
             producer.send({**sample(0, step), "reward": 0})
     producer.close()
     assert backs(tmp_path) == ([0, 1, 0, 1, 2] if retried else [0, 1, 0, 1])
+
+
+def test_a_sample_over_the_size_limit_breaks_no_chain(tmp_path):
+    with Producer(tmp_path, "s", schema={**schema(), "log": Field("uint8", (None,), default=[])}) as producer:
+        producer.send(sample(0, 0))
+        with pytest.raises(SchemaError, match="over the limit"):
+            producer.send({**sample(0, 1), "log": np.broadcast_to(np.uint8(0), 3 << 29)})
+        producer.send(sample(0, 2))
+    assert backs(tmp_path) == [0, 0]
 
 
 @pytest.mark.parametrize("place", ["encode", "admit", "after admit"])

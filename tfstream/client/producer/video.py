@@ -207,6 +207,8 @@ class VideoPacker:
         try:
             return fit(field, value, batched=batched)
         except SchemaError as error:
+            if key in self._fields:
+                raise SchemaError(f"{key}: {error}. Give frames as uint8, 0 to 255, of shape {field.shape}") from None
             raise self._schema.blame(key, error) from None
 
     def _rows(self, flat: dict[str, Any], values: dict[str, list[bytes]], batched: bool) -> Rows:

@@ -20,6 +20,7 @@ from tfstream.schema.field import Field, default_value
 from tfstream.schema.video import bitstream, stored
 from tfstream.schema.video.stored import Header
 
+_OLDEST_PYAV = 17
 _RATE = 30  # frames a second. It only calibrates `crf`: a stream has no frame rate
 _BT601, _BT709, _SRGB = 6, 1, 13  # H.264's codes for the matrix, the primaries and the transfer curve
 _LIMITED, _FULL = 1, 2  # FFmpeg's codes for the range
@@ -27,9 +28,12 @@ _LIMITED, _FULL = 1, 2  # FFmpeg's codes for the range
 
 def pyav() -> Any:
     try:
-        return importlib.import_module("av")
+        av = importlib.import_module("av")
     except ImportError:
         raise SchemaError("video needs the PyAV package: pip install 'tfstream[video]'") from None
+    if int(av.__version__.partition(".")[0]) < _OLDEST_PYAV:
+        raise SchemaError(f"video needs PyAV {_OLDEST_PYAV} or later, not {av.__version__}: pip install --upgrade av")
+    return av
 
 
 def encoder_bytes(field: Field) -> int:
