@@ -165,3 +165,27 @@ def test_todays_clients_work_with_its_daemon_and_it_can_go_on_with_todays_root(r
         programs.send(daemon.ingest, "steps", 0, 100)
     with release.daemon(tmp_path) as daemon:
         programs.use_daemon(tmp_path, daemon.ingest, daemon.reader, daemon.root)
+
+
+def test_its_daemon_serves_conditions_and_names_what_it_cannot_store(release, tmp_path):
+    with Daemon(tmp_path, shard=SMALL_SHARDS) as daemon:
+        programs.send(daemon.ingest, "steps", 0, 100)
+        tfstream.open(daemon.reader, "steps").annotate(1, good=True)
+    with release.daemon(tmp_path) as daemon:
+        stream = tfstream.open(daemon.reader, "steps")
+        assert checked([stream.read(where="n >= 90 and episode.complete")]) == EVERYTHING[90:100]
+        with pytest.raises(tfstream.RefusedError, match=r"[Uu]pgrade"):
+            stream.annotate(2, good=True)
+        with pytest.raises(tfstream.RefusedError, match=r"[Uu]pgrade"):
+            tfstream.Publisher(daemon.ingest, "weights").publish({"w": 1.0})
+        assert tfstream.streams(daemon.reader) == ["steps"]
+    release.run("-m", "tfstream", "verify", daemon.root)
+    assert [episode.id for episode in tfstream.open(daemon.root, "steps").episodes("episode.good")] == [1]
+
+
+@pytest.mark.parametrize("options", [{"window": 3}, {"where": "n > 5", "shuffle": 1}])
+def test_it_refuses_a_position_that_it_would_misread(release, original, options):
+    position = next(Reader(original / "root", "steps", batch_size=4, follow=False, **options)).position
+    script = "import json, sys, tfstream; tfstream.Reader(sys.argv[1], 'steps', start=json.loads(sys.argv[2]))"
+    with pytest.raises(AssertionError, match="this position has version 2"):
+        release.run("-c", script, original / "root", json.dumps(position))
