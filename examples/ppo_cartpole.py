@@ -22,7 +22,7 @@ from torch.distributions import Categorical
 import tfstream
 from tfstream.adapters.gymnasium import RecordVector
 
-ACTORS, ENVS, UNROLL = 2, 8, 32  # for each version, each actor adds one unroll of each of its environments
+ACTORS, ENVS, UNROLL = 2, 16, 32  # for each version, each actor adds one unroll of each of its environments
 AHEAD, MAX_LAG = 2, 4  # in versions: how far the actors work ahead, and the age at which an unroll is skipped
 GAMMA, LAMBDA, CLIP, EPOCHS = 0.99, 0.95, 0.1, 6
 SCALE, REWARD_SCALE = torch.tensor([1, 1, 0.1, 1]), 30  # of an observation and of a reward
