@@ -102,9 +102,9 @@ def test_writers_of_the_root_and_of_the_daemon_make_one_log(shared, name, small_
 
 
 def test_values_keep_their_types(root):
-    given = {"a": np.float32(0.5), "b": np.array([[2**64 - 1]], np.uint64), "c": np.bool_(True), "d": np.str_("x")}
+    given = {"a": np.float32(0.7), "b": np.array([[2**64 - 1]], np.uint64), "c": np.bool_(True), "d": np.str_("x")}
     annotate(root, [(np.int64(1), {**given, "e": -math.inf, "f": 1.0, "größe": np.longdouble(2), "h": math.nan})])
-    expected = {"a": 0.5, "b": 2**64 - 1, "c": True, "d": "x", "e": -math.inf, "f": 1.0, "größe": 2.0, "h": math.nan}
+    expected = {"a": 0.7, "b": 2**64 - 1, "c": True, "d": "x", "e": -math.inf, "f": 1.0, "größe": 2.0, "h": math.nan}
     assert repr(stored(root)) == repr([(1, expected)])
 
 
@@ -325,10 +325,10 @@ def test_a_missing_first_shard_is_not_taken_for_retention(root, small_shards, ca
 
 def test_the_command(tmp_path):
     record(tmp_path, [-5])
-    words = "a=true b=False c=none d=-3 e=1e3 f=1_000 g='007' h=x=y i=\"\" j=-inf"
+    words = "a=true b=False c=none d=-3 e=1e3 f=1_000 g='007' h=x=y i=\"\" j=-inf k=1234e567"
     assert not run("annotate", tmp_path, "s", -5, *words.split())
     values = {"a": True, "b": False, "c": None, "d": -3, "e": 1e3, "f": "1_000", "g": "007", "h": "x=y", "i": ""}
     for bad in (["a"], ["a="], ["a=1", "a=2"], ["length=3"], ["episode_id=1"], ["--key=x"], []):
         run("annotate", tmp_path, "s", -5, *bad, status=2)
     assert "no episode 6" in run("annotate", tmp_path, "s", 6, "a=1", status=1)
-    assert repr(stored(tmp_path)) == repr([(-5, {**values, "j": -math.inf})])
+    assert repr(stored(tmp_path)) == repr([(-5, {**values, "j": -math.inf, "k": "1234e567"})])

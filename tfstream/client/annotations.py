@@ -97,5 +97,6 @@ def _plain(name: str, value: Any) -> Value:
     except SchemaError as error:
         raise BadArgument(f"the annotation {name:.80}: {error}") from None
     if array is not None and array.size == 1 and array.dtype.kind not in "mM":
-        return float(array.item()) if array.dtype.kind == "f" else array.item()
+        # By its shortest digits, so that a float32 0.7 meets the condition `>= 0.7`.
+        return float(str(array.flat[0])) if array.dtype.kind == "f" else array.item()
     return value  # type: ignore[no-any-return]

@@ -101,11 +101,13 @@ def _with_is_last(feed: Feed, schema: Schema, start: int, steps: Array) -> Array
     return steps
 
 
-def report_repeats(feed: Feed, count: int, episode: int, step: int, offset: int) -> None:
+def report_repeats(
+    feed: Feed, count: int, episode: int, step: int, offset: int, by: tuple[str, str] = ("episode_id", "step")
+) -> None:
     log.warning(
-        "tfstream: %s repeats an (episode_id, step) %d times, first (%d, %d) at offset %d. Where two episodes run "
+        "tfstream: %s repeats an (%s, %s) %d times, first (%d, %d) at offset %d. Where two episodes run "
         "under one id at once, neither is complete or gives windows. Give every episode of every producer its own id",
-        *(feed, count, episode, step, offset),
+        *(feed, *by, count, episode, step, offset),
     )
 
 

@@ -75,7 +75,8 @@ def draws(rows, where=None, window=None, stride=1, pad=False, by=("episode_id", 
             whole = step == 0 and ended
         else:
             whole = (-low == back or (pad and step + low == 0)) and (high == ahead or (pad and ended))
-        if whole and step % stride == 0 and selects(row):
+        judged = [at[sequence, step + k] for k in range(high + 1)] if window == "episode" else [row]
+        if whole and step % stride == 0 and any(map(selects, judged)):
             found.append((row.n, {k: at[sequence, step + k].n for k in range(low, high + 1)}))
     return sorted(found, key=lambda draw: (max(draw[1].values()), draw[0]))
 

@@ -240,3 +240,30 @@ def test_ranks_do_not_count_selected_samples_from_a_start_that_retention_moves(r
     alone = Reader(root, "s", where=EVEN, follow=False)
     expire(root, 50)
     assert numbers(alone) == list(range(50, 200, 2))
+
+
+def test_a_pass_that_judges_episodes_resumes_up_to_its_own_end(place, caplog):
+    place.write(steps([(1, step, False) for step in range(5)]))
+    place.write(episodes([2], 10))
+    options = {"where": "episode.complete", "follow": False, "batch_size": 5}
+    position = json.loads(json.dumps(next(place.reader(**options)).position))
+    place.write(steps([(1, step, step == 9) for step in range(5, 10)]))
+    assert currents(place.reader(start=position, **options)) == list(range(10, 15)) and "has grown" in caplog.text
+    assert currents(place.reader(start=position, follow=False)) == list(range(10, 20))
+
+
+def test_a_misspelt_name_that_selects_everything_is_logged_once(tmp_path, caplog):
+    write(tmp_path, "s", episodes([1, 2]))
+    stream = tfstream.open(tmp_path, "s")
+    stream.annotate(1, bad=True)
+    replay = tfstream.Replay(tmp_path, "s", batch_size=1, where="not episode.bda")
+    for use, hint in [
+        (lambda: [replay.sample(), replay.sample()], "episode.bad?"),
+        (lambda: list(Reader(tmp_path, "s", where="episode.lenght != 3", follow=False)), "episode.length?"),
+        (lambda: stream.episodes("not episode.bda"), "episode.bad?"),
+    ]:
+        caplog.clear()
+        use()
+        assert caplog.text.count(hint) == 1
+    caplog.clear()
+    assert len(stream.episodes("not episode.bad and episode.score is None")) == 1 and not caplog.text

@@ -129,7 +129,8 @@ def test_a_new_condition_holds_from_the_very_next_batch(sources, place, window, 
     skipped = 0
     for turn in range(12):
         where = cycle[turn % len(cycle)]
-        wanted = [n for n in left if CONDITIONS[where](ROWS[n])][: size * world_size]
+        selected = dict(draws(rows, where, **window))
+        wanted = [n for n in left if n in selected][: size * world_size]
         if len(wanted) < size * world_size:
             break
         for reader in ranks:

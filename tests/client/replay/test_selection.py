@@ -239,3 +239,12 @@ def test_conditions_hold_at_each_of_many_sources(tmp_path):
         write(tmp_path / root, "s", counters(start, start + 100))
     replay = Replay([tmp_path / "a", tmp_path / "b"], "s", batch_size=300, where="95 <= n < 105", seed=0)
     assert set(replay.sample()["n"]) == set(range(95, 105))
+
+
+def test_a_condition_may_name_a_field_that_the_stream_has_just_gained(place):
+    place.count(5)
+    replay = place.replay(batch_size=20)
+    replay.sample()
+    place.write({**counters(5, 6), "good": [True]}, schema={"good": Field("bool", default=False)})
+    replay.where = "good"
+    assert set(replay.sample().offsets) == {5}

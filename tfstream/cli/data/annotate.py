@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 
 import click
@@ -55,6 +56,6 @@ def _value(text: str) -> Value:
     if _INTEGER.fullmatch(text):
         with contextlib.suppress(ValueError):  # it has thousands of digits
             return int(text)
-    elif _FLOAT.fullmatch(text):
+    elif _FLOAT.fullmatch(text) and (not math.isinf(float(text)) or "inf" in text.lower()):  # 1234e567 is a hash
         return float(text)
     return _WORDS.get(text.lower(), text)

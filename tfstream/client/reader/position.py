@@ -45,10 +45,9 @@ class Position:
     by_offset: dict[str, str] = field(default_factory=dict)  # "ranks" or "workers": see `InOrderPass`
     query: str = ""  # a shuffled pass's condition and window
     annotations: dict[str, int] = field(default_factory=dict)  # how many the condition sees
-    windows: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # in order: `Query.window_key`, then the rest of a `Mark`
+    windows: dict[str, list[int]] = field(default_factory=dict)  # in order: `Query.window_key`, the rest of a `Mark`
     firsts: dict[str, int] = field(default_factory=dict)  # only at a loop's start: see `SourceRange.agreed_first`
+    ends: dict[str, int] = field(default_factory=dict)  # in order: by which the condition judges episodes, if it does
 
     @property
     def size(self) -> int:
@@ -81,6 +80,8 @@ class Position:
             value["windows"] = {identity: each.copy() for identity, each in self.windows.items()}
         if self.firsts:
             value["firsts"] = self.firsts.copy()
+        if self.ends:
+            value["ends"] = self.ends.copy()
         return value
 
     @classmethod
@@ -104,6 +105,7 @@ class Position:
                 {str(identity): integer("count", n) for identity, n in value.get("annotations", {}).items()},
                 {str(key): [integer("mark", n) for n in each] for key, each in value.get("windows", {}).items()},
                 {str(identity): integer("first", first) for identity, first in value.get("firsts", {}).items()},
+                {str(identity): integer("end", end) for identity, end in value.get("ends", {}).items()},
             )
             if version in (1, VERSION) and position._consistent():
                 return position
@@ -147,9 +149,8 @@ class Position:
         return replace(self, epoch=0, offsets=self.starts.copy(), terms={}, windows={})
 
     def _by_stream(self) -> dict[str, dict[str, Any]]:
-        return {
-            key: getattr(self, key) for key in ("starts", "offsets", "terms", "by_offset", "annotations", "windows")
-        }
+        keys = ("starts", "offsets", "terms", "by_offset", "annotations", "windows", "ends")
+        return {key: getattr(self, key) for key in keys}
 
     def _consistent(self) -> bool:
         if (self.window is not None and len(self.window) != 2) or (self.owner and len(self.owner) not in (4, 5)):

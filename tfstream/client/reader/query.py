@@ -13,8 +13,9 @@ from tfstream.client.reader.position import Position
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.selection.condition import Condition
 from tfstream.client.sequences.window import Window
+from tfstream.client.sources.chosen_fields import ChosenFields
 from tfstream.client.sources.source_set import SourceSet
-from tfstream.errors import BadArgument, SchemaError, Timeout
+from tfstream.errors import BadArgument, Timeout
 from tfstream.schema.schema import Schema
 
 _LONGEST_TEXT = 200  # in a position; a longer one is shortened, and gets a digest
@@ -65,27 +66,14 @@ class Query:
 
     def check(self, sources: SourceSet) -> None:
         """Raises unless this can be asked of the sources' fields. It passes while those are not known."""
-        if self.is_plain:
-            return
-        chosen = sources.chosen
-        refusal = None
-        if chosen.whole is not None:
-            try:
-                return self._check(chosen.whole, chosen.schema)
-            except SchemaError as error:
-                refusal = error  # but another source may have the field, or the stream may have gained it
-        if (whole := sources.glimpse()) is not None:
-            self._check(whole, whole if chosen.fields is None else whole.select(chosen.fields))
-            for feed in sources if refusal else ():
-                feed.refresh()
-        elif refusal is not None:
-            raise refusal
+        if not self.is_plain:
+            sources.check(lambda whole: self._check(whole, sources.chosen))
 
-    def _check(self, whole: Schema, chosen: Schema) -> None:
+    def _check(self, whole: Schema, chosen: ChosenFields) -> None:
         if self.condition is not None:
             self.condition.check(whole)
         if self.window is not None:
-            self.window.check(whole, chosen)
+            self.window.check(whole, chosen.part_of(whole))
 
     def annotations_at(
         self, part: SourceRange, resumed: Position | None, agreed: int | None, world_size: int

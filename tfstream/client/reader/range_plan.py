@@ -37,6 +37,10 @@ from tfstream.store.state import StreamState
 
 _AGREE = "Give every rank the same offset or position, or use the torch adapter, which agrees it for them"
 _ENDLESS = "shuffle needs a range with an end: add follow=False. To draw from a live stream, use Replay"
+_KEEPS_ITS_END = (
+    "tfstream: %s has grown, but the resumed pass ends at offset %d, by which it has judged episodes. "
+    "For later ones, begin a new pass, or read with window='episode'"
+)
 _UNJUDGED = (
     "a condition on an episode's length, reward or termination cannot judge a step before its episode has ended, and a "
     "Reader passes each step once. Give the range an end, with follow=False or stop=, or use window='episode' or Replay"
@@ -134,6 +138,11 @@ class RangePlan:
                 return False
         if start == "latest":
             start = part.start = state.end
+        if resumed and self.query.needs_end and (end := resumed.ends.get(identity, NO_END)) < part.stop:
+            # By a later end, an episode that was running would count, although its earlier steps were passed over.
+            part.stop = end
+            if end < state.end:
+                log.warning(_KEEPS_ITS_END, part.feed, end)
         # The offset in a shuffled position is the end of its range.
         stop = start if resumed and resumed.shuffle is not None else self._stop_of(part, state)
         if self.seed is not None and stop > state.end:
@@ -286,6 +295,10 @@ class RangePlan:
             position.windows[part.identity] = [self.query.window_key, *mark[2:]]
         if part.annotations is not None:
             position.annotations[part.identity] = part.annotations
+        if self.query.needs_end:
+            position.ends[part.identity] = part.stop
+        else:
+            position.ends.pop(part.identity, None)
 
     def by_offset(self, part: SourceRange) -> str | None:
         """Whether other "ranks" or "workers" may have found another oldest offset. See `InOrderPass`."""

@@ -170,7 +170,14 @@ class WindowWalk(Walk):
         first = int(low + np.searchsorted(found.padding[low:high], self._given))
         stop = min(len(found), first + max(1, min(self._size, 4 * _LONGEST_STRETCH // self._window.span)))
         offsets = found.pool[found.current[first:stop]]
-        chosen = self._judge(offsets, end if self.query.needs_end else found.stop)
+        judge_by = end if self.query.needs_end else found.stop
+        condition = self.query.condition
+        if self._window.whole_episodes and condition is not None and condition.names_fields and first < stop:
+            begins = found.low[first:stop]  # the episodes lie end to end in the pool
+            selected = self._judge(found.pool[begins[0] : found.high[stop - 1] + 1], judge_by)
+            chosen = np.flatnonzero(np.logical_or.reduceat(selected, begins - begins[0]))
+        else:
+            chosen = np.flatnonzero(self._judge(offsets, judge_by))
         if stop < len(found):
             self.offset = int(found.whole_at[stop])
             self._given = int(found.padding[stop])
@@ -205,22 +212,22 @@ class WindowWalk(Walk):
             cached -= len(oldest.needs[0]) + len(oldest.pool) + FIRST_STRETCH
 
     def _episodes_from(self, start: int) -> int:
-        """A whole episode is judged by its first step, so a resume need not know those that began before it."""
+        """A whole episode is judged by its own steps, so a resume need not know those that began before it."""
         if start < self._oldest_episode:
             self._oldest_episode = max(0, 2 * start - self.offset)  # further back than needed, so that this is rare
         return self._oldest_episode if self._window.whole_episodes else 0
 
     def _judge(self, offsets: Array, judge_by: int) -> Array:
-        """The indexes of the selected steps. One that is gone counts as selected, so that fetching it finds the gap."""
+        """Whether each step is selected. One that is gone counts as selected, so that fetching it finds the gap."""
         if self.query.condition is None or not len(offsets):
-            return np.arange(len(offsets))
+            return np.ones(len(offsets), bool)
         order = np.argsort(offsets)
         selected = np.zeros(len(offsets), bool)
         for rows in np.split(order, np.flatnonzero(np.diff(offsets[order]) > _APART) + 1):
             own = offsets[rows]
             start, stop = int(own[0]), int(own[-1]) + 1
             selected[rows] = self._verdicts(start, stop, judge_by)[0][own - start]
-        return np.flatnonzero(selected)
+        return selected
 
     def items(self, stretch: Stretch) -> tuple[Array, Array]:
         found = stretch.found

@@ -227,20 +227,21 @@ class PriorityPool(UniformPool):
 
     def _add_steps(self, start: int, steps: Array) -> None:
         """Gives a mass to every step that these new steps make drawable."""
+        assert self._window is not None
         stop = start + len(steps)
         offsets = np.arange(start, stop)
         repeats, unlinked = self.links.add(offsets, steps)
         reported = self._repeats
         self._repeats += len(repeats)
         if self._repeats.bit_length() > reported.bit_length():  # at powers of two, so ever more rarely
-            step = steps[repeats[0]]
-            report_repeats(self.feed, self._repeats, step["episode_id"], step["step"], offsets[repeats[0]])
+            episode, step, _ = steps[repeats[0]]
+            report_repeats(self.feed, self._repeats, episode, step, offsets[repeats[0]], self._window.by)
         if self._steps_before or self._steps_after:
             self.tree.set(unlinked, 0.0)
         if self._steps_before:
             reach = self._steps_before + self._steps_after
             # Padding stands for steps before the episode began, and never for steps that are gone.
-            needed = np.minimum(reach, steps["step"]) if self._window and self._window.pad else reach
+            needed = np.minimum(reach, steps["step"]) if self._window.pad else reach
             offsets = offsets[self.links.depths(offsets, reach) >= needed]
         if self._steps_after:  # the new steps complete the windows of the steps so much earlier
             offsets = np.sort(deque(self.links.back(offsets, self._steps_after), 1)[0])

@@ -29,6 +29,7 @@ from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import Array, Batch
+from tfstream.schema.schema import Schema
 from tfstream.tfrecord.discovery.paths import PathLike
 
 _NOT_IN_WORKERS = (
@@ -119,11 +120,14 @@ class Replay(StrictAttributes):
         )
         window_form = self._rules.window
         names_fields = window_form is not None and (window_form.by_field is not None or window_form.by != EPISODES)
-        if (where is not None or names_fields) and (schema := self._sources.glimpse()) is not None:
-            if self._rules.condition is not None:
-                self._rules.condition.check(schema)
-            if window_form is not None:
-                window_form.check(schema, self._sources.chosen.part_of(schema))
+        if where is not None or names_fields:
+            self._sources.check(self._check_fields)
+
+    def _check_fields(self, whole: Schema) -> None:
+        if self._rules.condition is not None:
+            self._rules.condition.check(whole)
+        if self._rules.window is not None:
+            self._rules.window.check(whole, self._sources.chosen.part_of(whole))
 
     def _set_up(self, given: dict[str, Any]) -> None:
         """Checks the arguments, and calls no source."""
@@ -177,8 +181,8 @@ class Replay(StrictAttributes):
     def where(self, value: str | None) -> None:
         condition = Condition.parse(value, self._rules.exclude)
         with self._lock:
-            if condition is not None and (schema := self._sources.chosen.whole or self._sources.glimpse()):
-                condition.check(schema)
+            if condition is not None:
+                self._sources.check(condition.check)
             if value != self._rules.where:
                 self._rules.where = value
                 self._rules.condition = condition

@@ -63,6 +63,8 @@ def parse_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
     The result has a `Capacity` or None, the first and the last `where` or None, and a `SourceState` for each source.
     """
+    if isinstance(state, Mapping) and "replays" in state:
+        raise BadArgument("this is the state of a Mix. Load it into a Mix, or give a Replay one of its ['replays']")
     try:
         if state["version"] != VERSION:
             raise ValueError(f"its version is {state['version']!r:.20}, and this tfstream reads {VERSION}")

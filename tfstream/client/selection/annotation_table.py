@@ -36,6 +36,7 @@ class AnnotationTable:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self.count = 0
+        self.spelling_checked: dict[str, float] = {}  # for a name in a condition, the `count` up to which that holds
         self._by_name: dict[str, _Values] = {}
 
     @functools.cached_property

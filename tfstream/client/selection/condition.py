@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from tfstream.client.selection.inputs import Compute, Inputs
 from tfstream.client.selection.names import FACTS, FINAL_FACTS, NO_EPISODES, Names, Needs
 from tfstream.client.selection.syntax import Syntax, nearest
 from tfstream.client.selection.terms import Level, Term, joined
+from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
@@ -87,6 +89,11 @@ class Condition:
     def uses_annotations(self) -> bool:
         return bool(self._plan.needs.annotations)
 
+    @property
+    def names_fields(self) -> bool:
+        """Whether the steps of one episode can get different verdicts."""
+        return bool(self._plan.needs.keys)
+
     def check(self, schema: Schema) -> None:
         """Raises unless it can be judged on samples of this schema."""
         self.plan(schema)
@@ -116,10 +123,24 @@ class Condition:
         sentence = f"the condition `{text:.200}{'...' * (len(text) > 200)}` selects none of {judged}"
         known = annotations.names()
         for name in sorted(self._plan.needs.annotations.difference(known))[:3]:
-            near = nearest(name, [*known, *sorted(FACTS)])
-            sentence += f"; no episode has the annotation {name:.80}" + (
-                f" (did you mean episode.{near}?)" if near else ""
-            )
+            sentence += f"; {_unset(name, known)[0]}"
         if self.needs_complete and complete == 0:
             sentence += "; no episode is complete, from step 0 to one with is_last"
         return sentence
+
+    def warn_of_misspellings(self, annotations: AnnotationTable) -> None:
+        """Under `not` or `!=`, an annotation that no episode has selects everything. Each name is logged once."""
+        for name in self._plan.needs.annotations:
+            if annotations.spelling_checked.get(name, -1) < annotations.count:
+                known = annotations.names()
+                clause, suspect = ("", False) if name in known else _unset(name, known)
+                if suspect:
+                    log.warning("tfstream: where: %s", clause)
+                annotations.spelling_checked[name] = math.inf if suspect or not clause else annotations.count
+
+
+def _unset(name: str, known: list[str]) -> tuple[str, bool]:
+    """A clause about an annotation that no episode has, and whether it resembles another name."""
+    near = nearest(name, [*known, *sorted(FACTS)])
+    hint = f" (did you mean episode.{near}?)" if near else ""
+    return f"no episode has the annotation {name:.80}{hint}", bool(near)

@@ -47,6 +47,7 @@ class Listing:
         rows = np.arange(len(table))
         if condition is not None and len(table):
             rows = rows[self._selected(condition.plan(self._state.schema))]
+            condition.warn_of_misspellings(self._annotations)
         facts: dict[str, list[Any]] = {
             name: self._inputs.fact(name)[rows].tolist() for name in ("id", "length", "complete", *self._facts)
         }

@@ -76,6 +76,7 @@ class LiveSelection:
         self._stop = stop
         if plan.needs.annotations:
             self._annotations.catch_up(None, plan.needs.annotations, self._annotated)
+            condition.warn_of_misspellings(self._annotations)
         if not (self._stale or self._annotated or first > self._first):
             return []
         if condition.where is None:  # an `exclude` alone never changes its verdicts, so nothing is kept for it

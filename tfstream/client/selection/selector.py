@@ -57,6 +57,8 @@ class Selector:
         plan = None if condition is None else condition.plan(schema_of(self._feed))
         if plan is not None and start < stop:
             self._prepare(plan, stop, judge_by)
+            assert condition is not None
+            condition.warn_of_misspellings(self._annotations)
         keys, with_steps = (plan.needs.keys, plan.needs.episodes) if plan else ((), False)
         missing = stop - start
         for block in blocks(self._feed, start, stop, keys, with_steps):

@@ -56,9 +56,12 @@ class Window:
             if parsed.span > limits.WINDOW_STEPS:
                 raise BadArgument(f"a window of {parsed.span} steps is over the limit of {limits.WINDOW_STEPS}")
             return parsed
-        if isinstance(window, str):
+        if isinstance(window, Sequence):
             if window != "episode":
-                raise BadArgument(f"window is a number of steps, a dict of ranges or 'episode', got {window!r:.80}")
+                raise BadArgument(
+                    "window is a number of steps, 'episode', or a dict such as {'observation': range(-3, 1)}, "
+                    f"got {window!r:.80}"
+                )
             if pad or stride != 1 or keys != EPISODES:
                 raise BadArgument("window='episode' gives each whole episode, so it takes no pad, stride or by")
             return cls(None, None, False, keys, 1)

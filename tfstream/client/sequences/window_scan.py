@@ -297,7 +297,7 @@ class WindowScan:
         if len(ids) and not self._reported:
             self._reported = True
             row = offsets.argmin()
-            report_repeats(self._feed, len(ids), ids[row], counters[row], offsets[row])
+            report_repeats(self._feed, len(ids), ids[row], counters[row], offsets[row], self._window.by)
 
 
 def _previous(column: Array) -> Array:

@@ -52,6 +52,8 @@ class ChosenFields:
         self._sizes_vary = any(None in f.shape or is_text(f) or f.encoding for f in whole.fields.values())
 
     def part_of(self, whole: Schema) -> Schema:
+        if whole is self.whole:
+            return self.schema
         return whole if self.fields is None else whole.select(self.fields)
 
     def expect(self, schema: Schema | None) -> None:

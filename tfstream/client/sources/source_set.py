@@ -18,7 +18,7 @@ from tfstream import limits
 from tfstream.client.sources.chosen_fields import ChosenFields, naming_down
 from tfstream.client.sources.feed import OFFSET_BITS, Feed
 from tfstream.client.sources.opening import PATIENCE, addresses_of, list_streams, open_source
-from tfstream.errors import BadArgument, Error, StorageError, Timeout
+from tfstream.errors import BadArgument, Error, SchemaError, StorageError, Timeout
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
@@ -112,6 +112,21 @@ class SourceSet:
             if len(schemas) == len(self):
                 return reduce(Schema.extend, schemas)
         return None
+
+    def check(self, fits: Callable[[Schema], None]) -> None:
+        """Calls `fits`, which may raise a `SchemaError`, with the fields of all sources, unless none are known yet."""
+        refusal = None
+        if self.chosen.whole is not None:
+            try:
+                return fits(self.chosen.whole)
+            except SchemaError as error:
+                refusal = error  # but another source may have the field, or the stream may have gained it
+        if (whole := self.glimpse()) is not None:
+            fits(whole)
+            for feed in self if refusal else ():
+                feed.refresh()
+        elif refusal is not None:
+            raise refusal
 
     def lose(self, feed: Feed, error: Timeout) -> None:
         """Goes on without a source that did not answer, if there are others."""
