@@ -1,4 +1,5 @@
 import gc
+import shutil
 import signal
 import subprocess
 import sys
@@ -247,6 +248,67 @@ def test_what_cannot_work_is_refused_by_name(tmp_path):
 
     other = DQN("MlpPolicy", "CartPole-v1", **on(tmp_path))
     for call in (other.replay_buffer.sample, other.learn):
-        with pytest.raises(tfstream.SchemaError, match=r"observation: .*\(4,\)"):
+        with pytest.raises(tfstream.SchemaError, match=r"stream s at .*observation: .*\(4,\).*new stream"):
             call(1)
     other.replay_buffer.close()
+
+    with tfstream.Producer(tmp_path, "extras") as producer:
+        recorded = Record(Noise(), producer)
+        recorded.reset()
+        recorded.step(0, {"version": 1})
+    other = DQN("MlpPolicy", Noise(), **on(tmp_path, stream="extras"))
+    with pytest.raises(tfstream.SchemaError, match=r"stream extras at .*version.*new stream"):
+        other.learn(1)
+    other.replay_buffer.close()
+
+
+def test_a_loaded_model_has_its_buffer_in_any_folder_or_says_that_it_is_lost(tmp_path, monkeypatch):
+    def load(**options):
+        return DQN.load(tmp_path / "model", Noise(), **options)
+
+    root = tmp_path / "data"
+    monkeypatch.chdir(tmp_path)
+    settings = on("data")
+    model = DQN("MlpPolicy", Noise(), learning_starts=0, **SMALL, **settings).learn(4)
+    model.replay_buffer.close()
+    shutil.copytree(root, tmp_path / "older")
+    model.learn(20).save("model")
+    model.save_replay_buffer("buffer")
+    model.replay_buffer.close()
+    assert settings == on("data")
+    monkeypatch.chdir(tmp_path / "older")
+    assert load().replay_buffer.size() == 24
+
+    root.rename(tmp_path / "moved")
+    lost = load()
+    lost.predict(VECTOR.sample())
+    with pytest.raises(tfstream.StorageError, match=r"data is not there.*replay_buffer_kwargs"):
+        lost.learn(4)
+    lost.load_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(tfstream.StorageError, match="is not there"):
+        lost.replay_buffer.sample(1)
+    assert not root.exists()
+    DQN("MlpPolicy", Noise(), **on(root)).learn(40).replay_buffer.close()
+    with pytest.raises(tfstream.StorageError, match="another stream"):
+        load().learn(4)
+    with pytest.raises(tfstream.StorageError, match="rows of at least"):
+        load(**on(tmp_path / "older")).learn(4)
+    assert load(**on(tmp_path / "moved")).replay_buffer.size() == 24
+    assert load(**on(root, stream="new")).replay_buffer.size() == 0
+
+
+def test_a_source_that_is_not_the_targets_is_refused_at_the_first_step(tmp_path, daemon):
+    def learn(target, source):
+        model = DQN("MlpPolicy", Noise(), **on(target, source=source))
+        try:
+            model.learn(1)
+        finally:
+            model.replay_buffer.close()
+
+    with pytest.raises(ValueError, match=r"source=.* does not show .* target="):
+        learn(tmp_path / "own", daemon.reader)  # which has no such stream
+    learn(daemon.ingest, daemon.root)
+    shutil.copytree(tmp_path / "own", tmp_path / "copy")
+    for source in (daemon.reader, tmp_path / "copy"):
+        with pytest.raises(ValueError, match="does not show"):
+            learn(tmp_path / "own", source)

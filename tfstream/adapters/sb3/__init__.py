@@ -2,7 +2,8 @@
 
 It writes the Gymnasium recorder's rows, so a transition is a row and the next one of its episode. `episode_writer`
 sends them, `extent` counts those that are in the buffer, and a `Replay` draws them. All three are made on first use,
-so a model that is loaded only to predict needs no stream. Everything runs on the thread that trains.
+so a model that is loaded only to predict needs no stream. `saved_model` ties a model to its stream across
+restarts. Everything runs on the thread that trains.
 """
 
 from tfstream.adapters.sb3.replay_buffer import ReplayBuffer

@@ -33,6 +33,7 @@ class EpisodeWriter:
 
     def __init__(self, fields: RowFields, count: int, place: tuple[Any, str]) -> None:
         self.place = place
+        self.last_episode = 0  # the id in the row that was sent last
         self._fields = fields
         self._running: list[tuple[int, int, Any] | None] = [None] * count  # the next row's id, step and observation
         self._pid = os.getpid()
@@ -65,6 +66,7 @@ class EpisodeWriter:
     def _send(self, row: dict[str, Any], episode: int, step: int, last: bool = False, terminal: bool = False) -> None:
         row.update(episode_id=episode, step=step, is_first=step == 0, is_last=last, is_terminal=terminal)
         self._fields.producer.send(row)
+        self.last_episode = episode
 
     def _leave_parent(self) -> None:
         """In a child of `fork`, the running episodes are the parent's."""

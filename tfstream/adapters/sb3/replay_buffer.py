@@ -19,6 +19,7 @@ from tfstream import limits
 from tfstream.adapters.gymnasium.row_fields import RowFields, fields_of_spaces, map_leaves
 from tfstream.adapters.sb3.episode_writer import EpisodeWriter, flush_writers
 from tfstream.adapters.sb3.extent import Extent
+from tfstream.adapters.sb3.saved_model import Bookmark
 from tfstream.client.arguments import absolute, integer, number
 from tfstream.client.producer.producer import Producer
 from tfstream.client.replay.replay import Replay
@@ -35,6 +36,7 @@ _DRAWS_AHEAD = 2048
 _BYTES_AHEAD = 4 * limits.MIB
 _UNSEEN_SHARE = 1 / 32  # draws are made again once the steps that they could not include are this share of the buffer
 _EMPTY_DRAWS = 100  # this many in a row show that there is no transition
+_FIRST_CONTACT_SECONDS = 30.0  # as a producer's
 
 _FIELDS = ["observation", "action", "reward", "episode_id", "step", "is_last", "is_terminal"]
 
@@ -42,7 +44,7 @@ _FIELDS = ["observation", "action", "reward", "episode_id", "step", "is_last", "
 class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class` that holds the newest `buffer_size` transitions of a stream, whoever sent them.
 
-    A pickle holds only the arguments. The keyword arguments come from `replay_buffer_kwargs`:
+    A pickle holds the arguments and the stream's identity. The keyword arguments come from `replay_buffer_kwargs`:
 
     Args:
         target: a root, or a daemon's ingest address.
@@ -98,8 +100,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._schema = schema
         self._keys = keys and absolute(keys)
         self._middle, self._radius = _action_scale(action_space)
+        self._bookmark = Bookmark(self, stream, {"target": self._target, "source": self._source, "keys": self._keys})
         vars(self).update(_unopened())
 
+    _checked: bool  # whether a step that went to the target has shown up at the source
     _writer: EpisodeWriter | None
     _extent: Extent | None
     _replay: Replay | None
@@ -116,6 +120,32 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: Sequence[Mapping[str, Any]]
     ) -> None:
         """Stores one step of each environment."""
+        step = obs, next_obs, action, reward, done, infos
+        if self._checked:
+            self._store(*step)
+            return
+        extent = self._count()
+        start = extent.end
+        self._check_spaces(extent)
+        try:
+            self._store(*step)
+        except SchemaError as error:
+            if not len(extent.schema):
+                raise
+            raise _misfit(extent, str(error)) from None
+        self.flush()
+        assert self._writer is not None
+        if self._source != self._target and not extent.shows(self._writer.last_episode, start):
+            raise BadArgument(
+                f"source={self._source!r} does not show the steps that go to the stream {self._stream} at "
+                f"target={self._target!r}. Give the two addresses of one daemon, or a root as target and no source"
+            )
+        self._count()  # so that a model which is saved from here on knows its stream
+        self._checked = True
+
+    def _store(
+        self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: Sequence[Mapping[str, Any]]
+    ) -> None:
         if self._writer is None:
             producer = Producer(self._target, self._stream, schema=self._schema, keys=self._keys)
             fields = RowFields(self.observation_space, self.action_space, producer)
@@ -193,8 +223,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _count(self) -> Extent:
         if self._extent is None:
             flush_writers((self._target, self._stream))
-            sources = SourceSet(self._source, self._stream, None, self._keys)
-            self._extent = Extent(sources, self.buffer_size * self.n_envs)
+            sources = SourceSet(self._source, self._stream, None, self._keys, patience=_FIRST_CONTACT_SECONDS)
+            self._extent = Extent(sources, self.buffer_size * self.n_envs, self._bookmark)
         if self._uncounted:
             self.flush()  # so that a seed gives the same draws, however fast the disk is
             self._uncounted = 0
@@ -228,15 +258,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
             f"{extent.sources} has no transition to sample yet. Add steps first, or raise learning_starts"
         )
 
-    def _open_replay(self, extent: Extent) -> Replay:
+    def _check_spaces(self, extent: Extent) -> Schema:
+        """Returns the fields of the spaces, which a stream that exists must have."""
         wanted = Schema.of(fields_of_spaces(self.observation_space, self.action_space))
-        for key, field in wanted.fields.items():
+        for key, field in wanted.fields.items() if len(extent.schema) else ():
             found = extent.schema.fields.get(key)
             if found is None or found.shape != field.shape:
-                raise SchemaError(
-                    f"{key}: the model's spaces need the shape {field.shape}, but {extent.sources} has "
-                    f"{'no such field' if found is None else found.shape}. Use a stream of this environment"
-                )
+                has = "no such field" if found is None else found.shape
+                raise _misfit(extent, f"{key}: its spaces need the shape {field.shape}, but the stream has {has}")
+        return wanted
+
+    def _open_replay(self, extent: Extent) -> Replay:
+        wanted = self._check_spaces(extent)
         row_bytes = sum(
             field.dtype.itemsize * math.prod(n or 1 for n in field.shape) for field in wanted.fields.values()
         )
@@ -273,7 +306,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
 
 def _unopened() -> dict[str, Any]:
-    return {"_writer": None, "_extent": None, "_replay": None, "_ahead": {}, "_uncounted": 0, "_unseen": 0}
+    parts = {"_writer": None, "_extent": None, "_replay": None}
+    return {**parts, "_checked": False, "_ahead": {}, "_uncounted": 0, "_unseen": 0}
+
+
+def _misfit(extent: Extent, problem: str) -> SchemaError:
+    return SchemaError(
+        f"{extent.sources} does not fit this model. {problem}. Name a new stream in replay_buffer_kwargs"
+    )
 
 
 def _action_scale(space: Any) -> tuple[Any, Any]:
