@@ -61,6 +61,7 @@ class Repair:
         self.originals = self._folder.damaged
         self._lock = Lock(self._folder.lock, f"stream {path}", "Stop it while the stream is repaired")
         self._firsts: list[int] = []
+        self._sparse = False
 
     def close(self) -> None:
         self._lock.release()
@@ -69,6 +70,7 @@ class Repair:
         self._move_in()  # the user has already agreed to what an interrupted repair staged
         reports = dict(verify.verify_shards(str(self._folder.path)))
         self._firsts = list(reports)
+        self._sparse = verify.is_archive_of_weights(str(self._folder.path))
         plans = []
         for first, report in reports.items():
             if any(not problem.file.endswith((INDEX, COLUMNS)) for problem in report.problems):
@@ -177,6 +179,8 @@ class Repair:
         old = self._salvage_journal(first)
         data = self._shard_bytes(first)
         end = next((other for other in self._firsts if other > first), None)
+        if self._sparse and old.summary is not None:
+            end = None  # the versions from its own end up to the next shard were never here
         if old.summary is None and (found := trailer.find(self._folder, first)) is not None:
             salvage_plan.add_trailer(old, found, first, data)
         # An open shard's journal may end in a torn entry, which is no damage. A sealed one's must end in a summary.

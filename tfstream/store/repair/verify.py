@@ -31,6 +31,7 @@ from tfstream.store.format.layout import (
     parse_file_name,
 )
 from tfstream.store.format.record_map import RecordMap
+from tfstream.store.policy import holds_weights
 from tfstream.store.write.sealing import index_of
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
@@ -41,6 +42,7 @@ from tfstream.tfrecord.io.storage import NotFound, storage_of
 
 OnProgress = Callable[[int], object]  # is called with the size of each block that was checked
 _MAX_PROBLEMS = 100  # that are listed for one shard
+_CLAIM = "identity"  # a file that only a stream's folder in an archive has, and a copy of that
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ def verify_shards(
     folder: str, progress: OnProgress = lambda size: None, only: Container[int] | None = None
 ) -> Iterator[tuple[int, Report]]:
     """The first offset and a report for each shard, or `only` for those with these first offsets."""
-    firsts = shard_firsts(folder)
+    sparse = is_archive_of_weights(folder)
+    # There, a shard with no journal is an upload that was given up for a newer version.
+    firsts = shard_firsts(folder, (JOURNAL, OPEN)) if sparse else shard_firsts(folder)
     identity = None
     for first, following in itertools.zip_longest(firsts, firsts[1:]):
         if only is not None and first not in only:
@@ -141,7 +145,7 @@ def verify_shards(
             report.problems = [Problem(path, error.what, None, first, following)]
         reports = {first: report}
         # A listing may miss a file that is created or renamed meanwhile, so a hole is confirmed by another listing.
-        if following is not None and end < following and end not in shard_firsts(folder):
+        if not sparse and following is not None and end < following and end not in shard_firsts(folder):
             path = shard_path(folder, end, JOURNAL)
             reports[end] = Report(path, problems=[Problem(path, "it is missing, with its shard", None, end, following)])
         # What looks like damage is none if retention has just deleted the shard.
@@ -251,14 +255,14 @@ def _record_problems(path: str, file: BinaryIO, record_map: RecordMap, progress:
             return
 
 
-def shard_firsts(folder: str) -> list[int]:
-    """The first offsets of the shards that have any file, except those that are being deleted."""
+def shard_firsts(folder: str, suffixes: Container[str] = (JOURNAL, OPEN, SEALED)) -> list[int]:
+    """The first offsets of the shards that have any such file, except those that are being deleted."""
     files = [parsed for name in storage_of(folder).names(folder) or () if (parsed := parse_file_name(name))]
     expired = {first for first, suffix in files if suffix == EXPIRED}
     if is_url(folder):  # past an archive's last journal lies only an upload that is under way
         last = max((first for first, suffix in files if suffix == JOURNAL), default=-1)
         files = [file for file in files if file[0] <= last]
-    firsts = {first for first, suffix in files if suffix in (JOURNAL, OPEN, SEALED)} - expired
+    firsts = {first for first, suffix in files if suffix in suffixes} - expired
     if firsts and holds_annotations(folder):
         firsts.add(0)  # nothing deletes annotations, so their first shard has to be there
     return sorted(firsts)
@@ -268,12 +272,25 @@ def holds_annotations(folder: str) -> bool:
     return os.path.basename(folder.rstrip("/")) == ANNOTATIONS
 
 
+def is_archive_of_weights(folder: str) -> bool:
+    """Such an archive gets only some versions, so the holes between its shards are no damage."""
+    archived = is_url(folder) or os.path.exists(os.path.join(folder, _CLAIM))
+    journal = _newest_journal(folder) if archived else None
+    return journal is not None and holds_weights(journal.schema)
+
+
 def identity_in(folder: str) -> bytes | None:
-    """The identity of the stream in this folder, from the newest journal whose header can be read."""
+    """The identity of the stream in this folder."""
+    journal = _newest_journal(folder)
+    return None if journal is None else journal.header.identity
+
+
+def _newest_journal(folder: str) -> Journal | None:
+    """The newest journal whose schema and header can be read."""
     for first in reversed(shard_firsts(folder)):
         with contextlib.suppress(Error, OSError):
             path = shard_path(folder, first, JOURNAL)
-            return Journal(path, _read(path)).header.identity
+            return Journal(path, _read(path))
     return None
 
 
