@@ -1,5 +1,6 @@
 """`poll` and `wait`, whatever is down."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -68,6 +69,32 @@ def test_a_subscriber_outlasts_a_daemon_that_is_absent_hung_or_killed(tmp_path):
         with daemon:
             version, got = wait_until(subscriber.poll)
             assert version == number_in(got) == 5
+
+
+def names_cause(subscriber, cause):
+    with pytest.raises(tfstream.Timeout) as raised:
+        subscriber.wait(5, 0.01)
+    return cause in str(raised.value)
+
+
+def test_a_subscriber_that_gets_nothing_says_why(daemon, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("tfstream.client.waiting.FIRST_NOTICE", 0.05)
+    publish(daemon.ingest, "policy", range(2))
+    for source, cause in [
+        (daemon.reader, "There is no such stream. The streams there are policy"),
+        (daemon.root, "There is no such stream. The streams there are policy"),
+        (tmp_path / "nowhere", "There is no such stream: cannot list the root"),
+    ]:
+        with Subscriber(source, "polcy") as subscriber:
+            wait_until(lambda logged=f"stream polcy at {source}. {cause}": logged in caplog.text)
+            assert subscriber.poll() is None
+            wait_until(functools.partial(names_cause, subscriber, cause))
+    with Subscriber(daemon.reader, "policy") as subscriber:
+        wait_until(lambda: names_cause(subscriber, "Its newest version so far is 1"))
+        daemon.kill()
+        wait_until(lambda: names_cause(subscriber, "There has been no answer for"))
+    with Subscriber(daemon.reader, "policy") as subscriber:
+        assert names_cause(subscriber, "There has been no answer")
 
 
 def test_a_hung_root_holds_up_no_call_and_a_version_trimmed_in_mid_fetch_is_no_error(tmp_path, monkeypatch):

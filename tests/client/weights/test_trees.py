@@ -133,6 +133,7 @@ def endless():
     ("value", "message"),
     [
         ({"net": {"f": object()}}, "net/f: .* cannot be published"),
+        (iter([np.ones(2)]), r"pass model.state_dict\(\) or list\(model.parameters\(\)\)"),
         ({"names": np.array(["a"])}, "names: its values are not numbers"),
         ({"n": 2**70}, "n: its values are not numbers"),
         ({"net": {1.5: 0}}, "net: a key must be a str or an int"),

@@ -10,6 +10,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,9 @@ _RETRY_AFTER_ERROR = 1.0
 _LOOK_WHILE_AWAITED = 0.001  # between two looks at a root, which cannot announce a version
 _LOOK = 0.01
 _OVERDUE = 0.05
+ANSWER = 4 * HOLD  # a source that is silent for longer counts as down
+_FIRST_RELIST = 2.0  # between two listings of a source that lacks the stream; it doubles
+_LONGEST_RELIST = 300.0
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,9 @@ class Version:
 
 
 class Fetcher:
-    """`where` names the stream in messages."""
+    """`where` names the stream in messages, and `list_streams` gives the names of those at its source."""
 
-    def __init__(self, source: Source, where: str) -> None:
+    def __init__(self, source: Source, where: str, list_streams: Callable[[], list[str]]) -> None:
         self.process = os.getpid()
 
         # The thread sets these, and then `changed`.
@@ -62,6 +66,8 @@ class Fetcher:
         self.changed = Flag()
         self.overdue_at = math.inf
         """From this time on, the thread may be short of the GIL."""
+        self._found = ""  # what the source's last answer showed, in words
+        self._answered_at = math.inf
 
         # The subscriber sets these, and then `stirred`.
         self.awaited = False
@@ -71,6 +77,11 @@ class Fetcher:
         # The thread's.
         self._source = source
         self._where = where
+        self._list_streams = list_streams
+        self._others = ""  # the streams that the source has instead, in words
+        self._relist_at = 0.0
+        self._relist_after = _FIRST_RELIST
+        self._first_version: Wait | None = None
         self._layout: Layout | None = None
         self._next = 0  # no version below this one is of use
         self._caught_up = False  # whether the last answer showed nothing newer
@@ -84,6 +95,12 @@ class Fetcher:
         self.stirred.set()
         self.changed.set()
 
+    def status(self) -> str:
+        """Why a version has not come, as a sentence. Any thread may ask."""
+        if (silence := time.monotonic() - self._answered_at) > ANSWER:
+            return f"There has been no answer for {silence:.0f} s"
+        return self._found or "There has been no answer"
+
     def _run(self) -> None:
         outage: Wait | None = None
         failing = False
@@ -91,6 +108,7 @@ class Fetcher:
             self.stirred.clear()
             try:
                 pause = self._step()
+                self._note_answer()
                 error = self._damage
                 outage = None
                 failing = False
@@ -126,7 +144,7 @@ class Fetcher:
         elif self._caught_up:
             state = source.state
         else:
-            state = source.refresh(self._next + 1, 0.0 if source.state else HOLD)
+            state = source.refresh(self._next + 1, HOLD if self._found and not source.state else 0.0)
         if state is None:
             return _LOOK if source.is_local else 0.0
         self._layout = self._layout or Layout(state.schema, self._where)
@@ -142,6 +160,29 @@ class Fetcher:
         self._fetch(max(self._next, state.end - 1))
         self._caught_up = self._state.end <= self._next
         return 0.0
+
+    def _note_answer(self) -> None:
+        """Keeps `status` true, and logs a long wait for the first version, of which `poll` shows nothing."""
+        state = self._source.state
+        if state is None:
+            self._found = f"There is no such stream{self._other_streams()}"
+        else:
+            self._found = f"Its newest version so far is {state.end - 1}" if state.end else "It has no version yet"
+        self._answered_at = time.monotonic()
+        if state is None or not state.end:
+            self._first_version = self._first_version or Wait(None)
+            self._first_version.check(f"a first version of {self._where}. {self._found}")
+
+    def _other_streams(self) -> str:
+        if time.monotonic() >= self._relist_at:
+            try:
+                names = ", ".join(self._list_streams())
+                self._others = f". The streams there are {names:.400}" if names else ", nor any other"
+            except Error as error:
+                self._others = f": {error}"
+            self._relist_at = time.monotonic() + self._relist_after
+            self._relist_after = min(2 * self._relist_after, _LONGEST_RELIST)
+        return self._others
 
     @property
     def _state(self) -> StreamState:

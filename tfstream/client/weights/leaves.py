@@ -61,7 +61,8 @@ def to_numpy(value: Any) -> tuple[Leaf, Array]:
     if not hasattr(value, "__array__") and not isinstance(value, int | float | complex):
         raise SchemaError(
             f"a {type(value).__name__} cannot be published. A tree is made of dicts, lists and tuples, with arrays, "
-            "tensors, numbers, strings and None in them. For a model, pass its state_dict() or its parameters"
+            "tensors, numbers, strings and None in them. For a PyTorch model, pass model.state_dict() or "
+            "list(model.parameters())"
         )
     array = as_array(value)
     if not array.dtype.isnative:

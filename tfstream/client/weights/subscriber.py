@@ -11,9 +11,9 @@ from typing import Any
 
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import absolute, integer, seconds
-from tfstream.client.sources.opening import open_source
+from tfstream.client.sources.opening import list_streams, open_source
 from tfstream.client.waiting import Wait
-from tfstream.client.weights.fetcher import HOLD, Fetcher, Version
+from tfstream.client.weights.fetcher import ANSWER, Fetcher, Version
 from tfstream.errors import BadArgument, RefusedError
 from tfstream.tfrecord.discovery.paths import PathLike
 
@@ -78,7 +78,7 @@ class Subscriber(StrictAttributes):
                     raise copy.copy(error)
                 if finished:
                     raise RefusedError(f"{self._where} is finished, and will never have version {version}")
-                wait.check(f"version {max(version, 0)} of {self._where}")
+                wait.check(f"version {max(version, 0)} of {self._where}. {fetcher.status()}")
                 if not fetcher.awaited:
                     fetcher.awaited = True
                     fetcher.stirred.set()
@@ -102,10 +102,11 @@ class Subscriber(StrictAttributes):
 
     def _start(self) -> None:
         source = open_source(
-            self._source, self._name, keys=self._keys, timeout=4 * HOLD, grace=_LONGEST_FETCH, mapped=False
+            self._source, self._name, keys=self._keys, timeout=ANSWER, grace=_LONGEST_FETCH, mapped=False
         )
         self._given = -1
-        self._fetcher = Fetcher(source, self._where)
+        others = functools.partial(list_streams, self._source, keys=self._keys, timeout=ANSWER)
+        self._fetcher = Fetcher(source, self._where, others)
         self._stop = weakref.finalize(self, self._fetcher.stop)
         self._stop.atexit = False  # an exit hook may still wait for a version
 
