@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import tfstream
@@ -12,6 +13,11 @@ from tfstream import Field, Producer, SchemaError
 from tfstream.adapters.gymnasium import Record, RecordVector
 
 LENGTHS = (1, 2, 5)
+
+
+class Unreadable:
+    def __array__(self, *_, **__):
+        raise TypeError("on another device")
 
 
 class Single:
@@ -161,3 +167,15 @@ def test_without_unrolls_their_names_are_free_for_extras(tmp_path):
     with Producer(tmp_path, "s") as producer:
         play(Record(Counter(2), producer), 2, extras={"env_id": 7})
     assert tfstream.open(tmp_path, "s").read()["env_id"].tolist() == [7, 7, 0]
+
+
+def test_rewards_that_cannot_be_read_end_the_episodes(tmp_path):
+    with Producer(tmp_path, "s") as producer:
+        envs = recorder(AutoresetMode.NEXT_STEP, producer, unrolls=True)
+        envs.reset()
+        observations, _, *rest = envs.step([1] * 3)
+        envs.env.step = lambda actions: (observations, Unreadable(), *rest)
+        with pytest.raises(SchemaError):
+            envs.step([1] * 3)
+        with pytest.raises(ResetNeeded):
+            envs.step([1] * 3)
