@@ -163,6 +163,20 @@ def test_wrong_names_are_refused_before_anything_is_stored(tmp_path, mode):
     assert tfstream.streams(tmp_path) == []
 
 
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
+@pytest.mark.parametrize("unrolls", [False, True])
+def test_a_stream_that_was_recorded_the_other_way_names_unrolls(tmp_path, mode, unrolls):
+    def record(unrolls):
+        with Producer(tmp_path, "s") as producer:
+            envs = recorder(mode, producer, unrolls=unrolls)
+            envs.reset()
+            envs.step([1] * envs.num_envs, {})
+
+    record(unrolls)
+    with pytest.raises(SchemaError, match=f"recorded {'with' if unrolls else 'without'} unrolls=True"):
+        record(not unrolls)
+
+
 def test_without_unrolls_their_names_are_free_for_extras(tmp_path):
     with Producer(tmp_path, "s") as producer:
         play(Record(Counter(2), producer), 2, extras={"env_id": 7})

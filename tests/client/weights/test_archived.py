@@ -1,6 +1,7 @@
 """An archive of weights has holes, and they are no damage."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -38,6 +39,8 @@ def test_versions_that_were_never_uploaded_are_no_damage_but_a_bad_record_is(arc
         report = verify_stream(place)
         assert (report.records, report.problems, report.gaps) == (2, [], [])
     assert tfstream_command("repair", archive).stdout.strip() == "nothing to repair"
+    assert json.loads(tfstream_command("ls", "--json", f"file://{archive}").stdout)[0]["samples"] == 2
+    assert "\n2 samples in" in tfstream_command("inspect", f"file://{archive}", "w").stdout
     with Subscriber(f"file://{archive}", "w") as subscriber:
         assert number_in(subscriber.wait(1, 60)[1]) == 4
 

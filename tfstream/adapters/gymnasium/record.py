@@ -16,7 +16,7 @@ from tfstream.adapters.gymnasium.info_fields import InfoValues
 from tfstream.adapters.gymnasium.recorder import Recorder
 from tfstream.adapters.gymnasium.row_fields import RowFields
 from tfstream.client.producer import Producer
-from tfstream.errors import BadArgument
+from tfstream.errors import BadArgument, SchemaError
 
 
 @dataclass(slots=True)
@@ -139,6 +139,8 @@ class Record(Recorder, gymnasium.Wrapper[Any, Any, Any, Any]):
             row["reward"] = reward
             fields.producer.send(row)
             fields.sent = True
+        except SchemaError as error:
+            raise fields.explained(error) from None
         finally:
             if terminated or truncated:
                 pending.end(fields, terminal=bool(terminated))

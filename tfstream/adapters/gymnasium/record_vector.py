@@ -249,7 +249,10 @@ def _send(fields: RowFields, rows: dict[str, Any], infos: Array) -> None:
     if len(infos):
         if fields.infos.keys:
             rows.update(fields.infos.columns([values or {} for values in infos]))
-        fields.producer.send_batch(rows)
+        try:
+            fields.producer.send_batch(rows)
+        except SchemaError as error:
+            raise fields.explained(error) from None
         fields.sent = True
 
 

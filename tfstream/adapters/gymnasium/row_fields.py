@@ -97,6 +97,13 @@ class RowFields:
         self.scalar_reward = "reward" in schema.fields and not schema.fields["reward"].shape
         self.declared = True
 
+    def explained(self, error: SchemaError) -> SchemaError:
+        """The error of a refused row, in terms of `unrolls` if the recorder and its stream disagree about that."""
+        if self.sent or "env_step" in self._extras or "env_step" not in str(error):
+            return error
+        recorded, cure = ("without", "Leave it out") if self.unrolls else ("with", "Pass it")
+        return SchemaError(f"the stream was recorded {recorded} unrolls=True. {cure}, or use a new stream ({error})")
+
     def blanks(self) -> dict[str, Any]:
         """The action, reward and extras of a final row. Their fields are known only after a row was sent."""
         if self._blanks is None:

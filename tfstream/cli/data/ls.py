@@ -51,7 +51,7 @@ class _WatchedStream:
         self._last = time.monotonic(), state.end
         return {
             "stream": self.name,
-            "samples": state.end - state.first - sum(shard.lost for shard in shards),
+            "samples": sum(shard.count - shard.lost for shard in shards),  # an archive may have holes
             "first": state.first,
             "end": state.end,
             "shards": len(shards),

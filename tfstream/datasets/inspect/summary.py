@@ -61,7 +61,7 @@ def of_stream(sources: SourceSet) -> Summary:
         "identity": state.identity.hex(),
         "first": state.first,
         "end": state.end,
-        "samples": state.end - state.first - lost,
+        "samples": sum(shard.count for shard in shards) - lost,  # an archive may have holes
         "lost": lost,
         "bytes": sum(shard.size for shard in shards),
         "finished": state.finished,
