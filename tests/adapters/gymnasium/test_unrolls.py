@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import tfstream
@@ -12,6 +13,11 @@ from tfstream import Field, Producer, SchemaError
 from tfstream.adapters.gymnasium import Record, RecordVector
 
 LENGTHS = (1, 2, 5)
+
+
+class Unreadable:
+    def __array__(self, *_, **__):
+        raise TypeError("on another device")
 
 
 class Single:
@@ -157,7 +163,33 @@ def test_wrong_names_are_refused_before_anything_is_stored(tmp_path, mode):
     assert tfstream.streams(tmp_path) == []
 
 
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP])
+@pytest.mark.parametrize("unrolls", [False, True])
+def test_a_stream_that_was_recorded_the_other_way_names_unrolls(tmp_path, mode, unrolls):
+    def record(unrolls):
+        with Producer(tmp_path, "s") as producer:
+            envs = recorder(mode, producer, unrolls=unrolls)
+            envs.reset()
+            envs.step([1] * envs.num_envs, {})
+
+    record(unrolls)
+    with pytest.raises(SchemaError, match=f"recorded {'with' if unrolls else 'without'} unrolls=True"):
+        record(not unrolls)
+
+
 def test_without_unrolls_their_names_are_free_for_extras(tmp_path):
     with Producer(tmp_path, "s") as producer:
         play(Record(Counter(2), producer), 2, extras={"env_id": 7})
     assert tfstream.open(tmp_path, "s").read()["env_id"].tolist() == [7, 7, 0]
+
+
+def test_rewards_that_cannot_be_read_end_the_episodes(tmp_path):
+    with Producer(tmp_path, "s") as producer:
+        envs = recorder(AutoresetMode.NEXT_STEP, producer, unrolls=True)
+        envs.reset()
+        observations, _, *rest = envs.step([1] * 3)
+        envs.env.step = lambda actions: (observations, Unreadable(), *rest)
+        with pytest.raises(SchemaError):
+            envs.step([1] * 3)
+        with pytest.raises(ResetNeeded):
+            envs.step([1] * 3)
