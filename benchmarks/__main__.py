@@ -15,7 +15,7 @@ from benchmarks import chart, load, report, throughput, workloads
 # Each of these is a module with its own peers, which also runs alone.
 LIBRARIES = (
     *("files", "replay", "recording", "datasets", "encryption", "archive", "ray_read"),
-    *("selection", "reading", "columns", "episodes", "annotations", "weights", "sb3", "large"),
+    *("selection", "reading", "columns", "episodes", "annotations", "weights", "sb3", "large", "encodings", "video"),
 )
 PARTS = ("throughput", *load.SCENARIOS, *LIBRARIES)
 
