@@ -36,9 +36,7 @@ class Exported(metadata.Info):
     linked: int = 0  # shards that are hard links
     incomplete: int = 0  # episodes left out of "rlds" because a step is not in the range
     excluded: int = 0  # episodes left out by `exclude`
-    lost: int = (
-        0  # samples in the range that were lost to damage, or whose video frames depend on samples that are gone
-    )
+    lost: int = 0  # samples in the range that were lost to damage, or whose video depends on samples that are gone
     not_found: tuple[int | str | bytes, ...] = ()  # ids in `exclude` that the range does not have
     skipped: int = 0  # samples that `where` did not select; in "rlds", complete episodes
     partly_selected: int = 0  # episodes that "rlds" has whole, although `where` selected only some of their steps

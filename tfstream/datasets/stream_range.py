@@ -151,9 +151,8 @@ class StreamRange:
                 yield from self._encoded(records.slice(row, row + most), offsets[row : row + most])
 
     def take(self, offsets: Array) -> Rows:
-        most = (
-            self._schema.affordable if self._reencoded else len(offsets)
-        )  # frames may be far larger than their images
+        # Decoded values may be far larger than their rows.
+        most = self._schema.affordable if self._reencoded else len(offsets)
         parts = (offsets[row : row + most] for row in range(0, len(offsets), most))
         return self._layout.join([self._rows(self._take(part), part) for part in parts])
 
@@ -232,11 +231,9 @@ class StreamRange:
     def _rows(self, records: Records, offsets: Array) -> Rows:
         with self._naming_damage(offsets):
             rows = self._decoder.rows(records)
-        return (
-            put_images(self._layout, rows, self.feed.decode(records, offsets, self._reencoded))
-            if self._reencoded
-            else rows
-        )
+        if not self._reencoded:
+            return rows
+        return put_images(self._layout, rows, self.feed.decode(records, offsets, self._reencoded))
 
     def _is_as_stored(self, shard: Shard) -> bool:
         """Whether the shard's records have exactly the exported fields, and so need no encoding."""
