@@ -119,3 +119,33 @@ def test_a_large_sample_that_waits_for_the_disk_leaves_the_buffer_to_small_ones(
     synced.set()
     bench.until(small, lambda: small.confirmed)
     assert not bench.intake.refusals and bench.logs.close(60)
+
+
+@pytest.mark.parametrize(("size", "first"), [(100, "a"), (20, "ab"), (16, "abc")])
+def test_slow_producers_of_one_stream_leave_a_turn_for_another_stream(size, first):
+    turns = Turns(str.isupper)
+    for holder in "abcde":
+        turns.ask(holder, 0, size * MIB, 0)
+    assert given(turns, 0) == first
+    turns.ask("X", 0, size * MIB, 1)
+    assert given(turns, 1) == "X"
+    turns.cancel("X")
+    for holder in first:
+        turns.cancel(holder)
+    assert given(turns, 2)[0] == "abcde"[len(first)]
+
+
+def test_added_defaults_are_bounded_in_all(tmp_path):
+    def add(key, size):
+        field = tfstream.Field("uint8", (size * MIB,), default=1, encoding="raw")
+        outbox = bench.producer()
+        outbox.propose(Schema.of({key: field}))
+        bench.until(outbox, lambda: outbox.ready)
+
+    bench = Bench(tmp_path)
+    add("a", 63)
+    for size in (2, 200):
+        with pytest.raises(tfstream.SchemaError, match="varying shape"):
+            add("b", size)
+    add("b", 1)
+    assert bench.logs.close(60)

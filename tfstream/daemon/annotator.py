@@ -20,7 +20,6 @@ from tfstream.wire.messages import Refused
 TURN_SECONDS = 1.0  # how long a worker waits for another process that annotates the root
 _CACHED_LOGS = 64
 _ID_BYTES = 16
-_LAST_NUMBER = 1 << 62
 
 
 class Annotator:
@@ -36,10 +35,7 @@ class Annotator:
         """`state` is that of the request's stream."""
         stream = check_name(request.stream)
         self._permit(user, stream)
-        if request.identity and (state is None or state.identity != request.identity):
-            raise messages.vanished(stream)
-        if state is None:
-            raise Refused(f"there is no stream {stream}", "refused")
+        state = annotated_stream(request, state)
         asked = request.annotate
         annotations = _checked(asked)
         if (writing := self._logs.get(stream)) is not None and (reason := writing.pause()):
@@ -55,9 +51,18 @@ class Annotator:
         return AnnotationLog(StreamFolder(self._logs.root, stream), identity, self._disk, TURN_SECONDS)
 
 
+def annotated_stream(request: pb.Request, state: StreamState | None) -> StreamState:
+    """Returns `state`, unless the stream is missing or is not the one that the request means."""
+    if request.identity and (state is None or state.identity != request.identity):
+        raise messages.vanished(request.stream)
+    if state is None:
+        raise Refused(f"there is no stream {request.stream}", "refused")
+    return state
+
+
 def _checked(asked: pb.Annotate) -> list[tuple[int, str]]:
     """Every reader of the stream has to understand what is stored, whatever client has sent it."""
-    if len(asked.writer) != _ID_BYTES or len(asked.mark) > _ID_BYTES or asked.number >= _LAST_NUMBER:
+    if len(asked.writer) != _ID_BYTES or len(asked.mark) > _ID_BYTES or asked.number >= messages.LAST_NUMBER:
         raise Refused(f"an Annotate needs a writer of {_ID_BYTES} bytes, a mark of no more, and a number below 2**62")
     if not len(asked.episodes) == len(asked.values) <= limits.MESSAGE_SAMPLES:
         raise Refused(f"an Annotate holds up to {limits.MESSAGE_SAMPLES} episodes, and values for each")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tfstream import limits
-from tfstream.daemon.annotator import Annotator
+from tfstream.daemon.annotator import Annotator, annotated_stream
 from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
 from tfstream.daemon.read_throttle import ReadThrottle
@@ -22,6 +22,7 @@ _ROUND_MESSAGES = 512
 _ROUND_BYTES = 2 * limits.MIB
 _ANNOTATING_THREADS = 3
 _ANNOTATING_PEERS = 8  # of one stream at once; the others try again
+_ANNOTATING_BYTES = 32 * limits.MIB  # of all such requests. One stream may have a quarter
 
 
 class IngestLoop:
@@ -40,7 +41,9 @@ class IngestLoop:
         self._permit = permit
         self._annotator = annotator
         self._workers = FairWorkers("tfstream-annotate", _ANNOTATING_THREADS)
-        self._annotating: dict[str, set[bytes]] = {}  # by stream: the forwarders whose annotations are with a worker
+        # By stream and forwarder: the size of the request that is with a worker.
+        self._annotating: dict[str, dict[bytes, int]] = {}
+        self._annotating_bytes = 0
         self._ticked = time.monotonic()
         self.loop: Poller[Log | Callable[[], None]] = Poller(listener)
         self.throttle = ReadThrottle()
@@ -81,11 +84,14 @@ class IngestLoop:
         stream = self._logs.open(request.stream, create=False)
         if stream is not None and stream.state is None and not stream.writable:
             raise Busy(f"{stream.name} to be recovered", "storage")
-        state = None if stream is None else stream.state
-        peers = self._annotating.setdefault(request.stream, set())
-        if peer in peers or len(peers) >= _ANNOTATING_PEERS:
+        state = annotated_stream(request, None if stream is None else stream.state)
+        peers = self._annotating.get(request.stream, {})
+        size = request.ByteSize()
+        room = min(_ANNOTATING_BYTES - self._annotating_bytes, _ANNOTATING_BYTES // 4 - sum(peers.values()))
+        if peer in peers or len(peers) >= _ANNOTATING_PEERS or (self._annotating and size > room):
             raise Busy("the daemon to store other annotations", "overloaded")
-        peers.add(peer)
+        self._annotating.setdefault(request.stream, peers)[peer] = size
+        self._annotating_bytes += size
 
         def work() -> None:
             result: pb.Reply | Exception
@@ -98,7 +104,7 @@ class IngestLoop:
         self._workers.submit(request.stream, work)
 
     def _annotated(self, peer: bytes, request: pb.Request, result: pb.Reply | Exception) -> None:
-        self._annotating[request.stream].remove(peer)
+        self._annotating_bytes -= self._annotating[request.stream].pop(peer)
         if not self._annotating[request.stream]:
             del self._annotating[request.stream]
         if isinstance(result, Exception):

@@ -39,7 +39,6 @@ _BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windo
 _HUNG_SECONDS = 10.0  # a commit that takes longer counts as hung
 _HUNG_BYTES = 160 * limits.MIB  # a larger commit gets more time, in proportion
 _SESSION_SECONDS = 60.0
-_LAST_NUMBER = 1 << 62
 _MARK_BYTES = 16
 
 
@@ -129,7 +128,7 @@ class Intake:
         self._unsubmitted: set[Log] = set()
         self._buffered: dict[Log, int] = {}  # the logs that have bytes which are not durable yet
         self._sending: tuple[set[_Session], set[_Session]] = (set(), set())  # in this second, and in the last
-        self._turns: Turns[_Session] = Turns()
+        self._turns: Turns[_Session] = Turns(lambda session: session.log)
         self.buffered_bytes = 0
         self._hung_bytes = 0  # the part of those that belongs to hung streams, as of the last `tick`
 
@@ -351,7 +350,7 @@ class Intake:
         stream = session.log
         if not 0 < append.count <= limits.MESSAGE_SAMPLES:
             raise Refused(f"a message holds 1 to {limits.MESSAGE_SAMPLES} samples, not {append.count}", "limit")
-        if not append.skipped <= append.number < _LAST_NUMBER:
+        if not append.skipped <= append.number < messages.LAST_NUMBER:
             raise Refused(f"{append.number} is not a sample's number")
         if len(append.mark) > _MARK_BYTES:
             raise Refused(f"a mark holds up to {_MARK_BYTES} bytes, not {len(append.mark)}", "limit")

@@ -17,6 +17,7 @@ from tfstream.wire import messages_pb2 as pb
 VERSION = 1
 INGEST_KINDS = frozenset({"hello", "append", "ping", "bye", "finish"})
 PIECE_BYTES = limits.MIB
+LAST_NUMBER = 1 << 62  # the numbers of samples and annotations are below this
 
 _LENGTH = struct.Struct("<I")
 _HEADER_BYTES = limits.SCHEMA_BYTES + limits.MIB

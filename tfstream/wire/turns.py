@@ -47,9 +47,14 @@ class _Line(Generic[_Holder]):
 
 
 class Turns(Generic[_Holder]):
-    """First come, first served. A holder has one turn for a message to come, and one for each that awaits the disk."""
+    """First come, first served. A holder has one turn for a message to come, and one for each that awaits the disk.
 
-    def __init__(self) -> None:
+    The messages that one stream is receiving have one of the `_AT_ONCE` places between them. So its producers cannot
+    hold up another stream, however slow their links are.
+    """
+
+    def __init__(self, stream_of: Callable[[_Holder], object] = lambda holder: holder) -> None:
+        self._stream_of = stream_of
         self._lines: tuple[_Line[_Holder], ...] = (_Line(), _Line())
         self._coming: dict[_Holder, _Turn[_Holder]] = {}
 
@@ -79,18 +84,35 @@ class Turns(Generic[_Holder]):
                         line.given.remove(turn)
                 elif now - turn.heard > (_PATIENCE if line.waiting else _PATIENCE_ALONE):
                     self.cancel(turn.holder)
-            used = sum(turn.size for turn in line.given) if line.waiting else 0
-            while line.waiting:
-                turn = next(iter(line.waiting.values()))
-                if now - turn.heard > _PATIENCE:
-                    self.cancel(turn.holder)
-                    continue
-                if len(line.given) >= _AT_ONCE and used + turn.size > _LINE_BYTES:
-                    break
+            for turn in self._next_in(line, now) if line.waiting else ():
                 line.given.append(line.waiting.pop(turn.holder))
                 turn.given = True
-                used += turn.size
                 yield turn.holder, turn.number
+
+    def _next_in(self, line: _Line[_Holder], now: float) -> list[_Turn[_Holder]]:
+        """The waiting turns that have room. Silent ones that are met on the way lose their places in line."""
+        used = sum(turn.size for turn in line.given)
+        receiving = {self._stream_of(turn.holder) for turn in line.given if turn.stored is None}
+        writing = sum(turn.stored is not None for turn in line.given)
+        passed_over = set()  # streams, whose later turns must not overtake
+        chosen = []
+        silent = []
+        for turn in line.waiting.values():
+            stream = self._stream_of(turn.holder)
+            fits = used + turn.size <= _LINE_BYTES
+            if now - turn.heard > _PATIENCE:
+                silent.append(turn.holder)
+            elif not fits and len(receiving) + writing >= _AT_ONCE:
+                break
+            elif stream in passed_over or (not fits and stream in receiving):
+                passed_over.add(stream)
+            else:
+                chosen.append(turn)
+                receiving.add(stream)
+                used += turn.size
+        for holder in silent:
+            self.cancel(holder)
+        return chosen
 
     def has(self, holder: _Holder, size: int) -> bool:
         """Whether the holder may send a message of this size."""

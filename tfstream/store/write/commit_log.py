@@ -8,6 +8,7 @@ durable is dropped and the stream is recovered. Producers still hold those sampl
 from __future__ import annotations
 
 import errno
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from tfstream.errors import Busy, Error, RefusedError, SchemaError, StorageError
+from tfstream.limits import MIB
 from tfstream.schema import json_form
-from tfstream.schema.rows import Buffer
+from tfstream.schema.rows import Buffer, RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import NO_DESCRIPTOR, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
@@ -36,6 +38,7 @@ _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, *NO_DESCRIPTOR)
 _FIRST_DELAY = 0.1  # seconds between a failure and the next recovery
 _LONGEST_DELAY = 2.0
 _UNSEALED_SHARDS = 64  # commits wait when sealing is this far behind, or retention could not bound the disk
+_DEFAULT_BYTES = 64 * MIB  # of added fields, which the ingest thread fills in for each row of an older producer
 
 
 class NoSeat(Enum):
@@ -235,7 +238,7 @@ class Log:
                 raise behind(f"{self.name} has fewer samples than it confirmed to this producer")
             if keep and not holds_weights(state.schema):
                 raise RefusedError(f"{self.name} holds samples, which `keep` would delete. Choose another stream")
-            if keep and keep != writer.journal.header.keep:
+            if keep and self._phase is LogPhase.WRITING:  # even if the journal has it: a change may be queued
                 self._enqueue(lambda writer: writer.set_keep(keep))
             return state, seat
 
@@ -331,6 +334,7 @@ class Log:
         if sequencer is None:
             self._sequencer = Sequencer(schema)
         else:
+            _check_defaults(self.name, sequencer.schema, schema)
             self.submit()
             sequencer.set_schema(schema)
         self._enqueue(schema)
@@ -456,3 +460,21 @@ class Log:
             self._move(LogEvent.RELEASED)
         self._changed(self)
         self._released.set()
+
+
+def _check_defaults(stream: str, old: Schema, grown: Schema) -> None:
+    """Refuses new fields that would turn an older producer's small rows into huge ones. It builds no default."""
+    before, size = _optional_bytes(old), _optional_bytes(grown)
+    if before > _DEFAULT_BYTES:  # the stream was created with those, so no producer lacks them
+        size -= before
+    if size > _DEFAULT_BYTES:
+        raise SchemaError(
+            f"the defaults of the fields added to {stream} would take {size} bytes in a sample, over the limit of "
+            f"{_DEFAULT_BYTES}. Give a large field a varying shape and an empty default, or use a new stream"
+        )
+
+
+def _optional_bytes(schema: Schema) -> int:
+    """The fixed size of the fields that a row may lack: the last ones, as far as they have defaults."""
+    keys = set(itertools.takewhile(lambda key: schema.fields[key].default is not ..., list(schema.fields)[:0:-1]))
+    return sum(slot.size for slot in RowLayout(schema).slots if slot.key in keys)
