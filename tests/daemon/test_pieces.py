@@ -1,6 +1,7 @@
 """A large record is served in pieces, or whole within a budget, so that readers cost the daemon little memory."""
 
 import itertools
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -185,3 +186,18 @@ def test_the_budget_waits_for_a_reply_to_be_sent_or_to_stall(monkeypatch):
     monkeypatch.setattr(reply_budget, "_STALLED_SECONDS", 0.01)
     stalled = spend(wait=True)
     assert stalled is not None and spend(wait=True) is not None
+
+
+def test_readers_that_have_gone_keep_few_descriptors(serve, tmp_path):
+    with tfstream.Producer(tmp_path / "root", "s") as producer:
+        producer.send_batch({"x": np.arange(80)})
+    daemon = serve(root=str(tmp_path / "root"))
+
+    def open_shards():
+        return sum(".tfrecord" in os.path.realpath(fd) for fd in Path(f"/proc/{daemon.process.pid}/fd").iterdir())
+
+    for offsets, most in (([0] * 5, 1), (range(80), 32)):
+        for offset in offsets:
+            call(daemon, extent=pb.Extent(offset=offset, size=1))
+        call(daemon, watch=pb.Watch())
+        wait_until(lambda most=most: open_shards() <= most, 5)  # before they expire

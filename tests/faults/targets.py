@@ -11,7 +11,8 @@ import numpy as np
 import tfstream
 from tests.faults.simdisk import UnsyncedDisk, restore
 from tfstream import Field, tfrecord
-from tfstream.daemon.read_requests import answer
+from tfstream.daemon.read_requests import Serving, answer
+from tfstream.daemon.reply_budget import ReplyBudget
 from tfstream.schema import json_form
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
@@ -115,7 +116,7 @@ class Targets:
             request, kind, body = messages.parse_request(message)
             if kind not in messages.INGEST_KINDS and kind != "list":
                 history = TieredSource(RootSource(self._top, "s", mapped=False), None, patient=False)
-                answer(history, request, kind, body, 1 << 16)[0].SerializeToString()
+                answer(history, request, kind, body, 1 << 16, Serving(ReplyBudget()))[0].SerializeToString()
 
         def target(chunks):
             nonlocal logs, intake

@@ -16,7 +16,6 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.daemon.reply_budget import ReplyBudget
-from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.rows import LENGTH, Buffer, RowLayout
@@ -24,6 +23,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.archive.tiered_source import TieredSource
 from tfstream.store.format.column_file import encode_chunk
 from tfstream.store.read.base_source import BaseSource, Oversize
+from tfstream.store.scalars import damaged
 from tfstream.tfrecord.codec import projection, scratch
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.stored_record import PIECE_BYTES, StoredRecord
@@ -66,7 +66,7 @@ class Serving(NamedTuple):
 
 
 def answer(
-    source: TieredSource, request: pb.Request, kind: str, body: Buffer, max_bytes: int, serving: Serving | None = None
+    source: TieredSource, request: pb.Request, kind: str, body: Buffer, max_bytes: int, serving: Serving
 ) -> Answer:
     state = source.refresh()
     if request.identity and (state is None or state.identity != request.identity):
@@ -75,7 +75,6 @@ def answer(
         if kind in ("take", "extent", "commit"):
             raise Refused(f"there is no stream {request.stream}", "refused")
         return Answer(pb.Reply())
-    serving = serving or Serving(ReplyBudget())
     if kind in ("read", "take"):
         schema = state.schema
         try:
@@ -141,7 +140,7 @@ def _samples(source: TieredSource, schema: Schema, request: pb.Request, body: Bu
     try:
         return _block(projection.project(records, schema.select(keys)) if keys and len(records) else records)
     except BadRecord as error:
-        raise _damaged(request, offsets[error.index], error) from None
+        raise damaged(request.stream, offsets[error.index], error) from None
 
 
 def _columns(source: TieredSource, schema: Schema, read: pb.Read, keys: list[str], max_bytes: int) -> Answer | None:
@@ -170,7 +169,7 @@ def _large(
     try:
         outline = record.outline({slot.feature for slot in RowLayout(schema.select(keys)).slots} if keys else None)
     except BadRecord as error:
-        raise _damaged(request, offset, error) from None
+        raise damaged(request.stream, offset, error) from None
     if outline.size <= max_bytes:
         return _block(record.assemble(outline))
     if outline.size <= (_WHOLE_BYTES if request.takes_outline else _OLD_CLIENT_BYTES):
@@ -221,10 +220,6 @@ def _offsets(body: Buffer) -> Array:
     if len(body) % 8 or len(body) > 8 * limits.MESSAGE_SAMPLES:
         raise Refused(f"a request holds up to {limits.MESSAGE_SAMPLES} offsets of 8 bytes, not {len(body)} bytes")
     return np.frombuffer(body, "<i8").copy()
-
-
-def _damaged(request: pb.Request, offset: int, error: BadRecord) -> CorruptionError:
-    return CorruptionError(f"{request.stream}: offset {offset} is damaged: {error}")
 
 
 def _position(text: str) -> object:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,6 +65,7 @@ _LONGEST_WAIT = 5.0
 _TICK = 0.05  # timers are rounded up to this, so that many share a wake-up
 _POLLS_A_TICK = 50  # of streams that another process writes, or that do not exist yet
 _READER_SECONDS = 15.0
+_KEPT_RECORDS = 32  # each has a descriptor. Any other record is opened again for each piece
 _BLOCK_BYTES = 4 * limits.MIB  # a reply costs as much of the interpreter as it takes to send a megabyte
 _REPLY_BYTES = 48 * limits.MIB  # shared among the readers
 _REQUEST_BYTES = 32 * limits.MIB  # of all requests that are not answered yet; each counts as at least 2 KiB
@@ -119,11 +121,18 @@ class _Reply:
 
 
 @dataclass
+class _KeptRecord:
+    """Shared by the readers that are fetching one record. It is emptied when newer ones need the descriptor."""
+
+    opened: OpenRecord | None
+
+
+@dataclass
 class _Reader:
     """What is kept for one peer and stream."""
 
     pins: dict[str, list[object]] = field(default_factory=dict)  # of its last request of each kind
-    opened: OpenRecord | None = None
+    kept: _KeptRecord | None = None
 
 
 _Result = _Reply | Error | NeedsArchive | NeedsTime | None  # None: the request should wait
@@ -187,6 +196,8 @@ class ReaderLoop:
         self._throttled: deque[tuple[float, _OpenRequest, _Reply]] = deque()  # with the time when each is due
         self._sources = _RecentlyUsed(self._new_source)
         self._readers: _RecentlyUsed[tuple[bytes, str], _Reader] = _RecentlyUsed(lambda _: _Reader())
+        # By stream and offset, the least recently used first. An entry goes with its last reader.
+        self._kept: weakref.WeakValueDictionary[tuple[str, int], _KeptRecord] = weakref.WeakValueDictionary()
         self.refusals: Counter[str] = Counter()
         self.sent_bytes: Counter[str] = Counter()
 
@@ -262,7 +273,8 @@ class ReaderLoop:
         until = request.read.start + 1 if kind == "read" else request.watch.until
         deadline = time.monotonic() + min((request.read.wait_ms or request.watch.wait_ms) / 1000, _LONGEST_WAIT)
         known = self._readers.entries.get((peer, request.stream)) if kind == "extent" else None
-        asked = _OpenRequest(peer, user, request, kind, body, cost, until, deadline, known[0].opened if known else None)
+        opened = known[0].kept.opened if known and known[0].kept else None
+        asked = _OpenRequest(peer, user, request, kind, body, cost, until, deadline, opened)
         self._open[peer, request_id] = asked
         self._count_open(request.stream, cost)
         if asked.is_early(self._durable(request.stream), if_unknown=False):
@@ -361,12 +373,22 @@ class ReaderLoop:
             return
         if result.stream_exists:
             reader = self._readers.use((asked.peer, request.stream))
-            reader.opened = result.opened
+            reader.kept = None if result.opened is None else self._keep(asked, result.opened)
             if asked.kind in ("read", "take", "steps"):
                 reader.pins[asked.kind] = result.pins
             self.sent_bytes[request.stream] += 0 if result.body is None else len(result.body)
         # Protobuf parses two messages in a row as one.
         self._listener.send(asked.peer, pb.Reply(id=request.id).SerializeToString() + result.head, result.body)
+
+    def _keep(self, asked: _OpenRequest, opened: OpenRecord) -> _KeptRecord:
+        key = asked.request.stream, opened.offset
+        kept = self._kept.pop(key, None) or _KeptRecord(opened)
+        if asked.kind != "extent":  # it was opened just now, and the stream may have been replaced
+            kept.opened = opened
+        self._kept[key] = kept
+        if len(self._kept) > _KEPT_RECORDS:
+            self._kept.pop(next(iter(self._kept))).opened = None
+        return kept
 
     def _refuse(self, peer: bytes, request_id: int, error: Error) -> None:
         self.refusals[messages.reason_of(error)] += 1
