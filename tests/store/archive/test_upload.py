@@ -313,3 +313,13 @@ def test_of_weights_the_newest_is_uploaded_even_if_it_is_deleted_meanwhile(root,
             copy.step(state)
     assert sorted(int(path.stem) for path in folder.glob("*.journal")) == ([2] if zeroed else [1, 2])
     assert tfstream.open(url, "s").read(start=2)["w"].tolist() == [[2] * 4]
+
+
+def test_a_shard_goes_without_a_column_file_that_cannot_be_made(root, url, monkeypatch):
+    def fail(*arguments):
+        raise tfstream.CorruptionError("a record does not decode")
+
+    with tfstream.Producer(root, "s") as producer:
+        producer.send({"x": 1})
+    monkeypatch.setattr("tfstream.store.write.sealing.columns_of", fail)
+    assert tfstream.open(upload(root, url), "s").read()["x"].tolist() == [1]

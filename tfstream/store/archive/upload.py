@@ -17,7 +17,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from tfstream.errors import CorruptionError, ExpiredError, StorageError
+from tfstream.errors import CorruptionError, Error, ExpiredError, StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import Content
 from tfstream.objects.bucket import Bucket, Bytes
@@ -222,7 +222,7 @@ class Upload:
 
     def _send(self, shard: _SealedShard) -> None:
         shard_map = self._checked(shard.first)
-        columns = shard_files.sound_columns(self._folder, shard_map) or sealing.columns_of(self._folder, shard_map)
+        columns = self._columns(shard_map)
         self._refuse_overlap(shard.first, shard_map.end)
         suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
         listing = self.archive.listing
@@ -242,6 +242,14 @@ class Upload:
         self.archive.relist(whole=listing.following(shard.first) is not None)
         if not listing.has(shard.first, *suffixes):
             raise StorageError(f"the store took {listing.file(shard.first, JOURNAL)}, but does not list it")
+
+    def _columns(self, summary: ShardSummary) -> bytes | None:
+        """The shard's column file. Readers can do without, so it must not hold up the upload, and with it retention."""
+        try:
+            return shard_files.sound_columns(self._folder, summary) or sealing.columns_of(self._folder, summary)
+        except (OSError, Error) as error:
+            log.warning("%s: shard %d is archived with no column file: %s", self._folder.name, summary.first, error)
+            return None
 
     def _checked(self, first: int) -> ShardSummary:
         """Damage must not reach the archive, where nothing is replaced."""
