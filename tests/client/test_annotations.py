@@ -1,5 +1,6 @@
 """Annotations on a root and through a daemon, in the archive, at a forwarder's target, and after damage."""
 
+import fcntl
 import json
 import math
 import multiprocessing
@@ -255,6 +256,37 @@ def test_forward_follows_them_to_the_end(root, shared, name):
         finally:
             process.kill()
     assert stored(shared.reader, name) == made
+
+
+@pytest.mark.parametrize("kind", ["daemon", "root"])
+def test_a_held_lock_at_the_target_holds_up_no_samples(root, shared, name, tmp_path, kind):
+    target, copy = (shared.ingest, shared.root) if kind == "daemon" else (tmp_path / "target",) * 2
+    made = annotate(root, numbered(0, 1))
+    run("forward", root, target, "s", "--to", name, "--no-follow")
+    made += annotate(root, numbered(1, 2))
+    command = [*COMMAND, "forward", root, target, "s", "--to", name]
+    with open(f"{copy}/{name}/.annotations/lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE)
+        try:
+            assert any(b"to release" in line for line in process.stderr)
+            record(root, [4])
+            wait_until(lambda: tfstream.open(copy, name).end == 4)
+            lock.close()
+            wait_until(lambda: stored(copy, name) == made)
+        finally:
+            process.kill()
+            process.communicate()
+
+
+@pytest.mark.parametrize("follow", ["--follow", "--no-follow"])
+def test_damaged_ones_fail_a_forward_only_after_the_samples(root, tmp_path, follow):
+    annotate(root, numbered(0, 2))
+    [journal] = root.glob("s/.annotations/*.journal")
+    flip(journal, 20)
+    run("finish", root, "s")
+    run("forward", root, tmp_path / "target", "s", follow, status=1)
+    assert tfstream.open(tmp_path / "target", "s").end == 3
 
 
 def test_forward_refuses_a_restored_source(root, tmp_path):

@@ -10,6 +10,7 @@ identifies the stream's whole history up to a record: see `store/terms.py`.
 
 from __future__ import annotations
 
+import contextlib
 import struct
 import time
 from collections.abc import Callable
@@ -21,9 +22,10 @@ from tfstream import limits
 from tfstream.client.producer.annotation_forwarder import AnnotationForwarder
 from tfstream.client.transport.ingest_channel import IngestChannel, Link
 from tfstream.client.waiting import Wait
-from tfstream.errors import CorruptionError, ExpiredError, RefusedError, SchemaError
+from tfstream.errors import CorruptionError, Error, ExpiredError, RefusedError, SchemaError
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
+from tfstream.store.policy import holds_weights
 from tfstream.store.source import Source
 from tfstream.store.state import StreamState
 from tfstream.text import logger
@@ -202,11 +204,19 @@ def forward(
 ) -> int:
     """Forwards up to the source's end, or with `follow` until it is finished. Returns the offset that was reached."""
     wait = Wait(timeout)
-    annotated = annotations.source.count() if annotations and not follow else 0  # first, so their samples are in
+    annotated = None
+    if annotations and not follow:
+        with contextlib.suppress(Error):  # it comes again once the samples are delivered
+            annotated = annotations.source.count()  # first, so their samples are in
     while (state := source.refresh(0, wait.remaining() if follow else 0)) is None:
         if not follow:
             raise RefusedError("the source has no such stream. `tfstream ls SOURCE` lists its streams")
         wait.check("the source stream to be created")
+    if holds_weights(state.schema):
+        raise RefusedError(
+            "the source is a stream of weights, and a copy would have neither its version numbers nor its `keep`. "
+            "Subscribe to the source, or publish to both places"
+        )
     forwarder = Forwarder(source, state, link, stream, name=name, skip_gaps=skip_gaps)
     stop = None if follow else state.end
     reached = None
@@ -217,8 +227,7 @@ def forward(
         if stop is not None and forwarder.delivered >= stop and forwarder.outbox.ready:
             break
         if annotations and follow and forwarder.outbox.ready:
-            # A target that is too old for annotations must not stop the samples.
-            annotations.follow(forwarder.channel, forwarder.delivered, survived=RefusedError)
+            annotations.follow(forwarder.channel, forwarder.delivered, survived=Error)
         progress = (forwarder.delivered, forwarder.outbox.progress)
         if progress != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
             wait = Wait(timeout)
@@ -227,5 +236,5 @@ def forward(
     forwarder.save()
     link.send(forwarder.outbox.bye())
     if annotations:
-        annotations.deliver(forwarder.channel, annotations.source.count() if follow else annotated)
+        annotations.deliver(forwarder.channel, annotations.source.count() if annotated is None else annotated)
     return forwarder.delivered

@@ -17,6 +17,7 @@ from tfstream.schema.packer import Packer, batch_length
 from tfstream.schema.rows import Buffer, Rows
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import is_branch, key_of, leaves
+from tfstream.store.policy import TREE_FIELD, holds_weights
 
 if TYPE_CHECKING:
     from tfstream.client.producer.sender import Sender
@@ -94,6 +95,8 @@ class SchemaHandshake:
             if base is None and batched and _is_empty(first):
                 return None
             proposal = infer(first, declared, batched=batched) if base is None else base.extend(declared)
+            if base is None and holds_weights(proposal):
+                raise SchemaError(f"{TREE_FIELD}: this key marks a stream of weights. Rename it, or use a Publisher")
             welcome = channel.outbox.welcome
             assert welcome is not None
             if not welcome.takes_options and (keys := [key for key, field in declared.fields.items() if field.options]):
