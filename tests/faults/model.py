@@ -272,7 +272,10 @@ def explore(scratch, runs, *, shrink=True):
     )
     logging.disable(logging.CRITICAL)
     with mock.patch("os.fsync", lambda fd: None), mock.patch("tfstream.store.write.commit_log._FIRST_DELAY", 0.001):
-        run_state_machine_as_test(lambda: Protocol(scratch, counts), settings=settings)
+        try:
+            run_state_machine_as_test(lambda: Protocol(scratch, counts), settings=settings)
+        finally:
+            logging.disable(logging.NOTSET)
     return dict(sorted(counts.items()))
 
 
