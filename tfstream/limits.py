@@ -7,6 +7,7 @@ GIB = 1 << 30
 SAMPLE_BYTES = GIB + MIB  # one sample of a stream, as sent: 1 GiB of values, with their lengths and shapes
 RECORD_BYTES = 2 * GIB - 1  # one payload of any file: protobuf's own limit
 INFLATED_BYTES = GIB  # one compressed value, once inflated
+DEFAULT_BYTES = 64 * MIB  # of the fields added to a stream: the ingest loop fills them in for older producers
 SCHEMA_BYTES = 4 * MIB  # a schema as JSON
 MESSAGE_BYTES = 65 * MIB
 MESSAGE_SAMPLES = 1 << 16

@@ -52,6 +52,7 @@ class Packer:
         self.layout = RowLayout(schema)
         self._value_slots = {slot.key: slot for slot in self.layout.slots}  # of the values, not of stored shapes
         self._defaults: dict[str, Parts] = {}
+        self._default_bytes = 0
         self._limit = limit
         # If no value of varying size is larger than this, the row is within the limit.
         self._value_limit = _LONGEST_VALUE
@@ -168,10 +169,14 @@ class Packer:
 
     def default(self, key: str) -> Parts:
         """The head and the tail of a field's default."""
-        if key not in self._defaults:
+        if (parts := self._defaults.get(key)) is None:
             head, tail = self._value(key, default_value(self.schema.fields[key]))
-            self._defaults[key] = bytes(head), bytes(tail)
-        return self._defaults[key]
+            parts = bytes(head), bytes(tail)
+            size = len(head) + len(tail)
+            if size <= COPY_BYTES or self._default_bytes + size <= HUGE_BYTES:  # an idle stream keeps its packer
+                self._defaults[key] = parts
+                self._default_bytes += size
+        return parts
 
     def _value(self, key: str, value: Any) -> _Views:
         field = self.schema.fields[key]

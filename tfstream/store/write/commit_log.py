@@ -16,7 +16,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from tfstream.errors import Busy, Error, RefusedError, SchemaError, StorageError
-from tfstream.limits import MIB
+from tfstream.limits import DEFAULT_BYTES
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer, RowLayout
 from tfstream.schema.schema import Schema
@@ -38,7 +38,6 @@ _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, *NO_DESCRIPTOR)
 _FIRST_DELAY = 0.1  # seconds between a failure and the next recovery
 _LONGEST_DELAY = 2.0
 _UNSEALED_SHARDS = 64  # commits wait when sealing is this far behind, or retention could not bound the disk
-_DEFAULT_BYTES = 64 * MIB  # of added fields, which the ingest thread fills in for each row of an older producer
 
 
 class NoSeat(Enum):
@@ -465,12 +464,12 @@ class Log:
 def _check_defaults(stream: str, old: Schema, grown: Schema) -> None:
     """Refuses new fields that would turn an older producer's small rows into huge ones. It builds no default."""
     before, size = _optional_bytes(old), _optional_bytes(grown)
-    if before > _DEFAULT_BYTES:  # the stream was created with those, so no producer lacks them
+    if before > DEFAULT_BYTES:  # the stream was created with those, so no producer lacks them
         size -= before
-    if size > _DEFAULT_BYTES:
+    if size > DEFAULT_BYTES:
         raise SchemaError(
             f"the defaults of the fields added to {stream} would take {size} bytes in a sample, over the limit of "
-            f"{_DEFAULT_BYTES}. Give a large field a varying shape and an empty default, or use a new stream"
+            f"{DEFAULT_BYTES}. Give a large field a varying shape and an empty default, or use a new stream"
         )
 
 
