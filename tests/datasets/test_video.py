@@ -96,7 +96,8 @@ def test_an_export_counts_orphans_as_lost(root, filmed, tmp_path):
     for name, where in ("all", None), ("selected", "t != 59"):
         done = datasets.export(root, "s", tmp_path / name, where=where)
         assert filmed.offsets(tfrecord.load(tmp_path / name)) == wanted[: -1 if where else None]
-        assert (done.lost, done.skipped) == (present - len(wanted), bool(where))
+        assert (done.lost + done.undecodable, done.skipped) == (present - len(wanted), bool(where))
+        assert 0 < done.lost < done.undecodable
     assert datasets.export(root, "s", tmp_path / "rlds", format="rlds").splits == {"train": 1}
     (episode,) = tfrecord.read(tmp_path / "rlds")
     assert filmed.offsets(episode["steps"]) == list(range(32, 60, 3))

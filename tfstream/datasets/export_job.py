@@ -149,7 +149,7 @@ class ExportJob:
         self._refuse_unknown_ids()
         counts = np.bincount(self._fractions.split_of(np.array(kept, np.int64)), minlength=len(self._fractions.names))
         noun = "selected complete episodes" if self.skipped else "complete episodes"
-        what = f"{len(kept)} {noun} (and {self.incomplete} incomplete ones)"
+        what = f"{len(kept)} {noun} (and {self.incomplete} that do not run from step 0 to one with is_last)"
         self._fractions.require_filled(counts, what)
         self._read_annotations()
         values = [values for by_id in self._annotations.values() for values in by_id.values()]

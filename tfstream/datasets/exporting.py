@@ -36,10 +36,11 @@ class Exported(metadata.Info):
     linked: int = 0  # shards that are hard links
     incomplete: int = 0  # episodes left out of "rlds" because a step is not in the range
     excluded: int = 0  # episodes left out by `exclude`
-    lost: int = 0  # samples in the range that were lost to damage, or whose video depends on samples that are gone
+    lost: int = 0  # samples in the range that were lost to damage
     not_found: tuple[int | str | bytes, ...] = ()  # ids in `exclude` that the range does not have
     skipped: int = 0  # samples that `where` did not select; in "rlds", complete episodes
     partly_selected: int = 0  # episodes that "rlds" has whole, although `where` selected only some of their steps
+    undecodable: int = 0  # samples whose video depends on an earlier frame that is gone
 
 
 def export(
@@ -167,7 +168,8 @@ def export(
         linked=job.linked,
         incomplete=job.incomplete,
         excluded=job.excluded,
-        lost=lost + orphans,
+        lost=lost,
+        undecodable=orphans,
         not_found=job.not_found,
         skipped=job.skipped,
         partly_selected=job.partly_selected,

@@ -249,3 +249,12 @@ def test_video_without_episodes_is_refused_and_makes_no_stream(producer, tmp_pat
     with pytest.raises(SchemaError, match="wrist: shape"):
         producer.send({**sample(0, 0), "wrist": 0})
     assert not list(tmp_path.rglob("*.journal"))
+
+
+def test_steps_that_keep_jumping_are_logged_once(producer, caplog):
+    for step in range(40):
+        producer.send(sample(1, step + step // 4))
+    assert not caplog.text
+    for step in range(0, 60, 2):
+        producer.send(sample(2, step))
+    assert caplog.text.count("Let step count") == 1

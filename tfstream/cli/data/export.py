@@ -22,6 +22,7 @@ _NOTES = {
     "skipped": "Left out by --where",
     "partly_selected": "Episodes kept whole, of which --where selects only some steps",
     "lost": "Samples lost to damage",
+    "undecodable": "Samples left out, since their video depends on an earlier frame that is gone",
 }
 
 

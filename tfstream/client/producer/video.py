@@ -9,6 +9,7 @@ signal handler, that sends the same episode meanwhile does not find them, and st
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ _LEAST_PATIENCE = 128  # with an episode that has gone quiet
 _SWEEP_EVERY = 16
 
 _REMEMBERED_EPISODES = 1 << 16
+_MANY_JUMPS = 8
 
 
 class _Step(NamedTuple):
@@ -144,6 +146,7 @@ class VideoPacker:
             raise schema.blame(next(iter(self._fields)), error) from None
         self._has_is_last = "is_last" in step_keys(schema)
         self._pool = _EncoderPool(self._fields, memory)
+        self._jumps = 0.0  # how many more steps have lately jumped than followed the one before
 
     def check(self, given: Any, batched: bool) -> Rows:
         """Refuses what `send` would refuse, but encodes nothing. The rows lack their frames."""
@@ -167,6 +170,8 @@ class VideoPacker:
             encoders = self._pool.take(episode, steps[0].number)
             expected = encoders.expected if encoders.receipt.taken else None
             for row, number, is_last in steps:
+                if expected is not None and expected[0] == episode:
+                    self._count_jump(expected[1] - 1, number)
                 for key, encoder in encoders.by_key.items():
                     if expected != (episode, number) or key not in frames:
                         encoder.restart()
@@ -177,6 +182,17 @@ class VideoPacker:
             encoders.receipt = receipt
             self._pool.give_back(encoders)
         receipt.taken = deliver(self._rows(flat, values, batched))
+
+    def _count_jump(self, before: int, step: int) -> None:
+        """Warns once if most steps do not follow the one before."""
+        self._jumps = max(0, self._jumps + (-1 if step == before + 1 else 1))
+        if self._jumps == _MANY_JUMPS:
+            self._jumps = math.inf
+            log.warning(
+                "tfstream: step goes from %d to %d, and so on. Video stores a step that does not follow the one before "
+                "as a keyframe, which is several times as large. Let step count an episode's samples: 0, 1, 2",
+                *(before, step),
+            )
 
     def free(self) -> None:
         self._pool.clear()
