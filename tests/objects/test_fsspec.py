@@ -53,7 +53,8 @@ def failed_uploads(folder, kind):
     with pytest.raises(tfstream.StorageError):
         upload(root, store.url)
     gc.collect()
-    assert sorted(store.objects) == [SHARD.replace("tfrecord", "tfindex"), "top/s/identity"]
+    derived = [SHARD.replace("tfrecord", suffix) for suffix in ("columns.index", "tfindex")]
+    assert sorted(store.objects) == [*derived, "top/s/identity"]
 
     interrupts, seen = iter([signal.SIGINT]), threading.Event()
 
@@ -73,7 +74,7 @@ def failed_uploads(folder, kind):
 
     store.meddle = lambda request: None
     upload(root, store.url)
-    assert store.objects[SHARD] == whole and len(store.objects) == 4
+    assert store.objects[SHARD] == whole and len(store.objects) == 5
 
 
 @pytest.mark.parametrize("kind", STORES)
