@@ -57,14 +57,14 @@ class SumTree:
 
     def get(self, offsets: Array) -> Array:
         """The masses, also of offsets that are switched off."""
-        masses: Array = self.leaves.array[offsets - self.leaves.base]
+        masses: Array = self.leaves.array.take(offsets - self.leaves.base)
         return masses
 
     def drawable(self, offsets: Array) -> Array:
         """Those of `offsets` that can be drawn."""
         if self._switches is not None:
-            offsets = offsets[self._switches.array.take(offsets - self._switches.base)]
-        kept: Array = offsets[self.get(offsets) > 0]
+            offsets = offsets.compress(self._switches.array.take(offsets - self._switches.base))
+        kept: Array = offsets.compress(self.get(offsets) > 0)
         return kept
 
     def set(self, offsets: Array, masses: Array | float) -> None:
