@@ -64,4 +64,4 @@ def test_a_wrong_condition_is_shown_with_its_place(root, command):
     assert result.output.splitlines()[-2:] == ["    step > 0 and rewrd > 1", "                 ^^^^^"]
     nothing = tfstream_command(command, root, "s", "--where", "episode.scroe > 1")
     assert (nothing.returncode, nothing.stdout) == (0, "")
-    assert nothing.stderr.count("did you mean episode.score?") == 1
+    assert nothing.stderr.count("selects none") == 1 and "did you mean episode.score?" in nothing.stderr

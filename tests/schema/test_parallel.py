@@ -135,3 +135,16 @@ def test_small_values_use_no_threads(tmp_path, monkeypatch):
     tfrecord.write(tmp_path / "a.tfrecord", {"x": frames}, schema={"x": Field("uint8", (84, 84), encoding="zlib")})
     monkeypatch.delattr(parallel, "run")
     assert np.array_equal(tfrecord.load(tmp_path / "a.tfrecord")["x"], frames)
+
+
+def test_a_thread_that_outlives_the_main_one_can_import_it_and_decode():
+    script = """
+import threading
+def late():
+    threading.main_thread().join()
+    from tfstream.schema.encodings import parallel
+    print(parallel.run(abs, [-1, -2, -3]))
+threading.Thread(target=late).start()
+"""
+    env = {**os.environ, "TFSTREAM_DECODE_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "[1, 2, 3]\n"

@@ -12,10 +12,12 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfstream.errors import BadArgument
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -80,14 +82,16 @@ def run(job: Callable[[A], T], items: Iterable[A]) -> list[T]:
 
 
 def _submit(threads: int, job: Callable[[A], None], items: list[A]) -> None:
-    executor = _executor(threads)
+    executor = None
     try:
+        executor = _executor(threads)
         for item in items:
             executor.submit(job, item)
     except BaseException as error:
         # Ctrl-C can leave the executor with a thread that it does not know of, which would hold up the exit.
         _executor.cache_clear()
-        executor.shutdown(wait=False)
+        if executor is not None:
+            executor.shutdown(wait=False)
         if not isinstance(error, RuntimeError):  # which says that no thread can start
             raise
 
@@ -95,6 +99,8 @@ def _submit(threads: int, job: Callable[[A], None], items: list[A]) -> None:
 @functools.lru_cache(maxsize=1)
 def _executor(threads: int) -> ThreadPoolExecutor:
     """Its threads start on demand, and end when it is dropped."""
+    from concurrent.futures import ThreadPoolExecutor  # the import raises RuntimeError once the main thread has ended
+
     return ThreadPoolExecutor(threads, "tfstream-decode")
 
 

@@ -47,7 +47,7 @@ def find(folder: StreamFolder, first: int, start: int = 0) -> Trailer | None:
     try:
         size = os.fstat(fd).st_size
         for low in reversed(range(start, size, MIB)):
-            block = os.pread(fd, MIB + len(_MAGIC) - 1, low)
+            block = os.pread(fd, min(MIB + len(_MAGIC) - 1, size - low), low)  # the writer may be adding to the file
             while (place := block.rfind(_MAGIC)) >= 0:
                 if (found := _read(fd, low + place, size)) is not None:
                     return found
