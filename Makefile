@@ -11,7 +11,8 @@ CORE := tests/client/producer/test_producer.py tests/daemon/test_server.py tests
 	tests/schema tests/tfrecord/codec/test_codec.py tests/tfrecord/codec/test_framing.py tests/tfrecord/test_files.py \
 	tests/tfrecord/test_damage.py tests/faults/test_writer.py tests/store/write tests/store/test_golden.py \
 	tests/wire/test_ingest_client.py tests/test_atomic.py
-SLOW_CORE := tests/client/producer/test_endings.py tests/daemon/config/test_config.py tests/daemon/test_auth.py
+SLOW_CORE := tests/client/producer/test_endings.py tests/daemon/config/test_config.py tests/daemon/test_auth.py \
+	tests/client/selection/test_condition.py tests/client/video/test_frames.py
 PYTEST_CORE := -m pytest -n 3 --dist loadfile --no-loadscope-reorder -k 'not (torch or jax_arrays or every_ending)'
 
 .PHONY: run quick test test-oldest test-install lint faults bench proto

@@ -234,7 +234,8 @@ def test_decoders_are_bounded_and_may_use_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(frames, "_THREADED_BYTES", 0)
     monkeypatch.setenv("TFSTREAM_DECODE_THREADS", "3")
     assert film.check(Reader(tmp_path, "s", batch_size=25)) == list(range(200))
-    assert len(made) <= 2 * (6 + 3)
+    # For each camera: those kept, as many whose chains end in this batch, and one for each thread. Unbounded, it is 40.
+    assert len(made) <= 2 * (6 + 6 + 3)
 
 
 def test_decoders_of_chains_that_ended_unseen_are_used_again(tmp_path, monkeypatch):
