@@ -43,9 +43,9 @@ def interleaved(lengths, lanes=3, seed=0):
     return [next(rows[lane]) for lane in turns]
 
 
-def damage(root, stream, offset):
+def damage(root, stream, offset, shards=None):
     """Flips a bit in the record at `offset`, which must be in a sealed shard."""
-    shard = next(s for s in tfstream.open(root, stream).shards() if s.first <= offset < s.first + s.count)
+    shard = next(s for s in shards or tfstream.open(root, stream).shards() if s.first <= offset < s.first + s.count)
     position, size = np.loadtxt(shard.index_path, np.int64, ndmin=2)[offset - shard.first]
     shard.path.chmod(0o644)
     with open(shard.path, "r+b") as file:

@@ -132,8 +132,9 @@ def _shards(root):
 
 
 def _lose(root, offsets):
+    shards = _shards(root)  # once: the long form has thousands
     for offset in offsets:
-        damage(root, STREAM, offset)
+        damage(root, STREAM, offset, shards)
     main(["repair", "--yes", str(root)])
 
 
