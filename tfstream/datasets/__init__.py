@@ -4,7 +4,8 @@ Three entry points produce blocks of records, and all write datasets through `fo
 
     writing      `write`: arrays or samples from Python, which `supply` turns into records. Start here
     exporting    `export`: ranges of streams, which `stream_range` selects from and reads, and `export_job` copies
-    converting   `tfstream convert`: files from `inputs`, mapped by `field_choice`, to a file, dataset or stream
+    converting   `tfstream convert`: files from `inputs`, mapped by `field_choice`, to a file or a dataset,
+                 or by `appending` to a stream
 
 They share `shuffle_split` (seeded shuffles and splits), `episode_keys` (the ids that keep an episode in one split),
 `metadata` (names, versions and `info`), `origin` (what an export adds to that), `frames` (video as images) and

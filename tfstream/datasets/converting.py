@@ -1,19 +1,16 @@
-"""`tfstream convert`: turns an input into records of one schema, and writes them to a file, a dataset or a stream.
+"""`tfstream convert`: turns an input into records of one schema, and writes them to a file or a dataset.
 
-`to_file`, `to_dataset` and `to_stream` refuse a bad target before they call `load`, which may read all of the input.
+`to_file`, `to_dataset` and `appending.to_stream` refuse a bad target before they call `load`, which may read much.
 """
 
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tfstream.client.producer import Producer
-from tfstream.client.transport.ingest_channel import check_target
 from tfstream.datasets.episode_keys import EPISODE, RULE, EpisodeKeys, has_episodes
 from tfstream.datasets.field_choice import FieldChoice, FieldMapper
 from tfstream.datasets.formats.shard_output import DatasetWriter, distribute
@@ -21,16 +18,14 @@ from tfstream.datasets.inputs.base import TRAIN, Input
 from tfstream.datasets.inputs.image_headers import is_image
 from tfstream.datasets.reporting import first_few, progress_bar
 from tfstream.datasets.shuffle_split import Keyed, SplitFractions, shuffled, shuffled_with_splits
-from tfstream.errors import BadArgument, Error, RefusedError, SchemaError
+from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.packer import Packer
-from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import paths
-from tfstream.tfrecord.tfds import tfds_features
 from tfstream.tfrecord.writer import Writer
 
 KeysOf = Callable[[Columns, int], Array]
@@ -53,7 +48,7 @@ class Conversion:
         self._counts = {name: sum(source.counts[part] for part in parts) for name, parts in self.splits.items()}
         if not any(self._counts.values()):
             raise RefusedError("the input has no samples, so there is nothing to write")
-        self._mapper = FieldMapper(source.schema, choice)
+        self._mapper = FieldMapper(source.schema, choice, source.always_kept)
         self.schema = self._mapper.schema
         self.info = dict(source.info)
         if choice.fields is not None and (keys := self.info.pop("supervised_keys", None)):
@@ -208,25 +203,3 @@ def to_dataset(
                 distribute(records, indexes, list(writers.values()))
             fractions.require_filled((writer.count for writer in writers.values()), conversion.split_unit)
     return output.folder, {name: writer.count for name, writer in writers.items()}
-
-
-def to_stream(target: str, load: Load, stream: str, keys: str | None) -> Written:
-    """The end of a stream. An append cannot be undone, so all of the input is checked before any is sent."""
-    check_target(target, stream)
-    conversion = load()
-    split = conversion.only_split("a stream")
-    schema = conversion.schema
-    conversion.require_fields("a stream")
-    for _ in conversion.records(split, None, "checking"):
-        pass
-    decoder = Decoder(tfds_features.with_image_files(schema))
-    producer = Producer(target, stream, schema=schema.nested(), keys=keys)
-    try:
-        with producer:
-            for records in conversion.records(split, tempfile.gettempdir()):
-                producer.send_batch(schema.nest(decoder.decode(records)))
-    except Error as error:
-        if stored := producer.stats.confirmed:
-            error.args = (f"{error}. The first {stored} samples are in the stream",)
-        raise
-    return f"stream {stream} at {target}", {split: producer.stats.confirmed}

@@ -42,9 +42,10 @@ class FieldChoice:
 class FieldMapper:
     """Maps an input's columns to the output's. `schema` is the output's, and `sources` has each key's input key."""
 
-    def __init__(self, schema: Schema, choice: FieldChoice) -> None:
+    def __init__(self, schema: Schema, choice: FieldChoice, always_kept: Collection[str] = ()) -> None:
         self._choice = choice
         self.sources = choice.sources(schema.fields)
+        self.sources.update({key: key for key in always_kept if key not in self.sources})
         for key in (*choice.one_hot, *choice.labels):
             if key not in self.sources:
                 raise BadArgument(f"the output has no field {key!r:.200}. It has {', '.join(self.sources):.1000}")

@@ -11,10 +11,12 @@ from click.core import ParameterSource
 
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
 from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
-from tfstream.datasets.converting import Conversion, to_dataset, to_file, to_stream
+from tfstream.datasets.appending import to_stream
+from tfstream.datasets.converting import Conversion, to_dataset, to_file
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.formats import SAMPLE_FORMATS
-from tfstream.datasets.inputs import array_formats, open_input
+from tfstream.datasets.inputs import open_input
+from tfstream.datasets.inputs.arrays import array_formats
 from tfstream.datasets.inputs.base import ImageOptions, InputRequest
 from tfstream.wire.sockets import is_address
 

@@ -2,7 +2,8 @@
 
     base             `Input`, which every kind implements, and `InputRequest`, which it is opened from. Start here
     image_folder     a folder of images; `image_headers` reads what decides how each is stored
-    array_files      arrays on disk (`disk_array`), in one of the `array_formats`: `npy` and `hdf5`
+    episodes         `EpisodeInput`, which gives the steps of any kind their ids, numbers and metadata
+    arrays           .npy, .npz and HDF5 files
     tfrecord_files   TFRecord files, and the folder of a dataset or of a stream
 
 To add a kind, write its `Input` in a file of its own, and list it in `_KINDS` with a test that recognises a
@@ -13,7 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tfstream.datasets.inputs import array_files, array_formats, image_folder, tfrecord_files
+from tfstream.datasets.inputs import image_folder, tfrecord_files
+from tfstream.datasets.inputs.arrays import array_files, array_formats
 from tfstream.datasets.inputs.base import Input, InputRequest
 from tfstream.errors import BadArgument
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfstream.datasets.field_choice import FieldChoice
-from tfstream.datasets.inputs import array_formats
+from tfstream.datasets.inputs.arrays import array_formats
 from tfstream.datasets.inputs.image_headers import is_image
 from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument
@@ -37,6 +37,7 @@ class Input(ABC):
         self.skipped = 0  # files, arrays, links or attributes
         self.decoded: set[str] = set()  # the keys of fields that are stored compressed, but that `blocks` decodes
         self.unusable_ids: list[str] = []  # the place of each episode_id that is not one value for each sample
+        self.always_kept: list[str] = []  # the keys of fields that --fields does not leave out
         self.first_offset = 0  # above 0 for a stream whose oldest samples were deleted
 
     @abstractmethod

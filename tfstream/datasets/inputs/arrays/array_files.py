@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.field_choice import FieldChoice
-from tfstream.datasets.inputs.array_formats import format_of
+from tfstream.datasets.inputs.arrays.array_formats import format_of
+from tfstream.datasets.inputs.arrays.disk_array import DiskArray
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
-from tfstream.datasets.inputs.disk_array import DiskArray
 from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.batch import Columns

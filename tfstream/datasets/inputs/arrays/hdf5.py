@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfstream import limits
-from tfstream.datasets.inputs.disk_array import DiskArray, ReadRows, Skip, members
+from tfstream.datasets.inputs.arrays.disk_array import DiskArray, ReadRows, Skip, members
 from tfstream.datasets.supply import by_chunks
 from tfstream.errors import RefusedError
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
