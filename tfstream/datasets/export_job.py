@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from tfstream import limits
 from tfstream.client.episodes import Episode
 from tfstream.datasets.episode_keys import EPISODE, has_episodes, is_among
 from tfstream.datasets.formats import rlds
+from tfstream.datasets.formats.export import SelectedEpisode
 from tfstream.datasets.formats.shard_output import SplitWriter, distribute
 from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import SplitFractions
@@ -126,7 +127,7 @@ class ExportJob:
 
     # One record an episode
 
-    def plan_episodes(self, encoder: rlds.EpisodeEncoder) -> None:
+    def plan_episodes(self, encoder: rlds.EpisodeEncoder | None) -> None:
         """Reads only the journals, so that an export which cannot succeed fails before it copies."""
         kept: list[int] = []
         for stream_range in self._ranges:
@@ -141,7 +142,8 @@ class ExportJob:
                 elif not (selected := _selected_steps(stream_range, episode)):
                     self.skipped += 1
                 else:
-                    rlds.check_size(episode, encoder.least_bytes(len(episode)))
+                    if encoder is not None:
+                        rlds.check_size(episode, encoder.least_bytes(len(episode)))
                     self.partly_selected += selected < len(episode)
                     kept.append(episode.id)
                     if stream_range.annotations_at:
@@ -152,24 +154,31 @@ class ExportJob:
         what = f"{len(kept)} {noun} (and {self.incomplete} that do not run from step 0 to one with is_last)"
         self._fractions.require_filled(counts, what)
         self._read_annotations()
-        values = [values for by_id in self._annotations.values() for values in by_id.values()]
-        encoder.add_annotations(values + [{}] * (len(kept) - len(values)))
+        if encoder is not None:
+            values = [values for by_id in self._annotations.values() for values in by_id.values()]
+            encoder.add_annotations(values + [{}] * (len(kept) - len(values)))
+
+    def episodes(self) -> Iterator[SelectedEpisode]:
+        for stream_range, by_id in self._annotations.items():
+            for episode in self._kept_episodes(stream_range, lambda _: None):
+                split = self._fractions.names[self._fractions.split_of(np.array([episode.id], np.int64))[0]]
+                yield SelectedEpisode(episode.id, split, by_id.get(episode.id, {}), episode.offsets, stream_range)
 
     def copy_episodes(
         self, writers: list[SplitWriter], bar: tqdm[Any], encoder: rlds.EpisodeEncoder, layout: RowLayout
     ) -> None:
         for stream_range, by_id in self._annotations.items():
-            for group, rows in _with_steps(stream_range, self._kept_episodes(stream_range, bar), layout):
+            for group, rows in _with_steps(stream_range, self._kept_episodes(stream_range, bar.update), layout):
                 ids = [episode.id for episode in group]
                 records = encoder.encode(rows, group, [by_id.get(episode, {}) for episode in ids])
                 distribute(records, self._fractions.split_of(np.array(ids, np.int64)), writers)
                 del rows, records  # or they would stay in memory beside the next episode
 
-    def _kept_episodes(self, stream_range: StreamRange, bar: tqdm[Any]) -> Iterator[Episode]:
+    def _kept_episodes(self, stream_range: StreamRange, progress: Callable[[int], object]) -> Iterator[Episode]:
         for episode in stream_range.episodes():
             if episode.complete and episode.id not in self._exclude and _selected_steps(stream_range, episode):
                 yield episode
-            bar.update(len(episode))
+            progress(len(episode))
 
 
 def _selected_steps(stream_range: StreamRange, episode: Episode) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from tfstream.client.waiting import log
 from tfstream.datasets import metadata, origin
 from tfstream.datasets.episode_keys import has_episodes, listed_ids
 from tfstream.datasets.export_job import ExportJob, ids_text
-from tfstream.datasets.formats import FORMATS, rlds
+from tfstream.datasets.formats import FORMATS, rlds, staging
+from tfstream.datasets.formats.export import Export
 from tfstream.datasets.formats.shard_output import DatasetWriter
 from tfstream.datasets.frames import with_images
 from tfstream.datasets.reporting import first_few, progress_bar
@@ -59,6 +61,9 @@ def export(
     fields: str | Iterable[str] | None = None,
     episode_metadata: str | Iterable[str] = (),
     frames: str = "png",
+    fps: float | None = None,
+    rename: Mapping[str, str] | None = None,
+    task: str | None = None,
     name: str | None = None,
     info: Mapping[str, Any] | None = None,
     shard_bytes: int | None = None,
@@ -74,7 +79,7 @@ def export(
         source: a daemon's reader address, a root or an archive's URL, or a list of those.
         stream: the stream's name, or a list of names, each of which is read at every source.
         folder: the dataset's own folder, as for `write`.
-        format: "tfds" or "tfrecord" for one record a sample, or "rlds" for one record an episode.
+        format: "tfds", "tfrecord" or "parquet" for single samples; "rlds" or "lerobot" for whole episodes.
         start: an offset or a `datetime`, or a list with one for each stream. By default the oldest sample.
         stop: likewise, where to end. By default the end that the stream has now.
         splits: fractions such as {"train": 0.9, "test": 0.1}: of the episodes, if the samples are steps.
@@ -85,6 +90,9 @@ def export(
         fields: the keys of the only fields, or groups of fields, to export.
         episode_metadata: for "rlds", fields that have one value in an episode, to be stored once.
         frames: the images that video becomes: "png", which has exactly the frames that readers get, or "jpeg".
+        fps: for "lerobot", the steps in a second.
+        rename: for "lerobot", its name for each of these keys.
+        task: for "lerobot", the field or annotation that says what an episode's task is.
         keys: the key file for a daemon that encrypts.
 
     The other arguments are those of `write`.
@@ -95,8 +103,19 @@ def export(
         raise BadArgument(f"frames is one of {', '.join(IMAGES)}, got {frames!r:.80}")
     by_episode = FORMATS[format].by_episode
     metadata_keys = [episode_metadata] if isinstance(episode_metadata, str) else list(episode_metadata)
-    if metadata_keys and not by_episode:
-        raise BadArgument("episode_metadata is for format='rlds'")
+    options = _options(
+        format,
+        episode_metadata=metadata_keys or None,
+        frames=None if frames == "png" else frames,
+        fps=fps,
+        rename=rename,
+        task=task,
+        shard_bytes=shard_bytes,
+        shard_samples=shard_samples,
+        compression=compression,
+    )
+    is_tfrecord = FORMATS[format].shard_template is not None
+    module = None if is_tfrecord else importlib.import_module(f"tfstream.datasets.formats.{format}")
     pairs = list(itertools.product(listed(source), listed(stream)))
     if not pairs:
         raise BadArgument("give at least one source and one stream")
@@ -123,7 +142,7 @@ def export(
             stack.enter_context(contextlib.closing(StreamRange(*pair, low, high, keys)))
             for pair, low, high in zip(pairs, starts, stops, strict=True)
         ]
-        schema = _common_schema(ranges, by_episode, bool(excluded_ids))
+        schema = whole = _common_schema(ranges, by_episode, bool(excluded_ids))
         if chosen := field_names(fields):
             flags = [key for key in ("is_first", "is_last", "is_terminal") if by_episode and key in schema.fields]
             schema = schema.select([*chosen, *metadata_keys, *flags])
@@ -132,19 +151,27 @@ def export(
         for stream_range in ranges:
             stream_range.set_schema(read, schema)
         job = ExportJob(ranges, fractions, excluded_ids)
-        encoder = rlds.EpisodeEncoder(schema, metadata_keys) if by_episode else None
+        encoder = rlds.EpisodeEncoder(schema, metadata_keys) if format == "rlds" else None
         reasons = [each.select(condition, count, ranges) for each, count in zip(ranges, counts, strict=True)]
         if all(reasons):
             raise RefusedError(f"there is nothing to export: {first_few(list(map(str, reasons)), 2)}")
-        if encoder is not None:
+        if by_episode:
             job.plan_episodes(encoder)
-        writers = list(stack.enter_context(output.open(encoder.schema if encoder else schema)).values())
+        facts = _origin(ranges, where, excluded_ids, seed)
         bar = stack.enter_context(progress_bar(output.metadata.name, sum(map(len, ranges)), progress))
-        if encoder is None:
-            job.copy_samples(writers, bar)
+        if module is not None:
+            stage = stack.enter_context(output.staged())
+            given = Export(stage, read, whole, fractions.names, output.metadata, job.episodes, bar.update)
+            facts["dataset"] = output.metadata.summary(format, read, module.write(given, **options))
+            staging.sync_files(stage)
         else:
-            job.copy_episodes(writers, bar, encoder, RowLayout(schema))
-        origin.write(writers[0].stage, _origin(ranges, where, excluded_ids, seed), job.annotated(signed=by_episode))
+            writers = list(stack.enter_context(output.open(encoder.schema if encoder else schema)).values())
+            stage = writers[0].stage
+            if encoder is None:
+                job.copy_samples(writers, bar)
+            else:
+                job.copy_episodes(writers, bar, encoder, RowLayout(schema))
+        origin.write(stage, facts, job.annotated(signed=by_episode))
     lost = sum(stream_range.lost for stream_range in ranges)
     if lost:
         log.warning("tfstream: %d samples of the range were lost to damage, and are not in %s", lost, output.folder)
@@ -156,8 +183,8 @@ def export(
         )
     if job.partly_selected:
         log.warning(
-            "tfstream: where selects only some steps of %d episodes. RLDS keeps episodes whole, so %s has all their "
-            "steps. For the selected steps alone, use format='tfds'",
+            "tfstream: where selects only some steps of %d episodes. This format keeps episodes whole, so %s has all "
+            "their steps. For the selected steps alone, use format='tfds'",
             *(job.partly_selected, output.folder),
         )
     if job.not_found:
@@ -174,6 +201,16 @@ def export(
         skipped=job.skipped,
         partly_selected=job.partly_selected,
     )
+
+
+def _options(format: str, **options: Any) -> dict[str, Any]:
+    """The options that were given. One that the format does not take is refused."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given:
+        if name not in FORMATS[format].options:
+            takers = " or ".join(repr(other) for other, each in FORMATS.items() if name in each.options)
+            raise BadArgument(f"{name} is for format={takers}")
+    return given
 
 
 def _origin(ranges: list[StreamRange], where: str | None, exclude: list[Any], seed: int) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tfstream.datasets.origin import read_annotations, read_origin
+from tfstream.datasets.origin import ORIGIN, read_annotations, read_origin
 from tfstream.errors import BadArgument, CorruptionError
+from tfstream.schema import json_form
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.io.storage import NotFound
@@ -48,32 +49,47 @@ class Info:
 
 def info(folder: paths.PathLike) -> Info:
     """Describes the dataset in a folder, whoever wrote it. No shard is read."""
-    dataset = tfds_folder.find(paths.as_text(folder))
-    if dataset is None:
+    folder = paths.as_text(folder)
+    dataset = tfds_folder.find(folder)
+    origin = read_origin(folder if dataset is None else dataset.folder)
+    if dataset is None and "dataset" not in (origin or ()):
         raise NotFound(f"{folder}: not the folder of a dataset, which has a {tfds_folder.INFO} with its splits")
-    document = dataset.info
-    schema = dataset.schema
     try:
-        keys = document.get("supervisedKeys")
-        return Info(
-            folder=dataset.folder,
-            name=document["name"],
-            version=document.get("version", ""),
-            description=document.get("description", ""),
-            homepage=(document.get("location", {}).get("urls") or [""])[0],
-            citation=document.get("citation", ""),
-            license=document.get("redistributionInfo", {}).get("license", ""),
-            supervised_keys=_decode_keys(keys) if keys else None,
-            splits={name: sum(shards.values()) for name, shards in dataset.splits.items()},
-            schema=None if schema is None else schema.nested(),
-            labels={key: f.labels for key, f in schema.fields.items() if f.labels} if schema else {},
-            extended=dataset.extended(),
-            origin=read_origin(dataset.folder),
-        )
+        if dataset is not None:
+            splits = {name: sum(shards.values()) for name, shards in dataset.splits.items()}
+            return _info(dataset.folder, dataset.info, splits, dataset.schema, dataset.extended(), origin)
+        assert origin is not None
+        own = origin.pop("dataset")  # see `Metadata.summary`
+        return _info(folder, own, own["splits"], json_form.loads(json.dumps(own["schema"])), own["extended"], origin)
     except (KeyError, TypeError, AttributeError) as error:
-        raise CorruptionError(
-            f"{os.path.join(dataset.folder, tfds_folder.INFO)} is not valid: {error!r:.200}"
-        ) from None
+        path = os.path.join(folder, ORIGIN) if dataset is None else os.path.join(dataset.folder, tfds_folder.INFO)
+        raise CorruptionError(f"{path} is not valid: {error!r:.200}") from None
+
+
+def _info(
+    folder: str,
+    document: dict[str, Any],
+    splits: dict[str, int],
+    schema: Schema | None,
+    extended: dict[str, Any],
+    origin: dict[str, Any] | None,
+) -> Info:
+    keys = document.get("supervisedKeys")
+    return Info(
+        folder=folder,
+        name=document["name"],
+        version=document.get("version", ""),
+        description=document.get("description", ""),
+        homepage=(document.get("location", {}).get("urls") or [""])[0],
+        citation=document.get("citation", ""),
+        license=document.get("redistributionInfo", {}).get("license", ""),
+        supervised_keys=_decode_keys(keys) if keys else None,
+        splits=splits,
+        schema=None if schema is None else schema.nested(),
+        labels={key: f.labels for key, f in schema.fields.items() if f.labels} if schema else {},
+        extended=extended,
+        origin=origin,
+    )
 
 
 class Metadata:
@@ -123,6 +139,15 @@ class Metadata:
                 self._supervised, [key for key, node in schema.nested().items() if node]
             )
         return document
+
+    def summary(self, format: str, schema: Schema, splits: dict[str, int]) -> dict[str, Any]:
+        """For a format with no dataset_info.json: what `info` needs. It is kept in the origin's file."""
+        return self.document(schema) | {
+            "fileFormat": format,
+            "splits": splits,
+            "schema": json.loads(json_form.dumps(schema)),
+            "extended": json.loads(self.extended or "{}"),
+        }
 
 
 def check_splits(names: Iterable[Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -24,14 +24,15 @@ from tfstream.client.sources.source_set import SourceSet
 from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
 from tfstream.datasets.frames import put_images
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
-from tfstream.schema.batch import Array
+from tfstream.schema.batch import Array, Columns
+from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.rows import RowLayout, Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.format.annotation import Value
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.state import Shard, has_steps
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.decoder import Decoder
+from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
 from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -39,6 +40,22 @@ from tfstream.tfrecord.discovery.paths import PathLike
 Bound = int | datetime | None
 
 _TAKE_BYTES = limits.MIB
+_BLOCK_BYTES = 4 * limits.MIB
+
+
+class _Reading:
+    """How `blocks` decodes one choice of fields. `count` is how many samples to take next."""
+
+    def __init__(self, schema: Schema, packed: Collection[str]) -> None:
+        self.video = tuple(key for key in video_keys(schema.fields) if key not in packed)
+        self.decoder = Decoder(schema, packed=[*packed, *self.video])
+        self._budget = DecodeBudget(schema.select(key for key in schema.fields if key not in packed))
+        self.count = 1
+
+    def measure(self, records: Records, columns: Columns) -> None:
+        self._budget.measure(columns)
+        fitting = _BLOCK_BYTES // (int(records.sizes.max()) + 1) + 1
+        self.count = min(fitting, self._budget.count, max(self.count, 4 * len(records)))
 
 
 class StreamRange:
@@ -70,6 +87,7 @@ class StreamRange:
         self.lost = self.orphans = 0
         self.selected: Bitmap | None = None  # None if there is no condition
         self.annotations_at = 0
+        self._readings: dict[tuple[tuple[str, ...], tuple[str, ...]], _Reading] = {}
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -113,8 +131,12 @@ class StreamRange:
         self._decoder = Decoder(schema)
         self._layout = RowLayout(exported)
         self._encoder = Encoder(exported)
+        self._keys = self._asked_for(schema)
+
+    def _asked_for(self, schema: Schema) -> list[str] | None:
+        """The keys to ask the source for, or None for all."""
         needed = [key for key in schema.fields if key in self.state.schema.fields]
-        self._keys = needed if 0 < len(needed) < len(self.state.schema.fields) else None  # to ask the source for
+        return needed if 0 < len(needed) < len(self.state.schema.fields) else None
 
     def shards(self) -> Iterator[tuple[Shard, int, int]]:
         """Each shard in the range, with the part of the range that it holds."""
@@ -154,7 +176,24 @@ class StreamRange:
         # Decoded values may be far larger than their rows.
         most = self._schema.affordable if self._reencoded else len(offsets)
         parts = (offsets[row : row + most] for row in range(0, len(offsets), most))
-        return self._layout.join([self._rows(self._take(part), part) for part in parts])
+        return self._layout.join([self._rows(self._take(part, self._keys), part) for part in parts])
+
+    def blocks(
+        self, offsets: Array, keys: Collection[str] | None, packed: Collection[str]
+    ) -> Iterator[tuple[Array, Columns]]:
+        """The samples at `offsets`, in blocks of a few MiB. For `keys` and `packed`, see `SelectedEpisode.blocks`."""
+        choice = (tuple(self._schema.fields if keys is None else keys), tuple(packed))
+        if (reading := self._readings.get(choice)) is None:
+            reading = self._readings[choice] = _Reading(self.feed.chosen.select(choice[0]), packed)
+        while len(offsets):
+            part, offsets = offsets[: reading.count], offsets[reading.count :]
+            records = self._take(part, self._asked_for(reading.decoder.schema))
+            with self._naming_damage(part):
+                columns = reading.decoder.decode(records)
+            if reading.video:
+                columns.update(self.feed.decode(records, part, reading.video))
+            reading.measure(records, columns)
+            yield part, columns
 
     def episodes(self) -> Iterator[Episode]:
         return episodes_in(self._steps(self.start, self.stop))
@@ -180,16 +219,16 @@ class StreamRange:
             offsets = start + np.flatnonzero(mask)
             step = _TAKE_BYTES * shard.count // max(shard.size, 1) + 1
             for first in range(0, len(offsets), step):
-                yield offsets[first : first + step], self._take(offsets[first : first + step])
+                yield offsets[first : first + step], self._take(offsets[first : first + step], self._keys)
             return
         self.lost += stop - start
         for offsets, records in self._read(start, stop, self._keys):
             self.lost -= len(records)
             yield offsets, records
 
-    def _take(self, offsets: Array) -> Records:
+    def _take(self, offsets: Array, keys: list[str] | None) -> Records:
         try:
-            return self.feed.source.take(offsets, self._keys)
+            return self.feed.source.take(offsets, keys)
         except ExpiredError as error:
             raise self._deleted(error.start) from None
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
-from tfstream.cli.options import comma_list, parsed_by, read_text
+from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
 from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import export
 from tfstream.datasets.formats import FORMATS
@@ -55,11 +55,18 @@ def _ids(text: str) -> list[str]:
     return ids
 
 
+def _renames(text: str) -> dict[str, str]:
+    pairs = [item.rpartition("=") for item in comma_list(text)]
+    if not all(key and name for key, _, name in pairs):
+        raise ValueError(f"{text!r:.200} is not like observation/top=observation.images.top")
+    return unique_dict([(key.strip(), name.strip()) for key, _, name in pairs])
+
+
 @click.command("export")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("streams", metavar="STREAM[,STREAM...]", callback=parsed_by(comma_list))
 @click.argument("folder")
-@click.option("--format", type=click.Choice([*FORMATS]), default="tfds", help="rlds stores an episode in each record.")
+@click.option("--format", type=click.Choice([*FORMATS]), default="tfds", help="rlds and lerobot keep episodes whole.")
 @click.option("--start", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the oldest sample.")
 @click.option("--stop", metavar="OFFSET|TIME", callback=parsed_by(_bounds), help="Default: the stream's end now.")
 @click.option("--fields", metavar="KEY,...", callback=parsed_by(comma_list), help="Export only these fields.")
@@ -72,9 +79,12 @@ def _ids(text: str) -> list[str]:
 @click.option(
     "--frames", type=click.Choice(IMAGES), help="The images that video becomes. Default: png, which is exact."
 )
+@click.option("--fps", type=float, help="For lerobot: the steps in a second.")
+@click.option("--rename", metavar="KEY=NAME,...", callback=parsed_by(_renames), help="For lerobot: its names for keys.")
+@click.option("--task", metavar="KEY", help="For lerobot: the field or annotation that holds an episode's task.")
 @dataset_options
 def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: bool, **options: Any) -> None:
-    """Freeze a range of streams as a TFDS, RLDS or plain TFRecord dataset.
+    """Freeze a range of streams as a TFDS, RLDS, TFRecord, Parquet or LeRobot dataset.
 
     SOURCE is a reader address, a root or an archive's URL. The streams may be live. FOLDER appears whole or not at
     all; for tfds.load(NAME, data_dir=DIR), make it DIR/NAME/1.0.0. With several streams, --start, --stop and

@@ -77,6 +77,9 @@ class DatasetWriter:
         shuffled = [key for key, field in schema.fields.items() if field.encoding == "shuffle"]
         return with_encoding(schema, shuffled, "zlib") if self.format.feature_files else schema
 
+    def staged(self) -> contextlib.AbstractContextManager[str]:
+        return staging.staged(self.folder, self._overwrite)
+
     @contextlib.contextmanager
     def open(self, schema: Schema) -> Iterator[dict[str, SplitWriter]]:
         """Yields the splits to fill. The dataset appears when the block ends with no error."""
@@ -90,8 +93,9 @@ class DatasetWriter:
         if self.metadata.misnamed and features:
             place = os.path.join(self.metadata.name, self.metadata.version)
             log.warning("tfstream: tfds.load will not find %s, since it looks for DIR/%s", self.folder, place)
+        assert self.format.shard_template is not None
         template = self.format.shard_template + (".gz" if self.compression else "")
-        with staging.staged(self.folder, self._overwrite) as stage, contextlib.ExitStack() as stack:
+        with self.staged() as stage, contextlib.ExitStack() as stack:
             splits = {name: SplitWriter(self, stage, name) for name in self._names}
             for split in splits.values():
                 stack.callback(split.discard)

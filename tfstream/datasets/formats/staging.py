@@ -1,6 +1,6 @@
 """Makes a folder appear under its name whole or not at all.
 
-The dataset is written to `new` advice a hidden staging folder, and then renamed. A dataset that it replaces is first
+The dataset is written to `new` inside a hidden staging folder, and then renamed. A dataset that it replaces is first
 moved to `old`. The writer holds a lock on the staging folder, so an unlocked one was left by a killed writer.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfstream.atomic import sync_folder
+from tfstream.datasets.origin import ORIGIN
 from tfstream.errors import RefusedError, StorageError
 from tfstream.tfrecord.tfds.tfds_folder import INFO
 
@@ -28,13 +29,24 @@ def check_place(folder: str, overwrite: bool) -> None:
     advice = f"Give a new folder, such as {os.path.join(folder, 'NAME', '1.0.0')}"
     if not os.path.isdir(folder):
         raise RefusedError(f"{folder} is a file. A dataset is a folder: choose another name")
-    if os.path.exists(os.path.join(folder, INFO)):
+    if _is_dataset(folder):
         if not overwrite:
             raise RefusedError(f"{folder} holds a dataset. To replace it, pass overwrite=True or --overwrite")
     elif os.listdir(folder):
         raise RefusedError(f"{folder} holds other files, and only a dataset is ever replaced. {advice}")
     if os.path.ismount(folder) or folder == os.getcwd():
         raise RefusedError(f"{folder} is a mount point or the current folder, so cannot be swapped. {advice}")
+
+
+def sync_files(stage: str) -> None:
+    """For files that a library has written."""
+    for path in filter(Path.is_file, Path(stage).rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+
+
+def _is_dataset(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in (INFO, ORIGIN))
 
 
 @contextlib.contextmanager
@@ -62,7 +74,7 @@ def staged(folder: str, overwrite: bool) -> Iterator[str]:
             with _locked(parent, fcntl.LOCK_EX):
                 check_place(folder, overwrite)
                 try:
-                    if os.path.exists(os.path.join(folder, INFO)):
+                    if _is_dataset(folder):
                         os.rename(folder, old)
                     os.rename(new, folder)
                 finally:
