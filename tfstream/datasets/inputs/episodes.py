@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -160,10 +161,9 @@ def _usual_copies(steps: Schema) -> dict[str, str]:
 
 def _repeatable(item: Field) -> Field:
     """The field of an episode's value. One that may be large can be empty, for the steps after the first."""
-    if item.shape and item.shape[0] is not None:
-        if is_text(item) or None in item.shape or np.prod(item.shape) * item.dtype.itemsize > REPEATED_BYTES:  # type: ignore[arg-type]
-            return Field(item.dtype, (None, *item.shape[1:]), doc=item.doc)
-    return item
+    size = math.prod(n or 1 for n in item.shape) * item.dtype.itemsize
+    may_be_large = item.shape and (is_text(item) or None in item.shape or size > REPEATED_BYTES)
+    return Field(item.dtype, (None, *item.shape[1:]), doc=item.doc) if may_be_large else item
 
 
 def _blank(item: Field) -> Any:
