@@ -18,6 +18,7 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.discovery import sidecars, stream_folder
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
+from tfstream.tfrecord.io import other_formats
 from tfstream.tfrecord.io.storage import NotFound, OpenShard, storage_of
 from tfstream.tfrecord.tfds import tfds_folder
 
@@ -184,7 +185,7 @@ def _files(path: str) -> list[str]:
         files = sidecars.in_folder([os.path.join(path, name) for name in names])
         files += stream_folder.open_shards(path, names)
         if not files:
-            raise NotFound(f"{path}: no TFRecord file is in this folder")
+            raise NotFound(f"{path}: no TFRecord file is in this folder{other_formats.about_folder(path, names)}")
     elif storage.exists(path):
         return [stream_folder.committed_part(path)]
     else:
