@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tfstream.client.replay.mix import Mix
     from tfstream.client.replay.replay import Replay
     from tfstream.client.returns import Returns, n_step_returns
+    from tfstream.client.stats import FieldStats
     from tfstream.client.stream import Stream, open, streams
     from tfstream.client.weights.publisher import Publisher
     from tfstream.client.weights.subscriber import Subscriber
@@ -50,6 +51,7 @@ __all__ = [
     "Error",
     "ExpiredError",
     "Field",
+    "FieldStats",
     "Mix",
     "Producer",
     "Publisher",
@@ -74,6 +76,7 @@ lazy.export(
     __name__,
     {
         "Episode": "client.episodes",
+        "FieldStats": "client.stats",
         "Mix": "client.replay.mix",
         "Producer": "client.producer",
         "Publisher": "client.weights.publisher",

@@ -22,6 +22,7 @@ from tfstream.client.selection.selector import Selector
 from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.opening import PATIENCE, list_streams
 from tfstream.client.sources.source_set import SourceSet, join
+from tfstream.client.stats import FieldStats
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Batch, Columns
@@ -51,6 +52,7 @@ class Stream(StrictAttributes):
             raise BadArgument("a Stream has one source. Open each, or give the list to Reader or Replay")
         self._sources = SourceSet(source, stream, None, keys, seconds(timeout))
         self._feed = self._sources.all[0]
+        self._access: dict[str, Any] = {"keys": keys, "timeout": timeout}  # for the readers that it makes
         self._known_ids = KnownIds(self._feed)
         self._unmatched = ""  # the last condition that selected nothing
         self._state()
@@ -179,6 +181,18 @@ class Stream(StrictAttributes):
         batch = Batch(_schema_of(self._sources.chosen.schema, keys).nest(columns))
         batch.offsets = offsets
         return batch
+
+    def stats(
+        self, fields: Fields = None, where: str | None = None, *, progress: bool | None = None
+    ) -> dict[str, FieldStats]:
+        """For each key of numbers, bools or times, its statistics over every stored sample that `where` selects.
+
+        It reads them all, in flat memory. By default only a terminal shows the progress bar.
+        """
+        from tfstream.client.stats.scan import scan  # its progress bar is slow to import
+
+        feed = self._feed
+        return scan(feed.address, feed.stream, self._state(), fields, where, progress=progress, **self._access)
 
     @overload
     def shards(self, follow: Literal[False] = False) -> list[Shard]: ...
