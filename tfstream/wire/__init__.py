@@ -3,6 +3,8 @@
     messages.proto, messages   the headers, and their conversion to and from bytes, errors and records. Start here
     ingest_client              the producer's side of ingest: a state machine with no I/O
     ingest_server              the daemon's side of ingest, also with no I/O
+    peers                      its state for each connection
+    roster                     its list of producers, for operators
     turns                      permits for large messages, which bound the daemon's memory; joins their pieces
     sockets                    ZeroMQ: a client's `Connection` and the daemon's `Listener`
     keys, curve                key files, and the CurveZMQ handshake

@@ -11,14 +11,11 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 
 from tfstream import limits
 from tfstream.errors import Busy, Error, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
-from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 from tfstream.store.write.commit_log import Log, NoSeat
 from tfstream.store.write.registry import LogRegistry
@@ -28,6 +25,8 @@ from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import FIRST_WINDOW
 from tfstream.wire.messages import Message, Refused
+from tfstream.wire.peers import TRANSITIONS, PeerEvent, PeerPhase, Question, Session
+from tfstream.wire.roster import Roster
 from tfstream.wire.turns import Turns
 
 log = logger("tfstream.ingest")
@@ -39,56 +38,10 @@ _BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windo
 _HUNG_SECONDS = 10.0  # a commit that takes longer counts as hung
 _HUNG_BYTES = 160 * limits.MIB  # a larger commit gets more time, in proportion
 _SESSION_SECONDS = 60.0
+_PROBE_SECONDS = 2.0  # after so long a silence, the daemon tries whether the connection is still there
 _MARK_BYTES = 16
 
-
-class PeerPhase(Enum):
-    """Where one connection stands. Append and Ping need a session."""
-
-    UNKNOWN = auto()  # nothing is kept of it
-    ASKING = auto()  # its Hello or Finish waits for the disk
-    IN_SESSION = auto()
-    ASKING_IN_SESSION = auto()  # as when a producer proposes a new field while its samples are in flight
-
-
-class PeerEvent(Enum):
-    ASK = auto()  # a Hello or a Finish came, which replaces any earlier one
-    WELCOME = auto()  # the Hello was answered with a new session
-    FINISHED = auto()  # the Finish was answered
-    END = auto()  # a Bye, a refusal, a long silence, or a Hello for a stream that does not exist
-
-
-TRANSITIONS = {
-    (PeerPhase.UNKNOWN, PeerEvent.ASK): PeerPhase.ASKING,
-    (PeerPhase.ASKING, PeerEvent.ASK): PeerPhase.ASKING,
-    (PeerPhase.ASKING, PeerEvent.WELCOME): PeerPhase.IN_SESSION,
-    (PeerPhase.ASKING, PeerEvent.FINISHED): PeerPhase.UNKNOWN,
-    (PeerPhase.IN_SESSION, PeerEvent.ASK): PeerPhase.ASKING_IN_SESSION,
-    (PeerPhase.ASKING_IN_SESSION, PeerEvent.ASK): PeerPhase.ASKING_IN_SESSION,
-    (PeerPhase.ASKING_IN_SESSION, PeerEvent.WELCOME): PeerPhase.IN_SESSION,
-    (PeerPhase.ASKING_IN_SESSION, PeerEvent.FINISHED): PeerPhase.IN_SESSION,
-    **{(phase, PeerEvent.END): PeerPhase.UNKNOWN for phase in PeerPhase},
-}
-
-
-@dataclass(eq=False)
-class _Session:
-    peer: bytes
-    user: str
-    log: Log
-    seat: Seat
-    dropped: int  # how many samples the producer has said it dropped
-    heard: float
-
-
-@dataclass(frozen=True)
-class _Question:
-    """A Hello or a Finish."""
-
-    request: pb.Request
-    proposal: Schema | None
-    user: str
-    log: Log
+Handler = Callable[[bytes, pb.Request, str], None]
 
 
 class Intake:
@@ -96,8 +49,10 @@ class Intake:
     and the daemon's thread that admits keys adds to `refusals`, under a reason that only it uses.
 
     `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
-    which is named to a reader that has connected here by mistake. `annotate(peer, request, user)` takes a forwarder's
-    annotations, and answers them itself. `piece_bytes` is the size in which producers are to send large samples.
+    which is named to a reader that has connected here by mistake. `annotate`, `manage` and `producers` are given
+    the peer, the request and the user for the requests of those kinds, check the grant, and answer themselves.
+    `piece_bytes` is the size in which producers are to send large samples. `reaches(peer)` says whether a connection is
+    still open.
     """
 
     def __init__(
@@ -107,28 +62,33 @@ class Intake:
         *,
         permit: Callable[[str, str], None] = lambda user, stream: None,
         reader: str = "",
-        annotate: Callable[[bytes, pb.Request, str], None] | None = None,
+        annotate: Handler | None = None,
+        manage: Handler | None = None,
+        producers: Handler | None = None,
+        reaches: Callable[[bytes], bool] = lambda peer: True,
         piece_bytes: int = messages.PIECE_BYTES,
     ) -> None:
         self._logs = logs
         self._send = send
         self._permit = permit
         self._reader = reader
-        self._annotate = annotate
+        self._handlers = {"annotate": annotate, "manage": manage, "producers": producers}
+        self._reaches = reaches
         self._piece_bytes = piece_bytes
 
         # Peers. Only `_move` removes from these.
         self._phases: dict[bytes, PeerPhase] = {}
-        self._sessions: dict[bytes, _Session] = {}
-        self._sessions_by_seat: dict[Seat, list[_Session]] = {}
-        self._questions: dict[bytes, _Question] = {}
-        self._questions_by_log: dict[Log, dict[bytes, _Question]] = {}
+        self._sessions: dict[bytes, Session] = {}
+        self._sessions_by_seat: dict[Seat, list[Session]] = {}
+        self._questions: dict[bytes, Question] = {}
+        self._questions_by_log: dict[Log, dict[bytes, Question]] = {}
+        self.roster = Roster()
 
         # Flow control.
         self._unsubmitted: set[Log] = set()
         self._buffered: dict[Log, int] = {}  # the logs that have bytes which are not durable yet
-        self._sending: tuple[set[_Session], set[_Session]] = (set(), set())  # in this second, and in the last
-        self._turns: Turns[_Session] = Turns(lambda session: session.log)
+        self._sending: tuple[set[Session], set[Session]] = (set(), set())  # in this second, and in the last
+        self._turns: Turns[Session] = Turns(lambda session: session.log)
         self.buffered_bytes = 0
         self._hung_bytes = 0  # the part of those that belongs to hung streams, as of the last `tick`
 
@@ -157,14 +117,14 @@ class Intake:
             request_id = request.id
             if kind in ("hello", "finish"):
                 self._ask(peer, request, user)
-            elif kind == "annotate" and self._annotate is not None:
-                self._annotate(peer, request, user)
-            elif kind not in messages.INGEST_KINDS:
+            elif (handler := self._handlers.get(kind)) is not None:
+                handler(peer, request, user)
+            elif kind not in ("append", "ping", "bye"):
                 raise Refused(f"this is the daemon's ingest socket. Read from {self._reader}", "wrong_socket")
             elif (session := self._sessions.get(peer)) is not None:
                 self._in_session(session, request, kind, body)
             elif kind == "bye":
-                self._move(peer, PeerEvent.END)
+                self._bye(peer, request)
             else:
                 raise Busy("a new Hello", "no_session")
         except Error as error:
@@ -198,15 +158,41 @@ class Intake:
         """Call about once a second."""
         self._sending = (set(), self._sending[0])
         self._hung_bytes = sum(size for stream, size in self._buffered.items() if _is_hung(stream))
-        silent_since = time.monotonic() - _SESSION_SECONDS
-        for peer in [peer for peer, session in self._sessions.items() if session.heard < silent_since]:
-            self._move(peer, PeerEvent.END)
+        now = time.monotonic()
+        for session in [session for session in self._sessions.values() if now - session.heard > _PROBE_SECONDS]:
+            if now - session.heard > _SESSION_SECONDS:
+                self._move(session.peer, PeerEvent.END)
+            elif not session.probed:
+                session.probed = True
+                member = session.member
+                if member.peer == session.peer and not member.ending and not self._reaches(session.peer):
+                    member.ending = "lost"
+
+    def connected(self, stream: str) -> list[str]:
+        """The names of the producers that have a session on the stream, and are not known to be gone."""
+        members = dict.fromkeys(session.member for session in self._sessions.values() if session.log.name == stream)
+        return [member.label for member in members if not member.ending]
+
+    def forget(self, stream: Log) -> None:
+        """Call when a stream is removed. Its producers are refused, and nothing is kept of it."""
+        request_ids = {peer: 0 for peer, session in self._sessions.items() if session.log is stream}
+        request_ids |= {peer: question.request.id for peer, question in self._questions_by_log.get(stream, {}).items()}
+        for peer, request_id in request_ids.items():
+            self.refuse(peer, request_id, messages.vanished(stream.name))
+        self._unsubmitted.discard(stream)
+        self.buffered_bytes -= self._buffered.pop(stream, 0)
+        self._hung_bytes = min(self._hung_bytes, self.buffered_bytes)
+        self.producers.pop(stream.name, None)
+        self.dropped.pop(stream.name, None)
+        self.roster.forget(stream.name)
 
     def refuse(self, peer: bytes, request_id: int, error: Exception) -> None:
         if not isinstance(error, Error):  # one producer's message must not take the other streams down
             log.error("failed to handle a producer's message", exc_info=error)
             error = StorageError(f"the daemon failed to handle a message: {error!r}")
         self._move(peer, PeerEvent.END)
+        if (member := self.roster.last_of(peer)) is not None and isinstance(error, Busy):
+            member.hear(time.monotonic())
         self.refusals[messages.reason_of(error)] += 1
         if self._reader and not isinstance(error, Busy):
             log.warning("refused a producer: %s", error)
@@ -223,6 +209,7 @@ class Intake:
                 del self._questions_by_log[question.log]
         if event in (PeerEvent.WELCOME, PeerEvent.END) and (session := self._sessions.pop(peer, None)) is not None:
             self.producers[session.log.name] -= 1
+            self.roster.leave(session.member)
             self._turns.cancel(session)
             for sending in self._sending:
                 sending.discard(session)
@@ -244,7 +231,7 @@ class Intake:
         stream = self._logs.open(request.stream, create=proposal is not None and not request.identity)
         if stream is not None:
             self._move(peer, PeerEvent.ASK)
-            question = self._questions[peer] = _Question(request, proposal, user, stream)
+            question = self._questions[peer] = Question(request, proposal, user, stream)
             self._questions_by_log.setdefault(stream, {})[peer] = question
             self._answer_or_refuse(peer, question)
         elif request.HasField("finish"):
@@ -252,13 +239,13 @@ class Intake:
         else:
             self._answer_absent(peer, request)
 
-    def _answer_or_refuse(self, peer: bytes, question: _Question) -> None:
+    def _answer_or_refuse(self, peer: bytes, question: Question) -> None:
         try:
             self._answer(peer, question)
         except Exception as error:
             self.refuse(peer, question.request.id, error)
 
-    def _answer(self, peer: bytes, question: _Question) -> None:
+    def _answer(self, peer: bytes, question: Question) -> None:
         """Leaves the question open if the answer still waits for the disk."""
         request = question.request
         if request.HasField("finish"):
@@ -287,12 +274,17 @@ class Intake:
         self._move(peer, PeerEvent.END)
         self._send(peer, pb.Reply(id=request.id, welcome=self._welcome(request.hello)).SerializeToString())
 
-    def _begin_session(self, peer: bytes, question: _Question, state: StreamState, seat: Seat) -> None:
+    def _begin_session(self, peer: bytes, question: Question, state: StreamState, seat: Seat) -> None:
         request = question.request
         previous = self._sessions.get(peer)
         dropped = max(request.hello.dropped, previous.dropped if previous and previous.seat is seat else 0)
+        now = time.monotonic()
+        member = self.roster.join(peer, question.user, question.log.name, state.identity, request.hello, now)
+        member.made = max(member.made, seat.expected)
+        member.durable = seat.durable
+        member.dropped = dropped
         self._move(peer, PeerEvent.WELCOME)
-        session = self._sessions[peer] = _Session(peer, question.user, question.log, seat, dropped, time.monotonic())
+        session = self._sessions[peer] = Session(peer, question.user, question.log, seat, dropped, now, member)
         self._sessions_by_seat.setdefault(seat, []).append(session)
         self.producers[question.log.name] += 1
         ack = self._ack(question.log, state.end)
@@ -304,22 +296,33 @@ class Intake:
         reply = pb.Reply(id=request.id, state=state_message(state, request.fields), ack=ack, welcome=welcome)
         self._send(peer, reply.SerializeToString())
 
-    def _in_session(self, session: _Session, request: pb.Request, kind: str, body: memoryview) -> None:
+    def _in_session(self, session: Session, request: pb.Request, kind: str, body: memoryview) -> None:
         self._permit(session.user, session.log.name)
         session.heard = time.monotonic()
+        session.probed = False
+        session.member.hear(session.heard)
         dropped = getattr(request, kind).dropped
         if dropped > session.dropped:
             self.dropped[session.log.name] += dropped - session.dropped
-            session.dropped = dropped
+            session.dropped = session.member.dropped = dropped
         if kind == "append":
             self._append(session, request, body)
         elif kind == "ping":
             self._ping(session, request.ping)
         else:
-            self._move(session.peer, PeerEvent.END)
+            self._bye(session.peer, request)
 
-    def _ping(self, session: _Session, ping: pb.Ping) -> None:
+    def _bye(self, peer: bytes, request: pb.Request) -> None:
+        session = self._sessions.get(peer)
+        if (member := session.member if session else self.roster.last_of(peer)) is not None:
+            self.roster.bye(member, request.bye, time.monotonic())
+        self._move(peer, PeerEvent.END)
+        if request.id:
+            self._send(peer, pb.Reply(id=request.id).SerializeToString())
+
+    def _ping(self, session: Session, ping: pb.Ping) -> None:
         stream = session.log
+        session.member.made = max(ping.made, session.seat.expected)
         if (state := stream.state) is None or not stream.holds(session.seat):
             raise Busy(f"{stream.name} to be recovered", "storage")
         if ping.sent > session.seat.expected:
@@ -331,7 +334,7 @@ class Intake:
         ack.in_line = self._turns.in_line(session) and not ack.pause and not _is_hung(stream)
         self._acknowledge(session, ack, turn)
 
-    def _ask_for_turn(self, session: _Session, ping: pb.Ping) -> str:
+    def _ask_for_turn(self, session: Session, ping: pb.Ping) -> str:
         """Returns why the producer cannot get in line, if it cannot."""
         if ping.wants > limits.SAMPLE_BYTES + limits.KIB:  # with its header
             raise Refused(f"a message of {ping.wants} bytes is over the limit of {limits.SAMPLE_BYTES}", "limit")
@@ -345,7 +348,7 @@ class Intake:
             self._turns.ask(session, ping.sent, ping.wants, session.heard)
         return messages.as_text(pause)
 
-    def _append(self, session: _Session, request: pb.Request, body: Buffer) -> None:
+    def _append(self, session: Session, request: pb.Request, body: Buffer) -> None:
         append = request.append
         stream = session.log
         if not 0 < append.count <= limits.MESSAGE_SAMPLES:
@@ -369,6 +372,7 @@ class Intake:
         finally:  # a message that is refused may have been taken in part
             self._unsubmitted.add(stream)
             self._count_buffered(stream)
+            session.member.took(max(0, session.seat.expected - max(expected, append.number)), session.seat.expected)
             if has_turn:
                 self._turns.arrived(session, functools.partial(_has_left_memory, session, session.seat.expected))
             if append.mark and session.seat.expected > expected:
@@ -377,7 +381,7 @@ class Intake:
                     self._move(other.peer, PeerEvent.END)
         self._sending[0].add(session)
 
-    def _join(self, session: _Session, append: pb.Append, piece: Buffer) -> Buffer | None:
+    def _join(self, session: Session, append: pb.Append, piece: Buffer) -> Buffer | None:
         """Takes a piece. Returns the rows if it was their last."""
         if append.size > (limit := limits.SAMPLE_BYTES if append.count == 1 else limits.MESSAGE_BYTES):
             raise Refused(f"a message of {append.size} bytes is over the limit of {limit}", "limit")
@@ -414,8 +418,8 @@ class Intake:
         share = CREDIT_BYTES // max(1, *map(len, self._sending))
         return pb.Ack(end=end, window=max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, share)))
 
-    def _acknowledge(self, session: _Session, ack: pb.Ack, turn: int = 0) -> None:
-        ack.durable = session.seat.durable
+    def _acknowledge(self, session: Session, ack: pb.Ack, turn: int = 0) -> None:
+        ack.durable = session.member.durable = session.seat.durable
         ack.own_end = session.seat.end  # read after `durable`, so it is never that of an earlier sample
         ack.dropped = session.dropped
         ack.turn = turn
@@ -431,6 +435,7 @@ class Intake:
             piece_bytes=self._piece_bytes,
             takes_keep=True,
             takes_options=True,
+            answers_bye=True,
         )
 
 
@@ -445,6 +450,6 @@ def _is_hung(stream: Log) -> bool:
     return since is not None and time.monotonic() - since > _HUNG_SECONDS * max(1, stream.buffered_bytes / _HUNG_BYTES)
 
 
-def _has_left_memory(session: _Session, end: int) -> bool:
+def _has_left_memory(session: Session, end: int) -> bool:
     """Whether the samples below `end` are durable or dropped. Those of a hung stream count as buffered instead."""
     return session.seat.durable >= end or not session.log.holds(session.seat) or _is_hung(session.log)

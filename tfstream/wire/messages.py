@@ -15,8 +15,9 @@ from tfstream.tfrecord.codec.framing import OVERHEAD, Records
 from tfstream.wire import messages_pb2 as pb
 
 VERSION = 1
-INGEST_KINDS = frozenset({"hello", "append", "ping", "bye", "finish"})
+INGEST_KINDS = frozenset({"hello", "append", "ping", "bye", "finish", "manage"})
 PIECE_BYTES = limits.MIB
+NAME_CHARACTERS = 128  # of a producer's name
 LAST_NUMBER = 1 << 62  # the numbers of samples and annotations are below this
 
 _LENGTH = struct.Struct("<I")
@@ -154,5 +155,6 @@ def records_of(block: pb.Block, body: Buffer) -> Records:
 
 def vanished(stream: str) -> StorageError:
     return StorageError(
-        f"the daemon no longer has the stream {stream} that this client knows. Was its root emptied or restored?"
+        f"the daemon no longer has the stream {stream} that this client knows: it was removed, or the root was "
+        "emptied or restored. A new stream of that name is another stream"
     )
