@@ -279,6 +279,17 @@ class Listener:
         if body is not None:
             self.socket.send(body, _NOW, len(body) < _COPY_BELOW)
 
+    def reaches(self, peer: bytes) -> bool:
+        """False if the peer's connection has closed. ZeroMQ tells that only to a sender, so this sends an empty reply."""
+        self.socket.router_mandatory = 1
+        try:
+            self.send(peer, b"")
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH  # or else its queue is full
+        finally:
+            self.socket.router_mandatory = 0
+        return True
+
     def close(self) -> None:
         self.socket.close(linger=200)
         if self._path is not None:
