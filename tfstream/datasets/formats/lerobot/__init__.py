@@ -1,0 +1,12 @@
+"""The format "lerobot": Parquet rows, a few MP4 files for each camera, and the files that describe them.
+
+    layout      paths and columns, which `convert` shares
+    writing     checks the options, and sends each episode to its split. Start here
+    features    which fields become which of LeRobot's features
+    rows        which steps become rows, and what their task is
+    dataset     writes one dataset, which is one split
+    videos      one camera's MP4 files
+    statistics  one feature's statistics, as LeRobot lists them
+
+It needs pyarrow, and PyAV for cameras, but never the package `lerobot`. `layout` needs neither.
+"""
