@@ -19,6 +19,7 @@ from tfstream.schema.batch import Array
 from tfstream.tfrecord.codec import framing, scratch
 from tfstream.tfrecord.codec.example_bytes import Mismatch, NotExample
 from tfstream.tfrecord.codec.framing import HEAD, OVERHEAD, BadRecord, Records
+from tfstream.tfrecord.io import other_formats
 from tfstream.tfrecord.io.compression import Decompressed
 from tfstream.tfrecord.io.storage import storage_of
 
@@ -95,6 +96,8 @@ def blocks(path: str, block_bytes: int = BLOCK_BYTES) -> Iterator[RecordBlock]:
                 first += len(records)
                 position += len(records.data)
         except CorruptionError as error:
+            if not first:
+                other_formats.refuse(path)
             cure = f". `tfstream repair` would keep the {first} records before it ({position} bytes)"
             advice = cure if first else ", or this is not a TFRecord file"
             raise located(BadRecord(f"{error}{advice}"), path, content.compression, first, position) from None
