@@ -270,6 +270,20 @@ class Archiver(Collector):
         if (uploads := self._streams.get(stream.name)) is not None:
             uploads.wake()
 
+    def removed(self, name: str) -> None:
+        """Call on the ingest thread, once the stream's folder has gone."""
+        with self._lock:
+            for table in (self._streams, self._annotations):
+                if (uploads := table.pop(name, None)) is not None:
+                    uploads.retired = True
+
+    def hurry(self, name: str) -> None:
+        """Has the stream's annotations sealed and uploaded now."""
+        self._find_annotations()
+        if (uploads := self._annotations.get(name)) is not None:
+            uploads._seal_at = 0.0
+            uploads.look()
+
     def view(self, stream: str) -> ArchiveSource | None:
         """The archived part of the stream, if there is an archive. Readers of weights never wait for one."""
         uploads = self._streams.get(stream)
