@@ -22,8 +22,8 @@ from tfstream.wire.ingest_server import Intake
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 # Each starts at 0, so that the first refusal shows as an increase.
 _REASONS = (
-    *("corruption", "denied", "disk_full", "expired", "finished", "gap", "limit", "malformed", "no_session"),
-    *("overloaded", "refused", "schema", "storage", "unknown_key", "wrong_socket"),
+    *("archive", "archive_conflict", "corruption", "denied", "disk_full", "expired", "finished", "gap", "limit"),
+    *("malformed", "no_session", "overloaded", "refused", "schema", "storage", "unknown_key", "wrong_socket"),
 )
 
 

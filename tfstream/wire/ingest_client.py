@@ -13,6 +13,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -33,6 +34,7 @@ FIRST_WINDOW = 256 * limits.KIB
 _REPEAT_HELLO = 0.25
 _PING_WHEN_WAITING = 0.5
 _PING_WHEN_IDLE = 10.0
+_PING_WHEN_BEHIND = 1.0  # tells the daemon how many samples wait here, for operators
 _WINDOW_LIFETIME = 2.0
 _SESSION_LIFETIME = 30.0
 
@@ -101,9 +103,16 @@ class Outbox:
 
         # The handshake.
         self._hello = pb.Hello(producer=producer, forwarder=forwarder, pieces=True)  # `dropped`: as the daemon counts
+        self._hello.process = messages.as_text(f"{os.uname().nodename}:{os.getpid()}")
         self._hello_id = 1  # a Welcome or a refusal with another id is stale
         self._proposal = ""
         self.keep = 0  # the owner sets this, as in `Hello`
+
+        # For operators. The owner sets these.
+        self.name = ""
+        self.sporadic = False  # as in `Hello`
+        self.source_end = 0  # of a forwarder: the samples below this number are its to send
+        self.crashed = False  # the owner ends because of an error of its program's
 
         # What the daemon has said.
         self.welcome: pb.Welcome | None = None
@@ -126,7 +135,7 @@ class Outbox:
 
         # Times, by the owner's clock.
         self.heard: float | None = None  # of the last reply
-        self._sent_at = self._hello_at = self._acked_at = -math.inf
+        self._sent_at = self._pinged_at = self._hello_at = self._acked_at = -math.inf
 
     @property
     def ready(self) -> bool:
@@ -136,6 +145,11 @@ class Outbox:
     def unsent(self) -> int:
         """How many messages wait for the window or for a Welcome."""
         return len(self._queue) - self.flying
+
+    @property
+    def made(self) -> int:
+        """As in `Ping`."""
+        return max(self.number, self.source_end)
 
     @property
     def sending_pieces(self) -> bool:
@@ -153,7 +167,7 @@ class Outbox:
         twin._queue = deque(self._queue)
         twin._hello.dropped = twin.dropped = self.dropped  # the original reports them
         twin.bytes = sum(len(message.data) for message in twin._queue)
-        for name in ("identity", "schema", "welcome", "number", "sent", "confirmed", "seen"):
+        for name in ("identity", "schema", "welcome", "number", "sent", "confirmed", "seen", "name"):
             setattr(twin, name, getattr(self, name))
         return twin
 
@@ -193,6 +207,8 @@ class Outbox:
         self._queue += (message,)
 
     def receive(self, data: Buffer, now: float) -> None:
+        if not len(data):
+            return  # the daemon has tried the connection. That may be long ago, so it is no sign of a session
         reply = messages.parse_reply(data)
         self.heard = now
         if reply.HasField("refusal"):
@@ -226,8 +242,9 @@ class Outbox:
             self._sent_at = now
         return due
 
-    def bye(self) -> bytes:
-        return messages.request_head(pb.Request(bye=pb.Ping(dropped=self.dropped)))
+    def bye(self, request_id: int = 0) -> bytes:
+        bye = pb.Ping(dropped=self.dropped, made=self.made, failed=self.crashed)
+        return messages.request_head(pb.Request(id=request_id, bye=bye))
 
     def finished_error(self) -> Error:
         return RefusedError(f"{self.stream} is finished, and takes no more samples")
@@ -238,12 +255,15 @@ class Outbox:
     def _due_hello(self, now: float) -> list[Message]:
         if now - self._hello_at < _REPEAT_HELLO:
             return []
-        self._hello_at = now
+        self._hello_at = self._pinged_at = now
         self._hello.schema = self._proposal
         self._hello.confirmed = self.confirmed
         self._hello.sent = self.sent
         self._hello.seen = self.seen
         self._hello.keep = self.keep
+        self._hello.name = self.name
+        self._hello.sporadic = self.sporadic
+        self._hello.made = self.made
         request = pb.Request(id=self._hello_id, stream=self.stream, identity=self.identity, hello=self._hello)
         request.fields = len(self.schema or ())
         return [messages.request_head(request)]
@@ -284,9 +304,11 @@ class Outbox:
                 due.append(message.data)
         waiting = self._queue or self.dropped > self._hello.dropped
         silent = not due and now - self._sent_at >= (_PING_WHEN_WAITING if waiting else _PING_WHEN_IDLE)
-        if silent or (oversized and self._turn_asked != self._session_end + 1):
+        behind = now - self._pinged_at >= _PING_WHEN_BEHIND and self.made > self._session_end
+        if silent or behind or (oversized and self._turn_asked != self._session_end + 1):
             self._turn_asked = self._session_end + 1 if oversized else 0
-            ping = pb.Ping(sent=self._session_end, dropped=self.dropped, wants=oversized)
+            self._pinged_at = now
+            ping = pb.Ping(sent=self._session_end, dropped=self.dropped, wants=oversized, made=self.made)
             due.append(messages.request_head(pb.Request(ping=ping)))
         return due
 

@@ -49,10 +49,10 @@ class Intake:
     and the daemon's thread that admits keys adds to `refusals`, under a reason that only it uses.
 
     `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
-    which is named to a reader that has connected here by mistake. `annotate`, `manage` and `producers` are given
-    the peer, the request and the user for the requests of those kinds, check the grant, and answer themselves.
+    which is named to a reader that has connected here by mistake. `annotate`, `manage` (also for a repair) and
+    `producers` get the peer, the request and the user for requests of those kinds, check the grant, and answer.
     `piece_bytes` is the size in which producers are to send large samples. `reaches(peer)` says whether a connection is
-    still open.
+    still open. The owner may set `admit(stream, identity)`, which raises if the stream may not be written, or not yet.
     """
 
     def __init__(
@@ -72,8 +72,9 @@ class Intake:
         self._send = send
         self._permit = permit
         self._reader = reader
-        self._handlers = {"annotate": annotate, "manage": manage, "producers": producers}
+        self._handlers = {"annotate": annotate, "manage": manage, "repair": manage, "producers": producers}
         self._reaches = reaches
+        self.admit: Callable[[str, bytes], None] = lambda stream, identity: None
         self._piece_bytes = piece_bytes
 
         # Peers. Only `_move` removes from these.
@@ -228,6 +229,8 @@ class Intake:
         proposal = json_form.loads(hello.schema) if hello.schema else None
         if proposal is not None and not proposal.fields:
             raise Refused("a schema needs at least one field", "schema")
+        if request.HasField("hello"):
+            self.admit(request.stream, request.identity)
         stream = self._logs.open(request.stream, create=proposal is not None and not request.identity)
         if stream is not None:
             self._move(peer, PeerEvent.ASK)

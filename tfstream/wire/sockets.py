@@ -280,7 +280,7 @@ class Listener:
             self.socket.send(body, _NOW, len(body) < _COPY_BELOW)
 
     def reaches(self, peer: bytes) -> bool:
-        """False if the peer's connection has closed. ZeroMQ tells that only to a sender, so this sends an empty reply."""
+        """False if the peer's connection has closed. ZeroMQ tells only a sender, so this sends an empty reply."""
         self.socket.router_mandatory = 1
         try:
             self.send(peer, b"")

@@ -116,8 +116,16 @@ def _flush_at_exit() -> None:
     halt_if_ending()
     _process.exiting = True
     Connection.zero_copy = False
+    crashed = _ends_by_error()
     for sender in list(_process.open):
+        sender.outbox.crashed |= crashed
         _flush_to_the_end(sender)
+
+
+def _ends_by_error() -> bool:
+    """Whether an exception that nobody has caught ends the process. In a child, finalizers run while it is raised."""
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return isinstance(error, Exception)
 
 
 def _close_at_exit() -> None:

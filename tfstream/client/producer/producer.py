@@ -29,6 +29,7 @@ from tfstream.schema.rows import Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
+from tfstream.wire.messages import NAME_CHARACTERS, as_text
 from tfstream.wire.sockets import is_address
 
 _STALL_TIMEOUT = 30.0
@@ -55,6 +56,7 @@ class Producer(StrictAttributes):
     Args:
         target: a daemon's ingest address, or a root to write with no daemon.
         stream: the stream's name. It is created on first use.
+        name: what `tfstream ls --producers` and the alerts call it. By default the host's name and the process id.
         schema: a nested dict of `Field`, for all fields or some. The rest come from the stream or the first sample.
         buffer_bytes: how much to hold while it is unconfirmed.
         when_full: "block" waits for room; "drop" drops the newest samples, and counts them.
@@ -74,6 +76,7 @@ class Producer(StrictAttributes):
         target: PathLike,
         stream: str,
         *,
+        name: str | None = None,
         schema: Mapping[str, Any] | None = None,
         buffer_bytes: int = 64 * limits.MIB,
         when_full: Literal["block", "drop"] = "block",
@@ -85,13 +88,15 @@ class Producer(StrictAttributes):
         video_bytes: int = SenderSettings.video_bytes,
     ) -> None:
         check_target(target, stream)
+        if name is not None and not (isinstance(name, str) and 0 < len(name) <= NAME_CHARACTERS):
+            raise BadArgument(f"name must be a string of 1 to {NAME_CHARACTERS} characters, not {name!r:.200}")
         if when_full not in ("block", "drop"):
             raise BadArgument(f"when_full must be 'block' or 'drop', not {when_full!r}")
         sizes = {"buffer_bytes": buffer_bytes, "spool_bytes": spool_bytes, "shard_bytes": shard_bytes}
         sizes.update(video_bytes=video_bytes)
-        for name, size in sizes.items():
+        for option, size in sizes.items():
             if not (isinstance(size, Real) and size > 0):
-                raise BadArgument(f"{name} must be a number of bytes above 0, not {size!r}")
+                raise BadArgument(f"{option} must be a number of bytes above 0, not {size!r}")
         if not isinstance(spool, str | os.PathLike | None):
             raise BadArgument(f"spool must be a folder, not {spool!r}")
         timeout = timeout if timeout is ... else seconds(timeout)
@@ -100,7 +105,7 @@ class Producer(StrictAttributes):
         spool = None if spool is None else Path(spool).expanduser().absolute()
         keys = Path(keys).expanduser().absolute() if keys and isinstance(keys, str | os.PathLike) else keys
         options: dict[str, Any] = {"schema": schema, "when_full": when_full, **sizes}
-        options.update(spool=spool, timeout=timeout, keys=keys)
+        options.update(spool=spool, timeout=timeout, keys=keys, name=name)
         self._remake = functools.partial(Producer, target, stream, **options)
         settings = SenderSettings(
             target=target,
@@ -114,6 +119,7 @@ class Producer(StrictAttributes):
             timeout=None if timeout is ... else timeout,
             stall_timeout=_STALL_TIMEOUT if timeout is ... else timeout,
             video_bytes=int(video_bytes),
+            name=as_text(name or ""),
         )
         self._sender = Sender(settings, Schema.of(schema), self._id or os.urandom(16))
         self._before_close: dict[object, Callable[[], None]] = {}  # see `close_hooks`
@@ -178,7 +184,8 @@ class Producer(StrictAttributes):
     def __enter__(self) -> Producer:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object = None, error: object = None, *__: object) -> None:
+        self._sender.outbox.crashed = isinstance(error, Exception)
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -97,6 +97,7 @@ class SenderSettings:
     stall_timeout: float | None  # of the first contact and `close`: the seconds that may pass with no progress
     gather_seconds: float = 0.0  # see `gather_for`
     video_bytes: int = 2 * limits.GIB
+    name: str = ""
 
     def link(self, place: PathLike) -> Link:
         return link_to(place, self.stream, self.keys, self.policy)
@@ -115,6 +116,7 @@ class Sender:
         # Guarded by `lock`, as are the calls of `channel`. Counters may be read without it.
         self.lock = threading.RLock()
         self.outbox = Outbox(self.settings.stream, producer_id)
+        self.outbox.name = self.settings.name
         self.buffer = RowBuffer(self.outbox)
 
         self.handshake = SchemaHandshake(self, declared)  # constant; it has a lock of its own

@@ -40,7 +40,7 @@ _ASK_SECONDS = 1.0
 
 class Spool:
     def __init__(self, root: Path, settings: SenderSettings, outbox: Outbox) -> None:
-        self._outbox = outbox  # the producer's. Its count of dropped samples is passed on, for the target's metrics
+        self._outbox = outbox  # the producer's
         self._root = root
         self._settings = settings
         shard_bytes = max(1, min(_LARGEST_SHARD, settings.spool_bytes // 8))
@@ -147,9 +147,10 @@ class Spool:
             forwarder = Forwarder(
                 self._source, state, link, stream, name=READER, skip_gaps=True, saved=housekeeper.release_below
             )
+            forwarder.outbox.name = self._settings.name
             self._forwarder = forwarder
             while not self._stopping:
-                forwarder.outbox.dropped = self._outbox.dropped
+                self._pass_on(forwarder.outbox)
                 forwarder.step()
                 if log.pause() and forwarder.outbox.confirmed >= housekeeper.sealed_end > housekeeper.released:
                     forwarder.save()  # the producer is waiting for this room
@@ -158,8 +159,14 @@ class Spool:
             if forwarder.outbox.ready:
                 annotations.follow(forwarder.channel, forwarder.delivered, survived=Error, last=True)
             forwarder.save()
-            forwarder.outbox.dropped = self._outbox.dropped
+            self._pass_on(forwarder.outbox)
             link.send(forwarder.outbox.bye())
         finally:
             annotations.close()
             link.close(linger=0.1)
+
+    def _pass_on(self, outbox: Outbox) -> None:
+        """Tells the forwarder's outbox what the target's operators should know of the producer."""
+        outbox.dropped = self._outbox.dropped
+        outbox.crashed = self._outbox.crashed
+        outbox.source_end = state.end if (state := self._durable()) else 0
