@@ -49,8 +49,8 @@ class Intake:
     and the daemon's thread that admits keys adds to `refusals`, under a reason that only it uses.
 
     `permit(user, stream)` raises unless the user may write to the stream. `reader` is the daemon's reader address,
-    which is named to a reader that has connected here by mistake. `annotate`, `manage` (also for a repair) and
-    `producers` get the peer, the request and the user for requests of those kinds, check the grant, and answer.
+    which is named to a reader that has connected here by mistake. `annotate`, `manage` and `producers`
+    get the peer, the request and the user for requests of those kinds, check the grant, and answer.
     `piece_bytes` is the size in which producers are to send large samples. `reaches(peer)` says whether a connection is
     still open. The owner may set `admit(stream, identity)`, which raises if the stream may not be written, or not yet.
     """
@@ -72,7 +72,7 @@ class Intake:
         self._send = send
         self._permit = permit
         self._reader = reader
-        self._handlers = {"annotate": annotate, "manage": manage, "repair": manage, "producers": producers}
+        self._handlers = {"annotate": annotate, "manage": manage, "producers": producers}
         self._reaches = reaches
         self.admit: Callable[[str, bytes], None] = lambda stream, identity: None
         self._piece_bytes = piece_bytes

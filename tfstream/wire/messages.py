@@ -15,7 +15,7 @@ from tfstream.tfrecord.codec.framing import OVERHEAD, Records
 from tfstream.wire import messages_pb2 as pb
 
 VERSION = 1
-INGEST_KINDS = frozenset({"hello", "append", "ping", "bye", "finish", "manage", "repair"})
+INGEST_KINDS = frozenset({"hello", "append", "ping", "bye", "finish", "manage"})
 PIECE_BYTES = limits.MIB
 NAME_CHARACTERS = 128  # of a producer's name
 LAST_NUMBER = 1 << 62  # the numbers of samples and annotations are below this

@@ -147,9 +147,10 @@ class Hello(_message.Message):
     def __init__(self, producer: _Optional[bytes] = ..., schema: _Optional[str] = ..., confirmed: _Optional[int] = ..., sent: _Optional[int] = ..., seen: _Optional[int] = ..., dropped: _Optional[int] = ..., forwarder: bool = ..., pieces: bool = ..., keep: _Optional[int] = ..., name: _Optional[str] = ..., process: _Optional[str] = ..., made: _Optional[int] = ..., sporadic: bool = ...) -> None: ...
 
 class Manage(_message.Message):
-    __slots__ = ["dry_run", "remove", "seal", "token", "trim_offset", "trim_time", "unarchived"]
+    __slots__ = ["dry_run", "remove", "repair", "seal", "token", "trim_offset", "trim_time", "unarchived"]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     REMOVE_FIELD_NUMBER: _ClassVar[int]
+    REPAIR_FIELD_NUMBER: _ClassVar[int]
     SEAL_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     TRIM_OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -157,12 +158,13 @@ class Manage(_message.Message):
     UNARCHIVED_FIELD_NUMBER: _ClassVar[int]
     dry_run: bool
     remove: Empty
+    repair: Empty
     seal: Empty
     token: bytes
     trim_offset: int
     trim_time: int
     unarchived: bool
-    def __init__(self, seal: _Optional[_Union[Empty, _Mapping]] = ..., trim_offset: _Optional[int] = ..., trim_time: _Optional[int] = ..., remove: _Optional[_Union[Empty, _Mapping]] = ..., dry_run: bool = ..., token: _Optional[bytes] = ..., unarchived: bool = ...) -> None: ...
+    def __init__(self, seal: _Optional[_Union[Empty, _Mapping]] = ..., trim_offset: _Optional[int] = ..., trim_time: _Optional[int] = ..., remove: _Optional[_Union[Empty, _Mapping]] = ..., repair: _Optional[_Union[Empty, _Mapping]] = ..., dry_run: bool = ..., token: _Optional[bytes] = ..., unarchived: bool = ...) -> None: ...
 
 class Outline(_message.Message):
     __slots__ = ["extents", "foot", "head"]
@@ -301,7 +303,7 @@ class Reply(_message.Message):
     def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., block: _Optional[_Union[Block, _Mapping]] = ..., streams: _Optional[_Iterable[str]] = ..., offset: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., positions: _Optional[_Iterable[_Union[Position, _Mapping]]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., piece_bytes: _Optional[int] = ..., columns: _Optional[int] = ..., producers: _Optional[_Iterable[_Union[ProducerStatus, _Mapping]]] = ..., effect: _Optional[_Union[Effect, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ["annotate", "append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "manage", "ping", "positions", "producers", "read", "repair", "shards", "steps", "stream", "take", "takes_outline", "terms", "times", "version", "watch"]
+    __slots__ = ["annotate", "append", "bye", "commit", "extent", "fields", "finish", "gaps", "hello", "id", "identity", "list", "locate", "manage", "ping", "positions", "producers", "read", "shards", "steps", "stream", "take", "takes_outline", "terms", "times", "version", "watch"]
     ANNOTATE_FIELD_NUMBER: _ClassVar[int]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     BYE_FIELD_NUMBER: _ClassVar[int]
@@ -320,7 +322,6 @@ class Request(_message.Message):
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     PRODUCERS_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
-    REPAIR_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
@@ -348,7 +349,6 @@ class Request(_message.Message):
     positions: Empty
     producers: int
     read: Read
-    repair: Empty
     shards: int
     steps: Range
     stream: str
@@ -358,7 +358,7 @@ class Request(_message.Message):
     times: Empty
     version: int
     watch: Watch
-    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., manage: _Optional[_Union[Manage, _Mapping]] = ..., repair: _Optional[_Union[Empty, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., times: _Optional[_Union[Empty, _Mapping]] = ..., annotate: _Optional[_Union[Annotate, _Mapping]] = ..., producers: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., id: _Optional[int] = ..., stream: _Optional[str] = ..., identity: _Optional[bytes] = ..., fields: _Optional[int] = ..., terms: _Optional[bytes] = ..., takes_outline: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., append: _Optional[_Union[Append, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., bye: _Optional[_Union[Ping, _Mapping]] = ..., finish: _Optional[_Union[Empty, _Mapping]] = ..., manage: _Optional[_Union[Manage, _Mapping]] = ..., list: _Optional[_Union[Empty, _Mapping]] = ..., watch: _Optional[_Union[Watch, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., take: _Optional[_Union[Take, _Mapping]] = ..., steps: _Optional[_Union[Range, _Mapping]] = ..., locate: _Optional[int] = ..., shards: _Optional[int] = ..., commit: _Optional[_Union[Position, _Mapping]] = ..., positions: _Optional[_Union[Empty, _Mapping]] = ..., gaps: _Optional[_Union[Range, _Mapping]] = ..., extent: _Optional[_Union[Extent, _Mapping]] = ..., times: _Optional[_Union[Empty, _Mapping]] = ..., annotate: _Optional[_Union[Annotate, _Mapping]] = ..., producers: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ["count", "ended", "fields", "first", "index_path", "lost", "path", "sealed", "size", "started"]
