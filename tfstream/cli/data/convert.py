@@ -17,7 +17,7 @@ from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.formats import SAMPLE_FORMATS
 from tfstream.datasets.inputs import open_input
 from tfstream.datasets.inputs.arrays import array_formats
-from tfstream.datasets.inputs.base import ImageOptions, InputRequest
+from tfstream.datasets.inputs.base import EpisodeOptions, ImageOptions, InputRequest, OutputNeeds
 from tfstream.wire.sockets import is_address
 
 _FILE_SUFFIX = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
@@ -79,6 +79,10 @@ def _pattern(text: str) -> re.Pattern[str]:
 )
 @click.option("--split", metavar="NAME", help="Read this split of an input that has several, or 'all'.")
 @click.option("--shuffle", metavar="SEED", type=click.IntRange(0), help="Store the samples in random order.")
+@click.option("--episodes", is_flag=True, help="Each group or file is an episode.")
+@click.option("--episode-start", metavar="KEY", callback=parsed_by(comma_list), help="It marks each first step.")
+@click.option("--episode-end", metavar="KEY,...", callback=parsed_by(comma_list), help="Any of them marks a last step.")
+@click.option("--sample-per-file", is_flag=True, help="Each file is a time step, and each folder an episode.")
 @click.option("--resize", metavar="HEIGHTxWIDTH", callback=parsed_by(_size), help="Images: scale each to this size.")
 @click.option(
     "--resample", type=click.Choice(["nearest", "bilinear"]), help="Images: how to resize. Default: by their kind."
@@ -121,10 +125,18 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
         raise click.UsageError("--resample only says how to resize. Give --resize too")
     choice = FieldChoice(options["fields"], options["one_hot"] or [], options["labels"] or {})
     images = ImageOptions(**{name: options[name] for name in ImageOptions._fields})
+    episodes = EpisodeOptions(**{name: options[name] for name in EpisodeOptions._fields})
+    if episodes.sample_per_file and (episodes.episode_start or episodes.episode_end):
+        raise click.UsageError("with --sample-per-file each folder is an episode, so there are no marks to name")
+    needs = OutputNeeds(
+        split=options["split"],
+        keeps_splits=kind == "dataset" and options["splits"] is None,
+        keeps_video=kind == "stream" and options["shuffle"] is None,
+    )
 
     @functools.cache
     def load() -> Conversion:
-        source = open_input(InputRequest(inputs, choice, images))
+        source = open_input(InputRequest(inputs, choice, images, episodes, needs))
         return Conversion(source, choice, options["split"], options["shuffle"])
 
     with writing_output():

@@ -38,6 +38,7 @@ class Input(ABC):
         self.decoded: set[str] = set()  # the keys of fields that are stored compressed, but that `blocks` decodes
         self.unusable_ids: list[str] = []  # the place of each episode_id that is not one value for each sample
         self.always_kept: list[str] = []  # the keys of fields that --fields does not leave out
+        self.rows_by_file: dict[str, int] = {}  # in order, for an input of one split whose files may be episodes
         self.first_offset = 0  # above 0 for a stream whose oldest samples were deleted
 
     @abstractmethod
@@ -66,13 +67,39 @@ class ImageOptions(NamedTuple):
     resample: str | None = None
 
 
+class EpisodeOptions(NamedTuple):
+    """The options of `tfstream convert` that say where the episodes are."""
+
+    episodes: bool = False
+    episode_start: Sequence[str] | None = None
+    episode_end: Sequence[str] | None = None
+    sample_per_file: bool = False
+
+
+class OutputNeeds(NamedTuple):
+    """What an input may want to know about its output."""
+
+    split: str | None = None  # the option --split
+    keeps_splits: bool = False  # whether it is a dataset that gets the input's splits
+    keeps_video: bool = False  # whether it is a stream that gets the steps in order
+
+
 class InputRequest:
     """What the user asked to read."""
 
-    def __init__(self, arguments: Sequence[str], choice: FieldChoice, images: ImageOptions) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        choice: FieldChoice,
+        images: ImageOptions,
+        episodes: EpisodeOptions,
+        output: OutputNeeds,
+    ) -> None:
         self.paths = [paths.as_text(argument) for argument in arguments]
         self.choice = choice
         self.images = images
+        self.episodes = episodes
+        self.output = output
         self.dataset = tfds_folder.find(self.paths[0]) if len(self.paths) == 1 else None
         self._ordered = in_natural_order(self.paths) if _comes_from_a_glob(self.paths) else self.paths
 

@@ -19,9 +19,10 @@ class ArrayFormat(NamedTuple):
     magic_positions: tuple[int, ...] = (0,)
 
 
+_ZIP = b"PK\3\4"
 _FORMATS = [
     ArrayFormat(npy.arrays_in_npy, (".npy",), npy.MAGIC),
-    ArrayFormat(npy.arrays_in_npz, (".npz",), b"PK\3\4"),
+    ArrayFormat(npy.arrays_in_npz, (".npz",), _ZIP),
     ArrayFormat(hdf5.arrays_in, (".h5", ".hdf5"), b"\x89HDF\r\n\x1a\n", (0, 512)),  # MATLAB puts 512 bytes first
 ]
 BY_SUFFIX = {suffix: format for format in _FORMATS for suffix in format.suffixes}
@@ -33,6 +34,8 @@ def format_of(path: str) -> ArrayFormat | None:
         return by_name if os.path.islink(path) and not os.path.exists(path) else None
     with open(path, "rb") as file:
         start = file.read(1024)
+    if start.startswith(_ZIP) and not start[30 : 30 + int.from_bytes(start[26:28], "little")].endswith(b".npy"):
+        return by_name  # by its first member's name, it is another kind of archive, such as a spreadsheet
     for format in _FORMATS:
         if any(start.startswith(format.magic, position) for position in format.magic_positions):
             return format
