@@ -6,12 +6,11 @@ import numpy as np
 
 from tfstream.client.sequences.window import Window
 from tfstream.errors import SchemaError
-from tfstream.schema.batch import Array
+from tfstream.schema.batch import MASK, Array
 from tfstream.schema.field import Shape
 from tfstream.schema.schema import Schema
 
-MASK = "window_mask"
-"""The column that stands for `batch.mask`. Images often have a field named `mask`."""
+__all__ = ["MASK", "all_steps", "mask_sizes", "step_axis"]
 
 
 def step_axis(window: Window | None, key: str) -> Shape:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ from tqdm import tqdm
 
 from tfstream import limits
 from tfstream.client.episodes import Episode
-from tfstream.datasets.episode_keys import EPISODE, has_episodes, is_among
+from tfstream.datasets.episode_keys import EPISODE, has_episodes
 from tfstream.datasets.formats import rlds
-from tfstream.datasets.formats.export import SelectedEpisode
+from tfstream.datasets.formats.export import SampleBlock, SelectedEpisode
 from tfstream.datasets.formats.shard_output import SplitWriter, distribute
 from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import SplitFractions
@@ -21,8 +20,11 @@ from tfstream.datasets.stream_range import StreamRange
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import RowLayout, Rows
+from tfstream.schema.schema import Schema
 from tfstream.store.format.annotation import Value
 from tfstream.store.state import Shard
+from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
+from tfstream.tfrecord.codec.framing import Records
 
 _GROUP_BYTES = 4 * limits.MIB  # of steps that are fetched and encoded at once
 _GROUP_STEPS = 1 << 14
@@ -68,39 +70,55 @@ class ExportJob:
     # One record a sample
 
     def copy_samples(self, writers: list[SplitWriter], bar: tqdm[Any]) -> None:
-        for (stream_range, shard, start, stop), splits in self._plan():
-            undivided = len(writers) == 1 if splits is None else splits.min() == splits.max() >= 0
-            writer = writers[0 if splits is None else splits[0]]
-            if undivided and stream_range.is_linkable(shard, start, stop) and writer.link(shard):
-                self.linked += 1
-                bar.update(stop - start)
-                continue
-            done = start
-            for offsets, records in stream_range.records(shard, start, stop):
-                indexes = self._fractions.split_of(offsets) if splits is None else splits[offsets - start]
-                distribute(records, indexes, writers)
-                bar.update(int(offsets[-1]) + 1 - done)
-                done = int(offsets[-1]) + 1
-            bar.update(stop - done)
-        self.excluded = len(self._found)
+        for _, _, splits, records in self._routed_records(bar, writers):
+            distribute(records, splits, writers)
+
+    def samples(self, schema: Schema, bar: tqdm[Any], packed: Collection[str]) -> Iterator[SampleBlock]:
+        """See `Export.samples`."""
+        decoder = Decoder(schema, packed=packed)
+        budget = DecodeBudget(schema.select(key for key in schema.fields if key not in packed))
+        for stream_range, offsets, splits, records in self._routed_records(bar, None):
+            start = 0
+            while start < len(records):
+                rows = slice(start, min(start + budget.count, len(records)))
+                with stream_range.naming_damage(offsets[rows]):
+                    columns = decoder.decode(records.slice(rows.start, rows.stop))
+                budget.measure(columns)
+                yield SampleBlock(self._ranges.index(stream_range), offsets[rows], splits[rows], columns)
+                start = rows.stop
+
+    def _routed_records(
+        self, bar: tqdm[Any], writers: list[SplitWriter] | None
+    ) -> Iterator[tuple[StreamRange, Array, Array, Records]]:
+        """The selected records, with their offsets and splits, but not those of shards that `writers` can link."""
         self.skipped = sum(len(each) - each.lost - each.selected.count for each in self._ranges if each.selected)
+        if self._exclude:
+            self._found = {key for each in self._ranges for key in each.deselect(self._exclude)}
+            self.excluded = len(self._found)
+            self._refuse_unknown_ids()
+        counts = np.zeros(len(self._fractions.names), np.int64)
+        for part in ((stream_range, *part) for stream_range in self._ranges for part in stream_range.shards()):
+            stream_range, shard, start, stop = part
+            splits = self._splits(part)
+            undivided = len(counts) == 1 if splits is None else splits.min() == splits.max() >= 0
+            first = 0 if splits is None else splits[0]
+            done = start
+            if writers and undivided and stream_range.is_linkable(shard, start, stop) and writers[first].link(shard):
+                self.linked += 1
+                counts[first] += shard.count
+            else:
+                for offsets, records in stream_range.records(shard, start, stop):
+                    indexes = self._fractions.split_of(offsets) if splits is None else splits[offsets - start]
+                    counts += np.bincount(indexes, minlength=len(counts))
+                    yield stream_range, offsets, indexes, records
+                    bar.update(int(offsets[-1]) + 1 - done)
+                    done = int(offsets[-1]) + 1
+            bar.update(stop - done)
         noun = "episodes" if has_episodes(self._ranges[0].state.schema) else "samples"
         noun = f"selected {noun}" if self.skipped else noun
-        what = f"{noun} of this range" if len(writers) > 1 else f"no {noun} left in this range"
-        self._fractions.require_filled((writer.count for writer in writers), what)
+        what = f"{noun} of this range" if len(counts) > 1 else f"no {noun} left in this range"
+        self._fractions.require_filled(counts, what)
         self._read_annotations()
-
-    def _plan(self) -> Iterator[tuple[_ShardPart, Array | None]]:
-        """Each shard's part of the export, with the splits of its samples."""
-        parts = ((stream_range, *part) for stream_range in self._ranges for part in stream_range.shards())
-        if not self._exclude:
-            yield from ((part, self._splits(part)) for part in parts)
-            return
-        # All ids are scanned before the first copy. Compressed, the results take about a byte a sample at most.
-        scanned = [(part, zlib.compress(self._episode_splits(part).data, 1)) for part in parts]
-        self._refuse_unknown_ids()
-        for part, compressed in scanned:
-            yield part, np.frombuffer(zlib.decompress(compressed), np.int32)
 
     def _splits(self, part: _ShardPart) -> Array | None:
         """For each sample, the index of its split, or -1 if it is left out. None if offsets alone decide that."""
@@ -116,10 +134,7 @@ class ExportJob:
         stream_range, _, start, stop = part
         splits = np.full(stop - start, -1, np.int32)
         for first, ids in stream_range.episode_ids(start, stop):
-            kept = ~is_among(ids, self._exclude)
-            self._found.update(ids[~kept].tolist())
-            if stream_range.selected is not None:
-                kept &= stream_range.selected.mask(first, first + len(ids))
+            kept = stream_range.mask(first, first + len(ids))
             if stream_range.annotations_at:
                 self._exported[stream_range].update(np.unique(ids[kept]).tolist())
             splits[first - start : first - start + len(ids)] = np.where(kept, self._fractions.split_of(ids), -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from tfstream.datasets import metadata, origin
 from tfstream.datasets.episode_keys import has_episodes, listed_ids
 from tfstream.datasets.export_job import ExportJob, ids_text
 from tfstream.datasets.formats import FORMATS, rlds, staging
-from tfstream.datasets.formats.export import Export
+from tfstream.datasets.formats.export import Export, ShardOptions
 from tfstream.datasets.formats.shard_output import DatasetWriter
 from tfstream.datasets.frames import with_images
 from tfstream.datasets.reporting import first_few, progress_bar
@@ -161,9 +162,21 @@ def export(
         bar = stack.enter_context(progress_bar(output.metadata.name, sum(map(len, ranges)), progress))
         if module is not None:
             stage = stack.enter_context(output.staged())
-            given = Export(stage, read, whole, fractions.names, output.metadata, job.episodes, bar.update)
-            facts["dataset"] = output.metadata.summary(format, read, module.write(given, **options))
-            staging.sync_files(stage)
+            given = Export(
+                stage=stage,
+                schema=read if by_episode else schema,
+                whole_schema=whole,
+                splits=fractions.names,
+                metadata=output.metadata,
+                episodes=job.episodes,
+                progress=bar.update,
+                samples=functools.partial(job.samples, schema, bar),
+                streams=len(ranges),
+                shards=ShardOptions(output.shard_bytes, output.shard_samples, output.compression),
+            )
+            with output.storage_errors():
+                facts["dataset"] = output.metadata.summary(format, given.schema, module.write(given, **options))
+                staging.sync_files(stage)
         else:
             writers = list(stack.enter_context(output.open(encoder.schema if encoder else schema)).values())
             stage = writers[0].stage
@@ -171,7 +184,7 @@ def export(
                 job.copy_samples(writers, bar)
             else:
                 job.copy_episodes(writers, bar, encoder, RowLayout(schema))
-        origin.write(stage, facts, job.annotated(signed=by_episode))
+        origin.write(stage, facts, job.annotated(signed=by_episode), FORMATS[format].hides_sidecars)
     lost = sum(stream_range.lost for stream_range in ranges)
     if lost:
         log.warning("tfstream: %d samples of the range were lost to damage, and are not in %s", lost, output.folder)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tfstream.datasets.origin import ORIGIN, read_annotations, read_origin
+from tfstream.datasets.origin import ORIGIN, path_of, read_annotations, read_origin
 from tfstream.errors import BadArgument, CorruptionError
 from tfstream.schema import json_form
 from tfstream.schema.schema import Schema
@@ -62,7 +62,7 @@ def info(folder: paths.PathLike) -> Info:
         own = origin.pop("dataset")  # see `Metadata.summary`
         return _info(folder, own, own["splits"], json_form.loads(json.dumps(own["schema"])), own["extended"], origin)
     except (KeyError, TypeError, AttributeError) as error:
-        path = os.path.join(folder, ORIGIN) if dataset is None else os.path.join(dataset.folder, tfds_folder.INFO)
+        path = path_of(folder, ORIGIN) if dataset is None else os.path.join(dataset.folder, tfds_folder.INFO)
         raise CorruptionError(f"{path} is not valid: {error!r:.200}") from None
 
 

@@ -16,21 +16,29 @@ ORIGIN = "tfstream.origin.json"
 ANNOTATIONS = "annotations.jsonl"
 
 
-def write(folder: str, origin: dict[str, Any], annotated: Iterable[tuple[int, int, dict[str, Any]]]) -> None:
+def path_of(folder: str, name: str) -> str:
+    """Where an export has one of the two files. Beside Parquet files, its name starts with `_`."""
+    hidden = os.path.join(folder, f"_{name}")
+    return hidden if "://" not in folder and os.path.exists(hidden) else os.path.join(folder, name)
+
+
+def write(
+    folder: str, origin: dict[str, Any], annotated: Iterable[tuple[int, int, dict[str, Any]]], hidden: bool
+) -> None:
     """`annotated` has the index in `origin["streams"]`, the id and the values of each episode with annotations."""
-    write_file(os.path.join(folder, ORIGIN), [json.dumps(origin, indent=2).encode() + b"\n"])
+    write_file(os.path.join(folder, "_" * hidden + ORIGIN), [json.dumps(origin, indent=2).encode() + b"\n"])
     rows = ({"stream": stream, "episode_id": episode, "annotations": values} for stream, episode, values in annotated)
     if lines := "".join(json.dumps(row) + "\n" for row in rows):
-        write_file(os.path.join(folder, ANNOTATIONS), [lines.encode()])
+        write_file(os.path.join(folder, "_" * hidden + ANNOTATIONS), [lines.encode()])
 
 
 def read_origin(folder: str) -> dict[str, Any] | None:
-    with _content(os.path.join(folder, ORIGIN)) as data:
+    with _content(path_of(folder, ORIGIN)) as data:
         return dict(json.loads(data)) if data else None
 
 
 def read_annotations(folder: str) -> dict[int, dict[str, Any]]:
-    path = os.path.join(folder, ANNOTATIONS)
+    path = path_of(folder, ANNOTATIONS)
     found: dict[int, dict[str, Any]] = {}
     with _content(path) as data:
         for row in map(json.loads, data.splitlines()):

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from tfstream.client.selection.listing import episodes_in
 from tfstream.client.selection.selector import Selector
 from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.source_set import SourceSet
-from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys
+from tfstream.datasets.episode_keys import EPISODE, EpisodeKeys, is_among
 from tfstream.datasets.frames import put_images
 from tfstream.errors import BadArgument, CorruptionError, Error, ExpiredError
 from tfstream.schema.batch import Array, Columns
@@ -85,7 +86,7 @@ class StreamRange:
         if self.start > self.stop:
             raise BadArgument(f"{self}: start is {self.start}, which is past the end at {self.stop}")
         self.lost = self.orphans = 0
-        self.selected: Bitmap | None = None  # None if there is no condition
+        self.selected: Bitmap | None = None  # None for all
         self.annotations_at = 0
         self._readings: dict[tuple[tuple[str, ...], tuple[str, ...]], _Reading] = {}
 
@@ -114,6 +115,25 @@ class StreamRange:
         if self.lost:
             self._require_kept(self.start)
         return None if self.selected.count else selector.explain()
+
+    def deselect(self, keys: set[Any]) -> set[Any]:
+        """Takes the episodes with these keys out of the selection. Returns those of the keys that the range has."""
+        found: set[Any] = set()
+        self.lost = len(self)
+
+        def masks() -> Iterator[tuple[int, Array]]:
+            for first, ids in self.episode_ids(self.start, self.stop):
+                excluded = is_among(ids, keys)
+                found.update(ids[excluded].tolist())
+                self.lost -= len(ids)
+                yield first, self.mask(first, first + len(ids)) & ~excluded
+
+        self.selected = Bitmap(self.start, self.stop, masks())
+        return found
+
+    def mask(self, start: int, stop: int) -> Array:
+        """Whether each of these offsets is selected."""
+        return np.ones(stop - start, bool) if self.selected is None else self.selected.mask(start, stop)
 
     def annotations(self, ids: Iterable[int]) -> dict[int, dict[str, Value]]:
         """The values of those of these episodes that have any. Ids are signed."""
@@ -165,7 +185,7 @@ class StreamRange:
         most = self._schema.affordable
         for offsets, records in self._selected_records(shard, start, stop):
             if as_stored:
-                with self._naming_damage(offsets):
+                with self.naming_damage(offsets):
                     framing.check(records)
                 yield offsets, records
                 continue
@@ -188,7 +208,7 @@ class StreamRange:
         while len(offsets):
             part, offsets = offsets[: reading.count], offsets[reading.count :]
             records = self._take(part, self._asked_for(reading.decoder.schema))
-            with self._naming_damage(part):
+            with self.naming_damage(part):
                 columns = reading.decoder.decode(records)
             if reading.video:
                 columns.update(self.feed.decode(records, part, reading.video))
@@ -209,12 +229,12 @@ class StreamRange:
         keys = self.episode_keys()
         decoder = Decoder(self.state.schema.select(EPISODE))
         for offsets, records in self._read(start, stop, [EPISODE]):
-            with self._naming_damage(offsets):
+            with self.naming_damage(offsets):
                 column = decoder.decode(records)[EPISODE]
             yield int(offsets[0]), keys.of(column, int(offsets[0]))
 
     def _selected_records(self, shard: Shard, start: int, stop: int) -> Iterator[tuple[Array, Records]]:
-        """No other record is read. Counts the missing ones in `lost`, unless `select` has done so."""
+        """No other record is read. Counts the missing ones in `lost`, unless the selection has done so."""
         if self.selected is not None and not (mask := self.selected.mask(start, stop)).all():
             offsets = start + np.flatnonzero(mask)
             step = _TAKE_BYTES * shard.count // max(shard.size, 1) + 1
@@ -268,7 +288,7 @@ class StreamRange:
                 return
 
     def _rows(self, records: Records, offsets: Array) -> Rows:
-        with self._naming_damage(offsets):
+        with self.naming_damage(offsets):
             rows = self._decoder.rows(records)
         if not self._reencoded:
             return rows
@@ -302,7 +322,7 @@ class StreamRange:
         return ExpiredError(message, offset, self.feed.state.first if self.feed.state else offset + 1)
 
     @contextlib.contextmanager
-    def _naming_damage(self, offsets: Array) -> Iterator[None]:
+    def naming_damage(self, offsets: Array) -> Iterator[None]:
         try:
             yield
         except BadRecord as error:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
+
+if TYPE_CHECKING:
+    from tfstream.schema.schema import Schema
 
 Array = npt.NDArray[Any]
 Columns = dict[str, Array]
 """A batch without its nesting: one column for each key."""
+
+MASK = "window_mask"
+"""The column that stands for `batch.mask` where there are only columns. Images often have a field named `mask`."""
 
 
 class _Unset:
@@ -44,6 +51,9 @@ class Batch(dict[str, Any]):
     On a batch that was rebuilt from its columns alone, all four raise `AttributeError`.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_schema")  # the schema is a slot, so that no pickle or tensor copy has it
+    _schema: Schema
+
     offsets: Any = _Unset()
     position: Any = _Unset()
     mask: Any = _Unset()
@@ -53,4 +63,24 @@ class Batch(dict[str, Any]):
         """A shallow copy, with the attributes."""
         result = type(self)(self)
         vars(result).update(vars(self))
+        if hasattr(self, "_schema"):
+            result._schema = self._schema
         return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table` with a column for each key, and `offset`. It may share the batch's memory.
+
+        A `Replay` adds the column `weight`, and padded windows `window_mask`.
+        """
+        conversion = importlib.import_module("tfstream.schema.arrow.to_arrow")  # it imports this module
+        return conversion.batch_table(self, self._schema.fields if hasattr(self, "_schema") else {})
+
+
+def batch_of(schema: Schema, columns: Columns) -> Batch:
+    """These columns, nested. The batch keeps the schema, since an empty or ragged column does not show its type."""
+    batch = Batch(schema.nest(columns))
+    batch._schema = schema
+    return batch

@@ -30,6 +30,7 @@ class Format(NamedTuple):
     feature_files: Callable[[Schema], tfds.FileContents] | None = None
     by_episode: bool = False  # whether it holds whole episodes, as opposed to single samples
     options: tuple[str, ...] = ("frames", *_SHARDS, "compression")  # those of `export` that not every format takes
+    hides_sidecars: bool = False  # whether their names start with `_`, so that pyarrow and Spark read the folder
 
 
 FORMATS = {
@@ -41,6 +42,7 @@ FORMATS = {
         options=("frames", *_SHARDS, "compression", "episode_metadata"),
     ),
     "tfrecord": Format("{SPLIT}-{SHARD_X_OF_Y}.tfrecord"),
+    "parquet": Format(hides_sidecars=True),
     "lerobot": Format(by_episode=True, options=("fps", "rename", "task")),
 }
 SAMPLE_FORMATS = [name for name, format in FORMATS.items() if format.shard_template and not format.by_episode]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tfstream.datasets.metadata import Metadata
 from tfstream.datasets.stream_range import StreamRange
@@ -34,6 +35,21 @@ class SelectedEpisode:
         return (columns for _, columns in self.range.blocks(self.offsets, keys, packed))
 
 
+class SampleBlock(NamedTuple):
+    """A few MiB of the samples of one stream, in its order."""
+
+    stream: int  # its index among the export's streams
+    offsets: Array
+    splits: Array  # for each sample, an index into `Export.splits`
+    columns: Columns
+
+
+class ShardOptions(NamedTuple):
+    bytes: int  # at most, in one file
+    samples: int
+    compression: str | None
+
+
 @dataclass(frozen=True)
 class Export:
     """The argument of a format's `write(export, **options)`, which returns each split's count of samples or episodes.
@@ -42,11 +58,15 @@ class Export:
     """
 
     stage: str
-    schema: Schema  # of the fields to export, as the streams have them
+    schema: Schema  # of the fields to export, as the streams have them. For single samples, video is images
     whole_schema: Schema  # with the fields that `fields` left out
     splits: list[str]  # none is empty
     metadata: Metadata  # the name and `info`
     # For a format `by_episode`: the episodes of all splits, stream by stream, in the order in which they began.
     # Each call lists them again, from the journals.
     episodes: Callable[[], Iterator[SelectedEpisode]]
-    progress: Callable[[int], object]  # takes the number of samples that were written since the last call
+    progress: Callable[[int], object]  # for such a format: takes the number of steps written since the last call
+    # For any other format: all samples, once. The encoded fields that it is given stay `bytes`.
+    samples: Callable[[Collection[str]], Iterator[SampleBlock]]
+    streams: int  # how many are exported
+    shards: ShardOptions

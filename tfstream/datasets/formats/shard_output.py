@@ -19,7 +19,7 @@ from tfstream.datasets.formats import FORMATS, staging
 from tfstream.datasets.formats.tfds import FileContents
 from tfstream.datasets.frames import with_encoding
 from tfstream.datasets.metadata import Metadata, check_splits
-from tfstream.errors import BadArgument, RefusedError, StorageError
+from tfstream.errors import BadArgument, Error, RefusedError, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.batch import Array
 from tfstream.schema.schema import Schema
@@ -79,6 +79,15 @@ class DatasetWriter:
 
     def staged(self) -> contextlib.AbstractContextManager[str]:
         return staging.staged(self.folder, self._overwrite)
+
+    @contextlib.contextmanager
+    def storage_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:  # such as a source's `Timeout`, which is an OSError too
+            raise
+        except OSError as error:
+            raise StorageError(f"cannot write {self.folder}: {error.strerror or error}") from error
 
     @contextlib.contextmanager
     def open(self, schema: Schema) -> Iterator[dict[str, SplitWriter]]:
@@ -144,7 +153,7 @@ class SplitWriter:
                 continue
             stop = max(stop, start + 1)
             end = int(ends[stop - 1])
-            with self._storage_errors():
+            with self._output.storage_errors():
                 self._append(Records(records.data[position:end], records.sizes[start:stop]))
             start = stop
             position = end
@@ -173,7 +182,7 @@ class SplitWriter:
 
     def end_shard(self) -> None:
         """Ends the open shard, if there is one."""
-        with self._storage_errors():
+        with self._output.storage_errors():
             if self._files and self._deflater is not None:
                 self._files[0].write(self._deflater.flush())
             for file in self._files:
@@ -215,13 +224,6 @@ class SplitWriter:
         self._counts[-1] += len(records)
         self._size += len(data)
         self._bytes += len(data)
-
-    @contextlib.contextmanager
-    def _storage_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(f"cannot write {self._output.folder}: {error.strerror or error}") from error
 
 
 def distribute(records: Records, indexes: Array, splits: list[SplitWriter]) -> None:

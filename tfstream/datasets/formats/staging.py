@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfstream.atomic import sync_folder
-from tfstream.datasets.origin import ORIGIN
+from tfstream.datasets.origin import ORIGIN, path_of
 from tfstream.errors import RefusedError, StorageError
 from tfstream.tfrecord.tfds.tfds_folder import INFO
 
@@ -46,7 +46,7 @@ def sync_files(stage: str) -> None:
 
 
 def _is_dataset(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, name)) for name in (INFO, ORIGIN))
+    return os.path.exists(os.path.join(folder, INFO)) or os.path.exists(path_of(folder, ORIGIN))
 
 
 @contextlib.contextmanager
