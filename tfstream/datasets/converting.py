@@ -39,7 +39,7 @@ class Conversion:
 
     def __init__(self, source: Input, choice: FieldChoice, split: str | None, shuffle: int | None) -> None:
         self.source = source
-        self._shuffle = shuffle
+        self.shuffle = shuffle
         if split not in (None, "all", *source.counts):
             raise BadArgument(f"the input has no split {split!r:.80}. It has {', '.join(source.counts)}")
         self.splits = {name: [name] for name, count in source.counts.items() if count and split in (None, name)}
@@ -51,6 +51,7 @@ class Conversion:
         self._mapper = FieldMapper(source.schema, choice, source.always_kept)
         self.schema = self._mapper.schema
         self.info = dict(source.info)
+        self.annotations = source.annotations if self._mapper.sources.get(EPISODE) == EPISODE else {}
         if choice.fields is not None and (keys := self.info.pop("supervised_keys", None)):
             if all(isinstance(key, str) and choice.fields.get(key) == key for key in keys):
                 self.info["supervised_keys"] = keys
@@ -89,13 +90,17 @@ class Conversion:
     def records(self, split: str, scratch: str | None, title: str | None = None) -> Iterator[Records]:
         """A shuffle spills to the folder `scratch`. With None, there is no shuffle. `title` is the progress bar's."""
         blocks = (records for _, records in self._keyed(split, title, None))
-        return blocks if self._shuffle is None or scratch is None else shuffled(blocks, self._shuffle, split, scratch)
+        return blocks if scratch is None else self.ordered(blocks, split, scratch)
+
+    def ordered(self, blocks: Iterator[Records], split: str, scratch: str) -> Iterator[Records]:
+        """Records in the order of the input, as records in the order of the output."""
+        return blocks if self.shuffle is None else shuffled(blocks, self.shuffle, split, scratch)
 
     def records_with_splits(self, split: str, scratch: str, fractions: SplitFractions) -> Iterator[Keyed]:
         """As `records`, with the index of each record's new split, which does not depend on the shuffle."""
         keys_of = self._choose_keys() if len(fractions.names) > 1 else None
         blocks = ((fractions.split_of(keys), records) for keys, records in self._keyed(split, None, keys_of))
-        return blocks if self._shuffle is None else shuffled_with_splits(blocks, self._shuffle, split, scratch)
+        return blocks if self.shuffle is None else shuffled_with_splits(blocks, self.shuffle, split, scratch)
 
     def _choose_keys(self) -> KeysOf | None:
         """Samples are split by their episode's id, or else by their image's name. None means by their offset."""

@@ -24,7 +24,7 @@ _FILE_SUFFIX = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
 _DATASET_OPTIONS = ("format", "splits", "seed", "name", "info", "shard_bytes", "shard_samples")
 # For each kind of output: the function that writes it, and its options. Another kind's option is refused.
 _TARGETS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "stream": (to_stream, ("stream", "keys")),
+    "stream": (to_stream, ("stream", "keys", "again")),
     "file": (to_file, ("compression", "overwrite")),
     "dataset": (to_dataset, (*_DATASET_OPTIONS, "compression", "overwrite")),
 }
@@ -72,6 +72,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.argument("output")
 @click.option("--stream", metavar="NAME", help="Append to this stream. OUTPUT is then an ingest address or a root.")
+@click.option("--again", is_flag=True, help="Append the input even if the stream already has all of it.")
 @click.option("--fields", metavar="[NEW=]KEY,...", callback=parsed_by(_renames), help="Choose fields, and rename them.")
 @click.option("--one-hot", metavar="KEY,...", callback=parsed_by(comma_list), help="Turn these fields into labels.")
 @click.option(
@@ -89,7 +90,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 )
 @click.option("--channels", type=click.IntRange(1, 4), help="Images: 1 is grey, 3 is RGB, 4 is RGBA.")
 @click.option(
-    "--encoding", type=click.Choice(["png", "jpeg", "raw"]), help="Images and video: jpeg if all are, or else png."
+    "--encoding",
+    type=click.Choice(["png", "jpeg", "raw", "h264"]),
+    help="Images: jpeg if all are, or else png. Video: png, or from LeRobot into a stream h264.",
 )
 @click.option(
     "--label-pattern", metavar="REGEX", callback=parsed_by(_pattern), help="Images: its first group is a name's label."
@@ -132,6 +135,7 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
         split=options["split"],
         keeps_splits=kind == "dataset" and options["splits"] is None,
         keeps_video=kind == "stream" and options["shuffle"] is None,
+        keeps_annotations=kind == "stream",
     )
 
     @functools.cache

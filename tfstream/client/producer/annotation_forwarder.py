@@ -6,10 +6,12 @@ So it can gather several sources, and have annotations of its own. A source that
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import struct
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tfstream import limits
 from tfstream.client.sources.annotation_source import AnnotationSource
@@ -87,18 +89,7 @@ class AnnotationForwarder:
         """Returns once the target has the first `count` annotations on disk."""
         self._hang_up()  # a request that comes twice is stored once
         while count and (self._delivered is None or self._delivered < count):
-            batch, origin = self._next(count)
-            if (target := _local_log(channel, _TURN_SECONDS)) is None:
-                try:
-                    reply, _ = self._requester.call(_request(channel, batch, origin))
-                except RefusedError as error:
-                    raise RefusedError(f"the target has the samples, but refuses their annotations: {error}") from None
-                self._note(reply.welcome.expected, reply.welcome.mark)
-            else:
-                try:
-                    self._note(*target.append_once(batch, origin))
-                except Busy as error:
-                    raise Timeout(f"gave up after {_TURN_SECONDS:.0f} s waiting for {error}") from None
+            self._note(*_store(channel, self._requester, *self._next(count)))
 
     def close(self) -> None:
         self._hang_up()
@@ -166,14 +157,7 @@ class AnnotationForwarder:
                 raise
             log.warning("tfstream: not forwarded: %s", gap)
             found = [(0, {})] * (min(stop, gap.stop) - start)  # they keep the numbers of the rest
-        batch = []
-        size = 0
-        for episode, values in found:
-            batch.append((episode, annotation.dumps(values)))
-            size += len(batch[-1][1].encode())
-            if size >= _BATCH_BYTES:
-                break
-        return batch
+        return _one_batch((episode, annotation.dumps(values)) for episode, values in found)
 
     def _has_mark(self, count: int, mark: bytes) -> bool:
         """Whether the first `count` annotations of the source are those that the target has."""
@@ -189,6 +173,45 @@ class AnnotationForwarder:
         except ExpiredError:
             return True
         return bool(_crc((episode, annotation.dumps(values))) == crc)
+
+
+def send_annotations(
+    channel: IngestChannel, connect: Callable[[], Link], id: bytes, annotations: list[tuple[int, str]], timeout: float
+) -> None:
+    """Stores a fixed list once, under an `id` of 16 bytes and the list's own digest. A repeat sends only the rest."""
+    key = (hashlib.sha256(id + repr(annotations).encode()).digest()[:16], True)
+    delivered = 0
+    with contextlib.closing(Requester(connect, timeout, timeout)) as requester:
+        while delivered < len(annotations):
+            batch = _one_batch(annotations[delivered : delivered + _BATCH])
+            delivered, _ = _store(channel, requester, batch, Origin(key, delivered))
+
+
+def _one_batch(annotations: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
+    batch = []
+    size = 0
+    for episode, values in annotations:
+        batch.append((episode, values))
+        size += len(values.encode())
+        if size >= _BATCH_BYTES:
+            break
+    return batch
+
+
+def _store(
+    channel: IngestChannel, requester: Requester, batch: list[tuple[int, str]], origin: Origin
+) -> tuple[int, bytes]:
+    """Waits until the target has the batch on disk. Returns how many it has of this origin, and their last mark."""
+    if (target := _local_log(channel, _TURN_SECONDS)) is not None:
+        try:
+            return target.append_once(batch, origin)
+        except Busy as error:
+            raise Timeout(f"gave up after {_TURN_SECONDS:.0f} s waiting for {error}") from None
+    try:
+        reply, _ = requester.call(_request(channel, batch, origin))
+    except RefusedError as error:
+        raise RefusedError(f"the target has the samples, but refuses their annotations: {error}") from None
+    return reply.welcome.expected, reply.welcome.mark
 
 
 def _local_log(channel: IngestChannel, seconds: float) -> AnnotationLog | None:

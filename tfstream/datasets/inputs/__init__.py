@@ -4,6 +4,7 @@
     image_folder     a folder of images; `image_headers` reads what decides how each is stored
     episodes         `EpisodeInput`, which gives the steps of any kind their ids, numbers and metadata
     arrays           .npy, .npz and HDF5 files
+    rlds             an RLDS dataset, whose records are episodes
     tfrecord_files   TFRecord files, and the folder of a dataset or of a stream
 
 To add a kind, write its `Input` in a file of its own, and list it in `_KINDS` with a test that recognises a
@@ -14,13 +15,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tfstream.datasets.inputs import image_folder, tfrecord_files
+from tfstream.datasets.inputs import image_folder, rlds, tfrecord_files
 from tfstream.datasets.inputs.arrays import array_files, array_formats
 from tfstream.datasets.inputs.base import Input, InputRequest
 from tfstream.errors import BadArgument
 
 # The first kind that recognises a request opens it.
 _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Input]]] = [
+    (rlds.recognises, rlds.RldsDataset),
     (lambda request: request.dataset is not None, tfrecord_files.open_dataset),
     (lambda request: any(map(image_folder.holds_images, request.paths)), image_folder.ImageFolder),
     (lambda request: array_formats.format_of(request.files[0]) is not None, array_files.ArrayFiles),
@@ -31,6 +33,8 @@ _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Inpu
 def open_input(request: InputRequest) -> Input:
     """Reads as much as it takes to know the schema and the counts."""
     opener = next(opener for recognises, opener in _KINDS if recognises(request))
+    if request.images.encoding == "h264":
+        raise BadArgument("--encoding h264 is for the videos of a LeRobot dataset")
     for name, value in request.images._asdict().items():
         is_for_video = name == "encoding" and opener is tfrecord_files.open_files
         if value and opener is not image_folder.ImageFolder and not is_for_video:

@@ -33,6 +33,7 @@ class Input(ABC):
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}  # of samples, by split
         self.info: dict[str, Any] = {}  # as the argument of `datasets.write`
+        self.annotations: dict[int, dict[str, Any]] = {}  # by episode_id, as a signed number. Only a stream takes them
         self.notes: list[str] = []  # for the user's report
         self.skipped = 0  # files, arrays, links or attributes
         self.decoded: set[str] = set()  # the keys of fields that are stored compressed, but that `blocks` decodes
@@ -82,6 +83,7 @@ class OutputNeeds(NamedTuple):
     split: str | None = None  # the option --split
     keeps_splits: bool = False  # whether it is a dataset that gets the input's splits
     keeps_video: bool = False  # whether it is a stream that gets the steps in order
+    keeps_annotations: bool = False  # whether it is a stream
 
 
 class InputRequest:

@@ -31,6 +31,7 @@ METADATA = "episode_metadata"
 REPEATED_BYTES = 1024  # a larger value of an episode is stored on its first step only
 
 _MARKS = {"episode_id": "int64", "step": "int64", "is_first": "bool", "is_last": "bool", "source_episode": "str"}
+_NEEDED_MARKS = ("episode_id", "step", "is_last")
 # The fields that total rewards and n-step returns read, and what other libraries call them.
 _USUAL_NAMES = {"reward": ("rewards",), "is_terminal": ("terminals", "terminations", "terminated", "terminal")}
 
@@ -65,23 +66,26 @@ class EpisodeInput(Input):
     def episodes(self, split: str) -> Iterator[SourceEpisode]:
         """Each one's `steps` are read to their end before the next is asked for."""
 
-    def declare(self, steps: Schema, values: Mapping[str, Field]) -> None:
+    def declare(self, steps: Schema, values: Mapping[str, Field], marked: bool = False) -> None:
         """Sets `schema`, from the fields of a step and those of an episode's values.
 
         An episode may lack a value that is text, a float or a list. Any other must be declared as a list then.
+        `marked` steps were exported from a stream. They keep their fields, and gain only what windows need.
         """
         groups = steps.nested().keys()
         marks = dict(_MARKS)
         if any(str(name).startswith("action") or name in ("act", "acts") for name in groups):
             marks["has_action"] = "bool"
+        if marked:
+            marks = {name: marks[name] for name in _NEEDED_MARKS if name not in groups}
         self._marks = list(marks)
         moved = {name: _free_name(name, {*groups, *marks}) for name in groups if name in marks}
-        if values and METADATA in groups:
+        if values and METADATA in groups and not marked:
             moved[METADATA] = _free_name(METADATA, set(groups))
         self.note("Fields that got the prefix source_, since episodes need their names", list(moved))
         fields = [((moved.get(path[0], path[0]), *path[1:]), item) for path, item in steps.items()]
         self._keys = {old: "/".join(map(str, path)) for old, (path, _) in zip(steps.fields, fields, strict=True)}
-        self._copies = _usual_copies(steps)
+        self._copies = {} if marked else _usual_copies(steps)
         self.note("Fields that were added as copies", [f"{new} of {old}" for new, old in self._copies.items()])
         added = {name: Field(dtype) for name, dtype in marks.items()}
         for new, old in self._copies.items():
@@ -90,7 +94,7 @@ class EpisodeInput(Input):
         added.update({f"{METADATA}/{key}": item for key, item in self._values.items()})
         fields += [(tuple(key.split("/")), item) for key, item in added.items()]
         self.schema = Schema(fields, (), [item for item in steps.empty.items() if item[0][0] not in added])
-        self.always_kept = self._marks
+        self.always_kept = [name for name in (*_MARKS, "has_action") if name in self.schema.fields]
 
     def blocks(self, split: str) -> Iterator[Columns]:
         return _joined(block for episode in self.episodes(split) for block in self._blocks_of(episode, split))

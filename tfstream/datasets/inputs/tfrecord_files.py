@@ -13,7 +13,7 @@ from tfstream.datasets.frames import with_images
 from tfstream.datasets.inputs.base import TRAIN, Input, InputRequest
 from tfstream.errors import BadArgument, CorruptionError, SchemaError
 from tfstream.schema.arrays import objects
-from tfstream.schema.batch import Columns
+from tfstream.schema.batch import Array, Columns
 from tfstream.schema.encoding_table import IMAGES, video_keys
 from tfstream.schema.encodings import images
 from tfstream.schema.field import Field, is_text
@@ -34,15 +34,24 @@ def open_dataset(request: InputRequest) -> Input:
     dataset = request.dataset
     assert dataset is not None
     source = TfrecordFiles({split: dataset.files(split) for split in dataset.splits}, dataset.schema)
-    for split, shards in dataset.splits.items():
-        if source.counts[split] != sum(shards.values()):
-            raise CorruptionError(
-                f"{dataset.folder}: split {split} has {source.counts[split]} records, and {tfds_folder.INFO} lists "
-                f"{sum(shards.values())}. Copy the dataset again, or name its shards to convert them as they are"
-            )
-    info = metadata.info(dataset.folder)
-    source.info = {**info.extended, **{key: getattr(info, key) for key in (*metadata.TEXTS, "supervised_keys")}}
+    for split in dataset.splits:
+        check_count(dataset, split, source.counts[split])
+    source.info = info_of(dataset)
     return source
+
+
+def check_count(dataset: tfds_folder.TfdsFolder, split: str, count: int) -> None:
+    if count != (listed := sum(dataset.splits[split].values())):
+        raise CorruptionError(
+            f"{dataset.folder}: split {split} has {count} records, and {tfds_folder.INFO} lists {listed}. "
+            "Copy the dataset again, or name its shards to convert them as they are"
+        )
+
+
+def info_of(dataset: tfds_folder.TfdsFolder) -> dict[str, Any]:
+    """As the argument of `datasets.write`."""
+    info = metadata.info(dataset.folder)
+    return {**info.extended, **{key: getattr(info, key) for key in (*metadata.TEXTS, "supervised_keys")}}
 
 
 def open_files(request: InputRequest) -> Input:
@@ -99,10 +108,7 @@ class TfrecordFiles(Input):
         for path in self._splits[split]:
             for columns in reader.columns(path):
                 for key, field in image_fields.items():
-                    note = f"{key} is declared as {field.encoding}, so its images of another format were encoded again"
-                    if note not in self.notes and any(_is_other_format(field, value) for value in columns[key]):
-                        self.notes.append(note)
-                    columns[key] = objects(_in_declared_format(field, value) for value in columns[key])
+                    columns[key] = in_declared_format(self, key, field, columns[key])
                 yield columns
         note = f"Samples left out, since their video frames depend on samples that are gone: {reader.gone}"
         if reader.gone and note not in self.notes:
@@ -115,8 +121,12 @@ def _is_other_format(field: Field, value: object) -> bool:
     return isinstance(value, bytes) and images.format_of(value) != field.encoding
 
 
-def _in_declared_format(field: Field, value: Any) -> object:
-    return tfds_features.unpack(field, value, field.shape) if _is_other_format(field, value) else value
+def in_declared_format(source: Input, key: str, field: Field, column: Array) -> Array:
+    """A column of image files, with pixels in place of those of another format. `source` gets a note of them."""
+    note = f"{key} is declared as {field.encoding}, so its images of another format were encoded again"
+    if note not in source.notes and any(_is_other_format(field, value) for value in column):
+        source.notes.append(note)
+    return objects(tfds_features.unpack(field, v, field.shape) if _is_other_format(field, v) else v for v in column)
 
 
 def _features_outside(files: list[str], schema: Schema) -> list[str]:

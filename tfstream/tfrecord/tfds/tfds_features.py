@@ -143,17 +143,28 @@ def labels_file(path: Path) -> str:
     return "-".join(str(name).replace("/", ".") for name in path) + ".labels.txt"
 
 
-def schema_of(features: dict[str, Any], labels: Callable[[str], list[str]]) -> Schema:
-    """The schema of a parsed features.json. `labels(name)` gives the lines of the dataset's file of that name."""
+def leaves_of(features: dict[str, Any], labels: Callable[[str], list[str]]) -> list[Leaf]:
+    """The fields of a parsed features.json. `labels(name)` gives the lines of the dataset's file of that name."""
     try:
         leaves = list(_leaves(features, (), (), labels))
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError, OverflowError) as error:
         raise SchemaError(f"features.json is not valid: {error!r:.200}") from None
     if not leaves or not leaves[0].path:
         raise SchemaError("features.json names no feature. Pass a schema")
+    return leaves
+
+
+def schema_of(leaves: list[Leaf]) -> Schema:
     if all(leaf.is_plain for leaf in leaves):
         return Schema((leaf.path, leaf.field()) for leaf in leaves)
     return Assembled(leaves)
+
+
+def is_sequence(features: dict[str, Any], name: str) -> bool:
+    """Whether a top-level feature is a sequence of dicts, as the steps of RLDS are. The JSON has passed `leaves_of`."""
+    feature = _content(features)[1].get("features", {}).get(name)
+    kind, content = _content(feature) if feature else ("", {})
+    return kind == "sequence" and _content(content["feature"])[0] == "featuresDict"
 
 
 def _leaves(feature: dict[str, Any], path: Path, lengths: Shape, labels: Callable[[str], list[str]]) -> Iterator[Leaf]:

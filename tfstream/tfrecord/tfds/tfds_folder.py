@@ -43,10 +43,21 @@ class TfdsFolder:
             if self.has(SCHEMA):
                 return json_form.loads(_text(self.folder, SCHEMA))
             if self.has(FEATURES):
-                return tfds_features.schema_of(_json(self.folder, FEATURES), self._labels)
+                return tfds_features.schema_of(self.leaves)
         except SchemaError as error:
             raise SchemaError(f"{self.folder}: {error}") from None
         return None
+
+    @functools.cached_property
+    def leaves(self) -> list[tfds_features.Leaf]:
+        """The fields as features.json has them."""
+        return tfds_features.leaves_of(_json(self.folder, FEATURES), self._labels)
+
+    def is_sequence(self, name: str) -> bool:
+        """Whether each record has a sequence of dicts under this name."""
+        if self.has(SCHEMA) or self.schema is None or name not in self.schema.nested():
+            return False
+        return tfds_features.is_sequence(_json(self.folder, FEATURES), name)
 
     def extended(self) -> dict[str, Any]:
         return _json(self.folder, EXTENDED) if self.has(EXTENDED) else {}
@@ -76,7 +87,7 @@ class TfdsFolder:
 
 
 def find(path: str) -> TfdsFolder | None:
-    """The dataset in a folder, or in the newest of the version folders inside it."""
+    """The dataset in a folder, or in the newest of the version folders inside it, or inside its only entry."""
     storage = storage_of(path)
     if storage.size(path) is not None or (re.search(r"[*?\[]", path) and not storage.exists(path)):
         return None
@@ -84,7 +95,7 @@ def find(path: str) -> TfdsFolder | None:
         inside = map(os.path.dirname, storage.glob(os.path.join(glob.escape(path), "[0-9]*.*.*", INFO)))
         versions = [folder for folder in inside if VERSION.fullmatch(os.path.basename(folder))]
         if not versions:
-            return None
+            return _find_in_data_dir(path)
         path = max(versions, key=lambda folder: [int(n) for n in os.path.basename(folder).split(".")])
     info = _json(path, INFO)
     if not isinstance(info.get("splits"), list):
@@ -95,6 +106,13 @@ def find(path: str) -> TfdsFolder | None:
         return TfdsFolder(path, info, {str(split["name"]): _shards(path, info, split) for split in info["splits"]})
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CorruptionError(f"{os.path.join(path, INFO)}: its splits are not valid: {error!r:.200}") from None
+
+
+def _find_in_data_dir(path: str) -> TfdsFolder | None:
+    """For a local folder that holds NAME/VERSION and nothing else."""
+    entries = glob.glob(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else []
+    has_versions = len(entries) == 1 and glob.glob(os.path.join(glob.escape(entries[0]), "[0-9]*.*.*", INFO))
+    return find(entries[0]) if has_versions else None
 
 
 def shard_name(template: str, dataset: str, split: str, index: int, count: int) -> str:
