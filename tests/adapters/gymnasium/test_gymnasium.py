@@ -221,9 +221,9 @@ def test_an_action_is_kept_as_it_was_given(tmp_path):
 
 def test_wrong_arguments_name_the_cure(tmp_path):
     graph = Counter(2)
-    graph.observation_space = spaces.Dict(words=spaces.Sequence(spaces.Discrete(3)))
+    graph.observation_space = spaces.Dict(words=spaces.OneOf([spaces.Discrete(3)]))
     with Producer(tmp_path, "s") as producer:
-        with pytest.raises(SchemaError, match="observation/words: a Sequence space"):
+        with pytest.raises(SchemaError, match=r"observation/words: a OneOf space.*Declare a Field"):
             Record(graph, producer)
         with pytest.raises(ValueError, match="with RecordVector"):
             Record(SyncVectorEnv([lambda: Counter(2)]), producer)

@@ -5,8 +5,9 @@ observation waits one step for its row, as a copy, because environments reuse th
 observation has a row of its own. A recorder advances before it checks and sends a row, so a refused row leaves a
 gap and does not shift the later rows.
 
-`recorder` is the wrappers' base class. `row_fields` and `info_fields` derive the schema and copy values into it.
-`autoreset` finds the ends of episodes in a vector. Everything runs on the thread that steps the environment.
+`recorder` is the wrappers' base class. `row_fields` makes the schema from `spaces` and `info_fields`, which also copy
+values into it. `autoreset` finds the ends of episodes in a vector. Everything runs on the thread that steps the
+environment.
 """
 
 from tfstream.adapters.gymnasium.record import Record

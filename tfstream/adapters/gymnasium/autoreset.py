@@ -14,7 +14,7 @@ from gymnasium.spaces import Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tfstream.adapters.gymnasium.info_fields import VectorInfo, info_of_env
-from tfstream.adapters.gymnasium.row_fields import same_values
+from tfstream.adapters.gymnasium.spaces import same_values
 from tfstream.errors import BadArgument
 
 _FINAL_OBSERVATION = ("final_obs", "final_observation")

@@ -15,7 +15,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from tfstream.adapters.gymnasium.autoreset import VectorAutoreset
 from tfstream.adapters.gymnasium.info_fields import VectorInfo
 from tfstream.adapters.gymnasium.recorder import Recorder
-from tfstream.adapters.gymnasium.row_fields import RowFields, map_leaves, same_values
+from tfstream.adapters.gymnasium.row_fields import RowFields
+from tfstream.adapters.gymnasium.spaces import is_ragged, map_leaves, same_values
 from tfstream.client.producer import Producer
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.arrays import as_array, objects
@@ -100,7 +101,7 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
         pending = self._pending
         mask = (options or {}).get("reset_mask")  # read first: the environment pops it from the options
         observations, info = self._env.reset(seed=seed, options=options)
-        fresh = self._fields.copy_observation(observations)
+        fresh = self._fields.copy_observations(observations)
         chosen = self._reset_envs(mask, fresh)
         try:
             pending.end(self._fields, chosen)
@@ -140,7 +141,7 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
             transition = map_leaves(self._column, transition)
         if fields.carry:
             fields.carried(transition)  # refuses an unknown name before the environments step
-        transition = {"action": fields.copy_action(actions), **transition}
+        transition = {"action": fields.copy_actions(actions), **transition}
         result: tuple[Any, Any, Any, Any, Any] = self._env.step(actions)
         observations, rewards, terminated, truncated, info = result
 
@@ -160,7 +161,7 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
         transition["reward"] = as_array(rewards)
         terminated = as_array(terminated).astype(bool).ravel()
         over = terminated | as_array(truncated).astype(bool).ravel()
-        pending.observations = fields.copy_observation(observations)
+        pending.observations = fields.copy_observations(observations)
         ended = before.in_episode & over
         if fields.unrolls:
             pending.env_steps += ended
@@ -237,7 +238,7 @@ class RecordVector(Recorder, VectorWrapper):  # type: ignore[type-arg,unused-ign
             final_infos.append(infos.copy_chosen(final_info))
             pending.infos[index] = infos.copy_chosen(first_info)
             autoreset.check_final(_rows(before.observations, index), finals[-1], _rows(pending.observations, index))
-        stacked = map_leaves(lambda *values: np.stack([as_array(value) for value in values]), *finals)
+        stacked = map_leaves(_stacked_like, pending.observations, *finals)
         return stacked, objects(final_infos)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -264,7 +265,14 @@ def _rows(columns: Any, chosen: Array | int) -> Any:
     return map_leaves(lambda column: column[chosen], columns)
 
 
+def _stacked_like(column: Array, *values: Any) -> Array:
+    arrays = list(map(as_array, values))
+    return objects(arrays) if is_ragged(column) else np.stack(arrays)
+
+
 def _zeros(column: Array, count: int) -> Array:
+    if is_ragged(column):
+        return objects([column[0][:0]] * count)
     shape = (count, *column.shape[1:])
     if column.dtype == object:
         return np.full(shape, "" if column.size and isinstance(column.flat[0], str) else b"", object)

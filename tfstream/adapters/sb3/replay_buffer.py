@@ -16,7 +16,8 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from tfstream import limits
-from tfstream.adapters.gymnasium.row_fields import RowFields, fields_of_spaces, map_leaves
+from tfstream.adapters.gymnasium.row_fields import RowFields
+from tfstream.adapters.gymnasium.spaces import fields_of_spaces, map_leaves
 from tfstream.adapters.sb3.episode_writer import EpisodeWriter, flush_writers
 from tfstream.adapters.sb3.extent import Extent
 from tfstream.adapters.sb3.saved_model import Bookmark
