@@ -36,6 +36,7 @@ def files(tmp_path, monkeypatch):
         ["tail", "damaged"],
         ["tail", "root", "s", "--where", "typo"],
         ["episodes", "root", "s"],
+        ["stats", "root", "s"],
         ["ls", f"empty{HOSTILE}"],
         ["ls", f"absent{HOSTILE}"],
         ["inspect", "root", "s"],

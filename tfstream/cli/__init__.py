@@ -33,6 +33,7 @@ _COMMANDS = {
     "ls": "data",
     "inspect": "data",
     "tail": "data",
+    "stats": "data",
     "episodes": "data",
     "annotate": "data",
     "verify": "admin",

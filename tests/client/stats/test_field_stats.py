@@ -108,7 +108,7 @@ def test_no_values_give_nan(shape):
 def test_quantiles_are_exact_for_few_samples_and_close_for_many():
     values = np.random.default_rng(0).random((600_000, 2, 2)) + np.arange(600_000)[:, None, None] / 600_000
     few = stats_of(values[:500], [7], quantiles=True)
-    np.testing.assert_allclose(few.quantile(0.1), np.quantile(values[:500], 0.1, axis=0))
+    np.testing.assert_allclose(few.quantile([0.1, 0.5]), np.quantile(values[:500], [0.1, 0.5], axis=0))
     np.testing.assert_allclose(few.pooled(keep=0).quantile(0.9), np.quantile(values[:500], 0.9, axis=(0, 2)))
     many = stats_of(values[:50_000], quantiles=True)
     many.merge(stats_of(values[50_000:], range(0, 550_000, 30_000), quantiles=True))

@@ -73,7 +73,7 @@ def command(
             if as_json:
                 echo_json({"offset": number, "sample": jsonable(sample)}, None)
             else:
-                shown = (f"{tree.key_of(path)}={_brief(value)}" for path, value in _leaves(sample))
+                shown = (f"{tree.key_of(path)}={brief(value)}" for path, value in _leaves(sample))
                 echo("  ".join([f"{number}:", *shown]))
 
 
@@ -153,16 +153,16 @@ def _groups(path: tree.Path) -> set[str]:
     return {tree.key_of(path[: depth + 1]) for depth in range(len(path))}
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if isinstance(value, (bytes, str)):
         cut = f"... ({len(value)} long)" if len(value) > _SHOWN_CHARACTERS else ""
         return f"{value[:_SHOWN_CHARACTERS]!r}{cut}"
     if isinstance(value, list) or np.ndim(value):
         if len(value) <= _SHOWN_VALUES and (isinstance(value, list) or value.size <= _SHOWN_VALUES):
-            return f"[{' '.join(map(_brief, value))}]"
+            return f"[{' '.join(map(brief, value))}]"
         if isinstance(value, list):
-            return f"[{_brief(value[0])} ... ({len(value)} steps)]"
-        first = " ".join(map(_brief, value.flat[:3]))
+            return f"[{brief(value[0])} ... ({len(value)} steps)]"
+        first = " ".join(map(brief, value.flat[:3]))
         return f"{value.dtype.name}{list(value.shape)}({first} ...)"
     return f"{value:.5g}" if isinstance(value, (float, np.floating)) else str(value)
 

@@ -259,6 +259,11 @@ class WorkerReader(Reader):
     def plan(self) -> RangePlan:
         return self._plan
 
+    @property
+    def schema(self) -> Schema:
+        """The fields of the last batch."""
+        return self._schema
+
     def polled(self) -> Iterator[Batch | None]:
         """The batches, and None after every moment of waiting, so that the caller can give up."""
         self._timeout = POLL_SECONDS

@@ -145,13 +145,14 @@ class FieldStats(StrictAttributes):
         """The deviation of the whole population, as `numpy.std` gives it, in float64."""
         return self._shaped(self._moments.std())
 
-    def quantile(self, q: float) -> Any:
-        """Needs `quantiles=True`. It is exact for few samples, and otherwise taken from up to 100,000 random ones."""
+    def quantile(self, q: npt.ArrayLike) -> Any:
+        """As `numpy.quantile`, over up to 100,000 random samples. It needs `quantiles=True`."""
+        q = np.asarray(q, np.float64)
         if self._sample is None:
             raise BadArgument("these statistics were made without quantiles=True")
         rows = self._sample.rows()
         if rows is None or not rows.size:
-            return self._shaped(np.full(math.prod(self._shape), np.nan))
+            return self._shaped(np.full((*q.shape, math.prod(self._shape)), np.nan))
         if self._sample_columns is not None:
             rows = rows[:, self._sample_columns].reshape(-1, math.prod(self._shape))
         rows = rows.astype(np.float64)
@@ -168,7 +169,7 @@ class FieldStats(StrictAttributes):
         return self._shaped(values.copy() if seen.all() else np.where(seen, values, np.nan))
 
     def _shaped(self, values: Array) -> Any:
-        return values.reshape(self._shape)[()]
+        return values.reshape(values.shape[:-1] + self._shape)[()]
 
     def __repr__(self) -> str:
         whole = self.pooled()

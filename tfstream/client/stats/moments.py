@@ -12,8 +12,9 @@ import numpy as np
 
 from tfstream.schema import dtypes
 from tfstream.schema.batch import Array
+from tfstream.schema.encodings import parallel
 
-_TILE_BYTES = 256 * 1024  # of the floats that are summed at once, so that they stay in the processor's cache
+_TILE_BYTES = 512 * 1024  # of the floats that are summed at once, so that they stay in the processor's cache
 _NARROW = 48  # numpy reduces fewer columns than this faster if each is contiguous
 _BYTE_ROWS = 256  # the squares of so many bytes have an exact sum in float32
 
@@ -41,17 +42,20 @@ class Moments:
         rows, width = matrix.shape
         is_byte = matrix.itemsize == 1
         room = _TILE_BYTES // (4 if is_byte else 8)
-        height = max(1, min(rows, _BYTE_ROWS if is_byte and width >= _NARROW else max(32, room // max(1, width))))
+        height = max(1, min(rows, _BYTE_ROWS if is_byte and width >= _NARROW else max(64, room // max(1, width))))
         span = max(1, room // height)
-        whole = True
-        with np.errstate(all="ignore"):
-            for left in range(0, width, span):
-                columns = slice(left, left + span)
+
+        def add_stripe(left: int) -> bool:
+            columns = slice(left, left + span)
+            whole = True
+            with np.errstate(all="ignore"):
                 for top in range(0, rows, height):
                     place = slice(top, top + height), columns
                     tile = np.asfortranarray(matrix[place]) if width < _NARROW else matrix[place]
                     whole &= self._add_tile(tile, columns, None if missing is None else missing[place])
-        return whole
+            return whole
+
+        return all(parallel.run(add_stripe, range(0, width, span)))
 
     def _add_tile(self, tile: Array, columns: slice, missing: Array | None) -> bool:
         low = tile.min(axis=0)
@@ -74,7 +78,7 @@ class Moments:
             count -= missing.sum(axis=0)
         np.minimum(self.low[columns], low, out=self.low[columns])
         np.maximum(self.high[columns], high, out=self.high[columns])
-        self.total[columns] += np.einsum("ij->j", distances)
+        self.total[columns] += np.ones(len(tile), distances.dtype) @ distances
         self.squares[columns] += np.einsum("ij,ij->j", distances, distances)
         return missing is None or not missing.any()
 

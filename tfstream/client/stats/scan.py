@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
+import numpy as np
+
+from tfstream import limits
 from tfstream.client.arguments import field_names
 from tfstream.client.reader.reader import Reader
+from tfstream.client.sources.source_set import join
 from tfstream.client.stats.field_stats import FieldStats
 from tfstream.errors import BadArgument
 from tfstream.progress import progress_bar
 from tfstream.schema import tree
-from tfstream.schema.batch import Batch, Columns
+from tfstream.schema.batch import Array, Batch, Columns
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.discovery.paths import PathLike
+
+_GROUP_ROWS = 64
+_GROUP_BYTES = 32 * limits.MIB
 
 
 def scan(
@@ -32,18 +40,36 @@ def scan(
     stats = _for_fields(state.schema, field_names(fields))
     if not stats:
         return stats
-    wanted = None if len(stats) == len(state.schema) else list(stats)
-    reader = Reader(
-        source, stream, stop=state.end, fields=wanted, where=where, on_gap="skip", keys=keys, timeout=timeout
-    )
-    with reader, progress_bar(stream, state.end - state.first, progress) as bar:
-        for batch in reader:
-            columns = columns_of(batch)
+    wanted = None if len(stats) == len(state.schema) else list(stats)  # a daemon sends whole records faster
+    options: dict[str, Any] = {"fields": wanted, "where": where, "on_gap": "skip", "keys": keys, "timeout": timeout}
+    with (
+        Reader(source, stream, stop=state.end, **options) as reader,
+        progress_bar(stream, state.end - state.first, progress) as bar,
+    ):
+        for batches in _in_groups(reader, stats):
+            offsets = np.concatenate([offsets for offsets, _ in batches])
             for key, field_stats in stats.items():
-                field_stats.add(columns[key], batch.offsets)
-            bar.update(int(batch.offsets[-1]) + 1 - state.first - bar.n)
+                field_stats.add(join([{key: columns[key]} for _, columns in batches])[key], offsets)
+            bar.update(int(offsets[-1]) + 1 - state.first - bar.n)
         bar.update(state.end - state.first - bar.n)
     return stats
+
+
+def _in_groups(reader: Reader, keys: Container[str]) -> Iterator[list[tuple[Array, Columns]]]:
+    """Each `add` makes a few passes over one sample's elements, so large samples should come many at a time."""
+    group = []
+    rows = size = 0
+    for batch in reader:
+        columns = {key: column for key, column in columns_of(batch).items() if key in keys}
+        group.append((batch.offsets, columns))
+        rows += len(batch.offsets)
+        size += sum(sum(value.nbytes for value in c) if c.dtype == object else c.nbytes for c in columns.values())
+        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            yield group
+            group = []
+            rows = size = 0
+    if group:
+        yield group
 
 
 def _for_fields(schema: Schema, names: Iterable[str] | None) -> dict[str, FieldStats]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tfstream.client.stats import FieldStats
 from tfstream.datasets.inspect import charts
 from tfstream.datasets.inspect.charts import number, text
 from tfstream.datasets.inspect.preview import Preview
@@ -72,6 +73,8 @@ def _parts(summary: Summary, preview: Preview) -> Iterator[str]:
         read = "all" if len(preview.places) == facts["samples"] else f"a random {len(preview.places):,}"
         guess = ". There is no schema, so this one is a suggestion" if facts.get("suggested") else ""
         yield f"<h2>Fields</h2><p class=soft>From {read} of the samples{guess}.</p>"
+        if facts["kind"] == "stream" and read != "all":
+            yield "<p class=soft>A NaN may hide in the others. <code>tfstream stats</code> checks every sample.</p>"
         place = "offset" if facts["kind"] == "stream" else "record"
         for count, (key, field) in enumerate(summary.schema.fields.items()):
             values = preview.values.get(key, []) if count < _DRAWN_FIELDS else []
@@ -145,19 +148,16 @@ def _field(key: str, field: Field, values: list[Any], places: list[int], place: 
 
 
 def _statistics(values: Array) -> str:
-    finite = values
+    stats = FieldStats(Field(values.dtype))
+    stats.add(values, np.arange(len(values)))
     faults = ""
     if values.dtype.kind == "f":
-        finite = values[np.isfinite(values)]
         nans = int(np.isnan(values).sum())
-        infinite = values.size - finite.size - nans
-        style = "bad" if nans or infinite else "soft"
-        faults = f"<p class={style}>{nans:,} NaN, {infinite:,} infinite, of {values.size:,}</p>"
-    if not finite.size:
+        style = "bad" if stats.nans else "soft"
+        faults = f"<p class={style}>{nans:,} NaN, {stats.nans - nans:,} infinite, of {values.size:,}</p>"
+    if not stats.finite:
         return faults or "<p>no values</p>"
-    with np.errstate(all="ignore"):
-        mean = finite.mean(dtype=np.float64)
-    return f"<p>{number(finite.min())} to {number(finite.max())}, mean {number(mean)}</p>{faults}"
+    return f"<p>{number(stats.min)} to {number(stats.max)}, mean {number(stats.mean)}</p>{faults}"
 
 
 def _most_common(counts: collections.Counter[Any], name: Any) -> str:
