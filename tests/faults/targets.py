@@ -119,7 +119,7 @@ class Targets:
 
         def read(message):
             request, kind, body = messages.parse_request(message)
-            if kind not in messages.INGEST_KINDS and kind != "list":
+            if kind not in messages.INGEST_KINDS and kind not in ("list", "producers"):
                 history = TieredSource(RootSource(self._top, "s", mapped=False), None, patient=False)
                 answer(history, request, kind, body, 1 << 16, Serving(ReplyBudget()))[0].SerializeToString()
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from tfstream import limits
 from tfstream.daemon.annotator import Annotator, annotated_stream
+from tfstream.daemon.auth import Grants
 from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
 from tfstream.daemon.read_throttle import ReadThrottle
@@ -16,6 +17,7 @@ from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_server import Intake
+from tfstream.wire.manager import Manager
 from tfstream.wire.sockets import Listener
 
 _ROUND_MESSAGES = 512
@@ -32,13 +34,13 @@ class IngestLoop:
         self,
         listener: Listener,
         logs: LogRegistry,
-        permit: Callable[[str, str], None],
+        grants: Grants,
         reader: str,
         annotator: Annotator,
     ) -> None:
         self._listener = listener
         self._logs = logs
-        self._permit = permit
+        self._grants = grants
         self._annotator = annotator
         self._workers = FairWorkers("tfstream-annotate", _ANNOTATING_THREADS)
         # By stream and forwarder: the size of the request that is with a worker.
@@ -47,11 +49,21 @@ class IngestLoop:
         self._ticked = time.monotonic()
         self.loop: Poller[Log | Callable[[], None]] = Poller(listener)
         self.throttle = ReadThrottle()
-        self.intake = Intake(logs, listener.send, permit=permit, reader=reader, annotate=self._annotate)
+        self.intake = Intake(
+            logs,
+            listener.send,
+            permit=grants.write,
+            reader=reader,
+            annotate=self._annotate,
+            manage=self._manage,
+            producers=self._list_producers,
+            reaches=listener.reaches,
+        )
+        self.manager = Manager(logs, lambda: self.intake, self.loop.post)
 
     def turn(self, seconds: float | None) -> int:
         """Sleeps for at most `seconds`, and handles one round. Returns the number of messages."""
-        self.loop.sleep(seconds if self.intake.idle else min(1.0, seconds or 1.0))
+        self.loop.sleep(min(self.manager.poll(), seconds or 1.0))
         began = time.monotonic()
         count = size = 0
         self.answer()
@@ -78,9 +90,27 @@ class IngestLoop:
             else:
                 news()
 
+    def producers(self, request: pb.Request, user: str) -> pb.Reply:
+        """Answers a request for the list of producers. Safe on any thread."""
+        grants = self._grants
+        grants.read(user, None)
+        return self.intake.roster.page(request, time.monotonic(), partial(grants.may_read, user), grants.name_of)
+
+    def _list_producers(self, peer: bytes, request: pb.Request, user: str) -> None:
+        reply = self.producers(request, user)
+        reply.id = request.id
+        self._listener.send(peer, reply.SerializeToString())
+
+    def _manage(self, peer: bytes, request: pb.Request, user: str) -> None:
+        """Sealing deletes nothing, so a writer may ask for it too. Anyone may send the empty request."""
+        asked = request.manage
+        if asked.ByteSize() and not (asked.HasField("seal") and self._grants.may(user, request.stream, "write")):
+            self._grants.admin(user, request.stream, self._listener.address)
+        self.manager.handle(request, partial(self._listener.send, peer))
+
     def _annotate(self, peer: bytes, request: pb.Request, user: str) -> None:
         """Hands a forwarder's annotations to a worker."""
-        self._permit(user, request.stream)
+        self._grants.write(user, request.stream)
         stream = self._logs.open(request.stream, create=False)
         if stream is not None and stream.state is None and not stream.writable:
             raise Busy(f"{stream.name} to be recovered", "storage")

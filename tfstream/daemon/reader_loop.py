@@ -29,7 +29,7 @@ from tfstream.errors import Busy, Error, ExpiredError, StorageError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 from tfstream.store.archive.tiered_source import NeedsArchive, TieredSource
-from tfstream.store.format.layout import OutOfDescriptors, check_log_name, owner_of, stream_names
+from tfstream.store.format.layout import OutOfDescriptors, annotations_of, check_log_name, owner_of, stream_names
 from tfstream.store.format.scalar_copy import ScalarCopy
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.read.shard_cache import pinning
@@ -60,6 +60,7 @@ _WORK_OF = {
     **dict.fromkeys(("commit", "positions"), "positions"),
     "annotate": "annotations",
 }
+_OF_NO_STREAM = ("list", "producers")
 _TAIL_SAMPLES = 64  # a read this near the end finds its records in the page cache
 _LONGEST_WAIT = 5.0
 _TICK = 0.05  # timers are rounded up to this, so that many share a wake-up
@@ -173,6 +174,7 @@ class ReaderLoop:
         throttle: ReadThrottle,
         archiver: Archiver,
         annotate: Callable[[str, pb.Request, StreamState | None], pb.Reply],
+        producers: Callable[[pb.Request, str], pb.Reply],
     ) -> None:
         # Any thread may use these.
         self._logs = logs
@@ -180,10 +182,11 @@ class ReaderLoop:
         self._ingest = ingest
         self._archiver = archiver
         self._annotate = annotate
+        self._producers = producers
         self._budget = ReplyBudget()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tfstream-reads", daemon=True)
-        self.loop: Poller[str | _Done] = Poller(listener)
+        self.loop: Poller[str | _Done | Callable[[], None]] = Poller(listener)
         # Only the loop's thread changes these.
         self._listener = listener
         self._throttle = throttle
@@ -217,6 +220,10 @@ class ReaderLoop:
         if changed.name in self._held:
             self.loop.post(changed.name)
 
+    def removed(self, stream: str) -> None:
+        """Safe on any thread."""
+        self.loop.post(partial(self._forget, stream))
+
     def stop(self) -> bool:
         """False if the loop is stuck, and still has its socket."""
         self._stopping = True
@@ -238,8 +245,20 @@ class ReaderLoop:
         for news in self.loop.news():
             if isinstance(news, str):
                 self._release(news)
-            else:
+            elif isinstance(news, tuple):
                 self._finish(*news)
+            else:
+                news()
+
+    def _forget(self, stream: str) -> None:
+        """Drops what is kept of a removed stream, and has the requests that wait for it answered."""
+        names = (stream, annotations_of(stream))
+        for key in [key for key in self._readers.entries if key[1] in names]:
+            del self._readers.entries[key]
+        for name in names:
+            self._sources.entries.pop(name, None)
+            self.sent_bytes.pop(name, None)
+            self._release(name)
 
     def _sweep(self) -> float:
         """Does what is due, and returns the time when the next thing will be."""
@@ -261,7 +280,7 @@ class ReaderLoop:
             request_id = request.id
             if kind in messages.INGEST_KINDS:
                 raise Refused(f"this is the daemon's reader socket. Write to {self._ingest}", "wrong_socket")
-            if kind != "list":
+            if kind not in _OF_NO_STREAM:
                 self._permit(user, check_log_name(request.stream))
             if not self._has_room(request.stream, cost):
                 raise Busy("the daemon to answer other readers", "overloaded")
@@ -325,7 +344,7 @@ class ReaderLoop:
     def _submit(self, group: list[_OpenRequest], work: str = "") -> None:
         asked = group[0]
         stream = asked.request.stream
-        source = None if asked.kind == "list" else self._sources.use(stream)
+        source = None if asked.kind in _OF_NO_STREAM else self._sources.use(stream)
         work = work or _WORK_OF.get(asked.kind, "journals")
         follows = work == "records" and asked.kind in ("watch", "read")
         if follows and source and source.state and (state := self._durable(stream)):
@@ -415,6 +434,8 @@ class ReaderLoop:
     def _answer(self, asked: _OpenRequest, source: RootSource | None, work: str) -> _Reply | None:
         request = asked.request
         self._permit(asked.user, request.stream if source else None)  # it may have been revoked meanwhile
+        if asked.kind == "producers":
+            return _Reply(self._producers(request, asked.user).SerializeToString(), None, False, 0, [])
         if source is None:
             names = [name for name in stream_names(self._logs.root) if self._permitted(asked.user, name)]
             return _Reply(pb.Reply(streams=names).SerializeToString(), None, False, 0, [])

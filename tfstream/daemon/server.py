@@ -105,7 +105,7 @@ class _Daemon:
             opening=self._archiver.opening,
         )
         annotator = Annotator(self._logs, self._grants.write, disk)
-        self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants.write, reader, annotator)
+        self._ingest = IngestLoop(self._ingest_socket, self._logs, self._grants, reader, annotator)
         self._reader_loop = ReaderLoop(
             reader_socket,
             self._logs,
@@ -114,7 +114,10 @@ class _Daemon:
             self._ingest.throttle,
             self._archiver,
             annotator.answer,
+            self._ingest.producers,
         )
+        self._ingest.manager.sealed = [self._archiver.hurry]
+        self._ingest.manager.removed = [self._archiver.removed, self._reader_loop.removed]
         timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reader_loop))
         timings.registry.register(self._archiver)
         self._ingest.intake.refusals = self._refusals
@@ -160,6 +163,7 @@ class _Daemon:
 
     def _recover(self) -> None:
         """Opens every stream, and serves producers meanwhile."""
+        self._ingest.manager.sweep()
         for name in stream_names(self._settings.root)[: limits.STREAMS]:
             self._logs.open(name, create=False)
         reported = -math.inf

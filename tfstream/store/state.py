@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tfstream.errors import StorageError
 from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.schema import Schema
 from tfstream.store.terms import Terms
@@ -29,6 +30,14 @@ def step_keys(schema: Schema) -> list[str]:
     if last is None or last.dtype.kind not in "biuf" or is_packed(last) or any(size != 1 for size in last.shape):
         return ["episode_id", "step"]
     return ["episode_id", "step", "is_last"]
+
+
+def removed(stream: object) -> StorageError:
+    """What a client is told when the stream that it knows is gone, or another has its name."""
+    return StorageError(
+        f"the stream {stream} that this client knows was removed, or the root was emptied or restored. "
+        "A new stream of that name is another stream"
+    )
 
 
 @dataclass(frozen=True)

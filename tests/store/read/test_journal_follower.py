@@ -21,5 +21,5 @@ def test_another_journal_under_the_same_inode_is_not_taken_for_more_of_the_first
     assert len(source.read(0, 1)) == 1
     assert not [fd for fd in os.listdir("/proc/self/fd") if str(root) in os.path.realpath(f"/proc/self/fd/{fd}")]
     source.folder.file(0, JOURNAL).write_bytes(other)
-    with pytest.raises(StorageError, match="no longer the stream"):
+    with pytest.raises(StorageError, match="was removed"):
         source.refresh()

@@ -39,6 +39,7 @@ class AnnotationSource:
         if state is not None and state.end != self._count:
             stream = self.stream.state or self.stream.refresh()
             if stream is not None and state.identity != annotation.identity_for(stream.identity):
+                self.stream.refresh()  # raises if they belong to a new stream of its name
                 raise annotation.foreign(f"the folder .annotations of {self._name}")
             self._count = state.end
         return self._count

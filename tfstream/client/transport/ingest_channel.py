@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from tfstream.client.transport.local_link import LocalLink
 from tfstream.client.waiting import Wait, from_signal_handler
-from tfstream.errors import BadArgument, Error
+from tfstream.errors import BadArgument, Error, RefusedError
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
+from tfstream.wire import messages
 from tfstream.wire.ingest_client import Outbox
 from tfstream.wire.sockets import Connection, is_address
 
@@ -27,6 +29,10 @@ START_HINT = "Is it running? Start it with `tfstream serve`, or check the addres
 _RECONNECT_AFTER = 10.0
 _SHORTEST_POLL = 0.02  # a waiting thread must poll, since another thread may take the reply that would wake it
 _LONGEST_POLL = 0.25
+_BYE_WAIT = 0.25
+
+_BYE_ID = 1 << 62  # no Hello has it
+_bye_unanswered: dict[str, float] = {}  # by link: when last. Many producers of a dead daemon must not each wait
 
 
 def poll_interval(waited: float, shortest: float) -> float:
@@ -134,7 +140,26 @@ class IngestChannel:
                 return f"{name}, which has not answered for {time.monotonic() - heard:.0f} s"
         return f"{name}, which is waiting for {self.outbox.pause}" if self.outbox.pause else name
 
+    def say_bye(self) -> None:
+        """Waits briefly for the answer. Or else the process might exit with the Bye unsent, and look as if killed."""
+        link = self.link
+        if self.outbox.heard is None:
+            return
+        link.send(self.outbox.bye(_BYE_ID))
+        began = time.monotonic()
+        answers = isinstance(link, Connection) and self.outbox.welcome and self.outbox.welcome.answers_bye
+        if not answers or began - _bye_unanswered.get(link.name, -math.inf) < _RECONNECT_AFTER:
+            return
+        while (left := began + _BYE_WAIT - time.monotonic()) > 0:
+            with suppress(RefusedError):  # for its keys, after a reconnect
+                if (reply := link.receive()) is None:
+                    link.wait(min(left, _SHORTEST_POLL))
+                elif messages.parse_reply(reply[0]).id == _BYE_ID:
+                    return
+        _bye_unanswered[link.name] = began
+
     def close(self) -> None:
-        if self.outbox.heard is not None:
-            self.link.send(self.outbox.bye())
-        self.link.close(linger=0.1)
+        try:
+            self.say_bye()
+        finally:
+            self.link.close(linger=0.1)

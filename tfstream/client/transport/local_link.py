@@ -24,7 +24,9 @@ from tfstream.store.policy import Policy
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
 from tfstream.text import logger
+from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_server import Intake
+from tfstream.wire.manager import Manager
 from tfstream.wire.messages import Message
 
 log = logger()
@@ -48,6 +50,7 @@ class _LocalWriter:
         # The ingest thread's. Other threads reach it through `_jobs`.
         self.logs = LogRegistry(root, lambda stream: policy, self._changed)
         self._intake = self._new_intake()
+        self._manager = Manager(self.logs, lambda: self._intake, lambda job: self._jobs.put((job, None)))
         self._previous = previous
 
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], Flag | None] | None] = queue.SimpleQueue()
@@ -79,14 +82,22 @@ class _LocalWriter:
 
     def _new_intake(self) -> Intake:
         # A large row is shared with its producer, where pieces would be joined into a copy.
-        return Intake(self.logs, self._send, piece_bytes=2 * limits.SAMPLE_BYTES)
+        return Intake(self.logs, self._send, manage=self._manage, piece_bytes=2 * limits.SAMPLE_BYTES)
 
     def _run(self) -> None:
         if self._previous is not None:
             self._previous.close()
             self._previous = None
-        while (entry := self._jobs.get()) is not None:
-            self._do(*entry)
+        closing = False
+        while not (closing and self._manager.idle):
+            try:
+                entry = self._jobs.get(timeout=None if closing else self._manager.poll())
+            except queue.Empty:
+                continue
+            if entry is None:
+                closing = True
+            else:
+                self._do(*entry)
             del entry  # or its message would stay in memory while the stream is idle
         self.logs.close(_CLOSE_SECONDS)
 
@@ -107,6 +118,9 @@ class _LocalWriter:
 
     def _handle(self, peer: bytes, message: Message) -> None:
         self._intake.handle(peer, message)
+
+    def _manage(self, peer: bytes, request: pb.Request, user: str) -> None:
+        self._manager.handle(request, functools.partial(self._send, peer))
 
     def _changed(self, changed: Log) -> None:
         self._jobs.put((lambda: self._intake.changed(changed), None))

@@ -116,7 +116,7 @@ def _address(value: object) -> str:
     return f"ipc://{path}"
 
 
-def _is_local(address: str) -> bool:
+def is_local(address: str) -> bool:
     if address.startswith("ipc://"):
         return True
     host = address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
@@ -249,6 +249,9 @@ class ArchiveSettings(Section):
     access_key_id: Annotated[SecretStr | None, _OptionalText] = None
     secret_access_key: Annotated[SecretStr | None, _OptionalText] = None
     allow_http: bool = False
+    stop_timeout: Annotated[
+        float, BeforeValidator(lambda value: parse_duration(_text(value))), _formatted(format_duration)
+    ] = 300.0
 
     @model_validator(mode="after")
     def _check_together(self) -> ArchiveSettings:
@@ -268,6 +271,7 @@ class ClientSettings(Section):
     key: Annotated[bytes, BeforeValidator(_public_key), _formatted(bytes.hex)]
     write: _Patterns = ()
     read: _Patterns = ()
+    admin: _Patterns = ()
 
 
 class AuthSettings(Section):
@@ -322,7 +326,7 @@ class Settings(Section):
         for name, address in (("ingest", self.ingest), ("reader", self.reader)):
             if self.metrics and address == f"tcp://{_format_address(self.metrics)}":
                 raise BadSetting(name, f"{address} is the metrics address too. Give each an address of its own")
-            if not (_is_local(address) or self.auth.keys or self.auth.allow_unauthenticated_network):
+            if not (is_local(address) or self.auth.keys or self.auth.allow_unauthenticated_network):
                 raise BadSetting(
                     name,
                     f"{address} would be open to anyone on the network. Set auth.keys (see tfstream keygen --help), "

@@ -113,6 +113,10 @@ class StreamFolder:
         self.damaged = path / "damaged"
         self.staged = self.damaged / "staged"
         """The files that a repair is moving in. While there are any, nothing else may write the stream."""
+        self.ready = path / ".repair" / "ready"
+        """A repaired shard, for the stream's writer to take."""
+        self.replacing = self.damaged / "replacing"
+        """The files that the writer has taken from `ready`, and is moving in. Recovery completes that."""
 
     def file(self, first: int, suffix: str) -> Path:
         return self.path / file_name(first, suffix)

@@ -39,6 +39,7 @@ class RecordMap:
         self.size = 0
         self.lost = 0
         self.inode = 0  # of the journal that a reader took it from
+        self.modified = 0  # likewise, if that journal is complete: once it is deleted, another can get its inode
         self._buffer = np.empty((3, 4), np.int64)
         self._runs = self._buffer[:, :0]  # for each run: its first offset, its position, its record size
         self._last_size = -1

@@ -123,6 +123,7 @@ class JournalFile:
         self.close.atexit = False  # a spooling producer still reads its journal while it flushes at exit
         status = os.fstat(self.fd)
         self.inode = status.st_ino
+        self.modified = status.st_mtime_ns
         self.size = status.st_size
 
     def read(self, position: int, size: int) -> bytes:
@@ -155,4 +156,5 @@ def read_summary(folder: StreamFolder, first: int) -> ShardSummary:
     with closing(JournalFile(folder, first)) as file:
         summary = journal.read_summary(file.name, first, file.read, file.size)
     summary.inode = file.inode
+    summary.modified = file.modified
     return summary

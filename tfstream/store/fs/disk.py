@@ -57,6 +57,9 @@ class Disk(atomic.SystemCalls):
         else:
             path.mkdir(exist_ok=True)
 
+    def rmdir(self, path: Path) -> None:
+        path.rmdir()
+
     def free(self, path: Path) -> int:
         return shutil.disk_usage(path).free
 

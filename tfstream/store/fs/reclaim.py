@@ -88,6 +88,12 @@ class Reclaimer:
                 self._files.remove((fd, deleted))
                 _free(fd)
 
+    def drain(self) -> None:
+        """As `close`, once the readers that are at work have had the time to notice."""
+        if self._files:
+            time.sleep(PERIOD)
+        self.close()
+
     def close(self) -> None:
         while self._files:
             _free(self._files.pop(0)[0])

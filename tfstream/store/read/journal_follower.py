@@ -24,7 +24,7 @@ from tfstream.store.format.shard_files import JournalFile
 from tfstream.store.fs import reclaim
 from tfstream.store.read.commit_index import CommitIndex
 from tfstream.store.read.shard_cache import ShardCache
-from tfstream.store.state import StreamState
+from tfstream.store.state import StreamState, removed
 from tfstream.tfrecord.codec.framing import FOOT
 
 
@@ -130,7 +130,8 @@ class JournalFollower:
                     trusted = None  # the writer vouches for a stream that another has replaced
                 if not self._rescan(trusted):
                     if known is not None:
-                        raise StorageError(f"{self._folder.path} has vanished. Was its root emptied?")
+                        self.close()
+                        raise removed(self._folder.path)
                     return None
         finally:
             if self._tail is not None and not self._keep_open:
@@ -140,6 +141,9 @@ class JournalFollower:
         finished = trusted.finished if trusted else newest.header.finished
         state = StreamState(newest.header.identity, schema, first, newest.map.end, finished, newest.terms)
         if known is not None and not state.continues(known):
+            self.close()  # or the maps of that stream's shards would be taken for this one's
+            if state.identity != known.identity:
+                raise removed(self._folder.path)
             raise StorageError(
                 f"{self._folder.path} is no longer the stream that was being read. Was its root emptied or restored?"
             )

@@ -169,7 +169,8 @@ class RootSource(BaseSource):
 
     def _check_journal(self, shard_map: RecordMap) -> None:
         """Raises unless the journal that the map was made from is still in place."""
-        if os.stat(self.folder.file_path(shard_map.first, JOURNAL)).st_ino != shard_map.inode:
+        status = os.stat(self.folder.file_path(shard_map.first, JOURNAL))
+        if status.st_ino != shard_map.inode or shard_map.modified not in (0, status.st_mtime_ns):
             raise self._replaced()
 
     @contextmanager
@@ -271,6 +272,7 @@ class RootSource(BaseSource):
 
         with closing(shard_files.JournalFile(self.folder, first)) as file:
             reclaim.announce(file.fd)
+            self._check_journal(self._journals.map_of(first))
             yield JournalBytes(file.name, first, file.inode, file.read, trailer_commit)
 
     def _mapping(self, shard_map: RecordMap) -> MappedShard | None:

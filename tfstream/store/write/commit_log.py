@@ -12,8 +12,10 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import replace
 from enum import Enum, auto
+from typing import TypeVar
 
 from tfstream.errors import Busy, Error, RefusedError, SchemaError, StorageError
 from tfstream.limits import DEFAULT_BYTES
@@ -23,7 +25,7 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import NO_DESCRIPTOR, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
 from tfstream.store.policy import Policy, holds_weights
-from tfstream.store.state import StreamState
+from tfstream.store.state import StreamState, removed
 from tfstream.store.write.committer import Committer, Job
 from tfstream.store.write.context import WriteContext
 from tfstream.store.write.housekeeping import Housekeeper
@@ -34,9 +36,11 @@ from tfstream.text import logger
 
 log = logger("tfstream.store")
 
+_T = TypeVar("_T")
 _TRANSIENT = (errno.ENOSPC, errno.EDQUOT, errno.EIO, *NO_DESCRIPTOR)
 _FIRST_DELAY = 0.1  # seconds between a failure and the next recovery
 _LONGEST_DELAY = 2.0
+_LOOK_SECONDS = 0.01
 _UNSEALED_SHARDS = 64  # commits wait when sealing is this far behind, or retention could not bound the disk
 
 
@@ -153,6 +157,40 @@ class Log:
     def join(self, timeout: float | None = None) -> bool:
         return self._released.wait(timeout)
 
+    def join_opening(self) -> bool:
+        """Waits for the first recovery to end. Returns whether the log holds the stream."""
+        while self._phase in (LogPhase.OPENING, LogPhase.RELEASING):
+            time.sleep(_LOOK_SECONDS)
+        return self._phase is not LogPhase.CLOSED
+
+    def run(self, job: Callable[[ShardWriter], _T]) -> _T:
+        """Has the commit task run `job` between two commits, and waits for it. Not for the ingest thread or a task.
+
+        Raises `Busy` if the stream has to be recovered first, as it has after an `OSError` of the job's.
+        """
+        result: futures.Future[_T] = futures.Future()
+
+        def attempt(writer: ShardWriter) -> None:
+            try:
+                result.set_result(job(writer))
+            except Error as error:
+                result.set_exception(error)
+
+        with self._mutex:
+            writer = self._committer.writer
+            if queued := self.writable:
+                self._jobs.append(attempt)
+        self._wake()
+        while queued and self.writable and self._committer.writer is writer and not result.done():
+            futures.wait([result], _LOOK_SECONDS)
+            with self._mutex:
+                if self.housekeeper.backlog >= _UNSEALED_SHARDS and attempt in self._jobs:
+                    self._jobs.remove(attempt)  # or a caller that has paused the housekeeper would wait for ever
+                    raise Busy(f"the shards of {self.name} to be sealed", "storage")
+        if not result.done():
+            raise self.error or Busy(self.failure or f"{self.name} to be recovered", "storage")
+        return result.result()
+
     def _wake(self) -> None:
         if self._phase is not LogPhase.CLOSED:
             self._context.scheduler.wake(self._run, urgent=True)
@@ -215,7 +253,7 @@ class Log:
                 return NoSeat.LATER
             state = self.state
             if identity and (state is None or state.identity != identity):
-                raise behind(f"{self.name} is not the one that this producer has been writing to")
+                raise removed(self.name)
             if proposal is not None and self._phase is LogPhase.WRITING:
                 self._adopt(proposal)
                 if not self.writable or state is None or not proposal.fields.keys() <= state.schema.fields.keys():

@@ -9,10 +9,10 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tfstream.errors import Error
+from tfstream.errors import Busy, Error, StorageError
 from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import reclaim
@@ -92,6 +92,43 @@ class Housekeeper:
     def wake(self) -> None:
         if self._lock is not None and not self.stopping:
             self._scheduler.wake(self._run)
+
+    # Called by a command's thread, which waits for the disk.
+
+    def seal_now(self) -> None:
+        """Seals the complete shards."""
+        with self._between_rounds():
+            self._seal()
+
+    def trim(self, offset: int) -> None:
+        """Deletes the sealed shards below `offset`, whatever the policy is and the archive has."""
+        with self._between_rounds():
+            if not self._counted:
+                self._count()
+                self._counted = True
+            self._apply(Policy(), released=offset, held=None)
+            self._retention.reclaimer.drain()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No shard is sealed or deleted inside this block, while commits go on. It may replace sealed shards."""
+        with self._between_rounds():
+            try:
+                yield
+            finally:
+                self._retention.measure_again()
+
+    @contextlib.contextmanager
+    def _between_rounds(self) -> Iterator[None]:
+        try:
+            with self._round_lock:
+                if self._lock is None:
+                    raise Busy(f"{self._folder.name} to be recovered", "storage")
+                if not self._lock.in_place():
+                    raise StorageError(f"{self._folder.path} was removed or replaced")
+                yield
+        finally:
+            self.wake()
 
     # Called by the commit task.
 
@@ -194,7 +231,6 @@ class Housekeeper:
     def _retain(self) -> None:
         if not self._counted:
             return
-        unsealed = self.stored_bytes - self._retention.stored_bytes
         policy = replace(self.policy, keep_age=None) if self.stopping else self.policy
         released = self.released
         held = self.held
@@ -202,6 +238,10 @@ class Housekeeper:
             keep, end = self._versions
             released = max(released, end - keep) if keep else released
             held = end - 1
+        self._apply(policy, released=released, held=held)
+
+    def _apply(self, policy: Policy, *, released: int, held: int | None) -> None:
+        unsealed = self.stored_bytes - self._retention.stored_bytes
         try:
             self.deleted += self._retention.apply(policy, time.time_ns(), unsealed, released=released, held=held)
         finally:

@@ -37,7 +37,10 @@ class LogRegistry:
         self._changed = changed
         self._opening = opening
         self._context = WriteContext(root, disk or Disk(), ingest, committed)
+        self.disk = self._context.disk
+        self.is_daemon = ingest is not None
         self._logs: dict[str, Log] = {}
+        self._suspended: set[str] = set()
 
     def all(self) -> list[Log]:
         return list(self._logs.values())
@@ -48,6 +51,8 @@ class LogRegistry:
 
     def open(self, name: str, *, create: bool) -> Log | None:
         """The stream's log. A log that has given up is replaced: the stream may have been repaired or released."""
+        if name in self._suspended:
+            raise Busy(f"{name} to be removed", "storage")
         known = self._logs.get(name)
         if known is not None and known.error is None:
             return known
@@ -60,12 +65,26 @@ class LogRegistry:
         if known is None and len(self._logs) >= limits.STREAMS:
             raise RefusedError(
                 f"{self.root} has {limits.STREAMS} streams, the limit. "
-                "Remove some and restart the daemon, or use another root"
+                "Remove some with `tfstream rm`, or use another root"
             )
-        log = self._logs[name] = Log(folder, self._policy(name), self._context, self._changed)
-        self._opening(log)
-        log.start()
+        return self._start(folder)
+
+    def suspend(self, name: str) -> Log | None:
+        """Closes the stream's log, and returns it to be joined. The stream is not opened again until `resume`."""
+        self._suspended.add(name)
+        if (log := self._logs.get(name)) is not None:
+            log.submit()
+            log.close()
         return log
+
+    def forget(self, name: str) -> None:
+        """Drops the closed log of a stream that is gone."""
+        del self._logs[name]
+
+    def resume(self, name: str) -> None:
+        self._suspended.remove(name)
+        if (closed := self._logs.get(name)) is not None:
+            self._start(closed.folder)
 
     def set_policy(self, policy: Callable[[str], Policy]) -> None:
         self._policy = policy
@@ -81,3 +100,9 @@ class LogRegistry:
         closed = all(log.join(timeout and max(0.0, began + timeout - time.monotonic())) for log in self.all())
         self._context.scheduler.close(None if closed else 0)
         return closed
+
+    def _start(self, folder: StreamFolder) -> Log:
+        log = self._logs[folder.name] = Log(folder, self._policy(folder.name), self._context, self._changed)
+        self._opening(log)
+        log.start()
+        return log

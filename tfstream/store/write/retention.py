@@ -8,7 +8,7 @@ import os
 import time
 from collections import deque
 
-from tfstream.store.format.layout import COLUMNS, EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
+from tfstream.store.format.layout import COLUMNS, EXPIRED, INDEX, JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import clock, named_readers
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.reclaim import Reclaimer
@@ -77,13 +77,17 @@ class Retention:
         """Takes note of shards. The last of `firsts` is not sealed; it only marks where the one before ends."""
         for first in firsts[:-1]:
             if first >= self.end:
-                size = 0
-                for suffix in (SEALED, INDEX, COLUMNS, JOURNAL):
-                    with contextlib.suppress(FileNotFoundError):
-                        size += os.stat(f"{self._folder.path}/{file_name(first, suffix)}").st_size
+                size = self._size(first)
                 self._sizes.append((first, size, clock.uptime()))
                 self.stored_bytes += size
         self.end = max(self.end, firsts[-1])
+
+    def measure_again(self) -> None:
+        """Call when the files of sealed shards were replaced, or a missing shard was put back."""
+        seen = {first: uptime for first, _, uptime in self._sizes}
+        firsts = [first for first in self._folder.scan()[JOURNAL] if first < self.end]
+        self._sizes = deque((first, self._size(first), seen.get(first) or clock.uptime()) for first in firsts)
+        self.stored_bytes = sum(size for _, size, _ in self._sizes)
 
     def apply(self, policy: Policy, now_ns: int, open_bytes: int, *, released: int, held: int | None) -> int:
         """Deletes what the policy no longer keeps, and all below `released`, but nothing from `held` on.
@@ -107,6 +111,13 @@ class Retention:
             self.stored_bytes -= size
             deleted += 1
         return deleted
+
+    def _size(self, first: int) -> int:
+        size = 0
+        for suffix in (SEALED, INDEX, COLUMNS, JOURNAL):
+            with contextlib.suppress(FileNotFoundError):
+                size += os.stat(self._folder.file_path(first, suffix)).st_size
+        return size
 
     def _too_old(self, policy: Policy, now_ns: int, first: int, end: int, seen: int) -> bool:
         """If the shard is kept for the moment, also sets `recheck_in`."""
