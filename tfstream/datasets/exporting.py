@@ -42,7 +42,7 @@ class Exported(metadata.Info):
     lost: int = 0  # samples in the range that were lost to damage
     not_found: tuple[int | str | bytes, ...] = ()  # ids in `exclude` that the range does not have
     skipped: int = 0  # samples that `where` did not select; in "rlds", complete episodes
-    partly_selected: int = 0  # episodes that "rlds" has whole, although `where` selected only some of their steps
+    partly_selected: int = 0  # episodes of which `where` selected some steps: whole in "rlds", cut in "lerobot"
     undecodable: int = 0  # samples whose video depends on an earlier frame that is gone
 
 
@@ -65,6 +65,7 @@ def export(
     fps: float | None = None,
     rename: Mapping[str, str] | None = None,
     task: str | None = None,
+    action_classes: int | None = None,
     name: str | None = None,
     info: Mapping[str, Any] | None = None,
     shard_bytes: int | None = None,
@@ -93,7 +94,8 @@ def export(
         frames: the images that video becomes: "png", which has exactly the frames that readers get, or "jpeg".
         fps: for "lerobot", the steps in a second.
         rename: for "lerobot", its name for each of these keys.
-        task: for "lerobot", the field or annotation that says what an episode's task is.
+        task: for "lerobot", the field or annotation that says what an episode's task is, or else the task as text.
+        action_classes: for "lerobot", makes an integer action a one-hot vector of this length.
         keys: the key file for a daemon that encrypts.
 
     The other arguments are those of `write`.
@@ -111,6 +113,7 @@ def export(
         fps=fps,
         rename=rename,
         task=task,
+        action_classes=action_classes,
         shard_bytes=shard_bytes,
         shard_samples=shard_samples,
         compression=compression,
@@ -194,7 +197,7 @@ def export(
             "tfstream: the video frames of %d samples depend on samples that are gone, so they are not in %s",
             *(orphans, output.folder),
         )
-    if job.partly_selected:
+    if job.partly_selected and format == "rlds":
         log.warning(
             "tfstream: where selects only some steps of %d episodes. This format keeps episodes whole, so %s has all "
             "their steps. For the selected steps alone, use format='tfds'",

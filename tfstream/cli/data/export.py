@@ -20,7 +20,7 @@ _NOTES = {
     "incomplete": "Incomplete episodes left out",
     "excluded": "Episodes excluded",
     "skipped": "Left out by --where",
-    "partly_selected": "Episodes kept whole, of which --where selects only some steps",
+    "partly_selected": "Episodes of which --where selects only some steps (rlds keeps them whole, lerobot cuts them)",
     "lost": "Samples lost to damage",
     "undecodable": "Samples left out, since their video depends on an earlier frame that is gone",
 }
@@ -81,7 +81,8 @@ def _renames(text: str) -> dict[str, str]:
 )
 @click.option("--fps", type=float, help="For lerobot: the steps in a second.")
 @click.option("--rename", metavar="KEY=NAME,...", callback=parsed_by(_renames), help="For lerobot: its names for keys.")
-@click.option("--task", metavar="KEY", help="For lerobot: the field or annotation that holds an episode's task.")
+@click.option("--task", metavar="KEY|TEXT", help="For lerobot: the task, or the field or annotation that holds it.")
+@click.option("--action-classes", type=int, metavar="N", help="For lerobot: make an integer action a one-hot vector.")
 @dataset_options
 def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: bool, **options: Any) -> None:
     """Freeze a range of streams as a TFDS, RLDS, TFRecord, Parquet or LeRobot dataset.

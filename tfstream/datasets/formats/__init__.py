@@ -43,6 +43,6 @@ FORMATS = {
     ),
     "tfrecord": Format("{SPLIT}-{SHARD_X_OF_Y}.tfrecord"),
     "parquet": Format(hides_sidecars=True),
-    "lerobot": Format(by_episode=True, options=("fps", "rename", "task")),
+    "lerobot": Format(by_episode=True, options=("fps", "rename", "task", "action_classes")),
 }
 SAMPLE_FORMATS = [name for name, format in FORMATS.items() if format.shard_template and not format.by_episode]

@@ -45,19 +45,24 @@ def encoder_bytes(field: Field) -> int:
 class _Picture:
     """A field's frames as the codec sees them."""
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: Field, padded: bool = True) -> None:
         self.shape: tuple[int, ...] = tuple(n or 0 for n in field.shape)
         self.height, self.width = self.shape[:2]
-        self.coded = (self.height + self.height % 2, self.width + self.width % 2)
+        even = (self.height + self.height % 2, self.width + self.width % 2)
+        self.coded = even if padded else (self.height, self.width)
+        self.coded_format = "yuv420p" if self.coded == even else "yuv444p"
         self.format = "rgb24" if self.shape[2:] == (3,) else "gray"
 
 
 class ChainEncoder:
-    """Encodes a field's frames, one chain after another."""
+    """Encodes a field's frames, one chain after another.
 
-    def __init__(self, field: Field) -> None:
+    Unless `padded`, a frame with an odd side keeps its size, as 4:4:4. That is for other programs: no stream takes it.
+    """
+
+    def __init__(self, field: Field, padded: bool = True) -> None:
         self._av = av = pyav()
-        self._picture = _Picture(field)
+        self._picture = _Picture(field, padded)
         options = options_of(field)
         self._chain_length = options["keyframes"]
         self._last: Header | None = None
@@ -68,7 +73,7 @@ class ChainEncoder:
         except ValueError:
             raise SchemaError("this build of PyAV has no libx264. Install its wheel: pip install av") from None
         context.height, context.width = self._picture.coded
-        context.pix_fmt = "yuv420p"
+        context.pix_fmt = self._picture.coded_format
         context.framerate = _RATE
         context.thread_count = 1
         context.colorspace = _BT601
@@ -112,7 +117,7 @@ class ChainEncoder:
             pixels = np.pad(pixels, [(0, picture.height % 2), (0, picture.width % 2), (0, 0)][: pixels.ndim], "edge")
         return self._converter.reformat(
             self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), picture.format),
-            format="yuv420p",
+            format=picture.coded_format,
             src_color_range=_FULL,
             dst_color_range=_LIMITED,
             dst_colorspace="ITU601",

@@ -10,3 +10,18 @@
 
 It needs pyarrow, and PyAV for cameras, but never the package `lerobot`. `layout` needs neither.
 """
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfstream.datasets.formats.export import Export
+
+
+def write(export: Export, **options: Any) -> dict[str, int]:
+    importlib.import_module("tfstream.schema.arrow")  # says what to install if pyarrow is missing
+    from tfstream.datasets.formats.lerobot.writing import write_splits
+
+    return write_splits(export, **options)

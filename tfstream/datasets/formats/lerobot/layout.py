@@ -31,6 +31,11 @@ KEPT_INFO = ("codebase_version", "fps", "robot_type")
 _NAMES = "names: "
 
 
+def place(number: int) -> dict[str, int]:
+    """Where the file with this number is, for the templates above."""
+    return {"chunk_index": number // FILES_IN_CHUNK, "file_index": number % FILES_IN_CHUNK}
+
+
 def names_doc(names: Any) -> str:
     """The `Field.doc` that keeps a feature's `names`, such as those of its joints."""
     return "" if names is None else _NAMES + json.dumps(names)
