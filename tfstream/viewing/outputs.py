@@ -1,0 +1,213 @@
+"""Where a recording goes. Rerun's own queues hold hundreds of megabytes, so each output keeps them empty."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.resources
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import rerun as rr
+
+from tfstream import atomic
+from tfstream.client.waiting import Wait
+from tfstream.errors import BadArgument, StorageError
+
+_PR_SET_PDEATHSIG = 1
+_FAREWELL = 2.0  # seconds that a viewer gets to take the last data, after Ctrl-C
+
+
+class Closed(Exception):
+    """The user has closed the window."""
+
+
+class Output:
+    """Draw into `recording`, and `send` each piece. Call `finish` after the last, and `close` in any case."""
+
+    def __init__(self, stream: str) -> None:
+        rr.set_strict_mode(True)  # or the SDK turns every exception into a warning, Ctrl-C too
+        self.recording = rr.RecordingStream("tfstream-" + re.sub(r"[^\w-]", "_", stream), default_enabled=True)
+        if not self.recording.is_enabled():
+            raise BadArgument("the environment variable RERUN turns Rerun off. Unset it")
+        self.recording.set_log_time_enabled(False)
+        self.recording.set_log_tick_enabled(False)
+        self.recording.send_recording_name(stream)
+        self.is_blank = True  # the viewer has no layout yet
+        self.is_stuck = False  # after `close`: the SDK waits for a viewer, and would keep the process from ending
+
+    def send(self, live_until: int | None = None) -> None:
+        """Hands over what was drawn. A live piece, which a viewer may skip, says the time of its newest step."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Blocks until a live viewer is ready for more, if `send` has not."""
+
+    def finish(self) -> None:
+        """Completes the recording."""
+
+    def linger(self) -> None:
+        """Blocks for as long as the viewer needs this process."""
+
+    def close(self) -> None:
+        self.recording.disconnect()
+
+
+class File(Output):
+    """An .rrd file, which gets its name when it is whole."""
+
+    def __init__(self, stream: str, path: Path) -> None:
+        super().__init__(stream)
+        self._temporary = atomic.temporary_beside(path)
+        try:
+            self._file = atomic.PendingFile(path, temporary=self._temporary)
+        except OSError as error:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from None
+        self.recording.save(self._temporary)
+
+    def send(self, live_until: int | None = None) -> None:
+        try:
+            self.recording.flush()
+        except RuntimeError as error:
+            raise StorageError(f"cannot write {self._file.path}: {error}") from None
+
+    def finish(self) -> None:
+        self.send()
+        self.recording.disconnect()
+        with open(self._temporary, "rb") as file:  # the SDK only logs a failure to write the footer
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 12))
+            if not file.read().startswith(b"RRF2FOOT"):
+                raise StorageError(f"cannot write {self._file.path}: Rerun did not complete it. Is the disk full?")
+        self._file.finish()
+        self._file.publish()
+        atomic.sync_folder(self._file.path.parent)
+
+    def close(self) -> None:
+        self._file.discard()
+        super().close()
+
+
+class Window(Output):
+    """Rerun's native viewer, which reads a pipe. It ends with this process."""
+
+    def __init__(self, stream: str) -> None:
+        super().__init__(stream)
+        self._pieces = self.recording.binary_stream()
+        # The program itself: the `rerun` on the PATH is a wrapper, whose child would outlive it.
+        program = importlib.resources.files("rerun_cli") / "rerun"
+        self._viewer = subprocess.Popen(
+            [str(program), "-", "--bind=127.0.0.1", "--port=auto", "--memory-limit=2GiB", "--hide-welcome-screen"],
+            stdin=subprocess.PIPE,
+            env={"RUST_LOG": "error", **os.environ, "CI": "1"},  # with CI set, it sends no usage reports
+            preexec_fn=_die_with_parent(),
+            start_new_session=True,
+        )
+
+    def send(self, live_until: int | None = None) -> None:
+        assert self._viewer.stdin is not None
+        try:
+            self._viewer.stdin.write(self._pieces.read() or b"")
+            self._viewer.stdin.flush()
+        except BrokenPipeError:
+            self.linger()
+
+    def wait(self) -> None:
+        if self._viewer.poll() is not None:
+            self.linger()
+
+    def linger(self) -> None:
+        if status := self._viewer.wait():
+            raise StorageError(f"Rerun's window failed with status {status}. Use --web, or --save FILE.rrd")
+        raise Closed
+
+    def close(self) -> None:
+        self._viewer.kill()
+        with contextlib.suppress(BrokenPipeError), self._viewer:
+            super().close()
+
+
+def _die_with_parent() -> Callable[[], None] | None:
+    """What a child runs first, so that Linux kills it however this process ends."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    parent = os.getpid()
+
+    def arrange() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return arrange
+
+
+class Connection(Output):
+    """A viewer or relay that runs elsewhere. A `live` view waits for it, and goes on when it comes back."""
+
+    def __init__(self, stream: str, url: str, live: bool) -> None:
+        super().__init__(stream)
+        self._url = url if "://" in url else f"rerun+http://{url}/relay"
+        self._live = live
+        try:
+            parts = urlsplit(self._url)
+            self._address = parts.hostname, parts.port or (9876 if parts.scheme == "rerun+http" else 443)
+            rr.GrpcSink(self._url)
+        except (ValueError, RuntimeError):
+            raise BadArgument(
+                f"{url} is no viewer's address. Write HOST:PORT or rerun+http://HOST:PORT/relay"
+            ) from None
+        self._call: threading.Thread | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        """The SDK would queue all that is drawn until the viewer listens, so this waits for that first."""
+        wait = Wait(None)
+        while True:
+            try:
+                socket.create_connection(self._address, timeout=5).close()
+                break
+            except OSError as error:
+                if not self._live:
+                    raise StorageError(f"no viewer answers at {self._url}: {error}. Start `rerun` there") from None
+                wait.check(f"a viewer at {self._url}")
+                time.sleep(0.25)
+        self.recording.connect_grpc(self._url)
+        self.is_blank = True
+
+    def send(self, live_until: int | None = None) -> None:
+        if failure := self._run(self.recording.flush):
+            if not self._live:
+                raise StorageError(f"the viewer at {self._url} did not take the recording: {failure}")
+            self._connect()
+
+    def finish(self) -> None:
+        self._run(self.recording.disconnect)
+
+    def close(self) -> None:
+        if self._call is None or not self._call.is_alive():
+            self._run(self.recording.disconnect, _FAREWELL)
+        self.is_stuck = self._call is not None and self._call.is_alive()
+
+    def _run(self, call: Callable[[], None], timeout: float | None = None) -> str:
+        """Returns its failure, if any. It runs in a thread, because the SDK does not notice Ctrl-C while it waits."""
+        failures = []
+
+        def run() -> None:
+            try:
+                call()
+            except RuntimeError as error:
+                failures.append(str(error))
+
+        self._call = threading.Thread(target=run, daemon=True)
+        self._call.start()
+        self._call.join(timeout)
+        return "".join(failures)
