@@ -29,12 +29,14 @@ archive:                        # sealed shards are copied to an object store
   # url: s3://bucket/prefix
   # endpoint: https://store.example:9000
   # region: eu-west-1
+  # stop_timeout: 5m            # how long a clean stop may go on uploading
 
 auth:                           # needed to listen beyond this host; see docs/security.md
   # keys: daemon.key
   # clients:
   #   simulator: {key: simulator.pub, write: [cartpole, "sim-*"]}
   #   trainer: {key: trainer.pub, read: ["*"]}
+  #   # `admin` lists the streams that a client may trim and remove.
 
 log:
   level: info                   # debug, info, warning or error

@@ -57,6 +57,37 @@ tests:
     alert_rule_test:
       - {eval_time: 2h, alertname: TfstreamNoSamples, exp_alerts: []}
 
+  # At 10 minutes one is killed, one hangs, one closes and one is held up. At 40 the first two are restarted.
+  - interval: 1m
+    input_series:
+      - {series: 'tfstream_producer_silent_seconds{stream="runs", producer="killed", state="sending"}', values: 0x10 stale _x28 0x20}
+      - {series: 'tfstream_producer_silent_seconds{stream="runs", producer="killed", state="lost"}', values: _x11 60+60x28 stale}
+      - {series: 'tfstream_producer_silent_seconds{stream="runs", producer="hung", state="sending"}', values: 0x10 stale _x28 0x20}
+      - {series: 'tfstream_producer_silent_seconds{stream="runs", producer="hung", state="idle"}', values: _x11 60+60x28 stale}
+      - {series: 'tfstream_producer_silent_seconds{stream="runs", producer="closed", state="sending"}', values: 0x10 stale}
+      - {series: 'tfstream_producer_silent_seconds{stream="runs", producer="held", state="blocked"}', values: _x11 60+60x49}
+    alert_rule_test:
+      - {eval_time: 11m, alertname: TfstreamProducerSilent, exp_alerts: []}
+      - eval_time: 14m
+        alertname: TfstreamProducerSilent
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: runs, producer: killed}
+            exp_annotations:
+              summary: The producer killed has stopped sending to runs, and has not closed.
+              action: tfstream ls --producers says whether it is lost, has failed, or is idle and may hang. Restart it.
+      - eval_time: 30m
+        alertname: TfstreamProducerSilent
+        exp_alerts:
+          - exp_labels: {severity: warning, stream: runs, producer: killed}
+            exp_annotations:
+              summary: The producer killed has stopped sending to runs, and has not closed.
+              action: tfstream ls --producers says whether it is lost, has failed, or is idle and may hang. Restart it.
+          - exp_labels: {severity: warning, stream: runs, producer: hung}
+            exp_annotations:
+              summary: The producer hung has stopped sending to runs, and has not closed.
+              action: tfstream ls --producers says whether it is lost, has failed, or is idle and may hang. Restart it.
+      - {eval_time: 41m, alertname: TfstreamProducerSilent, exp_alerts: []}
+
   - interval: 1m
     input_series:
       - {series: 'tfstream_stream_writable', values: 1x10 0x110}

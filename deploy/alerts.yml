@@ -26,6 +26,18 @@ groups:
           summary: A stream has producers, but gets no samples.
           action: Read the producers' logs. They say what they are waiting for.
 
+      # A blocked producer has samples that the daemon does not take, which other alerts report.
+      - alert: TfstreamProducerSilent
+        expr: >-
+          max without (state) (
+            tfstream_producer_silent_seconds{state=~"lost|failed"} > 120
+            or tfstream_producer_silent_seconds{state="idle"} > 900
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: The producer {{ $labels.producer }} has stopped sending to {{ $labels.stream }}, and has not closed.
+          action: tfstream ls --producers says whether it is lost, has failed, or is idle and may hang. Restart it.
+
       - alert: TfstreamStreamNotWritable
         expr: tfstream_stream_writable == 0
         for: 2m

@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/random.h>
 #include <time.h>
+#include <unistd.h>
 #include <zmq.h>
 
 #include "messages.pb-c.h"
@@ -38,6 +39,7 @@ typedef Tfstream__Wire__Reply Reply;
 
 typedef struct {
     char *address, *stream;
+    char process[80]; /* its name in `tfstream ls --producers` */
     void *context, *socket;
     uint8_t id[16], identity[64];
     size_t identity_size;
@@ -119,6 +121,7 @@ static void send_hello(Producer *p) {
     Tfstream__Wire__Hello hello = TFSTREAM__WIRE__HELLO__INIT;
     hello.producer = (ProtobufCBinaryData){sizeof p->id, p->id};
     hello.schema = SCHEMA;
+    hello.process = p->process;
     hello.confirmed = p->confirmed, hello.sent = p->sent, hello.seen = p->seen;
     Request request = TFSTREAM__WIRE__REQUEST__INIT;
     request.id = p->hello, request.stream = p->stream;
@@ -227,6 +230,9 @@ int main(int argc, char **argv) {
     if (argc < 3 || argc > 4 || *rest || total < 0) return fprintf(stderr, "Usage: %s ADDRESS STREAM [COUNT]\n", *argv), 2;
     Producer p = {.address = argv[1], .stream = argv[2], .context = zmq_ctx_new()};
     if (getrandom(p.id, sizeof p.id, 0) != sizeof p.id) fail(&p, "no random numbers");
+    char host[65] = "";
+    gethostname(host, sizeof host - 1);
+    snprintf(p.process, sizeof p.process, "%s:%d", host, (int)getpid());
     signal(SIGINT, interrupt), signal(SIGTERM, interrupt);
     connect_afresh(&p);
 

@@ -20,7 +20,7 @@ ALERTS = {rule["alert"]: rule for rule in yaml.safe_load((DEPLOY / "alerts.yml")
 
 @pytest.fixture(scope="module")
 def busy(tmp_path_factory):
-    """A daemon that has every kind of metric: a stream, a named reader and an archive."""
+    """A daemon that has every kind of metric: a stream, producers, a named reader and an archive."""
     folder = tmp_path_factory.mktemp("busy")
     (folder / "archive").mkdir()
     with Daemon(folder, archive={"url": (folder / "archive").as_uri()}) as daemon:
@@ -28,7 +28,15 @@ def busy(tmp_path_factory):
             producer.send({"x": 1})
         reader = tfstream.Reader(daemon.reader, "s", name="trainer", follow=False)
         reader.commit(next(iter(reader)).position)
-        yield daemon
+        with tfstream.Producer(daemon.ingest, "s", name="done") as producer:
+            producer.send({"x": 1})
+        with pytest.raises(KeyError), tfstream.Producer(daemon.ingest, "s", name="broken") as producer:
+            producer.send({"x": 1})
+            raise KeyError
+        with tfstream.Producer(daemon.ingest, "s", name="simulator") as producer:
+            producer.send({"x": 2})
+            producer.flush()
+            yield daemon
 
 
 def test_each_alert_fires_when_it_should_and_only_then():
@@ -82,6 +90,16 @@ def test_every_query_runs_and_names_metrics_that_prometheus_has_scraped(busy, tm
             assert [name for name in set(re.findall(r"\b(?:tfstream|process)_\w+", text)) if not query(name)] == []
             assert [panel for panel in panels if not query(panel.removesuffix("> 0"))] == []
             firing = {name for name, rule in ALERTS.items() if query(rule["expr"])}
-            assert firing <= {"TfstreamDiskFilling", "TfstreamSlowSyncs", "TfstreamNoSamples"}  # up to the machine
+            up_to_the_machine = {"TfstreamDiskFilling", "TfstreamSlowSyncs", "TfstreamNoSamples"}
+            assert firing <= {*up_to_the_machine, "TfstreamProducerSilent"}
+
+            def silent():  # with no time to wait
+                return [each["metric"]["producer"] for each in query(silence.replace("> 120", "> 0"))]
+
+            silence = ALERTS["TfstreamProducerSilent"]["expr"]
+            wait_until(lambda: silent() == ["broken"])
+            with tfstream.Producer(busy.ingest, "s", name="broken") as restarted:
+                restarted.send({"x": 1})
+                wait_until(lambda: silent() == [])
         finally:
             prometheus.kill()

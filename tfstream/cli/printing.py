@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Container, Iterator, Sequence
 
 import click
@@ -22,6 +23,17 @@ def echo_json(value: object, indent: int | None = 2) -> None:
 def counted(count: int, noun: str) -> str:
     """As in "1 record" and "2 records"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def ago(moment: float | None) -> str:
+    """A time in seconds since 1970, as in "5m ago"."""
+    if moment is None:
+        return "-"
+    seconds = max(0.0, time.time() - moment)
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit} ago"
+    return f"{seconds:.0f}s ago"
 
 
 def table(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> Iterator[str]:

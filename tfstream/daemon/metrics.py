@@ -17,9 +17,13 @@ from tfstream.daemon.reader_loop import ReaderLoop
 from tfstream.store.fs.disk import Disk
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
+from tfstream.text import printable
 from tfstream.wire.ingest_server import Intake
+from tfstream.wire.roster import Member
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_SILENT_SECONDS = 60.0  # with no sample
+_PRODUCER_SERIES = 32  # of one stream
 # Each starts at 0, so that the first refusal shows as an increase.
 _REASONS = (
     *("archive", "archive_conflict", "corruption", "denied", "disk_full", "expired", "finished", "gap", "limit"),
@@ -62,6 +66,8 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         logs = self._logs.all()
         yield from self._streams(logs)
+        now = time.monotonic()
+        yield from producer_metrics(self._intake.roster.members(now), _open_streams(logs), now)
         lag = GaugeMetricFamily(
             "tfstream_reader_lag_samples", "Samples past a named reader's commit.", labels=["stream", "reader"]
         )
@@ -107,6 +113,53 @@ class Gauges(Collector):
             for each in logs:
                 family.add_metric([each.name], value(each))
             yield family
+
+
+def producer_metrics(members: list[Member], streams: dict[bytes, str], now: float) -> Iterator[Metric]:
+    """`streams` has the names of those that are meant to get samples, by their identities.
+
+    Default names hold process ids, so Prometheus would gather a series for every process that ever ran. Such a
+    producer gets one only while it is silent.
+    """
+    seconds = GaugeMetricFamily(
+        "tfstream_producer_silent_seconds",
+        "Time since the last sample of a producer that has not closed.",
+        labels=["stream", "producer", "state"],
+    )
+    count = GaugeMetricFamily(
+        "tfstream_silent_producers", "Producers that have not closed, with no sample for a minute.", labels=["stream"]
+    )
+    by_stream: dict[bytes, list[Member]] = {}
+    for member in members:
+        by_stream.setdefault(member.identity, []).append(member)
+    for identity, stream in streams.items():
+        expected = _expected(by_stream.get(identity, []), now)
+        silent = [member for member in expected if now - member.fed >= _SILENT_SECONDS]
+        count.add_metric([stream], len(silent))
+        silent.sort(key=lambda member: (not member.gone(now), member.fed))
+        shown: dict[str, Member] = {}
+        for member in [*silent, *(member for member in expected if member.name)]:
+            if len(shown) < _PRODUCER_SERIES:
+                shown.setdefault(printable(member.label), member)
+        for name, member in shown.items():
+            seconds.add_metric([stream, name, member.state(now)], max(0.0, now - member.fed))
+    yield seconds
+    yield count
+
+
+def _expected(members: list[Member], now: float) -> list[Member]:
+    """Those of one stream's producers whose samples somebody expects. One that was restarted has a successor."""
+    latest = {(member.user, member.label): member.arrived for member in members}
+    return [
+        member
+        for member in members
+        if member.ending != "closed"
+        and (latest[member.user, member.label] <= member.heard if member.gone(now) else not member.sporadic)
+    ]
+
+
+def _open_streams(logs: list[Log]) -> dict[bytes, str]:
+    return {state.identity: log.name for log in logs if (state := log.state) is not None and not state.finished}
 
 
 def _errors(log: Log) -> int:

@@ -16,7 +16,7 @@ from tfstream import limits
 from tfstream.errors import Busy, Error, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.rows import Buffer
-from tfstream.store.state import StreamState
+from tfstream.store.state import StreamState, removed
 from tfstream.store.write.commit_log import Log, NoSeat
 from tfstream.store.write.registry import LogRegistry
 from tfstream.store.write.sequencer import Seat
@@ -99,11 +99,6 @@ class Intake:
         self.refusals: Counter[str] = Counter()
 
     @property
-    def idle(self) -> bool:
-        """Whether `tick` has nothing to do."""
-        return not self._sessions
-
-    @property
     def backlog_bytes(self) -> int:
         """The bytes that wait for a working disk. Throttling readers would not help a hung stream."""
         return self.buffered_bytes - self._hung_bytes
@@ -179,7 +174,7 @@ class Intake:
         request_ids = {peer: 0 for peer, session in self._sessions.items() if session.log is stream}
         request_ids |= {peer: question.request.id for peer, question in self._questions_by_log.get(stream, {}).items()}
         for peer, request_id in request_ids.items():
-            self.refuse(peer, request_id, messages.vanished(stream.name))
+            self.refuse(peer, request_id, removed(stream.name))
         self._unsubmitted.discard(stream)
         self.buffered_bytes -= self._buffered.pop(stream, 0)
         self._hung_bytes = min(self._hung_bytes, self.buffered_bytes)
@@ -273,7 +268,7 @@ class Intake:
 
     def _answer_absent(self, peer: bytes, request: pb.Request) -> None:
         if request.identity:
-            raise messages.vanished(request.stream)
+            raise removed(request.stream)
         self._move(peer, PeerEvent.END)
         self._send(peer, pb.Reply(id=request.id, welcome=self._welcome(request.hello)).SerializeToString())
 

@@ -65,6 +65,9 @@ class Member:
             return "sending"
         return "blocked" if self.backlog else "idle"
 
+    def gone(self, now: float) -> bool:
+        return self.state(now) in ("closed", "failed", "lost")
+
     def hear(self, now: float) -> None:
         self.heard = now
         self.ending = ""

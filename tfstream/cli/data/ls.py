@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import click
 from tqdm import tqdm
 
+from tfstream.cli.data.ls_producers import daemon_of, producer_lines, producer_rows
 from tfstream.cli.locations import stream_in_folder
 from tfstream.cli.options import json_option, keys_option
-from tfstream.cli.printing import echo, echo_json, table
+from tfstream.cli.printing import ago, echo, echo_json, table
 from tfstream.client.sources.annotation_source import AnnotationSource
 from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.daemon.config.units import parse_duration
@@ -76,45 +77,62 @@ def _interval(text: str) -> float:
 
 @click.command("ls")
 @click.argument("source", default=DEFAULT_READER)
+@click.option("--producers", is_flag=True, help="List a daemon's producers instead, with those that have lately gone.")
 @click.option("--watch", "-w", is_flag=True, help="Look again and again, and show each stream's rate.")
 @click.option("--interval", type=_interval, default="1s", metavar="TIME", help="Between two looks.  [default: 1s]")
 @keys_option()
 @json_option("Print JSON; with --watch, one line for each look.")
-def command(source: str, watch: bool, interval: float, keys: str | None, as_json: bool) -> None:
+def command(source: str, producers: bool, watch: bool, interval: float, keys: str | None, as_json: bool) -> None:
     """List the streams of SOURCE, with their sizes and the lag of their named readers.
 
     SOURCE is a reader address, a root, a stream's folder or an archive's URL. By default it is the daemon on this host.
     """
-    only = None
+    only = ""
     if (stream := stream_in_folder(source)) is not None:
         source = stream.source
-        only = [stream.name]
-    open_stream = partial(open_source, source, keys=keys, timeout=None if watch else PATIENCE)
-    watched: dict[str, _WatchedStream] = {}
+        only = stream.name
+    looks = _producer_looks(source, only, keys) if producers else _stream_looks(source, only, keys, watch)
     rows: list[dict[str, Any]] = []
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
-        while True:
-            rows = []
-            for name in only or list_streams(source, keys=keys, timeout=None if watched else _TIMEOUT):
-                if name not in watched:
-                    watched[name] = _WatchedStream(name, open_stream)
-                try:
-                    rows.append(watched[name].row())
-                except (CorruptionError, SchemaError, StorageError) as error:
-                    rows.append({"stream": name, "error": str(error)})
-                if not watch or "error" in rows[-1]:
-                    watched.pop(name).close()
+        for rows in looks:
             if watch and not as_json and sys.stdout.isatty():
                 click.clear()
             if as_json:
                 echo_json(rows, None if watch else 2)
             else:
-                echo(*_lines(rows, source, watch))
+                echo(*(producer_lines(rows, source) if producers else _lines(rows, source, watch)))
             if not watch:
                 break
             time.sleep(interval)
     if any("error" in row for row in rows):
         raise SystemExit(1)
+
+
+def _producer_looks(source: str, only: str, keys: str | None) -> Iterator[list[dict[str, Any]]]:
+    address = daemon_of(source)
+    yield producer_rows(address, only, keys, _TIMEOUT)
+    while True:  # through restarts of the daemon
+        yield producer_rows(address, only, keys, None)
+
+
+def _stream_looks(source: str, only: str, keys: str | None, watch: bool) -> Iterator[list[dict[str, Any]]]:
+    open_stream = partial(open_source, source, keys=keys, timeout=None if watch else PATIENCE)
+    watched: dict[str, _WatchedStream] = {}
+    while True:
+        rows = []
+        names = [only] if only else list_streams(source, keys=keys, timeout=None if watched else _TIMEOUT)
+        for name in watched.keys() - names:
+            watched.pop(name).close()
+        for name in names:
+            if name not in watched:
+                watched[name] = _WatchedStream(name, open_stream)
+            try:
+                rows.append(watched[name].row())
+            except (CorruptionError, SchemaError, StorageError) as error:
+                rows.append({"stream": name, "error": str(error)})
+            if not watch or "error" in rows[-1]:
+                watched.pop(name).close()
+        yield rows
 
 
 def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
@@ -129,7 +147,7 @@ def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
             size = tqdm.format_sizeof(row["bytes"], "B") if row["bytes"] else "0B"
             rate = "-" if row["rate"] is None else f"{row['rate']:,.0f}"
             readers = ", ".join(f"{name} (lag {reader['lag']:,})" for name, reader in row["readers"].items())
-            last = "finished" if row["finished"] else _ago(row["last_write"])
+            last = "finished" if row["finished"] else ago(row["last_write"])
             lines.append([row["stream"], *counts, size, f"{row['annotations']:,}", rate, last, readers or "-"])
     if not watch:  # a rate takes two looks
         lines = [line[:7] + line[8:] for line in lines]
@@ -137,13 +155,3 @@ def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
         lines = [line[:6] + line[7:] for line in lines]
     errors = [f"{row['stream']}: {row['error']}" for row in rows if "error" in row]
     return [*table(lines, right=range(1, len(lines[0]) - 1)), *errors]
-
-
-def _ago(moment: float | None) -> str:
-    if moment is None:
-        return "-"
-    seconds = max(0.0, time.time() - moment)
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
-        if seconds >= size:
-            return f"{seconds // size:.0f}{unit} ago"
-    return f"{seconds:.0f}s ago"

@@ -25,7 +25,7 @@ from tfstream.errors import Error, RefusedError, StorageError, Timeout
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import annotations_of
 from tfstream.store.read.root_source import RootSource
-from tfstream.store.state import StreamState
+from tfstream.store.state import StreamState, removed
 from tfstream.wire.ingest_client import Outbox
 
 if TYPE_CHECKING:
@@ -118,12 +118,22 @@ class Spool:
             if not self._stopping and state is not None:
                 self._forward(state)
         except Error as error:
-            self.error = type(error)(f"{str(error).rstrip('.')} (undelivered samples stay in the spool {self._root})")
+            self.error = self._explained(error)
         except Exception as error:
             self.error = StorageError(f"forwarding the spool {self._root} failed: {error!r}")
             raise
         finally:
             self._source.close()
+
+    def _explained(self, error: Error) -> Error:
+        stream = self._settings.stream
+        text = f"{str(error).rstrip('.')} (undelivered samples stay in the spool {self._root})"
+        if str(error) == str(removed(stream)):
+            text += (
+                f". To send what it holds to a new stream: tfstream forward --no-follow {self._root} "
+                f"{self._settings.target} {stream}. Then, to use the spool again: tfstream rm {self._root} {stream}"
+            )
+        return type(error)(text)
 
     def _opened(self) -> StreamState | None:
         """The state of the spool's stream, once it has been created or recovered."""
@@ -160,7 +170,7 @@ class Spool:
                 annotations.follow(forwarder.channel, forwarder.delivered, survived=Error, last=True)
             forwarder.save()
             self._pass_on(forwarder.outbox)
-            link.send(forwarder.outbox.bye())
+            forwarder.channel.say_bye()
         finally:
             annotations.close()
             link.close(linger=0.1)
