@@ -28,7 +28,7 @@ services:
       core: 0 # a core dump would hold samples and keys
     logging:
       driver: local # which rotates its files, unlike the default
-    stop_grace_period: 30s
+    stop_grace_period: 5m30s # with an archive, a stop uploads for up to 5 minutes
 
 volumes:
   data:

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs or upgrades tfstream as a systemd service, from the clone that holds this script.
-# It never changes streams, and never replaces settings or keys.
+# It never changes streams, and never replaces keys. Its one change to existing settings is in add_admin.
 set -eu
 umask 022
 
@@ -51,13 +51,34 @@ first_settings() {
     [ -e "$SETTINGS/daemon.key" ] || "$release/bin/tfstream" keygen "$SETTINGS/daemon" >/dev/null
     [ -e "$SETTINGS/environment" ] || install -m 600 /dev/null "$SETTINGS/environment"
     [ ! -e "$SETTINGS/tfstream.yaml" ] || return 0
-    for client in producer reader; do
+    for client in producer reader admin; do
         [ -e "$SETTINGS/$client.key" ] ||
             "$release/bin/tfstream" keygen "$SETTINGS/$client" --daemon "$SETTINGS/daemon.pub" >/dev/null
     done
     chgrp tfstream "$SETTINGS/reader.key"
     chmod 640 "$SETTINGS/reader.key"
     install -m 644 "$SOURCE/deploy/tfstream.yaml" "$SETTINGS/tfstream.yaml"
+}
+
+# Settings from a release without `rm` and `trim` have no client that may use them. This adds one, once, and says so.
+# It comes after the restart, as the earlier release would refuse the line.
+add_admin() {
+    [ ! -e "$SETTINGS/admin.key" ] && [ ! -e "$SETTINGS/admin.pub" ] || return 0
+    "$COMMAND" keygen "$SETTINGS/admin" --daemon "$SETTINGS/daemon.pub" >/dev/null || return 0
+    line=$(grep '^ *admin:' "$SOURCE/deploy/tfstream.yaml")
+    file=$SETTINGS/tfstream.yaml
+    cp -p "$file" "$file.new"
+    sed -i "/^  clients: *\(#.*\)\?\$/a\\$line" "$file.new"
+    if [ ! -L "$file" ] && ! cmp -s "$file" "$file.new" && "$COMMAND" serve --check --config "$file.new" >/dev/null 2>&1; then
+        cp -p "$file" "$file.before-admin"
+        mv "$file.new" "$file"
+        systemctl reload tfstream.service
+        echo "Added this line to auth.clients in $file. The file as it was is $file.before-admin."
+    else
+        rm "$file.new"
+        echo "To use $SETTINGS/admin.key, add this line to auth.clients in $file, and reload."
+    fi
+    echo "$line"
 }
 
 switch_to() {
@@ -93,11 +114,13 @@ install_or_upgrade() {
     for old in "$PROGRAMS"/release-*; do
         [ "$old" = "$release" ] || [ "$old" = "$previous" ] || rm -rf "$old"
     done
+    add_admin
 
     echo "$("$COMMAND" --version) is running. Its settings are in $SETTINGS/tfstream.yaml."
     [ -n "$previous" ] || cat <<END
   Let a user read:     usermod -aG tfstream USER, and TFSTREAM_KEYS=$SETTINGS/reader.key
   Let a user produce:  give them a copy of $SETTINGS/producer.key, and name it in TFSTREAM_KEYS
+  Delete samples:      sudo tfstream trim tcp://127.0.0.1:7450 STREAM --before OFFSET --keys $SETTINGS/admin.key
   See how it is:       systemctl status tfstream
 END
 }

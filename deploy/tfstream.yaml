@@ -15,3 +15,4 @@ auth:
   clients:                          # tfstream keygen NAME --daemon /etc/tfstream/daemon.pub
     producer: {key: producer.pub, write: ["*"]}
     reader: {key: reader.pub, read: ["*"]}
+    admin: {key: admin.pub, read: ["*"], admin: ["*"]}

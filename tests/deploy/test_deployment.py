@@ -70,15 +70,21 @@ def test_the_scripts_pass_shellcheck():
     output("shellcheck", DEPLOY / "install.sh", DEPLOY / "reload.sh", REPOSITORY / "tests/systemd/run.sh")
 
 
-def test_the_installed_settings_give_each_key_one_right(tmp_path, monkeypatch):
+def test_the_installed_settings_let_only_one_key_write_and_only_another_delete(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for arguments in ("daemon", "producer --daemon daemon.pub", "reader --daemon daemon.pub"):
+    for arguments in (
+        "daemon",
+        "producer --daemon daemon.pub",
+        "reader --daemon daemon.pub",
+        "admin --daemon daemon.pub",
+    ):
         CliRunner().invoke(main, ["keygen", *arguments.split()])
     (tmp_path / "tfstream.yaml").write_text((DEPLOY / "tfstream.yaml").read_text())
     clients = load(tmp_path / "tfstream.yaml", {}, {}).auth.clients
-    assert {name: (c.write, c.read) for name, c in clients.items()} == {
-        "producer": (("*",), ()),
-        "reader": ((), ("*",)),
+    assert {name: (c.write, c.read, c.admin) for name, c in clients.items()} == {
+        "producer": (("*",), (), ()),
+        "reader": ((), ("*",), ()),
+        "admin": ((), ("*",), ("*",)),
     }
 
 
