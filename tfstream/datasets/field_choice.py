@@ -22,6 +22,7 @@ class FieldChoice:
     fields: dict[str, str] | None
     one_hot: list[str]
     labels: dict[str, list[str]]
+    if_present: bool = False  # whether `fields` may name what the input lacks
 
     def sources(self, keys: Collection[str]) -> dict[str, str]:
         """As `fields`, with each group replaced by its members. `keys` are those of the input."""
@@ -31,7 +32,7 @@ class FieldChoice:
         for new, given in self.fields.items():
             old = given if given in keys else given.strip("/")
             members = [old] if old in keys else [key for key in keys if key.startswith(f"{old}/")]
-            if not members:
+            if not members and not self.if_present:
                 raise BadArgument(f"the input has no field {given!r:.200}. It has {', '.join(keys):.1000}")
             for key in members:
                 if sources.setdefault(new + key[len(old) :], key) != key:

@@ -3,6 +3,7 @@
     base             `Input`, which every kind implements, and `InputRequest`, which it is opened from. Start here
     image_folder     a folder of images; `image_headers` reads what decides how each is stored
     episodes         `EpisodeInput`, which gives the steps of any kind their ids, numbers and metadata
+    marks            cuts the rows of any other input into episodes
     arrays           .npy, .npz and HDF5 files
     rlds             an RLDS dataset, whose records are episodes
     tfrecord_files   TFRecord files, and the folder of a dataset or of a stream
@@ -15,17 +16,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tfstream.datasets.inputs import image_folder, rlds, tfrecord_files
-from tfstream.datasets.inputs.arrays import array_files, array_formats
+from tfstream.datasets.inputs import image_folder, marks, rlds, tfrecord_files
+from tfstream.datasets.inputs.arrays import array_formats, opening
 from tfstream.datasets.inputs.base import Input, InputRequest
 from tfstream.errors import BadArgument
+
+
+def _is_image_folder(request: InputRequest) -> bool:
+    """Plots that lie beside episodes do not make it one."""
+    has_episodes = any(request.episodes) and any(map(request.array_files_in, request.paths))
+    return not has_episodes and any(map(image_folder.holds_images, request.paths))
+
 
 # The first kind that recognises a request opens it.
 _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Input]]] = [
     (rlds.recognises, rlds.RldsDataset),
     (lambda request: request.dataset is not None, tfrecord_files.open_dataset),
-    (lambda request: any(map(image_folder.holds_images, request.paths)), image_folder.ImageFolder),
-    (lambda request: array_formats.format_of(request.files[0]) is not None, array_files.ArrayFiles),
+    (_is_image_folder, image_folder.ImageFolder),
+    (lambda request: array_formats.format_of(request.files[0]) is not None, opening.open_arrays),
     (lambda _: True, tfrecord_files.open_files),
 ]
 
@@ -41,4 +49,8 @@ def open_input(request: InputRequest) -> Input:
             raise BadArgument(
                 f"--{name.replace('_', '-')} is for a folder of images, and {request.paths[0]} is not one"
             )
-    return opener(request)
+    if opener is opening.open_arrays or not any(request.episodes):
+        return opener(request)
+    if request.episodes.sample_per_file:
+        raise BadArgument(f"--sample-per-file is for .npy, .npz and HDF5 files, and {request.paths[0]} has none")
+    return marks.open_marked(request, opener)

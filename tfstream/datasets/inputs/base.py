@@ -46,15 +46,15 @@ class Input(ABC):
     def blocks(self, split: str) -> Iterator[Columns | Records]:
         """Flat columns, a few MiB at a time. An image may be given encoded. With no schema, the records themselves."""
 
-    def skip(self, what: str, names: list[str]) -> None:
+    def skip(self, what: str, names: list[str], most: int = 5) -> None:
         """Counts and reports what is left out."""
         self.skipped += len(names)
-        self.note(f"Skipped {what}", names)
+        self.note(f"Skipped {what}", names, most)
 
-    def note(self, what: str, names: list[str]) -> None:
+    def note(self, what: str, names: list[str], most: int = 5) -> None:
         """Tells the user what happened to these files or fields, if there are any."""
         if names:
-            self.notes.append(f"{what}: {len(names)} ({first_few(names)})")
+            self.notes.append(f"{what}: {len(names)} ({first_few(names, most)})")
 
 
 class ImageOptions(NamedTuple):
@@ -108,13 +108,18 @@ class InputRequest:
     @functools.cached_property
     def files(self) -> list[str]:
         """With folders and globs expanded. They are either all array files, or all taken for TFRecord files."""
-        files = paths.files_of(file for path in self._ordered for file in array_formats.files_in(path) or [path])
+        files = paths.files_of(file for path in self._ordered for file in self.array_files_in(path) or [path])
         others = [file for file in files if array_formats.format_of(file) is None]
         if others and is_image(others[0]):
             raise BadArgument(f"{others[0]} is an image. Give the folder that holds the images")
         if 0 < len(others) < len(files):
             raise BadArgument(f"{others[0]} is not a .npy, .npz or HDF5 file, as the other inputs are")
         return files
+
+    def array_files_in(self, folder: str) -> list[str]:
+        """Episodes may lie in subfolders. Minari keeps its file in one."""
+        is_deep = any(self.episodes) or os.path.isfile(os.path.join(folder, "data", "main_data.hdf5"))
+        return (array_formats.files_below if is_deep else array_formats.files_in)(folder)
 
     def note_files(self, source: Input) -> None:
         """For an input that reads `files`: reports those that were reordered or left out."""
@@ -135,7 +140,14 @@ def _unread(given: list[str], files: list[str]) -> list[str]:
     """What is named, or in a named folder, and is not read. Indexes, schemas and a stream's files do not count."""
     known = {name for file in files for name in (file, paths.index_path(file), paths.schema_path(file))}
     found = [path for path in given if os.path.isfile(path)]
-    for folder in filter(os.path.isdir, given):
+    folders = set(filter(os.path.isdir, given))
+    inside = tuple(os.path.join(folder, "") for folder in folders)
+    for folder in set(map(os.path.dirname, files)):
+        while folder.startswith(inside) and folder not in known:  # a subfolder that was read
+            known.add(folder)
+            folders.add(folder)
+            folder = os.path.dirname(folder)
+    for folder in folders:
         names = [name for name in os.listdir(folder) if not name.startswith(".")]
         if all(stream_folder.first_offset(name) is None for name in names):
             found += [os.path.join(folder, name) for name in names]

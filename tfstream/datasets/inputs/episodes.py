@@ -15,16 +15,19 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.inputs.base import Input
+from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.field import Field, is_text
+from tfstream.schema.field import Field, fit, is_text
 from tfstream.schema.schema import Schema
+from tfstream.tfrecord.io.storage import storage_of
 from tfstream.tfrecord.writer_input import BLOCK_BYTES, BLOCK_SAMPLES
 
 METADATA = "episode_metadata"
@@ -33,7 +36,7 @@ REPEATED_BYTES = 1024  # a larger value of an episode is stored on its first ste
 _MARKS = {"episode_id": "int64", "step": "int64", "is_first": "bool", "is_last": "bool", "source_episode": "str"}
 _NEEDED_MARKS = ("episode_id", "step", "is_last")
 # The fields that total rewards and n-step returns read, and what other libraries call them.
-_USUAL_NAMES = {"reward": ("rewards",), "is_terminal": ("terminals", "terminations", "terminated", "terminal")}
+_USUAL_NAMES = {"reward": ("rewards", "rews"), "is_terminal": ("terminals", "terminations", "terminated", "terminal")}
 
 
 @dataclass
@@ -50,13 +53,34 @@ class SourceEpisode:
 
 
 def fingerprint(paths: Iterable[str]) -> bytes:
-    """A digest of the content of local files."""
+    """A digest of the content of files."""
     digest = hashlib.sha256()
     for path in paths:
-        with open(path, "rb") as file:
+        with storage_of(path).stream(path) as file:
             while data := file.read(BLOCK_BYTES):
                 digest.update(data)
     return digest.digest()
+
+
+def distinct_id(origin: bytes, name: str, taken: set[int]) -> int:
+    """An id that is not `taken`, to which it is added. Only the copies of an episode need a second try.
+
+    It has 63 bits, like a recorder's. Users' test sets depend on these exact numbers, so they can never change.
+    """
+    digest = origin + name.encode(errors="surrogateescape")
+    while (id := int.from_bytes((digest := hashlib.sha256(digest).digest())[:8], "little") >> 1) in taken:
+        digest += len(taken).to_bytes(8, "little")
+    taken.add(id)
+    return id
+
+
+def widened(choice: FieldChoice, also: Iterable[str] = ()) -> FieldChoice:
+    """Chooses the fields of steps, as far as an input has them, from which those of `choice` are made."""
+    if choice.fields is None:
+        return choice
+    keys = [key.strip("/") for key in choice.fields.values()]
+    keys += [key.removeprefix("source_") for key in keys] + [old for key in keys for old in _USUAL_NAMES.get(key, ())]
+    return replace(choice, fields={key: key for key in (*keys, *also)}, if_present=True)
 
 
 class EpisodeInput(Input):
@@ -100,8 +124,9 @@ class EpisodeInput(Input):
         return _joined(block for episode in self.episodes(split) for block in self._blocks_of(episode, split))
 
     def _blocks_of(self, episode: SourceEpisode, split: str) -> Iterator[Columns]:
-        id = _derived_id(episode, split) if episode.id is None else episode.id
+        id = distinct_id(episode.origin, f"\0{split}\0{episode.name}", set()) if episode.id is None else episode.id
         first = 0
+        terminal = False
         filled = (block for block in episode.steps if _length(block))
         for block, following in itertools.pairwise(itertools.chain(filled, [None])):
             assert block is not None
@@ -119,7 +144,13 @@ class EpisodeInput(Input):
             columns = {self._keys[key]: column for key, column in block.items() if key in self._keys}
             columns.update({key: marks[key] for key in self._marks})
             for new, old in self._copies.items():
-                columns[new] = np.asarray(block[old], self.schema.fields[new].dtype).reshape(count)
+                if old in block:  # it is not, if --fields leaves it out
+                    columns[new] = np.asarray(block[old], self.schema.fields[new].dtype).reshape(count)
+            if episode.final_row and "is_terminal" in self._copies.keys() & columns.keys():
+                # The input marks the last action, and `is_terminal` the observation that it led to.
+                shifted = np.append(terminal, columns["is_terminal"])
+                columns["is_terminal"] = shifted[:-1]
+                terminal = shifted[-1]
             for key in self._values:
                 columns[f"{METADATA}/{key}"] = self._value_column(key, episode.values.get(key), step)
             first += count
@@ -129,7 +160,10 @@ class EpisodeInput(Input):
         item = self._values[key]
         value = _blank(item) if value is None else value
         if None not in item.shape and not is_text(item):
-            return np.broadcast_to(np.asarray(value, item.dtype), (len(step), *item.shape))  # type: ignore[arg-type]
+            try:
+                return np.repeat(fit(Field(item.dtype, item.shape), value)[None], len(step), axis=0)
+            except SchemaError as error:
+                raise SchemaError(f"{METADATA}/{key}: {error}") from None
         if item.shape:
             value = np.asarray(value, object if is_text(item) else item.dtype)
             value = value.reshape(1, *value.shape) if value.ndim < len(item.shape) else value
@@ -142,12 +176,6 @@ class EpisodeInput(Input):
         if step[0] == 0:
             column[0] = value
         return column
-
-
-def _derived_id(episode: SourceEpisode, split: str) -> int:
-    """63 bits, as the recorders' ids have. Users' test sets depend on these exact numbers, so they can never change."""
-    text = f"\0{split}\0{episode.name}".encode(errors="surrogateescape")
-    return int.from_bytes(hashlib.sha256(episode.origin + text).digest()[:8], "little") >> 1
 
 
 def _free_name(name: Any, taken: set[Any]) -> str:

@@ -1,5 +1,9 @@
-"""Arrays on disk as an input of `tfstream convert`.
+"""Arrays on disk as an input of `tfstream convert`. `opening` chooses one of three inputs:
 
-array_formats   which files hold arrays; `npy` and `hdf5` describe each array in one as a `disk_array`
-array_files     arrays whose rows are samples
+    array_files      arrays whose rows are samples
+    array_episodes   episodes, which `layouts` finds in `hdf5_groups`, in whole files or between marks
+    step_files       a file for each time step. It shares `surveyed` with `array_episodes`
+
+`array_formats` knows which files hold arrays; `npy` and `hdf5` describe each array in one as a `disk_array`. `values`
+finds the fields that hold what differs between episodes, and the image files in rows of bytes.
 """

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
 import re
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Iterator
 
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.inputs.arrays.array_formats import format_of
-from tfstream.datasets.inputs.arrays.disk_array import DiskArray
+from tfstream.datasets.inputs.arrays.disk_array import Table, blocks_of, reading
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
 from tfstream.datasets.reporting import first_few
-from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
+from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.schema.batch import Columns
 from tfstream.schema.packer import batch_length
 from tfstream.schema.schema import Schema
-from tfstream.tfrecord.writer_input import BLOCK_BYTES, BLOCK_SAMPLES
 
-_FAILURES = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+_EPISODES_HINT = "For episodes, give --episodes, --episode-start or --episode-end; for time steps, --sample-per-file"
 _SPLIT = "|".join(SPLIT_NAMES)
-
-Table = dict[str, DiskArray]
-"""Arrays by key, whose rows are samples."""
 
 
 class ArrayFiles(Input):
@@ -52,11 +45,13 @@ class ArrayFiles(Input):
                 except SchemaError as error:
                     raise SchemaError(f"{path}: {error}" if len(tables) > 1 else str(error)) from None
         request.note_files(self)
+        if len(tables) > 1 and re.search("episode|demo|traj", os.path.basename(request.files[0]), re.IGNORECASE):
+            self.notes.append("The files' rows were joined. To keep each file as an episode, give --episodes")
 
     def _table_in(self, path: str) -> Table:
         format = format_of(path)
         assert format is not None
-        with _reading(path):
+        with reading(path):
             arrays = list(format.arrays_in(path, self._leave_out))
         table: Table = {}
         for key, column in arrays:
@@ -86,37 +81,20 @@ class ArrayFiles(Input):
         try:
             count = batch_length(table)
         except SchemaError as error:
-            raise SchemaError(f"{error}. Choose some of one length with --fields") from None
+            raise SchemaError(f"{error}. Choose some of one length with --fields. {_EPISODES_HINT}") from None
         schema = Schema((tuple(key.split("/")), column.field()) for key, column in table.items())
         if not self._tables:
             self.schema = schema
         for key in {**self.schema.fields, **schema.fields}:
             here, before = (s.fields.get(key, "missing") for s in (schema, self.schema))
             if here != before:
-                raise SchemaError(f"{key} is {here} in split {split} here, and {before} before")
+                raise SchemaError(f"{key} is {here} in split {split} here, and {before} before. {_EPISODES_HINT}")
         self._tables.setdefault(split, []).append(table)
         self.counts[split] = self.counts.get(split, 0) + count
 
     def blocks(self, split: str) -> Iterator[Columns]:
         for table in self._tables[split]:
-            with contextlib.ExitStack() as stack:
-                reads = {}
-                for key, column in table.items():
-                    with _reading(column.where):
-                        reads[key] = column.open(stack)
-                count = batch_length(table)
-                start = 0
-                step = 1  # rows in a block, which grows until a block has BLOCK_BYTES
-                while start < count:
-                    stop = min(start + step, count)
-                    block = {}
-                    for key, read in reads.items():
-                        with _reading(table[key].where):
-                            block[key] = read(start, stop)
-                    yield block
-                    size = sum(c.nbytes + (sum(map(len, c.flat)) if c.dtype == object else 0) for c in block.values())
-                    start = stop
-                    step = min(BLOCK_BYTES * step // (size + 1) + 1, 8 * step, BLOCK_SAMPLES)
+            yield from blocks_of(table)
 
 
 def _chosen(table: Table, choice: FieldChoice) -> Table:
@@ -140,13 +118,3 @@ def _splits(table: Table, choice: FieldChoice) -> dict[str, Table]:
     named_in_full = any(old.strip("/") in (*table, *found) for old in (choice.fields or {}).values())
     alike = len({frozenset(columns) for columns in found.values()}) == 1
     return found if len(found) > 1 and alike and not named_in_full else {TRAIN: table}
-
-
-@contextlib.contextmanager
-def _reading(where: str) -> Iterator[None]:
-    try:
-        yield
-    except RefusedError:
-        raise
-    except _FAILURES as error:
-        raise CorruptionError(f"cannot read {where}: {error}") from None

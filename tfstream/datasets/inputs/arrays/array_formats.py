@@ -20,11 +20,10 @@ class ArrayFormat(NamedTuple):
 
 
 _ZIP = b"PK\3\4"
-_FORMATS = [
-    ArrayFormat(npy.arrays_in_npy, (".npy",), npy.MAGIC),
-    ArrayFormat(npy.arrays_in_npz, (".npz",), _ZIP),
-    ArrayFormat(hdf5.arrays_in, (".h5", ".hdf5"), b"\x89HDF\r\n\x1a\n", (0, 512)),  # MATLAB puts 512 bytes first
-]
+NPY = ArrayFormat(npy.arrays_in_npy, (".npy",), npy.MAGIC)
+NPZ = ArrayFormat(npy.arrays_in_npz, (".npz",), _ZIP)
+HDF5 = ArrayFormat(hdf5.arrays_in, (".h5", ".hdf5"), b"\x89HDF\r\n\x1a\n", (0, 512))  # MATLAB puts 512 bytes first
+_FORMATS = [NPY, NPZ, HDF5]
 BY_SUFFIX = {suffix: format for format in _FORMATS for suffix in format.suffixes}
 
 
@@ -50,4 +49,18 @@ def files_in(folder: str) -> list[str]:
         stem, suffix = os.path.splitext(name)
         if suffix.lower() in BY_SUFFIX and not name.startswith(".") and not (".tfrec" in stem and stem in names):
             found.append(os.path.join(folder, name))
+    return in_natural_order(found)
+
+
+def files_below(folder: str) -> list[str]:
+    """As `files_in`, with those of its subfolders. A folder of TFRecord files has none."""
+    found = []
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if any(".tfrec" in name for name in names) or os.path.realpath(parent) in seen:
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += files_in(parent)
     return in_natural_order(found)

@@ -4,20 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tfstream.errors import SchemaError
-from tfstream.schema.batch import Array
+from tfstream.errors import CorruptionError, Error, SchemaError
+from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
+from tfstream.tfrecord.writer_input import BLOCK_BYTES, BLOCK_SAMPLES
+
+_FAILURES = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 ReadRows = Callable[[int, int], Array]
-"""Reads the rows from `start` up to `stop`. Ranges must be read in order, with none left out."""
+"""Reads the rows from `start` up to `stop`. Ranges must be read in order, with none left out.
+
+An array with no axis has one row.
+"""
 Skip = Callable[[str, str], None]
 """Reports something that is left out: its kind, and its name."""
+
+
+def ignore(what: str, name: str) -> None:
+    """The `Skip` of a pass that reports nothing."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +42,20 @@ class DiskArray:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     open: Callable[[contextlib.ExitStack], ReadRows]
+    image: Field | None = None  # the field of rows that are image files, which are read as `bytes`
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    @property
+    def is_pickled(self) -> bool:
+        return self.dtype.hasobject and not _h5py_marks(self.dtype) and self.image is None
+
+    def whole(self) -> Array:
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        with contextlib.ExitStack() as stack, reading(self.where):
+            return self.open(stack)(0, len(self) if self.shape else 1).reshape(self.shape)
 
     def can_be_ids(self) -> bool:
         """Whether each row is one number or one string."""
@@ -38,6 +63,8 @@ class DiskArray:
         return plain and all(size == 1 for size in self.shape[1:])
 
     def field(self) -> Field:
+        if self.image is not None:
+            return self.image
         dtype = self.dtype
         shape = self.shape[1:]
         marks = _h5py_marks(dtype)
@@ -54,6 +81,48 @@ class DiskArray:
             return Field(dtype.newbyteorder("="), shape)
         except SchemaError as error:
             raise SchemaError(f"{self.where}: {error}. Leave it out with --fields") from None
+
+
+Table = dict[str, DiskArray]
+"""Arrays by key."""
+
+
+def blocks_of(table: Table) -> Iterator[Columns]:
+    """The rows, about `BLOCK_BYTES` at a time. An array may have one row fewer than the others."""
+    with contextlib.ExitStack() as stack:
+        reads = {}
+        for key, column in table.items():
+            with reading(column.where):
+                reads[key] = column.open(stack)
+        count = max(map(len, table.values()))
+        start = 0
+        row_size = sum(
+            BLOCK_BYTES if c.dtype == object else math.prod(c.shape[1:]) * c.dtype.itemsize for c in table.values()
+        )
+        step = min(
+            BLOCK_BYTES // (row_size + 1) + 1, BLOCK_SAMPLES
+        )  # rows in a block, which grows while objects are small
+        while start < count:
+            stop = count if start + step >= count - 1 else start + step  # so that no column of a block is empty
+            block = {}
+            for key, read in reads.items():
+                with reading(table[key].where):
+                    block[key] = read(start, min(stop, len(table[key])))
+            yield block
+            size = sum(c.nbytes + (sum(map(len, c.flat)) if c.dtype == object else 0) for c in block.values())
+            start = stop
+            step = min(BLOCK_BYTES * step // (size + 1) + 1, 8 * step, BLOCK_SAMPLES)
+
+
+@contextlib.contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Turns what a damaged file raises into an error that names it."""
+    try:
+        yield
+    except Error:
+        raise
+    except _FAILURES as error:
+        raise CorruptionError(f"cannot read {where}: {error}") from None
 
 
 def members(key: str, column: DiskArray) -> Iterator[tuple[str, DiskArray]]:
