@@ -92,7 +92,9 @@ class PoolSet:
         return saved
 
     def _foreign(self) -> StorageError:
-        return StorageError(f"this state was not saved from {self._sources}, but from another stream")
+        return StorageError(
+            f"this state was not saved from {self._sources}, but from another stream. Was that one removed?"
+        )
 
     def save(self) -> dict[str, SourceState]:
         return {**self._saved, **{pool.identity: pool.save() for pool in self.by_source.values()}}

@@ -18,11 +18,10 @@ from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
+from tfstream.store.read.keyframes import HORIZON, oldest_keyframe
 from tfstream.store.source import add_gap
 from tfstream.tfrecord.codec.frames import BadFrame, chain_length, chains_in
 
-HORIZON = 1 << 17
-_SILENT = 1 << 14  # an episode with no step in so many offsets keeps no keyframe from retention
 _SUSPECTS_AT_ONCE = 2048
 
 
@@ -105,21 +104,15 @@ def longest_chain(schema: Schema) -> int:
 
 def oldest_needed(feed: Feed, offset: int) -> int:
     """No frame from `offset` on has its keyframe before this one, unless its episode has long been silent."""
-    count = longest_chain(feed.chosen) - 1  # the steps that each open episode needs
+    chain = longest_chain(feed.chosen)
     state = feed.state
-    if not count or state is None or not state.first < offset < state.end + (not state.finished):
+    if chain == 1 or state is None or not state.first < offset < state.end + (not state.finished):
         return offset
-    reach = _SILENT
-    while True:
-        start = max(state.first, offset - reach)
+
+    def steps_from(start: int) -> tuple[Array, Array]:
         feed.chains.steps.load([(start, offset)])
         steps = feed.chains.steps.between(start, offset)
-        order = np.flatnonzero(steps["step"] != GONE)
-        order = order[np.argsort(steps["episode_id"][order], kind="stable")]
-        _, heads, sizes = np.unique(steps["episode_id"][order], return_index=True, return_counts=True)
-        tails = heads + sizes - 1
-        is_open = ~steps["is_last"][order[tails]] & (start + order[tails] >= offset - _SILENT)
-        needs = np.clip(steps["step"][order[tails]], 0, count - 1) + 1
-        if not (is_open & (sizes < needs)).any() or start == state.first or reach >= HORIZON:
-            return start + int(order[np.maximum(heads, tails + 1 - needs)[is_open]].min(initial=offset - start))
-        reach *= 2
+        rows = np.flatnonzero(steps["step"] != GONE)
+        return start + rows, steps[rows]
+
+    return oldest_keyframe(steps_from, state.first, offset, chain)
