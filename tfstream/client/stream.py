@@ -25,7 +25,7 @@ from tfstream.client.sources.source_set import SourceSet, join
 from tfstream.client.stats import FieldStats
 from tfstream.client.waiting import Wait, log
 from tfstream.errors import BadArgument, ExpiredError, Timeout
-from tfstream.schema.batch import Array, Batch, Columns
+from tfstream.schema.batch import Array, Batch, Columns, batch_of
 from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
 from tfstream.store.state import Shard, StreamState
@@ -178,9 +178,28 @@ class Stream(StrictAttributes):
 
     def _batch(self, parts: list[Columns], offsets: Array, keys: Keys) -> Batch:
         columns = join(parts or [self._feed.decode(Records.join([]), offsets, keys)])
-        batch = Batch(_schema_of(self._sources.chosen.schema, keys).nest(columns))
+        batch = batch_of(_schema_of(self._sources.chosen.schema, keys), columns)
         batch.offsets = offsets
         return batch
+
+    def to_arrow(
+        self,
+        start: int | None = None,
+        stop: int | None = None,
+        *,
+        fields: Fields = None,
+        where: str | None = None,
+        on_gap: str = "raise",
+    ) -> Any:
+        """What `read` gives, as a `pyarrow.RecordBatchReader` that reads in flat memory. `on_gap` is a `Reader`'s.
+
+        The end, the fields and the annotations are those of this moment.
+        """
+        from tfstream.client.arrow_reader import arrow_reader  # it needs pyarrow
+
+        state = self._state()
+        access = {"fields": field_names(fields), "where": where, "on_gap": on_gap, **self._access}
+        return arrow_reader(self._feed, state, start, stop, **access)
 
     def stats(
         self, fields: Fields = None, where: str | None = None, *, progress: bool | None = None

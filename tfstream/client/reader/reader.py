@@ -30,7 +30,7 @@ from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, Timeout
-from tfstream.schema.batch import Batch
+from tfstream.schema.batch import Batch, batch_of
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -181,7 +181,7 @@ class Reader(StrictAttributes):
             draws = draws[rows].copy()
         window = self._window
         if window is None or window.whole_episodes:
-            batch = Batch(self._schema.nest(columns))
+            batch = batch_of(self._schema, columns)
             batch.offsets = draws if window is None else oldest_steps(draws)
         else:
             batch = window_batch(self._schema, window, columns, draws)

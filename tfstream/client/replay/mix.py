@@ -18,7 +18,7 @@ from tfstream.client.replay.sampler import Exhausted
 from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.opening import MOST_SOURCES
 from tfstream.errors import BadArgument, SchemaError
-from tfstream.schema.batch import Batch
+from tfstream.schema.batch import Batch, batch_of
 from tfstream.schema.schema import Schema
 
 VERSION = 1
@@ -79,7 +79,7 @@ class Mix(StrictAttributes):
             _check_agreement(schemas)
             self._agreed = schemas
         parts = [schema.flatten(batch) for schema, batch in zip(schemas, batches, strict=True)]
-        joined = Batch(schemas[0].nest({key: np.concatenate([part[key] for part in parts]) for key in parts[0]}))
+        joined = batch_of(schemas[0], {key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
         for batch in batches:
             vars(joined).update(vars(batch))  # what n_step_returns needs to know of the windows
         joined.offsets = np.concatenate([b.offsets + base for b, base in zip(batches, self._bases, strict=False)])

@@ -19,7 +19,7 @@ from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import ExpiredError, RefusedError, Timeout
-from tfstream.schema.batch import Array, Batch
+from tfstream.schema.batch import Array, Batch, batch_of
 
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # how far apart two batches start in the generator's cycle
 
@@ -206,7 +206,7 @@ class Sampler:
             return None
         schema = self._sources.chosen.schema
         if window is None:
-            batch = Batch(schema.nest(columns))
+            batch = batch_of(schema, columns)
             batch.offsets = offsets
             batch.mask = None
         else:

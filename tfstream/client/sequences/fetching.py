@@ -7,7 +7,7 @@ import numpy as np
 from tfstream.client.sequences.window import Window
 from tfstream.client.sources.chosen_fields import Widened
 from tfstream.client.sources.source_set import SourceSet
-from tfstream.schema.batch import Array, Batch, Columns
+from tfstream.schema.batch import Array, Batch, Columns, batch_of
 from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
@@ -33,7 +33,7 @@ def fetch_windows(
 
 def window_batch(schema: Schema, window: Window, columns: Columns, rows: Array) -> Batch:
     """The batch of these windows, with `offsets` and `mask`."""
-    batch = Batch(schema.nest(columns))
+    batch = batch_of(schema, columns)
     batch.offsets = rows[:, window.before].copy()
     real = _real(window, rows)
     if window.by_field is None:
