@@ -322,6 +322,6 @@ def test_images_that_are_stored_decoded_are_named():
     with Producer("root", "s", schema=schema) as producer:
         producer.send({"frame": noise(4, 4, 3), "episode_id": 0, "step": 0, "is_last": True})
     datasets.export("root", "s", "episodes", format="rlds")
-    notes = converted("episodes")[1]
+    notes = converted("episodes --fields steps")[1]
     assert "stored decoded" in notes and "steps/frame" in notes and "gzip" in notes
     assert "stored decoded" not in converted("episodes --fields steps/step")[1]

@@ -35,18 +35,24 @@ class EpisodeEncoder:
 
     def __init__(self, steps: Schema, metadata: Sequence[str]) -> None:
         self._packer = Packer(steps)
-        self._metadata = set(steps.select(metadata).fields) if metadata else set()
+        # `convert` puts an episode's values in a group of this name, and leaves large ones empty after step 0.
+        self._grouped = {
+            key for key in steps.fields if key.startswith(f"{METADATA}/") and "source_episode" in steps.fields
+        }
+        self._metadata = (set(steps.select(metadata).fields) if metadata else set()) - self._grouped
         stored = Schema((path, _per_step(field)) for path, field in steps.items())
         self._layout = RowLayout(stored)
         self._adds_first = "is_first" not in stored.nested()
-        fields = [
-            ((METADATA if key in self._metadata else STEPS, *stored.paths[key]), f) for key, f in stored.fields.items()
-        ]
+        fields = [((*self._group_of(key), *stored.paths[key]), field) for key, field in stored.fields.items()]
         if self._adds_first:
             fields.append(((STEPS, "is_first"), Field("bool")))
         self.schema = Schema([*fields, (("episode_id",), Field("int64"))])
         self._annotations = AnnotationFields((), ())
         self._annotation_packer: Packer | None = None
+
+    def _group_of(self, key: str) -> tuple[str, ...]:
+        """The start of a field's path in a record."""
+        return () if key in self._grouped else (METADATA,) if key in self._metadata else (STEPS,)
 
     def add_annotations(self, episodes: Collection[Mapping[str, Value]]) -> None:
         """Extends `schema`, given the annotations of every episode that will be encoded."""
@@ -57,7 +63,7 @@ class EpisodeEncoder:
 
     def least_bytes(self, steps: int) -> int:
         """A lower bound on the size of a record of so many steps."""
-        slots = [slot for slot in self._layout.slots if slot.key not in self._metadata]
+        slots = [slot for slot in self._layout.slots if self._group_of(slot.key) == (STEPS,)]
         return steps * sum(slot.count if slot.kind == "int" else slot.size for slot in slots if slot.count is not None)
 
     def encode(self, rows: Rows, episodes: Sequence[Episode], annotations: Sequence[Mapping[str, Value]]) -> Records:
@@ -81,9 +87,10 @@ class EpisodeEncoder:
             chosen = {
                 key: self._metadata_step(key, lists, range(start, stop), defaults, episode) for key in self._metadata
             }
+            chosen.update(dict.fromkeys(self._grouped, start))
             for slot, (data, edges) in lists.items():
                 low, high = (chosen[slot.key], chosen[slot.key] + 1) if slot.key in chosen else (start, stop)
-                name = f"{METADATA if slot.key in chosen else STEPS}/{slot.feature}"
+                name = "/".join((*self._group_of(slot.key), slot.feature))
                 entries.append((name, _list_kind(slot), data[edges[low] : edges[high]]))
             for slot, (data, edges) in annotation_lists.items():
                 value = data[edges[number] : edges[number + 1]]

@@ -5,6 +5,7 @@
     episodes         `EpisodeInput`, which gives the steps of any kind their ids, numbers and metadata
     marks            cuts the rows of any other input into episodes
     arrays           .npy, .npz and HDF5 files
+    lerobot          a LeRobot dataset, with its videos
     rlds             an RLDS dataset, whose records are episodes
     tfrecord_files   TFRecord files, and the folder of a dataset or of a stream
 
@@ -16,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tfstream.datasets.inputs import image_folder, marks, rlds, tfrecord_files
+from tfstream.datasets.inputs import image_folder, lerobot, marks, rlds, tfrecord_files
 from tfstream.datasets.inputs.arrays import array_formats, opening
 from tfstream.datasets.inputs.base import Input, InputRequest
 from tfstream.errors import BadArgument
@@ -30,6 +31,7 @@ def _is_image_folder(request: InputRequest) -> bool:
 
 # The first kind that recognises a request opens it.
 _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Input]]] = [
+    (lerobot.recognises, lerobot.open_dataset),
     (rlds.recognises, rlds.RldsDataset),
     (lambda request: request.dataset is not None, tfrecord_files.open_dataset),
     (_is_image_folder, image_folder.ImageFolder),
@@ -41,10 +43,10 @@ _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Inpu
 def open_input(request: InputRequest) -> Input:
     """Reads as much as it takes to know the schema and the counts."""
     opener = next(opener for recognises, opener in _KINDS if recognises(request))
-    if request.images.encoding == "h264":
+    if request.images.encoding == "h264" and opener is not lerobot.open_dataset:
         raise BadArgument("--encoding h264 is for the videos of a LeRobot dataset")
     for name, value in request.images._asdict().items():
-        is_for_video = name == "encoding" and opener is tfrecord_files.open_files
+        is_for_video = name == "encoding" and opener in (tfrecord_files.open_files, lerobot.open_dataset)
         if value and opener is not image_folder.ImageFolder and not is_for_video:
             raise BadArgument(
                 f"--{name.replace('_', '-')} is for a folder of images, and {request.paths[0]} is not one"

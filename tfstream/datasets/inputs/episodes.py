@@ -101,7 +101,8 @@ class EpisodeInput(Input):
         if any(str(name).startswith("action") or name in ("act", "acts") for name in groups):
             marks["has_action"] = "bool"
         if marked:
-            marks = {name: marks[name] for name in _NEEDED_MARKS if name not in groups}
+            needed = (*_NEEDED_MARKS, "source_episode") if values else _NEEDED_MARKS  # exports know metadata by it
+            marks = {name: marks[name] for name in needed if name not in groups}
         self._marks = list(marks)
         moved = {name: _free_name(name, {*groups, *marks}) for name in groups if name in marks}
         if values and METADATA in groups and not marked:
