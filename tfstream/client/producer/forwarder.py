@@ -220,21 +220,28 @@ def forward(
     forwarder = Forwarder(source, state, link, stream, name=name, skip_gaps=skip_gaps)
     stop = None if follow else state.end
     reached = None
-    while True:
-        forwarder.step(stop)
-        state = source.state or state
-        stop = state.end if state.finished else stop
-        if stop is not None and forwarder.delivered >= stop and forwarder.outbox.ready:
-            break
-        if annotations and follow and forwarder.outbox.ready:
-            annotations.follow(forwarder.channel, forwarder.delivered, survived=Error)
-        progress = (forwarder.delivered, forwarder.outbox.progress)
-        if progress != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
-            wait = Wait(timeout)
-            reached = progress
-        wait.check(forwarder.channel.explain())
-    forwarder.save()
-    link.send(forwarder.outbox.bye())
+    forwarder.outbox.sporadic = True  # if the source is idle, that is for its own daemon to report
+    try:
+        while True:
+            forwarder.outbox.source_end = state.end if stop is None else stop
+            forwarder.step(stop)
+            state = source.state or state
+            stop = state.end if state.finished else stop
+            if stop is not None and forwarder.delivered >= stop and forwarder.outbox.ready:
+                break
+            if annotations and follow and forwarder.outbox.ready:
+                annotations.follow(forwarder.channel, forwarder.delivered, survived=Error)
+            progress = (forwarder.delivered, forwarder.outbox.progress)
+            if progress != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
+                wait = Wait(timeout)
+                reached = progress
+            wait.check(forwarder.channel.explain())
+        forwarder.save()
+    except Exception:
+        forwarder.outbox.crashed = True
+        raise
+    finally:
+        forwarder.channel.say_bye()
     if annotations:
         annotations.deliver(forwarder.channel, annotations.source.count() if annotated is None else annotated)
     return forwarder.delivered
