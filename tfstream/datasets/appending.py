@@ -53,6 +53,7 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
         spool = stack.enter_context(tempfile.TemporaryFile()) if video_keys(conversion.schema.fields) else None
         checked = _CheckedInput(conversion, split, spool)
         outbox = Outbox(stream, checked.id, forwarder=True)
+        outbox.name = "convert"
         outbox.sent = int(not again)  # an earlier run may have sent some: a stream that cannot tell has to refuse
         channel = stack.enter_context(contextlib.closing(IngestChannel(connect(), outbox)))
         schema = _agree(channel, conversion.schema)
@@ -163,6 +164,7 @@ def _send(channel: IngestChannel, schema: Schema, checked: _CheckedInput) -> Non
         _queue(channel, Decoder(schema), checked.records(), first)
         _wait(channel, lambda: outbox.confirmed >= first + checked.count, _PATIENCE)
     except Error as error:
+        outbox.crashed = True
         if stored := outbox.confirmed - first:
             error.args = (
                 f"{error}. The first {stored} samples are in the stream, and the same command sends the rest",
