@@ -148,13 +148,16 @@ def producer_metrics(members: list[Member], streams: dict[bytes, str], now: floa
 
 
 def _expected(members: list[Member], now: float) -> list[Member]:
-    """Those of one stream's producers whose samples somebody expects. One that was restarted has a successor."""
-    latest = {(member.user, member.label): member.arrived for member in members}
+    """Those of one stream's producers whose samples somebody expects."""
+    latest = {(member.user, key): member.arrived for member in members for key in (member.label, member.id)}
+
+    def was_restarted(member: Member) -> bool:
+        return max(latest[member.user, member.label], latest[member.user, member.id]) > member.heard
+
     return [
         member
         for member in members
-        if member.ending != "closed"
-        and (latest[member.user, member.label] <= member.heard if member.gone(now) else not member.sporadic)
+        if member.ending != "closed" and not (was_restarted(member) if member.gone(now) else member.sporadic)
     ]
 
 

@@ -103,7 +103,7 @@ class Roster:
     """Only the ingest thread changes it. Any thread may call `members` and `page`."""
 
     def __init__(self) -> None:
-        self._members: dict[tuple[bytes, bytes, str], Member] = {}  # in order of arrival
+        self._members: dict[tuple[bytes, bytes, str, str], Member] = {}  # in order of arrival
         self._by_peer: dict[bytes, Member] = {}
         # Those with no session, the oldest first. A member is in at most one.
         self._closed: OrderedDict[Member, None] = OrderedDict()
@@ -112,7 +112,8 @@ class Roster:
 
     def join(self, peer: bytes, user: str, stream: str, identity: bytes, hello: pb.Hello, now: float) -> Member:
         """Call when a session begins."""
-        key = identity, hello.producer, user
+        process = _cut(hello.process)  # a spool or a forwarder keeps its id when it is restarted
+        key = identity, hello.producer, user, process
         if (member := self._members.get(key)) is None:
             counted = (now, 0), (now, 0)
             member = Member(next(self._serials), stream, identity, hello.producer, user, now, now, now, counted)
@@ -122,7 +123,7 @@ class Roster:
         member.peer = peer
         member.sessions += 1
         member.name = _cut(hello.name)
-        member.process = _cut(hello.process)
+        member.process = process
         member.pings = not hello.keep  # a publisher talks only while it publishes
         member.sporadic = hello.sporadic or bool(hello.keep)
         member.made = hello.made
@@ -147,7 +148,7 @@ class Roster:
 
     def forget(self, stream: str) -> None:
         """Call once the stream's sessions have ended."""
-        for member in [member for member in self._members.values() if member.stream == stream]:
+        for member in [member for member in (*self._closed, *self._absent) if member.stream == stream]:
             self._remove(member)
 
     def members(self, now: float) -> list[Member]:
@@ -188,7 +189,7 @@ class Roster:
 
     def _remove(self, member: Member) -> None:
         self._unlist(member)
-        del self._members[member.identity, member.id, member.user]
+        del self._members[member.identity, member.id, member.user, member.process]
 
 
 def _cut(text: str) -> str:
