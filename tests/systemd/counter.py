@@ -18,7 +18,10 @@ if sys.argv[1] == "produce":
                 sent += 1
             producer.flush(timeout=600)
             print(sent, flush=True)
-            time.sleep(0.02)
+            time.sleep(0.1)
+elif sys.argv[1] == "fill":
+    with tfstream.Producer("tcp://127.0.0.1:7450", sys.argv[2], name="filler", timeout=120) as producer:
+        producer.send_batch({"n": np.arange(100), "filler": np.zeros((100, 64), np.float32)})
 else:
     # Prints how many the source holds, if they are 0, 1, 2...
     columns = tfstream.open(sys.argv[2], "counter").read()

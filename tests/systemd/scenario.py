@@ -1,5 +1,7 @@
 """An operator's whole story, with one producer at work throughout. run.sh runs this as root in a throwaway machine."""
 
+import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -10,6 +12,9 @@ CONFIG = Path("/etc/tfstream/tfstream.yaml")
 ROOT = Path("/var/lib/tfstream")
 COUNTER = "/opt/tfstream/current/bin/python /counter.py"
 INSTALL = "/source/deploy/install.sh"
+ARCHIVE = "file:///var/cache/tfstream/archive"
+FULL = "--full" in sys.argv
+BEGAN = time.monotonic()
 
 
 def run(command, *, fails=False):
@@ -40,7 +45,11 @@ def acknowledged():
 def goes_on(step):
     before = acknowledged()
     wait_until(lambda: acknowledged() > before + 200)
-    print(f"ok: {step} ({acknowledged()} acknowledged)")
+    passed(f"{step} ({acknowledged()} acknowledged)")
+
+
+def passed(step):
+    print(f"{time.monotonic() - BEGAN:4.0f} s  ok: {step}")
 
 
 def stored(source, user="trainer", keys="/etc/tfstream/reader.key"):
@@ -61,16 +70,26 @@ def from_the_manual(words):
     return f"set -e\n{block}"
 
 
-def install():
+def install_the_release():
     # A bare Debian has no venv. Its packages stay in apt's cache, which is all that this machine can reach.
-    run("dpkg --purge python3-venv python3.11-venv")
-    began = time.monotonic()
-    run(INSTALL)
+    if FULL:
+        run("dpkg --purge python3-venv python3.11-venv")
+    run("/release/deploy/install.sh")
+    run("install -d -o tfstream -g tfstream /var/cache/tfstream/archive")
+    edit(CONFIG, "retention:", f"archive: {{url: '{ARCHIVE}'}}  # the operator's own line\nretention:")
+    run("systemctl restart tfstream")
+    passed("installed the release")
+
+
+def install_afresh():
+    run(f"rm -rf {ROOT} /etc/tfstream /etc/systemd/system/tfstream.service.d && {INSTALL}")
     assert (show("ActiveState"), show("UnitFileState")) == ("active", "enabled")
     score = float(re.search(r"tfstream.service: ([\d.]+)", run("systemd-analyze security tfstream"))[1])
     assert score <= 1.5
     run("systemd-analyze verify tfstream.service tfstream-forward@counter.service")
-    print(f"ok: installed in {time.monotonic() - began:.0f} s, exposure {score}")
+    run(f"TFSTREAM_KEYS=/etc/tfstream/producer.key {COUNTER} fill runs")
+    run("tfstream rm tcp://127.0.0.1:7450 runs --yes --keys /etc/tfstream/admin.key")
+    passed(f"installed afresh, with an exposure of {score}")
 
 
 def access():
@@ -81,6 +100,7 @@ def access():
         ("trainer", f"touch {ROOT}/counter/file"),
         ("trainer", "cat /etc/tfstream/daemon.key"),
         ("trainer", "cat /etc/tfstream/producer.key"),
+        ("trainer", "cat /etc/tfstream/admin.key"),
         ("stranger", f"ls {ROOT}"),
         ("stranger", "cat /etc/tfstream/reader.key"),
     ]:
@@ -92,7 +112,7 @@ def access():
 
 def reload():
     process = show("MainPID")
-    edit(CONFIG, "retention:", "shard: {max_bytes: 1MiB}\nipc_mode: 600\nretention:")
+    edit(CONFIG, "retention:", "shard: {max_bytes: 64KiB}\nipc_mode: 600\nretention:")
     run("systemctl reload tfstream")
     wait_until(lambda: len(list(ROOT.glob("counter/*.tfrecord"))) > 2)
     wait_until(lambda: re.search("restart.*ipc_mode", journal()))
@@ -115,38 +135,69 @@ def revived(signal):
     goes_on(f"restarted by systemd after SIG{signal}")
 
 
-def watchdog():
+@contextlib.contextmanager
+def watchdog_is_fed():
+    fed = show("WatchdogTimestampMonotonic")
+    process = show("MainPID")
+    yield
+    wait_until(lambda: show("WatchdogTimestampMonotonic") != fed)
+    assert show("MainPID") == process
+
+
+def hang():
     override = Path("/etc/systemd/system/tfstream.service.d/watchdog.conf")
     override.parent.mkdir()
-    override.write_text("[Service]\nWatchdogSec=5\n")
+    override.write_text("[Service]\nWatchdogSec=10\n")
     run("systemctl daemon-reload && systemctl restart tfstream")
-    process = show("MainPID")
-    time.sleep(12)
-    assert show("MainPID") == process, "the watchdog killed a healthy daemon"
-    override.unlink()
-    run("systemctl daemon-reload")
+    with watchdog_is_fed():
+        override.unlink()
+        run("systemctl daemon-reload")
     revived("STOP")
     assert "Watchdog timeout" in journal()
 
 
 def upgrade():
+    keys = run("sha256sum /etc/tfstream/*.key")
+    settings = CONFIG.read_text()
+    said = run(INSTALL)
+    assert str(Path("/opt/tfstream/current").resolve()) in Path(f"/proc/{show('MainPID')}/cmdline").read_text()
+    assert set(keys.splitlines()) < set(run("sha256sum /etc/tfstream/*.key").splitlines())
+    (added,) = (line for line in CONFIG.read_text().splitlines(keepends=True) if line not in settings)
+    assert "admin.pub" in added and added in said
+    assert CONFIG.read_text().replace(added, "") == settings == Path(f"{CONFIG}.before-admin").read_text()
+    goes_on("upgraded, and was told of the one new line in the settings")
+
+
+def failed_upgrade():
     settings = run("sha256sum /etc/tfstream/*.*")
-    edit("/source/tfstream/__init__.py", '__version__ = "', '__version__ = "99.')
-    run(INSTALL)
-    assert "version 99." in run("tfstream --version")
     release = Path("/opt/tfstream/current").resolve()
-    assert str(release) in Path(f"/proc/{show('MainPID')}/cmdline").read_text()
-    goes_on("upgraded")
-    Path("/source/tfstream/daemon/server.py").write_text("raise SystemExit(1)\n")
-    assert "the previous one is back" in run(INSTALL, fails=True)
+    run("cp -r /source /broken && echo 'raise SystemExit(1)' >/broken/tfstream/daemon/server.py")
+    assert "the previous one is back" in run("/broken/deploy/install.sh", fails=True)
     assert Path("/opt/tfstream/current").resolve() == release
     assert run("sha256sum /etc/tfstream/*.*") == settings
     goes_on("rolled back an upgrade that did not start")
 
 
+def manage():
+    """The manual's commands, on a stream of their own."""
+    run(f"TFSTREAM_KEYS=/etc/tfstream/producer.key {COUNTER} fill runs")
+    for key in ("producer", "reader"):
+        assert "may not" in run(
+            f"tfstream rm tcp://127.0.0.1:7450 runs --yes --keys /etc/tfstream/{key}.key", fails=True
+        )
+    old, new = json.loads(run(f"tfstream ls {ROOT} --producers --json --keys /etc/tfstream/admin.key"))
+    assert old["name"].startswith("unnamed-") and (new["name"], new["key"]) == ("filler", "producer")
+    run(re.sub(r"(?m)^tfstream (trim|rm) ", r"\g<0>--yes ", from_the_manual("tfstream trim").replace("7d", "100")))
+    assert not (ROOT / "runs").exists()
+    passed("listed the producers, and sealed, trimmed and removed a stream with the admin's key alone")
+
+
 def forward():
     central = "--ingest tcp://127.0.0.1:8450 --reader tcp://127.0.0.1:8451 --metrics off --root /central"
-    run(f"systemd-run --unit central --service-type notify tfstream serve --config {CONFIG} {central}")
+    run(f"grep -v ^archive: {CONFIG} >/etc/tfstream/central.yaml")
+    run(
+        f"systemd-run --unit central --service-type notify tfstream serve --config /etc/tfstream/central.yaml {central}"
+    )
     steps = from_the_manual("TARGET=").replace("runs", "counter").replace("central:7450", "127.0.0.1:8450")
     run(steps.replace("edge.key", "/etc/tfstream/producer.key"))
     wait_until(lambda: list(Path("/central").glob("counter/*.tfrecord")))
@@ -165,20 +216,30 @@ def backup():
 def stop(producer):
     Path("/stop").touch()
     assert producer.wait(120) == 0
-    wait_until(lambda: stored("tcp://127.0.0.1:8451") == acknowledged())
+    if FULL:
+        wait_until(lambda: stored("tcp://127.0.0.1:8451") == acknowledged())
+        run("systemctl stop tfstream-forward@counter central")
     run("systemctl stop tfstream")
     assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
     assert not list(ROOT.glob("counter/*.open")) or not next(ROOT.glob("counter/*.open")).stat().st_size
-    assert stored(ROOT) == acknowledged()
+    assert stored(ROOT) == stored(ARCHIVE, "root") == acknowledged()
     run(f"tfstream verify {ROOT}")
-    print(f"ok: stopped; both daemons hold all {acknowledged()} acknowledged samples, once and in order")
+    passed(f"stopped; the root and the archive hold all {acknowledged()} acknowledged samples, once and in order")
 
 
-def restore():
-    run("systemctl stop tfstream-forward@counter")
+def restore_from_the_archive():
+    run(f"find {ROOT} -mindepth 1 -delete")
+    run(from_the_manual("tfstream restore").replace("s3://bucket/prefix", ARCHIVE))
+    assert stored(ROOT) == acknowledged()
+    run(f"TFSTREAM_KEYS=/etc/tfstream/producer.key {COUNTER} fill counter")
+    passed("restored the root from the archive, and wrote to it")
+
+
+def restore_the_backup():
+    edit(CONFIG, "archive:", "# archive:")  # which has newer shards
     run(from_the_manual("--chown"))
     assert stored("tcp://127.0.0.1:7451") == stored("/backup/tfstream") < acknowledged()
-    print("ok: restored the backup")
+    passed("restored the backup")
 
 
 def another_disk_and_ipc():
@@ -191,38 +252,47 @@ def another_disk_and_ipc():
     run("systemctl daemon-reload && systemctl start tfstream")
     assert stored("ipc:///run/tfstream/reader") == stored(ROOT)
     assert "counter" not in show("StatusText"), "the stream cannot be written"
-    print("ok: moved the root, and read over ipc")
+    passed("moved the root, and read over ipc")
 
 
 def uninstall():
+    run("systemctl stop tfstream")
     fingerprint = f"find {ROOT} /etc/tfstream -type f | sort | xargs sha256sum"
     before = run(fingerprint)
-    run(f"systemctl stop central && {INSTALL} --uninstall && {INSTALL} --uninstall")
+    run(f"{INSTALL} --uninstall && {INSTALL} --uninstall")
     assert run(fingerprint) == before
     places = "/opt /usr/local/bin /etc/systemd/system/*.wants /etc/systemd/system/*.service"
     assert run(f"find {places} -name 'tfstream*'") == ""
-    print("ok: uninstalled, and streams, settings and keys are untouched")
+    passed("uninstalled, and streams, settings and keys are untouched")
 
 
 def main():
-    install()
+    install_the_release()
     with open("/acknowledged", "w") as counts:
-        # By its real path, as an upgrade moves the link.
+        # By its real path, as an upgrade moves the link. So it stays a client of the release.
         python = Path("/opt/tfstream/current").resolve() / "bin/python"
         keys = {"TFSTREAM_KEYS": "/etc/tfstream/producer.key"}
         producer = subprocess.Popen([python, "/counter.py", "produce"], stdout=counts, env=keys)
     goes_on("producing")
-    access()
-    reload()
-    revived("KILL")
-    watchdog()
-    forward()
-    backup()
+    if FULL:
+        failed_upgrade()
     upgrade()
+    with watchdog_is_fed():
+        access()
+        reload()
+        manage()
+    revived("KILL")
+    if FULL:
+        hang()
+        forward()
+        backup()
     stop(producer)
-    restore()
-    another_disk_and_ipc()
+    restore_from_the_archive()
+    if FULL:
+        restore_the_backup()
+        another_disk_and_ipc()
     uninstall()
+    install_afresh()
     Path("/passed").touch()
 
 
