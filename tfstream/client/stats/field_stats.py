@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from tfstream.attributes import StrictAttributes
 from tfstream.client.stats.moments import Moments
-from tfstream.client.stats.row_sample import RowSample
+from tfstream.client.stats.row_sample import MOST_ROWS, RowSample
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field, is_text
@@ -27,7 +27,7 @@ class FieldStats(StrictAttributes):
     they are NaN.
     """
 
-    def __init__(self, field: Field, quantiles: bool = False) -> None:
+    def __init__(self, field: Field, quantiles: bool = False, sample_rows: int = MOST_ROWS) -> None:
         if is_text(field):
             raise BadArgument(f"a field of {field.dtype.name} has no statistics")
         self._field = field
@@ -36,7 +36,7 @@ class FieldStats(StrictAttributes):
         self._first_nan: int | None = None
         self._values = 0  # finite or not
         self._moments = Moments.empty(_numbers(np.empty(0, field.dtype)).dtype, math.prod(self._shape))
-        self._sample = RowSample(math.prod(self._shape)) if quantiles else None
+        self._sample = RowSample(math.prod(self._shape), sample_rows) if quantiles else None
         self._sample_columns: Array | None = None  # after `pooled`: the sample's columns that each element joins
 
     def add(self, values: Array, offsets: npt.ArrayLike) -> None:

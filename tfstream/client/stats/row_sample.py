@@ -6,7 +6,7 @@ import numpy as np
 
 from tfstream.schema.batch import Array
 
-_MOST_ROWS = 100_000
+MOST_ROWS = 100_000
 _MOST_VALUES = 1 << 22
 _LEAST_ROWS = 16
 
@@ -14,8 +14,8 @@ _LEAST_ROWS = 16
 class RowSample:
     """Each row draws a number, and the rows with the lowest are kept. So two samples can be joined."""
 
-    def __init__(self, width: int) -> None:
-        self._size = max(_LEAST_ROWS, min(_MOST_ROWS, _MOST_VALUES // max(1, width)))
+    def __init__(self, width: int, most_rows: int = MOST_ROWS) -> None:
+        self._size = max(_LEAST_ROWS, min(most_rows, _MOST_VALUES // max(1, width)))
         self._parts: list[tuple[Array, Array]] = []  # the draws, and their rows
         self._held = 0
         self._bar = 1.0  # no row with a higher draw can be among the lowest
