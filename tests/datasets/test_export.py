@@ -203,7 +203,7 @@ def test_a_condition_links_whole_shards_and_reads_only_what_it_selects(tmp_path,
     shards = tfstream.open(root, "s").shards()
     taken = []
     take = StreamRange._take
-    monkeypatch.setattr(StreamRange, "_take", lambda self, offsets: taken.extend(offsets) or take(self, offsets))
+    monkeypatch.setattr(StreamRange, "_take", lambda self, at, keys: taken.extend(at) or take(self, at, keys))
     done = datasets.export(root, "s", tmp_path / "out", where=f"t >= {shards[2].first - 1} or t == 3")
     assert (done.linked, taken) == (len(shards) - 2, [3, shards[2].first - 1])
     assert column(done.folder) == [3, *range(shards[2].first - 1, 1000)]

@@ -15,7 +15,7 @@ from tfstream.datasets.appending import to_stream
 from tfstream.datasets.converting import Conversion, to_dataset, to_file
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.formats import SAMPLE_FORMATS
-from tfstream.datasets.inputs import open_input
+from tfstream.datasets.inputs import open_input, table_files
 from tfstream.datasets.inputs.arrays import array_formats
 from tfstream.datasets.inputs.base import EpisodeOptions, ImageOptions, InputRequest, OutputNeeds
 from tfstream.wire.sockets import is_address
@@ -84,6 +84,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--episode-start", metavar="KEY", callback=parsed_by(comma_list), help="It marks each first step.")
 @click.option("--episode-end", metavar="KEY,...", callback=parsed_by(comma_list), help="Any of them marks a last step.")
 @click.option("--sample-per-file", is_flag=True, help="Each file is a time step, and each folder an episode.")
+@click.option("--header/--no-header", default=None, help="CSV: whether the first row names the columns.")
 @click.option("--resize", metavar="HEIGHTxWIDTH", callback=parsed_by(_size), help="Images: scale each to this size.")
 @click.option(
     "--resample", type=click.Choice(["nearest", "bilinear"]), help="Images: how to resize. Default: by their kind."
@@ -103,8 +104,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any) -> None:
     """Convert arrays, HDF5 files, images or TFRecord files to a file, a dataset or a stream.
 
-    INPUT is .npy, .npz or HDF5 files; a folder of images, with a subfolder for each class; or TFRecord files or the
-    folder of a dataset. An OUTPUT that ends in .tfrecord or .gz is one file, and any other is a dataset's folder.
+    INPUT is .npy, .npz, HDF5, Parquet or CSV files; a folder of images, with a subfolder for each class; or TFRecord
+    files or the folder of a dataset. An OUTPUT that ends in .tfrecord or .gz is one file, and any other is a
+    dataset's folder.
 
     \b
         tfstream convert x.npy y.npy train.tfrecord
@@ -114,7 +116,9 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
     stream = options["stream"]
     if stream is None and is_address(output):
         raise click.UsageError("the output is a daemon's address, so name the stream with --stream")
-    if stream is None and output.lower().endswith(tuple(array_formats.BY_SUFFIX)):
+    if stream is None and (
+        output.lower().endswith(tuple(array_formats.BY_SUFFIX)) or table_files.SUFFIX.search(output)
+    ):
         raise click.UsageError(f"the last argument is the output, which cannot be {output}. Add one")
     kind = "stream" if stream is not None else "file" if _FILE_SUFFIX.search(output) else "dataset"
     write, accepted = _TARGETS[kind]
@@ -140,7 +144,7 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
 
     @functools.cache
     def load() -> Conversion:
-        source = open_input(InputRequest(inputs, choice, images, episodes, needs))
+        source = open_input(InputRequest(inputs, choice, images, episodes, needs, options["header"]))
         return Conversion(source, choice, options["split"], options["shuffle"])
 
     with writing_output():

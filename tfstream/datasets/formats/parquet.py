@@ -22,22 +22,19 @@ import pyarrow.parquet as pq
 from tfstream import limits
 from tfstream.datasets.formats.export import Export
 from tfstream.schema import json_form
-from tfstream.schema.arrow.to_arrow import OFFSET, free_name, to_array
+from tfstream.schema.arrow.to_arrow import IMAGE, OFFSET, free_name, is_picture, to_array
 from tfstream.schema.batch import Array
-from tfstream.schema.encoding_table import IMAGES
-from tfstream.schema.field import Field
 
 _GROUP_BYTES = 16 * limits.MIB  # of a row group, which is written and read as a whole
 _LEAST_GROUP_BYTES = limits.MIB
-_IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
 def write(export: Export, **_: Any) -> dict[str, int]:
     """Its options are in `export.shards`."""
     fields = export.schema.fields
-    images = [key for key, field in fields.items() if _is_picture(field)]
+    images = [key for key, field in fields.items() if is_picture(field)]
     added = [free_name(name, fields) for name in (OFFSET, "stream")[: 1 + (export.streams > 1)]]
-    types = {key: _IMAGE if key in images else to_array(f, np.empty(0, object)).type for key, f in fields.items()}
+    types = {key: IMAGE if key in images else to_array(f, np.empty(0, object)).type for key, f in fields.items()}
     features = {key: {"_type": "Image"} for key in images} | {
         key: {"_type": "ClassLabel", "names": field.labels}
         for key, field in fields.items()
@@ -61,13 +58,8 @@ def write(export: Export, **_: Any) -> dict[str, int]:
         return {split.name: split.finish() for split in splits}
 
 
-def _is_picture(field: Field) -> bool:
-    """A float32 PNG holds each number's bytes as a pixel's channels, which no other program knows."""
-    return field.encoding in IMAGES and field.dtype != np.float32
-
-
 def _images(files: Array) -> Any:
-    return pa.StructArray.from_arrays([pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())], fields=_IMAGE)
+    return pa.StructArray.from_arrays([pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())], fields=IMAGE)
 
 
 class _Split:

@@ -6,6 +6,7 @@
     marks            cuts the rows of any other input into episodes
     arrays           .npy, .npz and HDF5 files
     lerobot          a LeRobot dataset, with its videos
+    tables           Parquet and CSV files, which `table_files` finds
     rlds             an RLDS dataset, whose records are episodes
     tfrecord_files   TFRecord files, and the folder of a dataset or of a stream
 
@@ -29,12 +30,19 @@ def _is_image_folder(request: InputRequest) -> bool:
     return not has_episodes and any(map(image_folder.holds_images, request.paths))
 
 
+def _open_tables(request: InputRequest) -> Input:
+    from tfstream.datasets.inputs.tables.table_input import TableInput  # it needs pyarrow
+
+    return TableInput(request)
+
+
 # The first kind that recognises a request opens it.
 _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Input]]] = [
     (lerobot.recognises, lerobot.open_dataset),
     (rlds.recognises, rlds.RldsDataset),
     (lambda request: request.dataset is not None, tfrecord_files.open_dataset),
     (_is_image_folder, image_folder.ImageFolder),
+    (lambda request: bool(request.tables), _open_tables),
     (lambda request: array_formats.format_of(request.files[0]) is not None, opening.open_arrays),
     (lambda _: True, tfrecord_files.open_files),
 ]
@@ -45,6 +53,8 @@ def open_input(request: InputRequest) -> Input:
     opener = next(opener for recognises, opener in _KINDS if recognises(request))
     if request.images.encoding == "h264" and opener is not lerobot.open_dataset:
         raise BadArgument("--encoding h264 is for the videos of a LeRobot dataset")
+    if request.header is not None and opener is not _open_tables:
+        raise BadArgument(f"--header and --no-header are for CSV files, and {request.paths[0]} is not one")
     for name, value in request.images._asdict().items():
         is_for_video = name == "encoding" and opener in (tfrecord_files.open_files, lerobot.open_dataset)
         if value and opener is not image_folder.ImageFolder and not is_for_video:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfstream.datasets.field_choice import FieldChoice
+from tfstream.datasets.inputs import table_files
 from tfstream.datasets.inputs.arrays import array_formats
 from tfstream.datasets.inputs.image_headers import is_image
 from tfstream.datasets.reporting import first_few
@@ -96,18 +97,26 @@ class InputRequest:
         images: ImageOptions,
         episodes: EpisodeOptions,
         output: OutputNeeds,
+        header: bool | None = None,
     ) -> None:
         self.paths = [paths.as_text(argument) for argument in arguments]
         self.choice = choice
         self.images = images
         self.episodes = episodes
         self.output = output
+        self.header = header  # whether a CSV file's first row names its columns, if the user has said
         self.dataset = tfds_folder.find(self.paths[0]) if len(self.paths) == 1 else None
         self._ordered = in_natural_order(self.paths) if _comes_from_a_glob(self.paths) else self.paths
 
     @functools.cached_property
+    def tables(self) -> list[str]:
+        return table_files.tables_in(self._ordered)
+
+    @functools.cached_property
     def files(self) -> list[str]:
-        """With folders and globs expanded. They are either all array files, or all taken for TFRecord files."""
+        """With folders and globs expanded. They are all tables, all array files, or all taken for TFRecord files."""
+        if self.tables:
+            return self.tables
         files = paths.files_of(file for path in self._ordered for file in self.array_files_in(path) or [path])
         others = [file for file in files if array_formats.format_of(file) is None]
         if others and is_image(others[0]):
@@ -148,7 +157,7 @@ def _unread(given: list[str], files: list[str]) -> list[str]:
             folders.add(folder)
             folder = os.path.dirname(folder)
     for folder in folders:
-        names = [name for name in os.listdir(folder) if not name.startswith(".")]
+        names = [name for name in os.listdir(folder) if not name.startswith((".", "_tfstream."))]
         if all(stream_folder.first_offset(name) is None for name in names):
             found += [os.path.join(folder, name) for name in names]
     return in_natural_order(path for path in found if path not in known and stream_folder.first_offset(path) is None)

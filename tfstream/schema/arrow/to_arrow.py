@@ -16,9 +16,11 @@ from tfstream.schema import tree
 from tfstream.schema.arrays import as_array
 from tfstream.schema.batch import MASK, Array, Batch
 from tfstream.schema.dtypes import BYTES, STR, DType
+from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.field import Field, Shape
 
 OFFSET = "offset"
+IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})  # an encoded one, as Hugging Face has it
 TIME_UNITS = {(unit, 1) for unit in ("s", "ms", "us", "ns")}
 _DAYS = np.dtype("datetime64[D]")
 
@@ -66,6 +68,11 @@ def numbers(array: Array) -> Array:
     if array.dtype.kind in "mM":
         return array.astype(np.int64)
     return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
+
+
+def is_picture(field: Field) -> bool:
+    """Whether Parquet holds it as `IMAGE`. A float32 PNG has a number's bytes in each pixel, which no viewer knows."""
+    return field.encoding in IMAGES and field.dtype != np.float32
 
 
 def free_name(name: str, keys: Iterable[str]) -> str:
