@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import pytest
 from PIL import Image
 
 import tfstream
-from tests.cli.test_convert import convert, noise, refused
+from tests.cli.test_convert import convert, noise, picture, refused
 from tests.datasets.judge import run
+from tests.support import blocks_of, run_page
 from tfstream import Field, datasets, tfrecord
 from tfstream.datasets.inputs import episodes as episode_inputs
 from tfstream.datasets.inputs.arrays import disk_array
@@ -158,6 +160,8 @@ def test_which_groups_are_episodes():
     assert lengths(imported("a.h5 --episodes")[0]) == [2, 2]
     assert lengths(imported(groups("a.h5", cam0__x=2, cam1__x=2, action=2) + " --episodes")[0]) == [2]
     assert lengths(imported(groups("a.h5", monday__x=2, tuesday__x=3) + " --episodes")[0]) == [2, 3]
+    assert "a group for each time step" in refused(groups("a.h5", ep0__step_0__x=3, ep0__step_1__x=3) + " out")
+    assert "a group for each time step" in refused(groups("a.h5", step_0__x=3, step_1__x=4) + " out --episodes")
     groups("a.h5", train__cam0__x=3, train__cam1__x=3, test__cam0__x=2, test__cam1__x=2)
     assert convert("a.h5 cameras")["splits"] == {"train": 3, "test": 2}
     assert "step" not in tfrecord.load("cameras", split="test")
@@ -301,6 +305,9 @@ def test_a_column_of_ids_marks_episodes():
     assert "not together" in refused("b.npz out --episodes")
     tfrecord.write("c.tfrecord", {"x": [1]})
     assert "--episode-start" in refused("c.tfrecord out --episodes")
+    tfrecord.write("d.tfrecord", {"step_type": [0, 1, 2, 0, 2]})
+    assert lengths(imported("d.tfrecord --episode-start step_type=0 --episode-end step_type=2")[0]) == [3, 2]
+    assert "whole number" in refused("d.tfrecord out --episode-end step_type=last", 2)
     assert "--sample-per-file is for" in refused("c.tfrecord out --sample-per-file", 2)
 
 
@@ -336,3 +343,35 @@ def test_npy_files_of_one_number_are_one_time_step():
     stream, rows, _ = imported("in --sample-per-file")
     assert lengths(stream) == [3, 1] and rows["run_p"].tolist() == (-rows["run_u"][:, 0]).tolist()
     assert rows["run_u"][:, 0].tolist() == [0.25, 0.5, 10, 0.25]
+
+
+def test_a_table_for_each_episode_or_with_marks():
+    Path("a.csv").write_text("x,done\n1,false\n2,true\n3,false\n")
+    Path("b.csv").write_text("x,done\n4,false\n5,true\n")
+    assert lengths(imported("a.csv b.csv --episodes")[0]) == [3, 2]
+    stream, rows, _ = imported("a.csv b.csv --episode-end done --fields x")
+    assert lengths(stream) == [2, -1, 2] and rows["x"].tolist() == [1, 2, 3, 4, 5] and "done" not in rows
+
+
+def test_the_manual():
+    x = np.random.default_rng(0).random((10, 4))
+    np.save("x.npy", x)
+    np.save("y.npy", np.arange(10))
+    with h5py.File("radio.h5", "w") as file:
+        file["X"], file["Y"] = x, np.eye(2)[(x[:, 0] > 0.5).astype(int)]
+    for label in ("cat", "dog"):
+        picture(f"photos/{label}/1.png", noise(5, 9, 3))
+    robomimic("lift.hdf5", [3, 4, 5])
+    for folder in ("aloha", "runs/run_1"):
+        os.makedirs(folder)
+        groups(f"{folder}/file_0.hdf5", action=(3, 2))
+    with h5py.File("hopper.hdf5", "w") as file:
+        file.update(rewards=np.ones(4), terminals=[0, 1, 0, 0], timeouts=[0, 0, 0, 1])
+    for line in "".join(blocks_of("docs/converting.md", "sh")).replace("\\\n", "").splitlines():
+        result = run(*shlex.split(line)[1:])
+        assert result.exit_code == 0, (line, result.output)
+    run_page("docs/converting.md")
+    radio = tfrecord.load("data/radio/1.0.0", split="all")
+    pairs = zip(radio["signal"].tolist(), radio["label"], strict=True)
+    assert sorted(pairs) == sorted((row.tolist(), row[0] > 0.5) for row in x)
+    assert tfrecord.load("data/photos")["image"].shape == (2, 64, 64, 3)

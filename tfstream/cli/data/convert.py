@@ -102,16 +102,17 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--format", type=click.Choice(SAMPLE_FORMATS), default="tfds", help="Of a dataset.")
 @dataset_options
 def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any) -> None:
-    """Convert arrays, HDF5 files, images or TFRecord files to a file, a dataset or a stream.
+    """Convert arrays, episodes, tables, images or TFRecord files to a file, a dataset or a stream.
 
-    INPUT is .npy, .npz, HDF5, Parquet or CSV files; a folder of images, with a subfolder for each class; or TFRecord
-    files or the folder of a dataset. An OUTPUT that ends in .tfrecord or .gz is one file, and any other is a
-    dataset's folder.
+    INPUT is .npy, .npz, HDF5, Parquet, CSV or TFRecord files; a TFDS, RLDS or LeRobot dataset; or a folder of images,
+    with a subfolder for each class. An OUTPUT that ends in .tfrecord or .gz is one file, and any other is a dataset's
+    folder.
 
     \b
         tfstream convert x.npy y.npy train.tfrecord
         tfstream convert radio.h5 data/radio/1.0.0 --fields signal=X,label=Y --one-hot label
         tfstream convert photos/ tcp://127.0.0.1:7450 --stream photos --resize 224x224
+        tfstream convert hopper.hdf5 tfstream-data --stream hopper --episode-end terminals,timeouts
     """
     stream = options["stream"]
     if stream is None and is_address(output):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.inputs.base import EpisodeOptions, Input, InputRequest
 from tfstream.datasets.inputs.episodes import EpisodeInput, SourceEpisode, distinct_id, fingerprint, widened
 from tfstream.errors import BadArgument, RefusedError, SchemaError
@@ -21,7 +22,7 @@ NO_END = "Inputs whose last row has no end mark, so that their last episode is i
 
 
 class Marks(NamedTuple):
-    """The keys of the columns that mark episodes."""
+    """The columns that mark episodes. A start or an end is the key of a flag, or KEY=NUMBER."""
 
     starts: Sequence[str] = ()
     ends: Sequence[str] = ()
@@ -29,7 +30,7 @@ class Marks(NamedTuple):
 
     @property
     def keys(self) -> list[str]:
-        return [*self.starts, *self.ends, *self.ids]
+        return [mark.partition("=")[0] for mark in (*self.starts, *self.ends, *self.ids)]
 
 
 _USUAL = [
@@ -45,9 +46,13 @@ class Cuts(NamedTuple):
     ended: bool = True  # the same for the last row
 
 
+def _named(options: EpisodeOptions) -> Marks:
+    return Marks(*([key.strip("/") for key in given or ()] for given in (options.episode_start, options.episode_end)))
+
+
 def marks_among(keys: Collection[str], options: EpisodeOptions, where: str) -> Marks:
     """The marks that the user named, or else those that have their usual names."""
-    named = Marks(*([key.strip("/") for key in given or ()] for given in (options.episode_start, options.episode_end)))
+    named = _named(options)
     for key in named.keys:
         if key not in keys:
             raise BadArgument(f"{where} has no field {key!r:.200} to mark episodes. It has {', '.join(keys):.1000}")
@@ -85,13 +90,17 @@ def find_cuts(blocks: Iterable[Columns], marks: Marks, where: str) -> Cuts:
     return Cuts([*stops, first], started or not marks.starts, ended or not marks.ends)
 
 
-def _any_marked(block: Columns, keys: Sequence[str], first: int, where: str) -> Array:
+def _any_marked(block: Columns, marks: Sequence[str], first: int, where: str) -> Array:
     marked = np.zeros(batch_length(block), bool)
-    for key in keys:
+    for key, _, number in (mark.partition("=") for mark in marks):
         column = _one_each(block[key], key, where)
+        if number and (column.dtype.kind not in "biuf" or not WHOLE_NUMBER.fullmatch(number)):
+            raise BadArgument(f"the mark {key}={number:.80} must compare a field of numbers with a whole number")
+        column = column == float(number) if number else column
         for row in np.flatnonzero((column != 0) & (column != 1))[:1]:
             raise SchemaError(
-                f"{where}: {key} is {column.tolist()[row]!r:.80} in row {first + row}, and a mark is true or false"
+                f"{where}: {key} is {column.tolist()[row]!r:.80} in row {first + row}, and a mark is true or false. "
+                f"If one number marks the row, give it as {key}=NUMBER"
             )
         marked |= column.astype(bool)
     return marked
@@ -106,8 +115,7 @@ def _one_each(column: Any, key: str, where: str) -> Array:
 
 def open_marked(request: InputRequest, opener: Callable[[InputRequest], Input]) -> Input:
     """Opens an input of any kind with its marks, whatever --fields says, and cuts it into episodes."""
-    options = request.episodes
-    named = [*(options.episode_start or ()), *(options.episode_end or ())]
+    named = _named(request.episodes).keys
     inner = copy.copy(request)
     inner.choice = widened(request.choice, [*named, "step", *(key for marks in _USUAL for key in marks.keys)])
     source = opener(inner)

@@ -7,6 +7,7 @@ numbers for each episode, and nothing for a step.
 from __future__ import annotations
 
 import hashlib
+import os
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -14,15 +15,17 @@ from typing import Any
 
 import numpy as np
 
+from tfstream import limits
 from tfstream.datasets.inputs.arrays import layouts
 from tfstream.datasets.inputs.arrays.disk_array import Table, blocks_of, ignore
+from tfstream.datasets.inputs.arrays.hdf5_groups import TIME_STEP
 from tfstream.datasets.inputs.arrays.layouts import Found
 from tfstream.datasets.inputs.arrays.surveyed import SurveyedInput
 from tfstream.datasets.inputs.arrays.values import CommonFields, conformed, feed, plain
 from tfstream.datasets.inputs.base import SPLIT_NAMES, InputRequest
 from tfstream.datasets.inputs.episodes import METADATA, SourceEpisode
 from tfstream.datasets.reporting import progress_bar
-from tfstream.errors import RefusedError, SchemaError
+from tfstream.errors import CorruptionError, RefusedError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field, is_text
@@ -71,10 +74,16 @@ class ArrayEpisodes(SurveyedInput):
             lengths = self._lengths.setdefault(key, array("q"))
             lengths.extend([_MISSING] * (number - len(lengths)))
             lengths.append(len(column))
+        if len(self._lengths) > limits.FIELDS:
+            raise RefusedError(f"with {found.where}, the episodes have over {limits.FIELDS} different arrays")
         for key in sorted(arrays):
             feed(digest.update, f"{key} {len(arrays[key])}")
-            for block in blocks_of({key: arrays[key]}):
-                feed(digest.update, block[key])
+            try:
+                for block in blocks_of({key: arrays[key]}):
+                    feed(digest.update, block[key])
+            except CorruptionError:
+                if self.wants(key):
+                    raise
         for key, value in values.items():
             self._episode_values.add_value(key, value, found.where)
         self.add_episode(found.key, digest, values)
@@ -97,6 +106,11 @@ class ArrayEpisodes(SurveyedInput):
         # Where meshes differ in size, a length that varies may count nodes and not steps.
         meshes = any(None in field.shape and not field.encoding for field in self._arrays.fields.values())
         leader = layouts.leading_key(usual, [key for key in usual if np.ptp(lengths[key]) and not meshes])
+        if TIME_STEP.search(os.path.dirname(leader)):  # then the first axis of an array is not time
+            raise RefusedError(
+                f"{self.request.paths[0]} has a group for each time step, as in {leader}, which convert does not "
+                "read. Stack the steps into arrays, or send them with a Producer"
+            )
         rows = lengths[leader]
         empty = np.all([lengths[key] <= 0 for key in usual], axis=0) | (rows == 0)
         has_images = any(field.encoding for field in self._arrays.fields.values())

@@ -16,6 +16,7 @@ from tfstream.tfrecord.discovery.natural_order import without_numbers
 
 _WORDS = "demo|demonstration|episode|ep|traj|trajectory|trajectorie|rollout"
 _NAMED = re.compile(rf"(.*[/_ -])?({_WORDS})s?([_ .-]?|/[^/0-9]*)[0-9]+", re.IGNORECASE)
+TIME_STEP = re.compile(r"(^|/)(time_?step|step|frame|time)[_ #=-]?[0-9.]+(/|$)", re.IGNORECASE)
 _DEPTH = 4  # episodes are looked for no deeper
 
 
@@ -34,7 +35,7 @@ def episode_groups(file: Any, *, asked: bool, alone: bool) -> list[str]:
         found = []
         for parent in level:
             group = file[parent or "/"]
-            children = list(_subgroups(group, parent, seen))
+            children = list(itertools.filterfalse(TIME_STEP.search, _subgroups(group, parent, seen)))
             named += filter(_NAMED.fullmatch, children)
             inner += itertools.filterfalse(_NAMED.fullmatch, children)
             numbered = [path for path in children if re.search("[0-9]", os.path.basename(path))]
