@@ -15,7 +15,7 @@ SLOW_CORE := tests/client/producer/test_endings.py tests/daemon/config/test_conf
 	tests/client/selection/test_condition.py tests/client/video/test_frames.py
 PYTEST_CORE := -m pytest -n 3 --dist loadfile --no-loadscope-reorder -k 'not (torch or jax_arrays or every_ending)'
 
-.PHONY: run quick test test-oldest test-install lint faults bench proto
+.PHONY: run quick test test-oldest test-install test-systemd lint faults bench proto
 
 run: $(VENV)/.run
 	$(BIN)/tfstream demo
@@ -31,6 +31,10 @@ test-oldest: .venv-oldest/.ready
 
 test-install: $(VENV)/.dev
 	PYTHON=$(BIN)/python tests/install.sh
+
+# Needs root, and Debian's mmdebstrap and systemd-container. ARGS=--full adds the slow steps.
+test-systemd:
+	PYTHON=$(PYTHON) tests/systemd/run.sh $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

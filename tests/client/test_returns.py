@@ -73,6 +73,13 @@ def test_returns_agree_with_a_walk_through_the_episode(tmp_path_factory, episode
         assert found == (sum(reward * 0.5**k for k, reward in enumerate(taken)), discount, len(taken))
 
 
+@pytest.mark.parametrize("acts", [False, True])
+def test_has_action_says_whether_the_last_reward_counts(acts):
+    batch = window([1, 8 * acts, 0], is_terminal=[False, True, False], has_action=[True, acts, False])
+    result = n_step_returns(batch, 0.5, mask=[[True, True, False]])
+    assert [part.item() for part in result] == [1 + 4 * acts, 0, 1 + acts]
+
+
 def test_windows_that_could_never_count_a_last_reward_are_refused(tmp_path):
     store(tmp_path, [([0, 0, 8], "terminated")])
     with pytest.raises(ValueError, match="pad=True"):

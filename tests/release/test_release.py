@@ -149,6 +149,7 @@ def test_its_clients_and_commands_work_with_todays_daemon(release, serve, tmp_pa
     ):
         release.run("-m", "tfstream", *arguments)
     assert checked([tfstream.open(other.reader, "steps").read()]) == EVERYTHING
+    assert "unnamed-" in tfstream_command("ls", other.reader, "--producers").stdout
 
 
 def test_its_producer_cannot_write_to_a_stream_that_todays_idle_daemon_holds(release, serve):
@@ -178,6 +179,7 @@ def test_its_daemon_serves_conditions_and_names_what_it_cannot_store(release, tm
             stream.annotate(2, good=True)
         with pytest.raises(tfstream.RefusedError, match=r"[Uu]pgrade"):
             tfstream.Publisher(daemon.ingest, "weights").publish({"w": 1.0})
+        assert "Upgrade" in tfstream_command("ls", daemon.root, "--producers").stderr
         assert tfstream.streams(daemon.reader) == ["steps"]
     release.run("-m", "tfstream", "verify", daemon.root)
     assert [episode.id for episode in tfstream.open(daemon.root, "steps").episodes("episode.good")] == [1]

@@ -37,7 +37,8 @@ def n_step_returns(
         gamma: the discount of one step.
         mask: by default `batch.mask`. Give it where the columns were put into another dict, which has none.
         last_reward: whether the reward on an episode's last row counts. True is for `(s, a, r, done)` rows. False is
-            for a last row that holds only the final observation. Without it, a reward there other than 0 is refused.
+            for a last row that holds only the final observation. By default the field `has_action` decides, which
+            `tfstream convert` writes. Without either, a reward there other than 0 is refused.
     """
     if number("gamma", gamma) > 1:
         raise BadArgument(f"gamma must be between 0 and 1, got {gamma}")
@@ -63,21 +64,26 @@ def n_step_returns(
     last = real & terminal
     if "is_last" in batch and (marked := _flags(batch["is_last"])).shape == last.shape:
         last |= real & marked
+    counts = last & bool(last_reward)  # the last rows whose reward counts
     if last_reward is None:
-        _refuse_last_rewards(reward, last)
+        if "has_action" in batch and (acted := _flags(batch["has_action"])).shape == last.shape:
+            counts = last & acted
+        _refuse_last_rewards(reward, last & ~counts)
 
     # Each window is used up to its episode's last row, or else up to its last real one.
     steps = np.where(last.any(axis=1), last.argmax(axis=1), sizes - 1)
     terminated = terminal[np.arange(count), steps]
-    if last_reward:
+    if last_reward or counts.any():
         if unpadded:
             raise BadArgument(
-                "last_reward=True needs Replay(..., pad=True). Without padding, an episode's last row is only ever "
-                "the end of a window, which gives the observation to bootstrap from, so its reward would never count"
+                "last_reward=True needs Replay(..., pad=True), as does a last row with has_action. Without padding, "
+                "an episode's last row is only ever the end of a window, which gives the observation to bootstrap "
+                "from, so its reward would never count"
             )
         # A terminal row is one more transition. At the window's end it is past the n steps, and its state has a value.
-        terminated &= steps < length - 1
-        steps += terminated
+        acts = counts[np.arange(count), steps]
+        terminated &= ~acts | (steps < length - 1)
+        steps += terminated & acts
     powers = float(gamma) ** places
     counted = (places < steps[:, None]).reshape(terminal.shape + (1,) * (reward.ndim - 2))
     returns = np.einsum("bk...,k->b...", np.where(counted, reward, 0).astype(np.float64), powers)

@@ -222,6 +222,8 @@ def _is_usual(field: Field, column: Any, most: int) -> bool:
     """Whether every value in a column of varying size is stored as it is, in at most `most` bytes."""
     if is_plain_bytes(field):
         return all(type(item) is bytes and len(item) <= most for item in column)
+    if field.dtype.kind == "U" and not field.shape and field.encoding is None:
+        return all(type(item) is str and item.isascii() and len(item) <= most for item in column)
     if is_plain_vector(field):
         dtype = field.dtype
         return all(type(v) is np.ndarray and v.dtype == dtype and v.ndim == 1 and v.nbytes <= most for v in column)
@@ -229,6 +231,8 @@ def _is_usual(field: Field, column: Any, most: int) -> bool:
 
 
 def _usual_parts(column: Any) -> list[_Views]:
+    if type(next(iter(column))) is str:
+        return [(LENGTH.pack(len(item)), item.encode()) for item in column]
     if type(next(iter(column))) is bytes:
         return [(LENGTH.pack(len(item)), item) for item in column]
     return [
