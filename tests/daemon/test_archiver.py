@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tfstream
-from tests.store.archive.streams import archive_of, checked, finish, finished_in, read, send
+from tests.store.archive.streams import archive_of, checked, finish, finished_in, read, samples, send
 from tests.support import Daemon, tfstream_command, wait_until
 
 SMALL = {"shard": {"max_bytes": "10kB"}, "retention": {"max_bytes": "40kB"}}
@@ -112,14 +112,23 @@ def test_an_archive_that_was_emptied_gets_the_local_shards_again(serve, url, arc
     assert read(url) == list(range(1000))
 
 
-def test_another_stream_of_the_same_name_is_refused_and_keeps_its_shards(serve, url, archive):
+def test_another_stream_of_the_same_name_is_refused_and_keeps_its_shards(serve, url, archive, tmp_path):
     owner = serve(archive={"url": url}, **SMALL)
     send(owner.ingest, 0, 300)
     owner.stop()
     before = files(archive / "s")
+    archive.rename(tmp_path / "away")
+    archive.symlink_to(archive)  # every access fails, so the stream is begun
     other = serve(archive={"url": url}, **SMALL)
-    send(other.ingest, 5000, 7000)
-    wait_until(lambda: "holds another stream of this name" in other.log())
+    with tfstream.Producer(other.ingest, "s") as producer:
+        producer.send_batch(samples(range(5000, 6000)))
+        producer.flush()
+        archive.unlink()
+        (tmp_path / "away").rename(archive)
+        wait_until(lambda: "holds another stream of this name" in other.log())
+        with pytest.raises(tfstream.RefusedError, match="holds another stream named s"):
+            send(other.ingest, 0, 1)
+        producer.send_batch(samples(range(6000, 7000)))
     assert tfstream.open(other.reader, "s").read()["t"].tolist() == list(range(5000, 7000))
     assert other.metric("tfstream_first_offset") == 0
     assert files(archive / "s") == before
@@ -199,7 +208,7 @@ def test_an_archive_that_cannot_work_stops_the_start(tmp_path, settings, problem
 
 def test_an_idle_daemon_sends_again_what_the_archive_has_lost(serve, tmp_path):
     hurried = (
-        "import runpy, sys; from tfstream.daemon import archiver; archiver._SURVEY_SECONDS = 0.2\n"
+        "import runpy, sys; from tfstream.daemon import uploads; uploads._SURVEY_SECONDS = 0.2\n"
         "sys.argv = sys.argv[3:]; runpy.run_module('tfstream', run_name='__main__')"
     )
     url, folder = f"file://{tmp_path}/archive", tmp_path / "archive/s"

@@ -20,6 +20,7 @@ from tests.objectstore import BUCKET, READER_KEY, ObjectStore, Relay, fresh_url,
 from tests.programs import need
 from tests.store.archive.streams import archive_of, checked, finish, finished_in, read, samples, send, upload
 from tests.support import Daemon, blocks_of, free_port, tfstream_command, wait_until
+from tfstream.objects import s3_backend
 from tfstream.objects.backend import Access
 from tfstream.objects.bucket import Bucket, Bytes
 from tfstream.objects.s3_backend import S3Backend
@@ -460,6 +461,39 @@ def test_the_file_library_and_the_commands_take_urls(run):
     run(files_and_commands)
 
 
+def moves(folder):
+    url = archive_of(folder / "lost", fresh_url(), 20, 40)
+    objects = Bucket(url)
+    s3_backend._COPIED_BYTES = 5 << 20
+    objects.create(f"{url}/large", large := Bytes(os.urandom(6 << 20)))
+    objects.move(objects.head(f"{url}/large"), f"{url}/moved")
+    assert objects.holds(objects.head(f"{url}/moved"), large)
+    objects.move(objects.head(f"{url}/s/{20:020d}.journal"), f"{url}/never-sent")
+
+    denied = "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+    relay = Relay(lambda request: (403, denied) if request.command == "DELETE" else None)
+    with Daemon(folder / "new", archive={"url": url}) as daemon:
+        assert tfstream_command("restore", url, daemon.root).returncode == 0
+        send(daemon.ingest, 20, 30)
+        finish(daemon)
+        finished_in(url)
+        assert read(url) == list(range(30))
+        assert len(tfstream.tfrecord.load(f"{url}/s/.abandoned/{20:020d}.tfrecord")["t"]) == 20
+
+        assert tfstream_command("rm", daemon.ingest, "s", "--yes", "--unarchived").returncode == 0
+        with pytest.raises(tfstream.RefusedError, match="AccessDenied.*s3:DeleteObject"):
+            send(daemon.ingest, 0, 5)
+        daemon.stop()
+        relay.meddle = lambda request: None
+        send(daemon.start().ingest, 0, 5)
+        daemon.stop()
+    assert [tfstream.open(url, name).end for name in tfstream.streams(url)] == [5, 30]
+
+
+def test_objects_are_moved_aside_by_the_store_and_a_restore_needs_no_right_to_delete(run):
+    run(moves)
+
+
 def manual(folder):
     def here(text):
         return text.replace("s3://bucket/", f"{prefix}/")
@@ -476,6 +510,9 @@ def manual(folder):
         done = tfstream_command(*command.split()[1:])
         assert done.returncode == 0, done.stderr
         assert checked([tfstream.open(daemon.reader, "runs").read()]) == list(range(600))
+    done = tfstream_command(*here(blocks_of("docs/archive.md", "sh")[-2]).split()[1:], cwd=folder)
+    assert done.returncode == 0, done.stderr
+    assert checked([tfstream.open(folder / "tfstream-data", "runs").read()]) == list(range(600))
 
 
 def test_the_manual_runs(run):

@@ -1,36 +1,31 @@
-"""Uploads sealed shards to the archive. No commit waits for this, and retention deletes only what is uploaded.
-
-Annotations are too few to fill shards, and any process may write them. So the archiver looks for them, and seals them.
-"""
+"""The daemon's side of the archive. No commit waits for it, and retention deletes only what is uploaded."""
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tfstream.daemon.annotator import TURN_SECONDS
+from tfstream.daemon.admission import Admission
 from tfstream.daemon.config.loading import ConfigError
 from tfstream.daemon.config.settings import ArchiveSettings
-from tfstream.errors import Busy, Error, RefusedError
+from tfstream.daemon.uploads import AnnotationUploads, StreamUploads, Uploads
+from tfstream.errors import RefusedError
 from tfstream.objects.backend import Access
 from tfstream.objects.bucket import Bucket
 from tfstream.objects.cache import host_cache
 from tfstream.store.archive.archive_source import ArchiveSource
-from tfstream.store.archive.upload import Upload
-from tfstream.store.format.layout import ANNOTATIONS, StreamFolder
+from tfstream.store.format.layout import ANNOTATIONS, OutOfDescriptors, StreamFolder, check_name, is_name, owner_of
+from tfstream.store.fs import archive_notes
 from tfstream.store.fs.disk import Disk
-from tfstream.store.policy import holds_weights
-from tfstream.store.read.root_source import RootSource
-from tfstream.store.state import StreamState
-from tfstream.store.write.annotation_log import AnnotationLog
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.scheduler import Scheduler
 from tfstream.text import logger
@@ -40,224 +35,29 @@ log = logger("tfstream.archive")
 _STREAMS_AT_ONCE = 4
 _RETRY_SECONDS = 2.0  # within one call; after that it counts as an error
 _SILENCE_SECONDS = 30.0
-_LONGEST_BACKOFF = 10.0
-_REMINDER_SECONDS = 600.0
-_SURVEY_SECONDS = 3600.0  # between looks for shards that the archive has lost, while the disk still has them
-_WEIGHTS_SECONDS = 10.0  # between two uploads of weights, which may come many times a second
 _LOOK_SECONDS = 2.0  # between looks for new annotations
-_LONGEST_UNSEALED = 600.0  # for annotations
-
-
-class _Uploads(ABC):
-    """One folder's two tasks. `notice` reads only the local disk, so the backlog is known even if an upload hangs."""
-
-    def __init__(self, folder: StreamFolder, bucket: Bucket, noticing: Scheduler, uploading: Scheduler) -> None:
-        self.name = folder.name
-        self.upload = Upload(folder, bucket)
-        self._noticing = noticing
-        self._uploading = uploading
-        self.errors = 0
-        self.retired = False
-        """Set when another log has taken over the stream."""
-        self.stopping = False
-        """Set when the daemon stops. Work that was put off is then due."""
-
-        # The upload task's, but a failure of `_notice` also sets the backoff.
-        self.claimed = False
-        """Whether the folder in the archive is known to be this stream's."""
-        self._backoff = 0.0  # after the last failure; 0 if the last upload went well
-        self._retry_at = 0.0
-        self._rest_until = 0.0
-        self._surveyed_at = time.monotonic()
-        self._reported: tuple[type, float] | None = None  # the kind of error that was logged last, and when
-
-    @property
-    @abstractmethod
-    def _state(self) -> StreamState | None:
-        """None while nothing may be uploaded."""
-
-    @property
-    @abstractmethod
-    def _sealed_end(self) -> int: ...
-
-    @abstractmethod
-    def _archived(self, end: int) -> None:
-        """Is told whenever the archive's end has moved."""
-
-    @property
-    def is_progressing(self) -> bool:
-        """Whether the backlog is still being counted, or there is something to upload and no attempt has failed."""
-        return self._has_unnoticed_shards() or (not self._backoff and self._has_work())
-
-    @property
-    def holds_weights(self) -> bool:
-        """Then only the newest version is uploaded, and retention does not wait for that."""
-        state = self._state
-        return state is not None and holds_weights(state.schema)
-
-    def wake(self) -> None:
-        if self._has_unnoticed_shards():
-            self._noticing.wake(self._notice)
-        elif not self._backoff and self._has_work():
-            self._uploading.wake(self._upload)
-
-    def _has_unnoticed_shards(self) -> bool:
-        return self._sealed_end > self.upload.noticed
-
-    def _has_work(self) -> bool:
-        state = self._state
-        return state is not None and self.upload.has_work(state)
-
-    def _notice(self) -> float | None:
-        if self.retired:
-            return None
-        try:
-            self.upload.notice(self._sealed_end, newest_only=self.holds_weights)
-        except Exception as error:
-            return self._failed(error)
-        self._uploading.wake(self._upload)
-        return None
-
-    def _upload(self) -> float | None:
-        """Takes one step, so that the streams take turns."""
-        state = self._state
-        if self.retired or state is None:
-            return None
-        now = time.monotonic()
-        if now < (due := max(self._retry_at, 0.0 if self.stopping else self._rest_until)):
-            return due - now
-        if now - self._surveyed_at >= _SURVEY_SECONDS:
-            self._surveyed_at = now
-            self.upload.survey_again()
-        if not self.upload.has_work(state):
-            if not self._has_unnoticed_shards():
-                self._worked()
-            return self._surveyed_at + _SURVEY_SECONDS - now
-        before = self.upload.end
-        try:
-            self.upload.step(state)
-        except Exception as error:
-            self._failed(error)
-        else:
-            self.claimed = True
-            if self.upload.end != before:
-                self._worked()
-        if self.upload.end != before:
-            log.debug("%s: archived up to offset %d", self.name, self.upload.end)
-            self._archived(self.upload.end)
-            if self.holds_weights:
-                self._rest_until = time.monotonic() + _WEIGHTS_SECONDS
-        return 0.0
-
-    def _worked(self) -> None:
-        if self._backoff:
-            log.info("%s: archiving works again", self.name)
-            self._backoff = 0.0
-            self._reported = None
-
-    def _failed(self, error: Exception) -> float:
-        """Returns the seconds until the next attempt."""
-        now = time.monotonic()
-        self.errors += 1
-        self._backoff = min(2 * self._backoff or 0.25, _LONGEST_BACKOFF)
-        self._retry_at = now + self._backoff
-        kind, when = self._reported or (None, now)
-        if kind is not type(error) or now - when > _REMINDER_SECONDS:
-            self._reported = (type(error), now)
-            # An unforeseen error may quote a request, with its credentials.
-            said = error if isinstance(error, (Error, OSError)) else type(error).__name__
-            kept = "" if self.holds_weights else ", and keeps its shards until it can"
-            log.error("%s: cannot archive%s: %s", self.name, kept, said)
-        return self._backoff
-
-
-class _StreamUploads(_Uploads):
-    def __init__(self, stream: Log, bucket: Bucket, noticing: Scheduler, uploading: Scheduler) -> None:
-        super().__init__(stream.folder, bucket, noticing, uploading)
-        self.log = stream
-
-    @property
-    def _state(self) -> StreamState | None:
-        return self.log.state
-
-    @property
-    def _sealed_end(self) -> int:
-        return self.log.housekeeper.sealed_end
-
-    def _archived(self, end: int) -> None:
-        self.log.housekeeper.hold_from(end)
-
-
-class _AnnotationUploads(_Uploads):
-    """Has a third task, which seals new annotations. They are uploaded only into a folder that is their stream's."""
-
-    def __init__(
-        self, stream: _StreamUploads, identity: bytes, bucket: Bucket, noticing: Scheduler, uploading: Scheduler
-    ) -> None:
-        self.stream = stream
-        self._log = AnnotationLog(stream.log.folder, identity, Disk(), TURN_SECONDS)
-        folder = self._log.folder
-        super().__init__(folder, bucket, noticing, uploading)
-        self._source = RootSource(folder.root, folder.name, mapped=False, keep_open=False)
-
-        # The sealing task's.
-        self._sealed = 0
-        self._seal_at = 0.0
-        self._sealed_for_stop = False
-
-    @property
-    def is_progressing(self) -> bool:
-        self.wake()  # the stream may just have claimed its folder
-        return (self.stopping and not self._sealed_for_stop) or super().is_progressing
-
-    def look(self) -> None:
-        self._noticing.wake(self._seal)
-
-    @property
-    def _state(self) -> StreamState | None:
-        return self._source.state if self.stream.claimed else None
-
-    @property
-    def _sealed_end(self) -> int:
-        return self._sealed
-
-    def _archived(self, end: int) -> None:
-        """Nothing waits for this, since annotations are never deleted."""
-
-    def _seal(self) -> None:
-        stopping = self.stopping
-        try:
-            state = None if self.stream.retired or self.stream.log.error else self._source.refresh()
-            if state is not None and state.end > self._sealed and (stopping or time.monotonic() >= self._seal_at):
-                self._sealed = self._log.seal()
-                # A second more for each shard: the first go at once, and steady annotating makes few objects.
-                shards = len(self.upload.archive.listing.firsts) + self.upload.backlog[0]
-                longest = min(self.stream.log.policy.shard_age or _LONGEST_UNSEALED, _LONGEST_UNSEALED)
-                self._seal_at = time.monotonic() + min(shards, longest)
-        except Busy:
-            pass  # the next look tries again
-        except Exception as error:
-            self._failed(error)
-        self._sealed_for_stop = stopping
-        if self._has_unnoticed_shards() or self._has_work():
-            self._noticing.wake(self._notice)
 
 
 class Archiver(Collector):
     """Does nothing unless `settings` have a URL. Its workers are its own, so a slow store delays no commit."""
 
-    def __init__(self, settings: ArchiveSettings) -> None:
-        self._streams: dict[str, _StreamUploads] = {}
-        self._annotations: dict[str, _AnnotationUploads] = {}  # of the streams that have any; changed under the lock
+    def __init__(self, settings: ArchiveSettings, root: Path) -> None:
+        self._settings = settings
+        self._root = root
+        self._leaving: list[Uploads] = []  # of removed streams, while they are in a step; the ingest thread's
+        self._streams: dict[str, StreamUploads] = {}
+        self._annotations: dict[str, AnnotationUploads] = {}  # of the streams that have any; changed under the lock
         self._lock = threading.Lock()
         self._bucket = None if settings.url is None else _connect(settings.url, settings)
+        self._admission = None if self._bucket is None else Admission(self._bucket, root)
         self._noticing = Scheduler("tfstream-archive-notice", _STREAMS_AT_ONCE)
         self._uploading = Scheduler("tfstream-archive", _STREAMS_AT_ONCE)
 
     def opening(self, stream: Log) -> None:
         if self._bucket is not None:
             stream.housekeeper.hold_from(0)
-            uploads = _StreamUploads(stream, self._bucket, self._noticing, self._uploading)
+            uploads = StreamUploads(stream, self._bucket, self._noticing, self._uploading)
+            uploads.awaited = [gone for gone in self._leaving if owner_of(gone.name) == stream.name]
             if (earlier := self._streams.get(stream.name)) is not None:
                 earlier.retired = True
                 uploads.errors = earlier.errors
@@ -270,36 +70,63 @@ class Archiver(Collector):
         if (uploads := self._streams.get(stream.name)) is not None:
             uploads.wake()
 
+    def start(self) -> None:
+        """Call once the root is locked."""
+        url = None if self._bucket is None else self._bucket.url
+        store = None if url is None else archive_notes.Store(url, self._settings.endpoint, self._settings.region)
+        try:
+            archive_notes.note_store(self._root, store, Disk())
+        except OSError as error:
+            log.warning("cannot note in %s where it is archived: %s", self._root, error.strerror)
+
+    def admit(self, name: str, identity: bytes) -> None:
+        """Raises unless a producer may write to this stream. `identity` is set if it has done so before."""
+        if self._admission is None:
+            return
+        uploads = self._streams.get(check_name(name))
+        if uploads is not None and uploads.log.state is not None:
+            if uploads.upload.is_shut_out and not identity:
+                raise self._admission.conflict(name)
+            return
+        with contextlib.suppress(OutOfDescriptors):  # opening the stream then has the producer wait
+            if not StreamFolder(self._root, name).exists():
+                self._admission.check(name, identity)
+
     def removed(self, name: str) -> None:
         """Call on the ingest thread, once the stream's folder has gone."""
         with self._lock:
-            for table in (self._streams, self._annotations):
-                if (uploads := table.pop(name, None)) is not None:
-                    uploads.retired = True
+            found = (self._streams.pop(name, None), self._annotations.pop(name, None))
+            gone = [uploads for uploads in found if uploads is not None]
+            for uploads in gone:
+                uploads.retired = True
+        self._leaving = [uploads for uploads in (*self._leaving, *gone) if uploads.is_busy]
+        if self._admission is not None:
+            self._admission.forget(name)
 
     def hurry(self, name: str) -> None:
         """Has the stream's annotations sealed and uploaded now."""
         self._find_annotations()
         if (uploads := self._annotations.get(name)) is not None:
-            uploads._seal_at = 0.0
-            uploads.look()
+            uploads.look(hurry=True)
 
     def view(self, stream: str) -> ArchiveSource | None:
         """The archived part of the stream, if there is an archive. Readers of weights never wait for one."""
-        uploads = self._streams.get(stream)
-        return None if uploads is None or uploads.holds_weights else uploads.upload.archive
+        if (uploads := self._streams.get(stream)) is not None:
+            return None if uploads.holds_weights else uploads.upload.archive
+        # A stream that has just been restored is read before it is opened for writing.
+        return ArchiveSource(self._bucket, stream, shared=True) if self._bucket and is_name(stream) else None
 
-    def drain(self, seconds: float) -> None:
-        """Goes on uploading for a while, once the logs are closed."""
-        deadline = time.monotonic() + seconds
+    def drain(self, may_go_on: Callable[[str], bool]) -> None:
+        """Uploads all that is left, once the logs are closed. `may_go_on` is asked often, and told how far that is."""
         self._find_annotations()
         everything = [*self._streams.values(), *self._annotations.values()]
         for uploads in everything:
-            uploads.stopping = True
-            uploads.wake()
+            uploads.stop()
         self._look_at_annotations()
-        while any(uploads.is_progressing for uploads in everything) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        while any(uploads.is_progressing for uploads in everything):
+            if not may_go_on(f"Uploading {sum(uploads.upload.backlog[0] for uploads in everything)} shards"):
+                break
+            time.sleep(0.02)
         for uploads in everything:
             if count := uploads.upload.backlog[0]:
                 log.warning(
@@ -320,10 +147,10 @@ class Archiver(Collector):
                 continue
             with self._lock:
                 uploads = self._annotations.get(name)
-                if uploads is None or uploads.stream is not stream:
+                if not stream.retired and (uploads is None or uploads.stream is not stream):
                     if uploads is not None:
                         uploads.retired = True
-                    uploads = _AnnotationUploads(stream, state.identity, self._bucket, self._noticing, self._uploading)
+                    uploads = AnnotationUploads(stream, state.identity, self._bucket, self._noticing, self._uploading)
                     self._annotations[name] = uploads
 
     def collect(self) -> Iterator[Metric]:
@@ -341,11 +168,14 @@ class Archiver(Collector):
         yield from (shards, size, errors)
 
 
-def _connect(url: str, settings: ArchiveSettings) -> Bucket:
+def access_of(settings: ArchiveSettings) -> Access:
     secrets = [value and value.get_secret_value() for value in (settings.access_key_id, settings.secret_access_key)]
+    return Access(settings.endpoint, settings.region, *(secret or None for secret in secrets))
+
+
+def _connect(url: str, settings: ArchiveSettings) -> Bucket:
     try:
-        access = Access(settings.endpoint, settings.region, *(secret or None for secret in secrets))
-        bucket = Bucket(url, access, _RETRY_SECONDS, silence=_SILENCE_SECONDS)
+        bucket = Bucket(url, access_of(settings), _RETRY_SECONDS, silence=_SILENCE_SECONDS)
         host_cache()
     except RefusedError as error:
         raise ConfigError(f"archive: {error}") from None

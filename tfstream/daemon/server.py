@@ -38,7 +38,9 @@ from tfstream.wire.sockets import Listener
 log = logger("tfstream.daemon")
 
 _DRAIN_SECONDS = 0.5
-_STOP_SECONDS = 4.5  # the rest of 5 s is for the exit
+_STOP_SECONDS = 4.5  # with no archive. The rest of 5 s is for the exit
+_ECHO_SECONDS = 0.05  # a wrapper such as `timeout` passes one signal on twice
+_EXTENSION_USEC = 30_000_000  # that systemd is asked for, each second
 _STUCK_SECONDS = 30.0
 _STUCK_COMMIT_SECONDS = 600.0
 _REPORT_SECONDS = 5.0
@@ -69,10 +71,12 @@ class _Daemon:
         self._settings = settings
         self._reload = reload
         self._stopping = self._ready = self._reload_requested = False
+        self._stop_began = self._extended = -math.inf
+        self._hurried = False
         self._systemd = Notifier(os.environ)
         self._grants = Grants(settings.auth)
         self._reported = (time.monotonic(), 0)  # when the status was last sent, and the samples until then
-        self._archiver = Archiver(settings.archive)
+        self._archiver = Archiver(settings.archive, settings.root)
         root = settings.root
         timings = Timings()
         disk = TimedDisk(timings.sync.observe)
@@ -82,6 +86,7 @@ class _Daemon:
             self._lock = Lock(root_lock(root), f"the root {root}", "Stop it, or choose another --root", settings.ingest)
         except OSError as error:
             raise StorageError(f"cannot use {root} as the root: {error.strerror}. Choose another --root") from None
+        self._archiver.start()
         mode = settings.ipc_mode
         keys = settings.auth.keys
         self._refusals: Counter[str] = Counter()
@@ -121,6 +126,7 @@ class _Daemon:
         timings.registry.register(Gauges(root, self._logs, self._ingest.intake, self._reader_loop))
         timings.registry.register(self._archiver)
         self._ingest.intake.refusals = self._refusals
+        self._ingest.intake.admit = self._archiver.admit
         self._reloaded = Gauge(
             "tfstream_config_last_reload_successful", "0 if the file was refused.", registry=timings.registry
         )
@@ -172,14 +178,17 @@ class _Daemon:
                 if time.monotonic() - reported >= 1:
                     reported = time.monotonic()
                     left = _count(sum(not each.opened for each in self._logs.all()), "stream")
-                    self._systemd.send(status=f"Recovering {left}", extend_timeout_usec=30_000_000)
+                    self._systemd.send(status=f"Recovering {left}", extend_timeout_usec=_EXTENSION_USEC)
                 self._ingest.turn(1.0)
 
     def _signalled(self, number: int, _: object) -> None:
         if number == signal.SIGHUP:
             self._reload_requested = True
-        else:
+        elif not self._stopping:
             self._stopping = True
+            self._stop_began = time.monotonic()
+        elif time.monotonic() - self._stop_began > _ECHO_SECONDS:
+            self._hurried = True
 
     def _admit(self, user: str, host: str) -> bool:
         if self._grants.knows(user):
@@ -253,11 +262,14 @@ class _Daemon:
             pass
         sys.setswitchinterval(_BULK_SWITCH_SECONDS)
         reads_stopped = self._reader_loop.stop()
-        sealed = self._logs.close(_STOP_SECONDS - (time.monotonic() - began))
+        if self._settings.archive.url is not None:
+            self._seal_for_upload()
+        sealed = self._logs.close(max(_DRAIN_SECONDS, _STOP_SECONDS - (time.monotonic() - began)))
         self._ingest.answer()
         self._ingest_socket.close()
         if reads_stopped:
             sockets.finish_sending()
+        self._archiver.drain(self._may_go_on)
         if not sealed:
             log.warning("there was no time to seal every open shard. They stay readable, and the next run seals them")
             now = time.monotonic()
@@ -265,7 +277,30 @@ class _Daemon:
             if hung:
                 log.error("%s: the disk does not answer. Nothing confirmed is lost", ", ".join(hung))
             return 1 if hung else 0
-        self._archiver.drain(_STOP_SECONDS - (time.monotonic() - began))
         self._lock.release()
         log.info("stopped")
         return 0
+
+    def _seal_for_upload(self) -> None:
+        """Waits for slow disks, since the host may not come back, but not for one that hangs."""
+        logs = self._logs.all()
+        for each in logs:
+            each.submit()
+            each.close()
+        for each in logs:
+            while not each.join(0.02) and self._may_go_on("Sealing"):
+                self._ingest.answer()
+                if (since := each.busy_since) is not None and time.monotonic() - since > _STUCK_SECONDS:
+                    break
+
+    def _may_go_on(self, status: str) -> bool:
+        """Whether the stop has time left for the archive. If so, systemd is told to wait."""
+        now = time.monotonic()
+        if self._hurried or now - self._stop_began >= self._settings.archive.stop_timeout:
+            return False
+        if now - self._extended >= 1:
+            if now - self._stop_began >= 1 > self._extended - self._stop_began:
+                log.info("still archiving, for up to archive.stop_timeout. A second signal ends that")
+            self._extended = now
+            self._systemd.send(status=status, extend_timeout_usec=_EXTENSION_USEC, watchdog=1)
+        return True

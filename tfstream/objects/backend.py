@@ -98,5 +98,8 @@ class Backend(Protocol):
     def write(self, url: str, content: Content, *, replace: bool) -> None:
         """The object appears whole or not at all. Without `replace`, `FileExistsError` if there is one."""
 
+    def move(self, entry: Entry, url: str) -> None:
+        """Gives an object another name in the same store, in place of any there. After an error it may have both."""
+
     def sweep(self, folder: str) -> None:
         """Frees what interrupted writes have left in `folder`, as far as it is permitted."""

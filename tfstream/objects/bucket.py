@@ -130,6 +130,16 @@ class Bucket:
         if not sent and not self.holds(entry, content):
             raise FileExistsError(errno.EEXIST, "It exists", url)
 
+    def move(self, entry: Entry, url: str) -> None:
+        """Returns once the object is at `url` and no longer in its old place."""
+        try:
+            self._retrying(lambda: self._backend.move(entry, url))
+        except (FileNotFoundError, StorageError):
+            if self.head(entry.url) is not None:  # or else an attempt succeeded, whose reply was lost
+                raise
+        if self.head(entry.url) is not None or (moved := self.head(url)) is None or moved.size != entry.size:
+            raise StorageError(f"the store has not moved {entry.url} to {url}")
+
     def sweep(self, folder: str) -> None:
         self._backend.sweep(folder)
 

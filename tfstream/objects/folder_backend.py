@@ -53,6 +53,14 @@ class FolderBackend:
             parts = (content.read_at(position, _STEP) for position in range(0, content.size, _STEP))
             write_file(path, parts, replace=replace, temporary=path.with_name(unfinished_name()))
 
+    def move(self, entry: Entry, url: str) -> None:
+        old, new = _path(entry.url), _path(url)
+        with _calling("move", entry.url):
+            _make_folder(new.parent)
+            os.replace(old, new)
+            sync_folder(new.parent)
+            sync_folder(old.parent)
+
     def sweep(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             for path in _path(folder).iterdir():

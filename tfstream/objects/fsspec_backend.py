@@ -81,6 +81,16 @@ class FsspecBackend:
                     store.rm(temporary)
                 raise
 
+    def move(self, entry: Entry, url: str) -> None:
+        with _calling("move", entry.url) as (store, old), _calling("move", url) as (_, new):
+            if self._atomic_options is None:
+                with contextlib.suppress(FileExistsError):
+                    store.makedirs(posixpath.dirname(new), exist_ok=True)
+                store.mv(old, new)
+            else:  # their `mv` takes its arguments for globs
+                store.cp_file(old, new)
+                store.rm_file(old)
+
     def sweep(self, folder: str) -> None:
         if self._atomic_options is not None:
             return

@@ -30,6 +30,7 @@ from tfstream.objects.driver_errors import is_bad_certificate, masked
 from tfstream.objects.workers import UPLOADS
 
 PART_BYTES = 8 * MIB
+_COPIED_BYTES = 1024 * MIB  # in one request, of which S3 allows five times as much
 _MOST_PARTS = 10_000
 _PART_PAUSES = (0.1, 0.4, 1.5)
 _TRANSIENT_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "NoSuchUpload"}
@@ -127,6 +128,28 @@ class S3Backend:
                 self._abandoned.append((url, upload["UploadId"]))
                 self._abort_abandoned()
                 raise
+
+    def move(self, entry: Entry, url: str) -> None:
+        """The store copies the object by itself."""
+        source = _place(entry.url)
+        with self._calling("move", entry.url) as client:
+            if entry.size <= _COPIED_BYTES:
+                client.copy_object(**_place(url), CopySource=source)
+            else:
+                upload = {**_place(url), "UploadId": client.create_multipart_upload(**_place(url))["UploadId"]}
+                parts = []
+                try:
+                    for number, start in enumerate(range(0, entry.size, _COPIED_BYTES), 1):
+                        span = f"bytes={start}-{min(start + _COPIED_BYTES, entry.size) - 1}"
+                        done = client.upload_part_copy(
+                            **upload, PartNumber=number, CopySource=source, CopySourceRange=span
+                        )
+                        parts.append({"PartNumber": number, "ETag": done["CopyPartResult"]["ETag"]})
+                    client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+                except BaseException:
+                    self._abandoned.append((url, upload["UploadId"]))
+                    raise
+            client.delete_object(**source)
 
     def sweep(self, folder: str) -> None:
         self._abort_abandoned()

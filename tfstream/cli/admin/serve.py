@@ -35,7 +35,7 @@ def command(config: Path | None, check: bool, as_json: bool, **flags: str | None
     """Run the daemon.
 
     Flags override TFSTREAM_* variables, which override the file. SIGHUP reads the file again. SIGTERM seals the open
-    shards and stops.
+    shards, uploads what the archive lacks, and stops. A second one ends the uploading.
     """
     if as_json and not check:
         raise click.UsageError("--json goes with --check. For a log in JSON, use --log-format json")
@@ -58,6 +58,6 @@ def _print_settings(settings: Settings, as_json: bool) -> None:
     if settings.archive.url is not None:
         from tfstream.daemon.archiver import Archiver
 
-        Archiver(settings.archive)  # checks the archive's settings, and does not contact the object store
+        Archiver(settings.archive, settings.root)  # checks the settings, and does not contact the object store
     document = settings.document()
     click.echo(json.dumps(document, indent=2) if as_json else yaml.safe_dump(document, sort_keys=False).rstrip())

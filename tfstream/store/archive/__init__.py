@@ -3,7 +3,11 @@
     listing         `ArchiveListing`: which shards the archive holds, and the state that follows from them. Start here
     archive_source  `ArchiveSource`: reads them, with prefetching or through the host's cache
     tiered_source   `TieredSource`: the daemon's choice between its root and its archive, for each request
-    upload          `Upload`: copies sealed shards to the archive, and never replaces what is there
+    upload          `Upload`: copies sealed shards to the archive, and never replaces a shard that is there
+    claims          which stream has a name, and how a removed one gives it up
+    positions       the copy of the positions that named readers have committed at the root
+    download        brings one shard back, checked and sealed
+    restore         `StreamRestore`: rebuilds a stream in a root
 
 Downloads run on the shared threads of `objects.workers`. Uploads are driven by `daemon.archiver`.
 """

@@ -33,6 +33,11 @@ def holds_stream(objects: Bucket, folder: str) -> bool:
     return any(entry.name.endswith(JOURNAL) and parse_file_name(entry.name) for entry in page.entries)
 
 
+def files_in(objects: Bucket, folder: str, after: str = "") -> dict[tuple[int, str], Entry]:
+    """The files of shards, by first offset and suffix."""
+    return {key: entry for entry in objects.list(folder, after).entries if (key := parse_file_name(entry.name))}
+
+
 def archived_streams(objects: Bucket) -> list[str]:
     names = [name for name in objects.list(objects.url).folders if is_name(name)]
     found = DOWNLOADS.map(lambda name: holds_stream(objects, f"{objects.url}/{name}"), names)
@@ -72,12 +77,12 @@ class ArchiveListing:
         now = time.monotonic()
         if not whole and self.firsts and self.listed is not None and now - self.listed < _RELIST_SECONDS:
             newest = self.firsts[-1]
-            found = self._list(file_name(newest, ""))
+            found = files_in(self._objects, self.url, file_name(newest, ""))
             if found.get((newest, JOURNAL)) == self._newest:
                 if any(key not in self._files for key in found):
                     self._adopt(self._files | found)
                 return self.state
-        self._adopt(self._list(""))
+        self._adopt(files_in(self._objects, self.url))
         self.listed = now
         return self.state
 
@@ -114,10 +119,6 @@ class ArchiveListing:
                 size += self.entry(later, JOURNAL).size
                 if size <= _SUMMARY_BYTES_AHEAD and later not in self._summaries and self.has(later, SEALED):
                     yield later
-
-    def _list(self, after: str) -> dict[tuple[int, str], Entry]:
-        entries = self._objects.list(self.url, after).entries
-        return {key: entry for entry in entries if (key := parse_file_name(entry.name))}
 
     def _adopt(self, files: dict[tuple[int, str], Entry]) -> None:
         firsts = sorted(first for first, suffix in files if suffix == JOURNAL)

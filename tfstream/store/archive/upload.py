@@ -1,6 +1,6 @@
 """Copies one stream's sealed shards to an archive, oldest first. It has no thread and no timer.
 
-No byte in the archive is ever changed, and nothing is remembered locally: after a crash, the archive's listing says
+No shard in the archive is ever changed, and nothing local is relied on: after a crash, the archive's listing says
 what is left to do. A shard's journal goes last, and marks the shard as whole.
 
 Retention does not wait for the upload of weights. So of those only the newest shard is sent, and holes are normal.
@@ -14,17 +14,22 @@ import errno
 import itertools
 import os
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
-from tfstream.errors import CorruptionError, Error, ExpiredError, StorageError
+from tfstream.errors import CorruptionError, Error, ExpiredError, StorageError, Timeout
 from tfstream.limits import MIB
 from tfstream.objects.backend import Content
 from tfstream.objects.bucket import Bucket, Bytes
+from tfstream.store.archive import claims, positions
 from tfstream.store.archive.archive_source import ArchiveSource
+from tfstream.store.archive.listing import files_in
 from tfstream.store.format import shard_files
 from tfstream.store.format.journal import ShardSummary
-from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, StreamFolder
+from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, StreamFolder, file_name
+from tfstream.store.fs import archive_notes
+from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import holds_weights
 from tfstream.store.state import StreamState
 from tfstream.store.write import sealing
@@ -35,7 +40,9 @@ from tfstream.tfrecord.io.storage import LocalFile
 
 log = logger("tfstream.archive")
 
-CLAIM = "identity"
+
+class Conflict(StorageError):
+    """The archive has something else where this stream belongs."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,16 @@ class Upload:
         self._objects = objects
         self._waiting: deque[_SealedShard] = deque()
         self._surveyed = self._finished = False
+        self._identity = b""
+        self._clearing: Iterator[int] | None = None  # while a removed stream of this name is being moved aside
+        self._stuck: set[str] = set()  # the leftovers that have been copied aside, but cannot be deleted
+        self._positions: dict[str, str] = {}  # as they were last uploaded
+        self.positions_due = False
+        """Any thread may set it, to have the named readers' positions uploaded once the backlog is."""
+        self.claimed = False
+        """Whether the folder in the archive is known to be this stream's."""
+        self.is_shut_out = False
+        """Whether it is known to be another stream's, which stays there."""
         self.archive = ArchiveSource(objects, folder.name, shared=True)
         """Has seen every shard below `end`."""
         self.noticed = 0
@@ -87,30 +104,99 @@ class Upload:
         self._surveyed = False
 
     def has_work(self, state: StreamState) -> bool:
-        return not self._surveyed or bool(self._waiting) or self._may_finish(state)
+        return not self._surveyed or bool(self._waiting) or self._may_finish(state) or self.positions_due
 
     def step(self, state: StreamState) -> None:
         """Does the next piece of work. After an error it can be called again, and then looks at the archive anew."""
         surveyed = self._surveyed
         self._surveyed = False  # until this step has succeeded
+        self._identity = state.identity
+        before = self.end
         if not surveyed:
+            if self._clear_name():
+                return
             self._survey(state)
-        elif waiting := self._waiting:
+        elif (waiting := self._waiting) and waiting[0].end <= state.first:
+            self.end = waiting.popleft().end  # a trim has deleted it, as it was told to
+        elif waiting:
             self.archive.relist()  # fails if the archive has lost its newest shard
             try:
-                if not self._is_there(waiting[0]):
+                if not self._is_hole(waiting[0]) and not self._is_there(waiting[0]):
                     self._send(waiting[0])
             except (CorruptionError, FileNotFoundError):
                 if not holds_weights(state.schema) or self._size(waiting[0].first, JOURNAL):
                     raise
             self.end = waiting.popleft().end
+            self.positions_due = True
         elif self._may_finish(state):
             self.archive.relist()
             self._refuse_overlap(state.end, 1 << 63)
+            if self.archive.listing.has(state.end, SEALED):
+                raise self._diverged(state.end)
             with self._opened(state.end, JOURNAL) as file:
+                self._refuse_successor(state.end)
                 self._create(state.end, JOURNAL, _Content(file))
             self._finished = True
+        elif self.positions_due:
+            self._send_positions()
         self._surveyed = True
+        if self.end != before:
+            self._note_progress()
+
+    def _note_progress(self) -> None:
+        known = archive_notes.progress_of(self._folder, self._identity)
+        now = archive_notes.Progress(self._objects.url, self._identity.hex(), self.end)
+        if known is not None and known.url == now.url:
+            now = replace(now, leftovers=known.leftovers if self._stuck else {})
+        if now != known:
+            with contextlib.suppress(OSError):  # on a full disk, uploads are what frees it
+                archive_notes.note_progress(self._folder, now, Disk())
+
+    def _send_positions(self) -> None:
+        """A store that refuses them must not hold up the shards."""
+        self.positions_due = False
+        if (now := positions.of_root(self._folder)) == self._positions:
+            return
+        try:
+            positions.upload(self._objects, self._folder.name, now)
+        except Timeout:
+            self.positions_due = True
+            raise
+        except StorageError as error:
+            log.warning("%s: the positions of its named readers are not archived: %s", self._folder.name, error)
+        self._positions = now
+
+    def _clear_name(self) -> bool:
+        """If a stream that was removed from this root still has the name, takes a step to move it aside."""
+        clearing = self._clearing
+        self._clearing = None  # after an error, it begins again
+        root, name = self._folder.root, self._folder.name
+        if clearing is None and not self.claimed and archive_notes.has_removals(root):
+            holder = claims.holder(self._objects, name)
+            if holder and holder != self._identity and archive_notes.removal_note(root, holder).exists():
+                aside = claims.aside_name(name, holder)
+                log.info("%s: moving the removed stream of this name to %s/%s", name, self._objects.url, aside)
+                clearing = claims.set_aside(self._objects, name, holder)
+        if clearing is not None and next(clearing, 0):
+            self._clearing = clearing
+        return self._clearing is not None
+
+    def _clear_leftovers(self) -> None:
+        """Moves aside what the restore of this stream found of a lost host's last upload."""
+        noted = archive_notes.progress_of(self._folder, self._identity)
+        if noted is None or noted.url != self._objects.url or not noted.leftovers:
+            return
+        listing = self.archive.listing
+        for (first, _), entry in files_in(self._objects, listing.url).items():
+            if noted.leftovers.get(entry.name) == archive_notes.version_of(entry) and not listing.has(first, JOURNAL):
+                aside = f"{listing.url}/.abandoned/{entry.name}"
+                try:
+                    self._objects.move(entry, aside)
+                except StorageError:
+                    if self._objects.head(aside) is None:
+                        raise
+                    self._stuck.add(entry.name)
+        self.archive.relist(whole=True)
 
     def _may_finish(self, state: StreamState) -> bool:
         return state.finished and not self._finished and self.noticed >= state.end and not self._waiting
@@ -138,11 +224,15 @@ class Upload:
         try:
             if state is not None and state.identity != identity:
                 raise FileExistsError
-            # Of two hosts that begin at once with one name, this lets only one in.
-            self._objects.create(f"{archive.listing.url}/{CLAIM}", Bytes(f"{identity.hex()}\n".encode()))
+            claims.claim(self._objects, self._folder.name, identity)
         except FileExistsError:
+            self.claimed = False
+            self.is_shut_out = True
             raise self._conflict("another stream of this name") from None
+        self.claimed = True
+        self.is_shut_out = False
         self._objects.sweep(archive.listing.url)
+        self._clear_leftovers()
         self._finished = self._finished and state is not None and state.finished
         archived = state.end if state else 0
         if holds_weights(ours.schema):
@@ -192,6 +282,14 @@ class Upload:
             for found in self.archive.shards(shard.first, 1)
         )
 
+    def _is_hole(self, shard: _SealedShard) -> bool:
+        """Whether the shard has no record, and the archive shows that as a gap as it is."""
+        listing = self.archive.listing
+        is_passed = listing.has(shard.first, JOURNAL) or listing.following(shard.first) is not None
+        if not is_passed or self._size(shard.first, SEALED):
+            return False
+        return not shard_files.read_summary(self._folder, shard.first).size
+
     def _is_there(self, shard: _SealedShard) -> bool:
         if not self.archive.listing.has(shard.first, JOURNAL, SEALED):
             return False
@@ -229,6 +327,7 @@ class Upload:
         with contextlib.ExitStack() as stack:
             # All are opened first, so that the upload of weights can outlast their deletion.
             files = {suffix: stack.enter_context(self._opened(shard.first, suffix)) for suffix in suffixes}
+            self._refuse_successor(shard.first)
             # Beside another host's journal, our records would become visible as its shard.
             for suffix, file in files.items():
                 if listing.has(shard.first, suffix):
@@ -236,6 +335,8 @@ class Upload:
             # The column file is not compared: readers pass over one that is not their shard's.
             if columns is not None and not listing.has(shard.first, COLUMNS):
                 self._create(shard.first, COLUMNS, Bytes(columns))
+            elif columns is not None and file_name(shard.first, COLUMNS) in self._stuck:
+                self._objects.replace(listing.file(shard.first, COLUMNS), columns)
             for suffix, file in files.items():
                 if not listing.has(shard.first, suffix):
                     self._create(shard.first, suffix, _last(files) if suffix == JOURNAL else _Content(file))
@@ -264,9 +365,16 @@ class Upload:
                 with open(folder.file(first, INDEX), "rb") as index:
                     if any(index.read(len(text)) != text for text in sealing.index_of(shard_map)) or index.read(1):
                         raise CorruptionError(f"{index.name} does not match its journal")
-        except (CorruptionError, FileNotFoundError) as error:
-            raise CorruptionError(f"{error}. Stop the daemon, and run: tfstream repair {folder.path}") from None
+        except (CorruptionError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+            raise CorruptionError(f"{error}. Run: tfstream repair {folder.path}") from None
         return shard_map
+
+    def _refuse_successor(self, first: int) -> None:
+        """Call after opening files: the stream may have been removed meanwhile, and another begun in its folder."""
+        if shard_files.open_journal(self._folder, first).header.identity != self._identity:
+            raise StorageError(f"{self._folder.path} was replaced by another stream")
 
     def _refuse_overlap(self, first: int, end: int) -> None:
         firsts = self.archive.listing.firsts
@@ -286,7 +394,8 @@ class Upload:
         # The index was compared first. Beside our index and no journal, the start of our records is our own upload.
         unfinished = suffix == SEALED and listing.has(first, INDEX) and not listing.has(first, JOURNAL)
         content = _Content(file)
-        if unfinished and entry.size < content.size and self._objects.holds_start(entry, content):
+        abandoned = entry.name in self._stuck and not listing.has(first, JOURNAL)
+        if abandoned or (unfinished and entry.size < content.size and self._objects.holds_start(entry, content)):
             self._objects.replace(entry.url, content)
         elif not self._objects.holds(entry, content):
             raise self._conflict(f"a different {entry.name}")
@@ -302,7 +411,7 @@ class Upload:
         return self._conflict(f"other samples from offset {offset} on. Was this root restored or copied?")
 
     def _conflict(self, what: str) -> StorageError:
-        return StorageError(
+        return Conflict(
             f"{self.archive.listing.url} holds {what}{'' if what.endswith('?') else '.'} It is left as it is. "
             "Give each host an archive.url of its own, or move those objects away"
         )

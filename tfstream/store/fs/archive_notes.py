@@ -1,9 +1,9 @@
 """What a root knows of its archive, for commands that run with no daemon, and for the daemon after them.
 
     ROOT/.archive/store              where the last daemon archived. It holds no key
-    ROOT/.archive/removed-IDENTITY   this stream was removed on purpose, so its name may be used again
+    ROOT/.archive/removed/IDENTITY   this stream was removed on purpose, so its name may be used again
+    ROOT/.archive/progress-IDENTITY  how far this stream is archived. Annotations have their own
     ROOT/.archive/restoring/STREAM/  a stream that is being downloaded
-    ROOT/STREAM/.archived            how far the stream is archived. Annotations have their own
 
 Retention and uploads never rely on how far a note says that a stream is archived: the daemon asks the archive.
 """
@@ -11,15 +11,16 @@ Retention and uploads never rely on how far a note says that a stream is archive
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from tfstream.objects.backend import Entry
+from tfstream.store.format import annotation
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs.disk import Disk
 
 _FOLDER = ".archive"
-_PROGRESS = ".archived"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Progress:
     identity: str
     end: int
     leftovers: dict[str, str] = field(default_factory=dict)
+    name: str = field(default="", compare=False)
 
 
 _Note = TypeVar("_Note", Store, Progress)
@@ -68,26 +70,55 @@ def note_store(root: Path, store: Store | None, disk: Disk) -> None:
 
 
 def progress_of(folder: StreamFolder, identity: bytes) -> Progress | None:
-    known = _read(folder.path / _PROGRESS, Progress)
-    return known if known is not None and known.identity == identity.hex() else None
+    return _read(_progress_note(folder.root, identity.hex()), Progress)
 
 
 def note_progress(folder: StreamFolder, progress: Progress, disk: Disk) -> None:
-    _write(folder.path / _PROGRESS, progress, disk)
+    path = _progress_note(folder.root, progress.identity)
+    if not path.parent.is_dir():
+        disk.make_folder(path.parent)
+    _write(path, replace(progress, name=folder.name), disk)
+
+
+def noted_identity(folder: StreamFolder) -> bytes | None:
+    """The identity of the stream that was last archived under this name, for one whose journals cannot be read."""
+    paths = sorted((folder.root / _FOLDER).glob("progress-*"), key=lambda path: -path.stat().st_mtime_ns)
+    notes = (_read(path, Progress) for path in paths)
+    return next((bytes.fromhex(note.identity) for note in notes if note and note.name == folder.name), None)
+
+
+def version_of(entry: Entry) -> str:
+    """For `Progress.leftovers`."""
+    return f"{entry.size} {entry.version}"
 
 
 def note_removal(root: Path, identity: bytes, disk: Disk) -> None:
-    """Call before a stream is removed. Does nothing in a root that has no archive."""
-    if store_of(root) is not None:
+    """Call before a stream is removed. Does nothing in a root that knows of no archive."""
+    if (root / _FOLDER).is_dir():
+        disk.make_folder(removal_note(root, identity).parent)
         disk.replace(removal_note(root, identity), [])
+        for each in (identity, annotation.identity_for(identity)):
+            disk.unlink(_progress_note(root, each.hex()))
 
 
 def removal_note(root: Path, identity: bytes) -> Path:
-    return root / _FOLDER / f"removed-{identity.hex()}"
+    return root / _FOLDER / "removed" / identity.hex()
+
+
+def has_removals(root: Path) -> bool:
+    return (root / _FOLDER / "removed").is_dir()
 
 
 def restoring(root: Path) -> Path:
     return root / _FOLDER / "restoring"
+
+
+def restore_lock(root: Path) -> Path:
+    return restoring(root) / ".lock"
+
+
+def _progress_note(root: Path, identity: str) -> Path:
+    return root / _FOLDER / f"progress-{identity}"
 
 
 def _read(path: Path, kind: type[_Note]) -> _Note | None:
