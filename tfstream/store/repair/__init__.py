@@ -6,5 +6,5 @@
     repair_file     rewrites a file that belongs to no stream
 
 Everything runs on the caller's thread. Verifying takes no lock, so it is safe on a live root. Repairing a stream holds
-the stream's lock, keeps the damaged originals, and never shifts an offset.
+the stream's lock, or has its writer move the new files in. It keeps the damaged originals, and never shifts an offset.
 """

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfstream import atomic
-from tfstream.errors import CorruptionError
+from tfstream.errors import CorruptionError, StorageError
 from tfstream.schema.rows import Buffer
 from tfstream.store.fs.disk import Disk
 from tfstream.store.repair.repair_stream import keep_original
@@ -22,10 +22,13 @@ from tfstream.tfrecord.io import compression, salvage, scan
 def whole_records(path: str) -> Iterator[tuple[Buffer, int]]:
     """Pieces of framed records, each with its count. Compressed data cannot be read past its first damage."""
     if _compression_of(path):
-        with contextlib.suppress(CorruptionError):
+        try:
             yield from ((records.data.data, len(records)) for records in scan.checked_blocks(path))
+        except (CorruptionError, StorageError) as error:
+            if isinstance(error, StorageError) and not salvage.is_unreadable(error.__cause__):
+                raise
         return
-    data = salvage.mapped(path)
+    data = salvage.content(path)
     for whole, group in itertools.groupby(salvage.stretches(data), lambda stretch: stretch.whole):
         while whole and (run := list(itertools.islice(group, 4096))):
             yield data[run[0].position : run[-1].position + run[-1].size], len(run)
@@ -51,7 +54,7 @@ def reindex(path: str) -> None:
 
 
 def _compression_of(path: str) -> str | None:
-    return compression.detect(bytes(salvage.mapped(path)[: framing.HEAD.size]))
+    return compression.detect(salvage.read_around(path, 0, framing.HEAD.size)[0])
 
 
 def _content(path: str) -> Iterator[Buffer]:

@@ -1,7 +1,7 @@
 """Mends a damaged stream. Offsets never shift: the lost ones become a gap that readers are told about.
 
-All new files of a shard are staged before any is moved in, and the old shard is removed first. So a crash never pairs
-a shard with the wrong journal: the shard is reported as missing, and the next repair completes the move.
+All new files of a shard, from the archive or from what is left, are staged before `replacement` moves any in. If a
+crash interrupts that, the next repair completes it.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ import itertools
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from tfstream.errors import CorruptionError, Error
-from tfstream.limits import MIB
+from tfstream.errors import CorruptionError, Error, StorageError
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.rows import Buffer
@@ -26,15 +26,15 @@ from tfstream.schema.schema import Schema
 from tfstream.store.format import annotation, journal, shard_files, trailer
 from tfstream.store.format import journal_pb2 as pb
 from tfstream.store.format.journal import Journal
-from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
+from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name
 from tfstream.store.format.record_map import RecordMap, as_runs, records_in
 from tfstream.store.fs.disk import Disk
-from tfstream.store.fs.lock import Lock
+from tfstream.store.fs.lock import Lock, holder_of
 from tfstream.store.repair import salvage_plan, verify
 from tfstream.store.repair.salvage_plan import BorrowedSchema, SalvagedJournal, SalvagedShard
 from tfstream.store.state import STEP, step_keys
 from tfstream.store.terms import UNKNOWN
-from tfstream.store.write import sealing
+from tfstream.store.write import replacement, sealing
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.io import salvage
@@ -52,30 +52,63 @@ class RepairPlan:
     unplaced: int
     borrowed: BorrowedSchema | None = None  # if its own schema is lost
     has_video: bool = False
+    from_archive: bool = False
+
+
+class Writer(Protocol):
+    """The process that has the stream's lock, if that is another."""
+
+    def seal(self) -> None: ...
+
+    def take_ready(self) -> None:
+        """Has it call `replacement.take_ready`."""
+
+
+Fetch = Callable[[int, StreamFolder], Journal | None]
+"""Puts the archive's copy of the shard with this first offset into a folder. None if there is no whole one."""
 
 
 class Repair:
-    """Holds the stream's lock from the plan to its execution."""
+    """Holds the stream's lock from the plan to its execution. If a `writer` has that, it moves the new files in."""
 
-    def __init__(self, path: Path, disk: Disk | None = None) -> None:
-        self._folder = StreamFolder.at(path)
+    def __init__(
+        self, path: Path, disk: Disk | None = None, writer: Writer | None = None, fetch: Fetch | None = None
+    ) -> None:
+        self._folder = folder = StreamFolder.at(path)
         self._disk = disk or Disk()
-        self.originals = self._folder.damaged
-        self._lock = Lock(self._folder.lock, f"stream {path}", "Stop it while the stream is repaired")
+        self._fetch = fetch
+        self.originals = folder.damaged
+        self._work = folder.ready.parent
+        self._writer = writer if writer is not None and holder_of(folder.lock) else None
+        if self._writer is None:
+            self._lock = Lock(folder.lock, f"stream {path}", "Stop it while the stream is repaired")
+        else:
+            self._disk.make_folder(self._work)
+            self._lock = Lock(self._work / "lock", f"stream {path}", "Wait for that repair to end")
+        shutil.rmtree(folder.ready, ignore_errors=True)
         self._firsts: list[int] = []
         self._sparse = False
 
     def close(self) -> None:
+        shutil.rmtree(self._work, ignore_errors=True)
         self._lock.release()
 
     def plan(self) -> list[RepairPlan]:
-        self._move_in()  # the user has already agreed to what an interrupted repair staged
+        # The user has already agreed to what an interrupted repair staged.
+        for staged in (self._folder.replacing, self._folder.staged) if self._writer is None else ():
+            replacement.move_in(self._folder, staged, self._disk)
         reports = dict(verify.verify_shards(str(self._folder.path)))
         self._firsts = list(reports)
         self._sparse = verify.is_archive_of_weights(str(self._folder.path))
         plans = []
         for first, report in reports.items():
-            if any(not problem.file.endswith((INDEX, COLUMNS)) for problem in report.problems):
+            if all(problem.file.endswith((INDEX, COLUMNS)) for problem in report.problems):
+                if report.problems:
+                    plans.append(RepairPlan(first, report.problems, False, report.records, [], 0))
+            elif (copy := self._archived(first, self._work / "staging")) is not None:
+                kept = copy.end - first - copy.lost
+                plans.append(RepairPlan(first, report.problems, True, kept, copy.gaps(), 0, from_archive=True))
+            else:
                 old, found = self._salvage(first)
                 borrowed = None if old.schema else self._borrow_schema(first, found)
                 kept = int(np.count_nonzero(found.sizes))
@@ -83,32 +116,73 @@ class Repair:
                 schema = borrowed.schema if borrowed else old.schema
                 video = bool(schema and video_keys(schema.fields))
                 plans.append(RepairPlan(first, report.problems, True, kept, lost, len(found.unplaced), borrowed, video))
-            elif report.problems:
-                plans.append(RepairPlan(first, report.problems, False, report.records, [], 0))
         return plans
 
     def carry_out(self, plan: RepairPlan) -> None:
+        folder = self._folder
+        if self._writer is not None:
+            if plan.first == max(folder.scan()[JOURNAL], default=0):
+                self._writer.seal()
+            present = verify.shard_firsts(str(folder.path))
+            if plan.first < min(present, default=1 << 62):
+                return  # retention has deleted it
+            self._firsts = sorted({*self._firsts, *present})
         if not plan.rewrite:
             self._keep_originals(plan.first, INDEX)
-            index = sealing.index_of(shard_files.read_summary(self._folder, plan.first))
-            self._disk.replace(self._folder.file(plan.first, INDEX), index)
-            sealing.restore_columns(self._folder, plan.first, self._disk)
+            index = sealing.index_of(shard_files.read_summary(folder, plan.first))
+            self._disk.replace(folder.file(plan.first, INDEX), index)
+            sealing.restore_columns(folder, plan.first, self._disk)
             return
-        old, found = self._salvage(plan.first)  # first, or it could take the kept originals for an earlier repair's
-        kept = self._keep_originals(plan.first, JOURNAL, OPEN, SEALED, INDEX)
+        staging = (self.originals if self._writer is None else self._work) / "staging"
+        if not plan.from_archive:
+            self._stage_salvage(plan.first, staging)
+        elif self._archived(plan.first, staging) is not None:
+            self._keep_originals(plan.first, JOURNAL, OPEN, SEALED, INDEX)
+        else:
+            raise StorageError(f"the archive no longer has shard {plan.first} of {folder.path}. Run the repair again")
+        if self._writer is None:
+            self._disk.rename(staging, folder.staged)
+            self._disk.sync_folder(self.originals)
+            replacement.move_in(folder, folder.staged, self._disk)
+        else:
+            self._disk.rename(staging, folder.ready)
+            self._writer.take_ready()
+            if folder.ready.exists():
+                raise StorageError(f"the writer of {folder.path} has not taken shard {plan.first}. Stop it, and retry")
+
+    def _stage_salvage(self, first: int, staging: Path) -> None:
+        old, found = self._salvage(first)  # first, or it could take the kept originals for an earlier repair's
+        kept = self._keep_originals(first, JOURNAL, OPEN, SEALED, INDEX)
         if found.unplaced:
             unplaced = (found.data[s.position : s.position + s.size] for s in found.unplaced)
             self._disk.replace(kept / "unplaced.tfrecord", unplaced)
-        staging = self.originals / "staging"
-        shutil.rmtree(staging, ignore_errors=True)
-        self._disk.make_folder(staging)
-        for name, parts in self._new_files(plan.first, old, found):
+        self._make_empty(staging)
+        for name, parts in self._new_files(first, old, found):
             self._disk.replace(staging / name, parts)
-        self._disk.rename(staging, self._folder.staged)
-        self._disk.sync_folder(self.originals)
-        self._move_in()
-        if plan.kept:
-            sealing.restore_columns(self._folder, plan.first, self._disk)
+        if found.sizes.any():
+            sealing.restore_columns(StreamFolder.at(staging), first, self._disk)
+
+    def _make_empty(self, path: Path) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+        self._disk.make_folder(path)
+
+    def _archived(self, first: int, staging: Path) -> RecordMap | None:
+        """Stages the archive's copy of a complete shard, if that is whole and was made by the same commits."""
+        following = next((other for other in self._firsts if other > first), None)
+        if self._fetch is None or following is None:
+            return None
+        self._make_empty(staging)
+        if (copy := self._fetch(first, StreamFolder.at(staging))) is None:
+            return None
+        # A restored or copied root may have other samples at these offsets. Their commits had other times.
+        ours = set()
+        with contextlib.suppress(Error, OSError):
+            header = shard_files.open_journal(self._folder, following).header
+            ours.add((header.identity, following, header.time))
+        with contextlib.suppress(Error, OSError):
+            summary = shard_files.read_summary(self._folder, first)
+            ours.add((summary.identity, summary.end, summary.ended))
+        return copy.map if (copy.header.identity, copy.map.end, copy.ended) in ours else None
 
     def _keep_originals(self, first: int, *suffixes: str) -> Path:
         """Links or copies files of a shard into a new folder, which it returns."""
@@ -142,30 +216,17 @@ class Repair:
         if first == self._firsts[-1]:
             yield file_name(rebuilt.map.end, JOURNAL), [journal.opening(schema, rebuilt.successor())]
 
-    def _move_in(self) -> None:
-        """Moves the staged files into the stream's folder, each shard's journal first. It can be repeated."""
-        folder = self._folder
-        staged = folder.staged
-        disk = self._disk
-        if not staged.is_dir():
-            return
-        files = sorted(filter(None, map(parse_file_name, os.listdir(staged))), key=lambda f: (f[0], f[1] != JOURNAL, f))
-        for first, suffix in files:
-            if suffix == JOURNAL:
-                for old in (SEALED, OPEN, INDEX, COLUMNS):
-                    disk.unlink(folder.file(first, old))
-                disk.sync_folder(folder.path)
-            disk.rename(staged / file_name(first, suffix), folder.file(first, suffix))
-            disk.sync_folder(folder.path)
-            disk.sync_folder(staged)
-        staged.rmdir()
-
     def _shard_bytes(self, first: int) -> memoryview:
         """A shard's bytes, up to its trailer if it has one."""
-        if sealed := salvage.mapped(self._folder.file(first, SEALED)):
+        if sealed := salvage.content(self._folder.file(first, SEALED)):
             return sealed
-        found = trailer.find(self._folder, first)
-        return salvage.mapped(self._folder.file(first, OPEN))[: found.position if found else None]
+        found = self._trailer(first)
+        return salvage.content(self._folder.file(first, OPEN))[: found.position if found else None]
+
+    def _trailer(self, first: int) -> trailer.Trailer | None:
+        with salvage.past_bad_sectors():
+            return trailer.find(self._folder, first)
+        return None
 
     def _neighbours(self, first: int) -> Iterator[Journal]:
         """The other journals that can be read: the earlier ones, nearest first, and then the later ones."""
@@ -176,7 +237,7 @@ class Repair:
 
     def _salvage_journal(self, first: int) -> SalvagedJournal:
         neighbour = next(self._neighbours(first), None)
-        data = salvage.mapped(self._folder.file(first, JOURNAL))
+        data = salvage.content(self._folder.file(first, JOURNAL))
         return salvage_plan.salvage_journal(data, first, neighbour.header.identity if neighbour else None)
 
     def _salvage(self, first: int) -> tuple[SalvagedJournal, SalvagedShard]:
@@ -185,7 +246,7 @@ class Repair:
         end = next((other for other in self._firsts if other > first), None)
         if self._sparse and old.summary is not None:
             end = None  # the versions from its own end up to the next shard were never here
-        if old.summary is None and (found := trailer.find(self._folder, first)) is not None:
+        if old.summary is None and (found := self._trailer(first)) is not None:
             salvage_plan.add_trailer(old, found, first, data)
         # An open shard's journal may end in a torn entry, which is no damage. A sealed one's must end in a summary.
         old.torn = self._folder.file(first, SEALED).exists() or (old.torn and not self._has_only_a_torn_end(first))
@@ -232,13 +293,12 @@ class Repair:
 
 
 def keep_original(path: Path, kept: Path, disk: Disk) -> None:
-    """Makes `kept` a hard link to `path`, or a copy where that fails."""
+    """Makes `kept` a hard link to `path`, or where that fails a copy, with zeros for what cannot be read."""
     try:
         os.link(path, kept)
         disk.sync_folder(kept.parent)
     except OSError:
-        with open(path, "rb") as file:
-            disk.replace(kept, iter(lambda: file.read(MIB), b""))
+        disk.replace(kept, (piece for piece, _ in salvage.pieces(path)))
 
 
 def _gaps(first: int, found: SalvagedShard) -> list[tuple[int, int]]:

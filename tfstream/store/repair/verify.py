@@ -6,13 +6,13 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from tfstream.errors import Error
+from tfstream.errors import Error, StorageError
 from tfstream.limits import MIB
 from tfstream.objects.backend import is_url
 from tfstream.store.format import annotation, trailer
@@ -37,12 +37,17 @@ from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.index import DamagedIndex, read_index
-from tfstream.tfrecord.io import scan
+from tfstream.tfrecord.io import salvage, scan
 from tfstream.tfrecord.io.storage import NotFound, storage_of
 
 OnProgress = Callable[[int], object]  # is called with the size of each block that was checked
 _MAX_PROBLEMS = 100  # that are listed for one shard
+_FAILED_ONCE = "the disk has reported an I/O error, though each sector can be read by itself"
 _CLAIM = "identity"  # a file that only a stream's folder in an archive has, and a copy of that
+
+
+class _Unreadable(OSError):
+    """The file `filename` has a bad sector."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,10 @@ def verify_file(path: str, progress: OnProgress = lambda size: None) -> Report:
             progress(len(records.data))
     except scan.DamagedFile as error:
         report.problems.append(Problem(path, error.reason, error.position, error.record, error.record + 1))
+    except StorageError as error:
+        if not salvage.is_unreadable(error.__cause__):
+            raise
+        report.problems += _unreadable(path)
     else:
         if indexed is not None and not (index_matches and len(indexed) == report.records):
             report.problems.append(Problem(str(index), f"it is not the index of {path}"))
@@ -143,6 +152,8 @@ def verify_shards(
             report.problems = [Problem(path, error.what, error.position, first, following)]
         except UnreadableSchema as error:
             report.problems = [Problem(path, error.what, None, first, following)]
+        except _Unreadable as error:
+            report.problems = [replace(each, start=first, stop=following) for each in _unreadable(error.filename)]
         reports = {first: report}
         # A listing may miss a file that is created or renamed meanwhile, so a hole is confirmed by another listing.
         if not sparse and following is not None and end < following and end not in shard_firsts(folder):
@@ -194,8 +205,10 @@ def _check_end(path: str, journal: Journal, rest: memoryview) -> None:
         journal.check_tail(rest)
         return
     folder = StreamFolder.at(Path(path).parent)
-    trailer.check_end(folder, journal, rest)
-    if trailer.stand_in(folder, journal, rest) is not None:
+    with _reading(folder.file_path(journal.map.first, OPEN)):
+        trailer.check_end(folder, journal, rest)
+        stand_in = trailer.stand_in(folder, journal, rest)
+    if stand_in is not None:
         raise journal.damage("its last entry is damaged. A repair, or the next writer, restores it from the shard")
 
 
@@ -212,17 +225,28 @@ def _shard_problems(folder: str, journal: Journal, progress: OnProgress) -> Iter
             continue
         with file:
             yield from _record_problems(path, file, record_map, progress)
-            if journal.complete and file.read(1):
+            if journal.complete and _goes_on(path, file, record_map.size):
                 yield Problem(path, "it goes on past its last record", record_map.size)
         if suffix == SEALED and journal.complete:
-            index = shard_path(folder, record_map.first, INDEX)
-            if not storage.exists(index):
-                yield Problem(index, "it is missing")
-            elif _read(index) != b"".join(index_of(record_map)):
-                yield Problem(index, "it does not match the journal")
+            yield from _index_problems(shard_path(folder, record_map.first, INDEX), record_map)
             yield from _column_problems(shard_path(folder, record_map.first, COLUMNS), journal)
         return
     yield Problem(path, "it is missing", None, record_map.first, record_map.end)
+
+
+def _goes_on(path: str, file: BinaryIO, size: int) -> bool:
+    """Asks for the size where it can, since the last sector may be one that cannot be read."""
+    return bool(file.read(1)) if is_url(path) else os.fstat(file.fileno()).st_size > size
+
+
+def _index_problems(path: str, record_map: RecordMap) -> Iterator[Problem]:
+    try:
+        if _read(path) != b"".join(index_of(record_map)):
+            yield Problem(path, "it does not match the journal")
+    except NotFound:
+        yield Problem(path, "it is missing")
+    except _Unreadable:
+        yield from _unreadable(path)
 
 
 def _column_problems(path: str, journal: Journal) -> Iterator[Problem]:
@@ -236,23 +260,55 @@ def _column_problems(path: str, journal: Journal) -> Iterator[Problem]:
         return
     except BadColumnFile as error:
         yield Problem(path, str(error))
+    except _Unreadable as error:
+        yield from _unreadable(error.filename)
 
 
 def _record_problems(path: str, file: BinaryIO, record_map: RecordMap, progress: OnProgress) -> Iterator[Problem]:
+    failed = None  # the position of a read that did
+    has_named_any = False
     for offset, position, sizes in record_map.blocks(2 * MIB):
+        ends = np.cumsum(sizes)
+        size = int(ends[-1])
+        named: set[int] = set()  # the records that cannot be read
         try:
-            data = np.frombuffer(file.read(int(sizes.sum())), np.uint8)
+            raw = file.read(size)
         except (OSError, Error) as error:
-            yield Problem(path, f"it cannot be read: {error}", position, offset, record_map.end)
-            return
+            if is_url(path) or not salvage.is_unreadable(error):
+                yield Problem(path, f"it cannot be read: {error}", position, offset, record_map.end)
+                return
+            raw, sectors = salvage.read_around(path, position, size)
+            file.seek(position + len(raw))
+            failed = position
+            for low, high in sectors:
+                start, last = ends.searchsorted([low - position, high - 1 - position], "right").tolist()
+                named.update(range(start, last + 1))
+                has_named_any = True
+                yield Problem(path, _cannot_read(high - low), low, offset + start, offset + last + 1)
+        data = np.frombuffer(raw, np.uint8)
         progress(len(data))
-        whole = int(np.cumsum(sizes).searchsorted(len(data), "right"))
+        whole = int(ends.searchsorted(len(data), "right"))
         for number, byte, bad in damaged_records(Records(data[: sizes[:whole].sum()], sizes[:whole])):
-            yield Problem(path, f"a record is damaged: {bad}", position + byte, offset + number, offset + number + 1)
+            if number not in named:
+                yield Problem(
+                    path, f"a record is damaged: {bad}", position + byte, offset + number, offset + number + 1
+                )
         if whole < len(sizes):
             what = f"it is cut short of the {record_map.size} bytes that were committed"
             yield Problem(path, what, position + len(data), offset + whole, record_map.end)
             return
+    if failed is not None and not has_named_any:
+        yield Problem(path, _FAILED_ONCE, failed)
+
+
+def _unreadable(path: str) -> list[Problem]:
+    """Names the bad sectors of a file whose reading has failed."""
+    sectors = itertools.islice((each for _, bad in salvage.pieces(path) for each in bad), _MAX_PROBLEMS)
+    return [Problem(path, _cannot_read(high - low), low) for low, high in sectors] or [Problem(path, _FAILED_ONCE)]
+
+
+def _cannot_read(size: int) -> str:
+    return f"{size} bytes cannot be read: the disk reports an I/O error"
 
 
 def shard_firsts(folder: str, suffixes: Container[str] = (JOURNAL, OPEN, SEALED)) -> list[int]:
@@ -305,5 +361,15 @@ def shard_path(folder: str, first: int, suffix: str) -> str:
 
 
 def _read(path: str) -> bytes:
-    with storage_of(path).stream(path) as file:
+    with storage_of(path).stream(path) as file, _reading(path):
         return file.read()
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_url(path) or not salvage.is_unreadable(error):
+            raise
+        raise _Unreadable(error.errno, error.strerror, path) from None

@@ -25,9 +25,10 @@ from tfstream.store.format.record_map import RecordMap
 from tfstream.store.format.trailer import Trailer
 from tfstream.store.fs import named_readers
 from tfstream.store.fs.disk import Disk
-from tfstream.store.write import retention
+from tfstream.store.write import replacement, retention
 from tfstream.text import logger
 from tfstream.tfrecord.codec import framing
+from tfstream.tfrecord.io import salvage
 
 log = logger("tfstream.store")
 
@@ -44,10 +45,16 @@ class _Newest:
 
 def recover(folder: StreamFolder, disk: Disk) -> Journal | None:
     """The newest journal, made durable; None if the stream was never created. The caller holds the lock."""
+    replacement.move_in(folder, folder.replacing, disk)
+    cure = f"Run: tfstream repair {shlex.quote(str(folder.path))}"
     try:
         newest = _examine(folder)
     except (CorruptionError, FileNotFoundError) as error:
-        raise CorruptionError(f"{error}. Run: tfstream repair {shlex.quote(str(folder.path))}") from None
+        raise CorruptionError(f"{error}. {cure}") from None
+    except OSError as error:
+        if not salvage.is_unreadable(error) or (path := _with_bad_sector(folder, disk)) is None:
+            raise
+        raise CorruptionError(f"{path} has a sector that cannot be read. {cure}") from None
     for name in os.listdir(folder.path):
         if name.endswith(TEMPORARY) and parse_file_name(name.removesuffix(TEMPORARY)):
             disk.unlink(folder.path / name)
@@ -59,6 +66,16 @@ def recover(folder: StreamFolder, disk: Disk) -> Journal | None:
     disk.sync_folder(folder.path)
     retention.resume(folder, disk)
     return None if newest is None else newest.journal
+
+
+def _with_bad_sector(folder: StreamFolder, disk: Disk) -> Path | None:
+    """The newest shard's file that has one. Raises if the disk fails as a whole, which producers can wait out."""
+    first = max(folder.scan()[JOURNAL], default=0)
+    probe = folder.file(first, JOURNAL + TEMPORARY)
+    disk.replace(probe, [b"\0"], folder.file(first, OPEN + TEMPORARY))
+    disk.unlink(probe)
+    paths = (path for suffix in (JOURNAL, OPEN, SEALED) if (path := folder.file(first, suffix)).exists())
+    return next((path for path in paths if any(bad for _, bad in salvage.pieces(path))), None)
 
 
 def _examine(folder: StreamFolder) -> _Newest | None:

@@ -10,18 +10,37 @@ import os
 import shutil
 from pathlib import Path
 
-from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, file_name, parse_file_name
+from tfstream.store.format import shard_files
+from tfstream.store.format.layout import (
+    COLUMNS,
+    EXPIRED,
+    INDEX,
+    JOURNAL,
+    OPEN,
+    SEALED,
+    StreamFolder,
+    file_name,
+    parse_file_name,
+)
 from tfstream.store.fs.disk import Disk
 
 
 def take_ready(folder: StreamFolder, disk: Disk) -> None:
-    """For the stream's writer, while it neither commits nor deletes: takes the complete shard that a repair offers."""
+    """For the stream's writer, while it neither commits nor deletes: takes the shard that a repair offers.
+
+    One that is not a complete shard of this stream is left where it is.
+    """
     move_in(folder, folder.replacing, disk)
     if not (files := _files_in(folder.ready)):
         return
-    firsts = folder.scan()[JOURNAL]
-    if not all(firsts[0] <= first < firsts[-1] for first, _ in files):  # retention has deleted it meanwhile
-        shutil.rmtree(folder.ready)
+    first = files[0][0]
+    present = folder.scan()
+    newest = present[JOURNAL][-1]
+    offered = shard_files.read_summary(StreamFolder.at(folder.ready), first)
+    if offered.identity != shard_files.open_journal(folder, newest).header.identity or offered.end > newest:
+        return
+    if first < min(present[JOURNAL] + present[OPEN] + present[SEALED]) or first in present[EXPIRED]:
+        shutil.rmtree(folder.ready)  # retention has deleted it meanwhile
         return
     disk.rename(folder.ready, folder.replacing)
     disk.sync_folder(folder.damaged)
