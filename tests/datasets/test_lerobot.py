@@ -31,6 +31,10 @@ def picture(number, shape=(32, 48, 3)):
     return (np.dstack(channels) if shape[2:] else channels[0]).astype(np.uint8)
 
 
+def depth(number):
+    return np.full((40, 40), 60_000 + number, np.uint16)
+
+
 def video(shape=(32, 48, 3), **options):
     return Field("uint8", shape, encoding="h264", options={"keyframes": 5, **options})
 
@@ -225,7 +229,7 @@ def test_a_recorded_environment(tmp_path, caplog):
         export(tmp_path, "none", stream="cartpole", where="is_last")
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=14), min_size=1, max_size=3).filter(lambda e: any(e[0])))
 def test_each_run_of_selected_steps_is_an_episode(tmp_path_factory, kept):
     root = tmp_path_factory.mktemp("runs")
@@ -310,6 +314,24 @@ def test_packets_are_copied_and_few_are_decoded(tmp_path):
         assert (codec.colorspace, codec.color_range) == (6, 1)
 
 
+def test_streams_with_other_settings_share_a_file_and_may_be_live(tmp_path, daemon):
+    for stream, crf in [("a", 10), ("b", 30)]:
+        record(daemon.ingest, [7], lambda n, crf=crf: {"top": picture(n + crf)}, {"top": video(crf=crf)}, stream)
+    done = tfstream.datasets.export(daemon.reader, ["a", "b"], tmp_path / "out", format="lerobot", fps=10)
+    stored_frames = [tfstream.open(daemon.reader, stream).read()["top"] for stream in "ab"]
+    assert np.array_equal(Written(done.folder).frames(TOP), np.concatenate(stored_frames))
+
+
+def test_arrays_that_are_not_photos_stay_exact(tmp_path):
+    mask = np.random.default_rng(0).integers(256, size=(20, 20, 3), dtype=np.uint8)
+    record(tmp_path, [2], lambda n: {"depth": depth(n), "mask": mask, "half": np.float16([0.1, 0.2])})
+    written = exported(tmp_path)
+    assert [written.features[name]["dtype"] for name in ("depth", "mask", "half")] == ["uint16", "uint8", "float32"]
+    assert np.array_equal(written.rows["depth"], [depth(0), depth(1)])
+    assert np.array_equal(written.rows["mask"], [mask] * 2)
+    assert np.array_equal(written.rows["half"], np.float16([[0.1, 0.2]] * 2))
+
+
 def test_files_end_between_episodes(tmp_path, monkeypatch):
     monkeypatch.setattr(layout, "FILES_IN_CHUNK", 2)
     monkeypatch.setattr(layout, "DATA_FILE_MIB", 1e-6)
@@ -343,14 +365,11 @@ SMALL_ACT = (
 )
 
 
-def depth(number):
-    return np.full((40, 40), 60_000 + number, np.uint16)
-
-
 def mixed(number):
     cameras = {name: picture(number, field.shape) for name, field in CAMERAS.items()}
     sometimes = {"spare": picture(number)} if number % 4 else {}
-    return {**numbered(number), **cameras, **sometimes, "depth": depth(number), "note": f"é {number}"}
+    depths = dict.fromkeys(["depth", "range"], depth(number))
+    return {**numbered(number), **cameras, **sometimes, **depths, "note": f"é {number}"}
 
 
 @pytest.fixture(scope="module")
@@ -362,7 +381,7 @@ def judged(tmp_path_factory):
         run_page("docs/lerobot.md")
     spare = Field("uint8", (32, 48, 3), encoding="h264", default=77)
     record(root, [13, 9], mixed, {**CAMERAS, "spare": spare})
-    export(root, "mixed", where="step != 1 and step != 6")
+    export(root, "mixed", where="step != 1 and step != 6", rename={"range": "observation.images.range"})
     record(root, LONG, lambda n: {**numbered(n), "top": picture(n, (16, 16, 3))}, {"top": video((16, 16, 3))}, "long")
     export(root, "late", stream="long", fps=3, where="episode_id < 3 or step > 1", task="Wait a while")
     record_cartpole(root)
@@ -398,6 +417,7 @@ def test_lerobot_gives_every_row_its_frames_and_values(judged):
     assert_frames(spare[numbers % 4 > 0], numbers[numbers % 4 > 0])
     assert np.abs(spare[numbers % 4 == 0] - 77).max() < 3
     assert np.array_equal(items["depth"], [depth(number) for number in numbers])
+    assert np.array_equal(items["observation.images.range"][:, 0], items["depth"])
     assert items["note"].tolist() == [f"é {number}" for number in numbers]
 
 

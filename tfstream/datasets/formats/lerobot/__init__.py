@@ -6,7 +6,8 @@
     rows        which steps become rows, and what their task is
     dataset     writes one dataset, which is one split
     videos      one camera's MP4 files
-    statistics  one feature's statistics, as LeRobot lists them
+    images      one camera whose frames are exact image files, in the rows
+    statistics  features' statistics, as LeRobot lists them
 
 It needs pyarrow, and PyAV for cameras, but never the package `lerobot`. `layout` needs neither.
 """

@@ -20,18 +20,18 @@ from tfstream.client.waiting import log
 from tfstream.datasets.formats.export import SelectedEpisode
 from tfstream.datasets.formats.lerobot import layout
 from tfstream.datasets.formats.lerobot.features import ACTION, DONE, STATE, Feature
+from tfstream.datasets.formats.lerobot.images import ImageColumn, image_array
 from tfstream.datasets.formats.lerobot.rows import Tasks
-from tfstream.datasets.formats.lerobot.statistics import Statistics
+from tfstream.datasets.formats.lerobot.statistics import of_columns
 from tfstream.datasets.formats.lerobot.videos import VideoWriter
 from tfstream.schema.arrow.to_arrow import to_array
 from tfstream.schema.batch import Array, Columns
-from tfstream.schema.encoding_table import encoding_of
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
 
 _GROUP_BYTES = 4 * limits.MIB  # of a Parquet row group
 _GROUP_BLOCKS = 1024
-_GROUP_VALUES = 1 << 16  # of the episodes' rows that wait as Python objects
+_GROUP_VALUES = 1 << 15  # cells of a row group of meta/episodes, which wait as Python objects
 
 # pandas takes the column `task` for the index, which is where LeRobot looks for the text.
 _TASKS_FOR_PANDAS = {
@@ -87,19 +87,22 @@ class Dataset(contextlib.ExitStack):
         self._columns = [feature for feature in plan.features if not feature.camera]
         self._fields = {feature.name: feature.field for feature in self._columns}
         self._fields |= {name: Field(dtype) for name, dtype in layout.OWN_COLUMNS.items()}
-        self._cameras = [
+        self._videos = [
             VideoWriter(folder, feature, plan.schema.fields[feature.keys[0]], plan.fps, plan.stride)
             for feature in plan.features
             if feature.camera == "video"
         ]
-        self._images = [feature for feature in plan.features if feature.camera == "image"]
-        self._statistics = {name: Statistics(name, field) for name, field in self._fields.items() if not is_text(field)}
-        self._statistics |= {camera.feature.name: camera.statistics for camera in self._cameras}
-        self._statistics |= {f.name: Statistics(f.name, f.field, _with_channels(f.field)[2]) for f in self._images}
+        self._images = {
+            feature.name: ImageColumn(feature, plan.schema.fields[feature.keys[0]], plan.stride)
+            for feature in plan.features
+            if feature.camera == "image"
+        }
+        cameras: list[VideoWriter | ImageColumn] = [*self._videos, *self._images.values()]
+        self._column_statistics = of_columns(self._fields)
+        self._statistics = [*self._column_statistics, *(camera.statistics for camera in cameras)]
         keys = [*(key for feature in plan.features for key in feature.keys), *filter(None, [plan.tasks.key])]
         self._keys = list(dict.fromkeys(keys)) or ["step"]
-        self._packed = [camera.feature.keys[0] for camera in self._cameras if camera.copies]
-        self._packed += [feature.keys[0] for feature in self._images]
+        self._packed = [camera.feature.keys[0] for camera in cameras if camera.copies]
         self._task_indexes: dict[str, int] = {}
         self._data_file = 0
         self._data = self._open(layout.DATA, 0)
@@ -109,7 +112,7 @@ class Dataset(contextlib.ExitStack):
         self._entries: list[dict[str, Any]] = []  # of episodes, which wait for theirs
         self._rows = 0
         self.episodes = 0
-        for camera in self._cameras:
+        for camera in self._videos:
             self.callback(camera.close)
 
     def add(self, episode: SelectedEpisode, steps: Array, values: Mapping[str, Any], terminates: bool) -> None:
@@ -122,7 +125,7 @@ class Dataset(contextlib.ExitStack):
             self._data.close()
             self._data_file += 1
             self._data = self._open(layout.DATA, self._data_file)
-        for camera in self._cameras:
+        for camera in self._videos:
             camera.begin(len(steps))
         first = self._rows
         tasks: dict[str, None] = {}
@@ -134,15 +137,16 @@ class Dataset(contextlib.ExitStack):
             frames = np.arange(len(offsets)) + (self._rows - first)
             if terminates and DONE in columns:
                 columns[DONE] = np.where(frames == len(steps) - 1, True, columns[DONE])
-            columns |= {feature.name: self._counted_files(feature, block, frames) for feature in self._images}
+            columns |= {name: images.files(block, frames) for name, images in self._images.items()}
             self._add_rows(columns, frames, texts)
         entry = {"episode_index": self.episodes, "tasks": list(tasks), "length": len(steps)}
         entry |= {f"data/{name}": number for name, number in layout.place(self._data_file).items()}
         entry |= {"dataset_from_index": first, "dataset_to_index": self._rows}
-        for camera in self._cameras:
+        for camera in self._videos:
             entry |= camera.end()
-        for name, statistics in self._statistics.items():
-            entry |= {f"stats/{name}/{kind}": value for kind, value in statistics.end_episode().items()}
+        for statistics in self._statistics:
+            for name, listed in statistics.end_episode().items():
+                entry |= {f"stats/{name}/{kind}": value for kind, value in listed.items()}
         entry |= {f"meta/episodes/{name}": number for name, number in layout.place(0).items()}
         self._entries.append({**entry, "episode_id": episode.id, "first_step": int(steps[0]), **values})
         self.episodes += 1
@@ -155,12 +159,12 @@ class Dataset(contextlib.ExitStack):
         tasks = pa.table({"task_index": list(self._task_indexes.values()), "task": list(self._task_indexes)})
         tasks = tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_FOR_PANDAS)})
         pq.write_table(tasks, self._folder / layout.TASKS)
-        statistics = {name: each.whole() for name, each in self._statistics.items()}
+        statistics = {name: listed for each in self._statistics for name, listed in each.whole().items()}
         for path, content in ((layout.STATS, statistics), (layout.INFO, self._info())):
             (self._folder / path).write_text(json.dumps(content, indent=4) + "\n")
-        for name in (STATE, ACTION):
-            if name in self._statistics and (nans := self._statistics[name].nans):
-                log.warning("tfstream: %d values of %s are NaN or infinite, and would spoil training", nans, name)
+        for name in self._column_statistics[0].with_nans():
+            if name in (STATE, ACTION):
+                log.warning("tfstream: %s has values that are NaN or infinite, which would spoil training", name)
 
     def _open(self, template: str, number: int) -> _ParquetFile:
         file = _ParquetFile(self._folder / template.format(**layout.place(number)))
@@ -172,21 +176,13 @@ class Dataset(contextlib.ExitStack):
             for _, columns in episode.range.blocks(offsets[indexes], [key], ()):
                 yield from columns[key]
 
-        for camera in self._cameras:
+        for camera in self._videos:
             (key,) = camera.feature.keys
             if camera.copies:
                 camera.add(block[key], functools.partial(decode, key))
             else:
                 for pixels in camera.feature.column(block):
                     camera.encode(pixels)
-
-    def _counted_files(self, feature: Feature, block: Columns, frames: Array) -> Array:
-        """A block's image files, of which some have been added to the statistics."""
-        (key,) = feature.keys
-        field = self._plan.schema.fields[key]
-        for file in block[key][frames % self._plan.stride == 0]:
-            self._statistics[feature.name].add(encoding_of(field).unpack(field, file, field.shape)[None])
-        return block[key]
 
     def _add_rows(self, columns: Columns, frames: Array, tasks: list[str]) -> None:
         fps = self._plan.fps
@@ -196,12 +192,10 @@ class Dataset(contextlib.ExitStack):
         columns["episode_index"] = np.full(len(frames), self.episodes)
         columns["index"] = self._rows + np.arange(len(frames))
         columns["task_index"] = np.array([known.setdefault(task, len(known)) for task in tasks])
-        for name, column in columns.items():
-            if column.dtype == object:
-                self._waiting_bytes += sum(map(len, column))
-            else:
-                self._waiting_bytes += column.nbytes
-                self._statistics[name].add(column)
+        for statistics in self._column_statistics:
+            statistics.add(columns)
+        for column in columns.values():
+            self._waiting_bytes += sum(map(len, column)) if column.dtype == object else column.nbytes
         self._rows += len(frames)
         self._blocks.append(columns)
         if self._waiting_bytes >= _GROUP_BYTES or len(self._blocks) >= _GROUP_BLOCKS:
@@ -211,11 +205,7 @@ class Dataset(contextlib.ExitStack):
         if self._blocks:
             joined = {name: np.concatenate([block[name] for block in self._blocks]) for name in self._blocks[0]}
             arrays = {name: to_array(field, joined[name]) for name, field in self._fields.items()}
-            for feature in self._images:
-                files = pa.array(joined[feature.name], pa.binary())
-                paths = pa.nulls(len(files), pa.string())
-                arrays[feature.name] = pa.StructArray.from_arrays([files, paths], ["bytes", "path"])
-            self._data.write(pa.table(arrays))
+            self._data.write(pa.table(arrays | {name: image_array(joined[name]) for name in self._images}))
         self._blocks = []
         self._waiting_bytes = 0
 
@@ -230,9 +220,8 @@ class Dataset(contextlib.ExitStack):
     def _info(self) -> dict[str, Any]:
         fps = int(self._plan.fps) if self._plan.fps.denominator == 1 else float(self._plan.fps)
         names = {feature.name: feature.names for feature in self._columns}
-        features = {camera.feature.name: camera.description(fps) for camera in self._cameras}
-        for feature in self._images:
-            features[feature.name] = {"dtype": "image", "shape": _with_channels(feature.field), "names": feature.names}
+        features = {camera.feature.name: camera.description(fps) for camera in self._videos}
+        features |= {name: images.description() for name, images in self._images.items()}
         for name, field in self._fields.items():
             dtype = "string" if is_text(field) else field.dtype.name
             features[name] = {"dtype": dtype, "shape": list(field.shape) or [1], "names": names.get(name)}
@@ -248,10 +237,6 @@ class Dataset(contextlib.ExitStack):
             "fps": fps,
             "splits": {"train": f"0:{self.episodes}"},  # as LeRobot writes it for any dataset. Nothing reads it
             "data_path": layout.DATA,
-            "video_path": layout.VIDEO if self._cameras else None,
+            "video_path": layout.VIDEO if self._videos else None,
             "features": features,
         }
-
-
-def _with_channels(field: Field) -> list[Any]:
-    return [*field.shape, 1][:3]

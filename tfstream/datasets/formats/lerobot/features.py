@@ -191,7 +191,7 @@ def _feature(name: str, parts: Mapping[str, Field], cameras: Mapping[str, str | 
     names = layout.names_in(field.doc)
     if not others and cameras[key]:
         axes = names if names == ["height", "width", "channel"] else ["height", "width", "channels"]
-        return Feature(name, (key,), Field("uint8", _picture_shape(field) or ()), axes, cameras[key])
+        return Feature(name, (key,), Field(field.dtype, _picture_shape(field) or ()), axes, cameras[key])
     if not others and is_text(field):
         return Feature(name, (key,), Field(str), names)
     if not all(map(_is_numeric, parts.values())) or any(map(cameras.get, parts)):
@@ -233,21 +233,26 @@ def _camera(key: str, field: Field, renamed: str = "", imported: bool = False) -
     """Video is lossy, so it is only for what is lossy already, or looks like a photo, or is renamed as a camera."""
     if (shape := _picture_shape(field)) is None:
         return None
+    is_named_so = renamed.startswith("observation.image")
     if imported and field.encoding != "h264":
         return "image" if field.encoding in IMAGES else None
+    if field.dtype == np.uint16:  # depth. Few policies take a camera of one channel
+        return "image" if is_named_so else None
     is_photo = shape[2:] == (3,) and min(shape[:2]) >= _SMALLEST_SIDE and not _NOT_A_PHOTO.search(key.lower())
-    is_video = is_photo or field.encoding in ("h264", "jpeg") or renamed.startswith("observation.image")
+    is_video = is_photo or field.encoding in ("h264", "jpeg") or is_named_so
     return "video" if is_video else None
 
 
 def _picture_shape(field: Field) -> tuple[int, ...] | None:
     """The shape with its channels last, if the field could be a camera."""
     shape = tuple(size or 0 for size in field.shape)
-    if field.dtype != np.uint8 or len(shape) not in (2, 3):
+    if field.dtype not in (np.uint8, np.uint16) or len(shape) < 2:
         return None
-    if shape[2:] in ((), (1,), (3,)):
+    if shape[2:] in ((), (1,)):
         return shape
-    return (*shape[1:], 3) if shape[0] == 3 else None
+    if field.dtype != np.uint8 or len(shape) > 3:
+        return None
+    return shape if shape[2] == 3 else (*shape[1:], 3) if shape[0] == 3 else None
 
 
 def _first_group(keys: Collection[str], groups: tuple[str, ...]) -> list[str]:

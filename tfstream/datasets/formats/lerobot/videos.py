@@ -17,7 +17,7 @@ import numpy as np
 from tfstream import limits
 from tfstream.datasets.formats.lerobot import layout
 from tfstream.datasets.formats.lerobot.features import Feature
-from tfstream.datasets.formats.lerobot.statistics import Statistics
+from tfstream.datasets.formats.lerobot.statistics import CameraStatistics
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import options_of
 from tfstream.schema.field import Field
@@ -49,7 +49,7 @@ class VideoWriter:
         self._only_keyframes_count = options_of(self._field)["keyframes"] <= 2 * stride  # then no other is decoded
         self._encoder: ChainEncoder | None = None
         self._decoder = ChainDecoder(self._field)
-        self.statistics = Statistics(feature.name, feature.field, channels=3)  # grey video is decoded as RGB
+        self.statistics = CameraStatistics(feature.name, 3)  # grey video is decoded as RGB
         self._container: Any = None
         self._files = 0
         self._frames = 0  # in the open file
@@ -152,6 +152,6 @@ class VideoWriter:
 
     def _count(self, pixels: Array | None) -> None:
         if pixels is not None:
-            self.statistics.add(pixels[None])
+            self.statistics.add_frame(pixels)
             self._due = self._stride
         self._due -= 1
