@@ -82,7 +82,9 @@ def _refusal():
 class Namespace:
     """A network with only loopback, and a table of processes that all end with the `with` block."""
 
-    def __init__(self, **variables):
+    def __init__(self, *, counts_ipv6=True, **variables):
+        """Chromium asks the kernel for an IPv6 route, and sends nothing. Without `counts_ipv6`, that is no failure."""
+        self._counts_ipv6 = counts_ipv6
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -115,7 +117,7 @@ class Namespace:
         """How often the kernel has found no route for a connection or a packet, which includes look-ups of names."""
         counters = Path(f"/proc/{self._init.pid}/net")
         names, counts = (line.split() for line in (counters / "snmp").read_text().splitlines()[:2])
-        if (counters / "snmp6").exists():
+        if self._counts_ipv6 and (counters / "snmp6").exists():
             words = (counters / "snmp6").read_text().split()
             names, counts = names + words[::2], counts + words[1::2]
         return sum(int(count) for name, count in zip(names, counts, strict=True) if name.endswith("OutNoRoutes"))

@@ -23,6 +23,13 @@ from tfstream import atomic
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, StorageError
 
+_WINDOW_OPTIONS = (
+    "--bind=127.0.0.1",
+    "--port=auto",
+    "--memory-limit=2GiB",
+    "--hide-welcome-screen",
+    "--threads=4",  # one of them waits on the pipe. With its default on a small machine, none would be left to draw
+)
 _PR_SET_PDEATHSIG = 1
 _FAREWELL = 2.0  # seconds that a viewer gets to take the last data, after Ctrl-C
 
@@ -105,7 +112,7 @@ class Window(Output):
         # The program itself: the `rerun` on the PATH is a wrapper, whose child would outlive it.
         program = importlib.resources.files("rerun_cli") / "rerun"
         self._viewer = subprocess.Popen(
-            [str(program), "-", "--bind=127.0.0.1", "--port=auto", "--memory-limit=2GiB", "--hide-welcome-screen"],
+            [str(program), "-", *_WINDOW_OPTIONS],
             stdin=subprocess.PIPE,
             env={"RUST_LOG": "error", **os.environ, "CI": "1"},  # with CI set, it sends no usage reports
             preexec_fn=_die_with_parent(),

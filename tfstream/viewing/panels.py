@@ -306,7 +306,7 @@ def _frames(value: Array, field: Field) -> Array | None:
         value = value[..., None]
     elif value.shape[-1] >= _LEAST_SIDE:
         value = np.moveaxis(value, -3, -1) if value.shape[-3] == 3 else value[..., None]
-    elif value.shape[-1] != 3 and not (value.shape[-1] == 4 and np.isin(value[..., 3].flat[::97], (0, 1, 255)).all()):
+    elif value.shape[-1] != 3 and not (value.shape[-1] == 4 and value[..., 3].min() == value[..., 3].max() > 0):
         value = np.moveaxis(value, -1, -3)[..., None]  # grey frames, since the last channel is no opacity
     frames = value.reshape(-1, *value.shape[-3:])
     return frames if len(frames) <= _MOST_TILES and min(frames.shape[1:3]) >= _LEAST_SIDE else None

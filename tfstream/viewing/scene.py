@@ -134,7 +134,7 @@ class Scene:
             for views, height in ((frames, 5), (curves, 3.5))
             if views
         ]
-        foot_height = min(4, 0.7 + 0.7 * max(len(lanes), (len(texts) + 1) // 2))
+        foot_height = min(4, 1 + 0.65 * max(len(lanes), (len(texts) + 1) // 2))
         rows.append((rrb.Horizontal(contents=foot, column_shares=[1, 2][: len(foot)]), foot_height))
         return rrb.Blueprint(
             rrb.Vertical(contents=[row for row, _ in rows], row_shares=[share for _, share in rows]),
