@@ -105,6 +105,9 @@ class JournalFollower:
         self._summaries: ShardCache[ShardSummary] = ShardCache()
         self.indexes: ShardCache[CommitIndex] = ShardCache()
         self.snapshot: Snapshot | None = None
+        self._damaged = str(folder.damaged)
+        self.repairs: tuple[int, int] | None = None
+        """Changes when a refresh finds that a shard may have been repaired."""
 
     @property
     def state(self) -> StreamState | None:
@@ -120,6 +123,9 @@ class JournalFollower:
 
     def refresh(self) -> StreamState | None:
         self._unchanged_if = None
+        if (repairs := self._repairs()) != self.repairs:
+            self.close()
+            self.repairs = repairs
         known = self.state
         trusted = vouched = self._trusted()
         if trusted and known and (trusted.end < known.end or trusted.identity != known.identity):
@@ -156,7 +162,7 @@ class JournalFollower:
         return self.snapshot.state
 
     def unchanged(self) -> bool:
-        """Whether `state` surely still holds. A replay asks before every batch, so it takes just two system calls."""
+        """Whether `state` surely still holds. A replay asks before every batch, so it takes just three system calls."""
         if (conditions := self._unchanged_if) is None:
             return False
         vouched, oldest, newest, inode, size = conditions
@@ -165,7 +171,18 @@ class JournalFollower:
         except OSError:
             return False
         same = status.st_ino == inode and status.st_size == size and self._trusted() == vouched
-        return same and os.access(oldest, os.F_OK)
+        return same and os.access(oldest, os.F_OK) and self.no_new_repair()
+
+    def no_new_repair(self) -> bool:
+        return self._repairs() == self.repairs
+
+    def _repairs(self) -> tuple[int, int] | None:
+        """A repair ends by removing a folder from `damaged`."""
+        if os.access(self._damaged, os.F_OK):
+            with contextlib.suppress(OSError):
+                status = os.stat(self._damaged)
+                return status.st_mtime_ns, status.st_nlink
+        return None
 
     def map_of(self, first: int) -> RecordMap:
         assert self.snapshot is not None

@@ -101,13 +101,13 @@ class ShardSpace:
         self._oldest = mappings[0].journal if mappings else None
         self._checked = time.monotonic()
 
-    def is_current(self) -> bool:
-        """Whether no shard had been deleted a moment ago. On a full tmpfs, touching a zeroed shard is SIGBUS."""
+    def is_current(self, no_new_repair: Callable[[], bool]) -> bool:
+        """Whether a moment ago no shard was deleted or repaired. On a full tmpfs, touching a zeroed one is SIGBUS."""
         now = time.monotonic()
         if self._oldest is None or now - self._checked < reclaim.PERIOD / 2:
             return True
         self._checked = now
-        return os.access(self._oldest, os.F_OK)
+        return os.access(self._oldest, os.F_OK) and no_new_repair()
 
     def locate(self, offsets: Array, emptied: Callable[[int], None]) -> MappedRecords:
         """A record that is not mapped has size 0."""

@@ -41,6 +41,7 @@ from tfstream.tfrecord.codec.scattered import Scattered
 from tfstream.tfrecord.codec.stored_record import StoredRecord
 
 _MAPPED_SHARDS = 4096  # a process may have 65,530 mappings in all
+_REPLACING_SECONDS = 10.0
 _LONG_RUN = 16 << 10  # longer runs are read with pread, so that the kernel reads ahead
 
 
@@ -88,7 +89,7 @@ class RootSource(BaseSource):
         if not self._may_map:
             return None
         space = self._mapped_space()
-        if not space.is_current():
+        if not space.is_current(self._journals.no_new_repair):
             self.refresh()
             space = self._mapped_space()
         if space.partial:
@@ -126,7 +127,13 @@ class RootSource(BaseSource):
     @retried
     def _catch_up(self) -> StreamState | None:
         with self._lock, self._errors(None):
-            state = self._journals.refresh()
+            repairs = self._journals.repairs
+            try:
+                state = self._journals.refresh()
+            finally:
+                if self._journals.repairs != repairs:  # a mapping would go on showing the damaged original
+                    self._mappings = {}
+                    self._space = None
             if state is not None and min(self._mappings, default=state.first) < state.first:
                 # The mapping of a deleted shard would keep its disk space.
                 self._mappings = {first: kept for first, kept in self._mappings.items() if first >= state.first}
@@ -147,9 +154,18 @@ class RootSource(BaseSource):
             if offset is not None and error.errno in (errno.ENOENT, errno.ESTALE):
                 self._check_kept(offset)
             if error.errno == errno.ENOENT:
+                if self._has_come_back(error.filename):
+                    raise self._replaced() from None
                 raise CorruptionError(f"{error.filename} is missing. Run: tfstream repair {self.folder.path}") from None
             failure = storage_error(f"cannot read {error.filename or self.folder.path}", error)
             raise FileReplaced(*failure.args) if error.errno == errno.ESTALE else failure from None
+
+    def _has_come_back(self, path: str | None) -> bool:
+        """A shard is missing for a moment while its writer moves a repaired one in."""
+        deadline = time.monotonic() + _REPLACING_SECONDS
+        while self.folder.replacing.exists() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return path is not None and os.path.exists(path)
 
     def _check_kept(self, offset: int) -> None:
         """Raises `ExpiredError` if retention has deleted this offset."""
