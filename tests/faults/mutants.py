@@ -40,9 +40,9 @@ _PROTOCOL = {
 }
 
 
-def sites():
+def sites(modules=(atomic, disk, shard_writer, recovery, sealing, retention, named_readers, journal_follower)):
     """Every call that syncs: a name, and a file and a line."""
-    for module in (atomic, disk, shard_writer, recovery, sealing, retention, named_readers, journal_follower):
+    for module in modules:
         for function in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(function, ast.FunctionDef) and function.name not in ("sync", "sync_folder"):
                 for call in ast.walk(function):

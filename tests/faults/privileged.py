@@ -20,6 +20,7 @@ from tests.faults.workload import (
     STREAM,
     Daemon,
     Judges,
+    Operator,
     Producers,
     annotated,
     audit,
@@ -30,6 +31,7 @@ from tests.faults.workload import (
     watched,
 )
 from tests.support import free_port, wait_until
+from tfstream.cli import main
 from tfstream.store.fs.disk import Disk
 
 _NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
@@ -123,16 +125,19 @@ def _cut_power_often(folder, rounds, before=lambda: None):
     daemon = Daemon(folder / "daemon", root=str(image.path / "root"), before=before).start()
     producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
     judges = Judges(daemon.reader, daemon.root)
+    operator = Operator(daemon)
     producers.advance(each=True)
-    for _ in range(rounds):
+    for turn in range(rounds):
         producers.advance()
         judges.advance()
+        if turn % 3 == 0:
+            operator.advance()
         if rng.random() < 0.3:
             daemon.kill()
             daemon.start(wait=False)
         time.sleep(rng.uniform(0, 0.1))
         _cut_power(image, daemon, producers, witnesses, judges)
-    return {"power cuts": rounds, **audit(daemon, producers, witnesses, judges)}
+    return {"power cuts": rounds, "streams removed": operator.stop(), **audit(daemon, producers, witnesses, judges)}
 
 
 def power(folder, long):
@@ -196,6 +201,39 @@ def floor(folder, long):
     assert counts_of(stored(daemon.root)) == {0: 2 * rounds}
     daemon.kill()
     return {"times below": rounds}
+
+
+def freed(folder, long):
+    """On a full disk, `trim` and then `rm` give back the room of shards that a stopped replay has mapped."""
+    disk = _tmpfs(folder / "disk", 24)
+    daemon = Daemon(folder / "daemon", root=str(disk / "root"), shard={"max_bytes": "1MiB"}).start()
+    mapped = CONTEXT.RawValue("b")
+
+    def produce():
+        with tfstream.Producer(daemon.ingest, STREAM, timeout=60) as producer:
+            producer.send_batch({"x": np.ones((4096, 4096), np.uint8)})
+
+    def draw():
+        replay = tfstream.Replay(daemon.root, STREAM, batch_size=1024, seed=0)
+        replay.sample()
+        mapped.value = True
+        wait_until(lambda: not mapped.value, 240, "the stream to be removed")
+        with pytest.raises(tfstream.StorageError, match="was removed"):
+            replay.sample()
+
+    finish(fork(produce))
+    replay = fork(draw)
+    wait_until(lambda: mapped.value, 120, "a draw")
+    freeze(replay)
+    for command in (["trim", "--before", "2048"], ["rm"]):
+        _fill(disk / "filler")
+        finish(fork(main, [*command, daemon.ingest, STREAM, "--yes"]))
+        assert Disk().free(disk) > 7 << 20, f"{command[0]} has freed too little"
+    mapped.value = False
+    thaw(replay)
+    finish(replay)
+    daemon.kill()
+    return {"MiB freed": 16}
 
 
 def pinned(folder, long):

@@ -13,6 +13,7 @@ from tests.faults.workload import (
     STREAM,
     Daemon,
     Judges,
+    Operator,
     Producers,
     Witness,
     annotated,
@@ -29,14 +30,17 @@ from tfstream.cli import main
 
 
 def kills(folder, long):
-    """`kill -9` of the daemon under 4 producers, 2 readers and 3 judges, and of a judge. Some land in a recovery."""
+    """`kill -9` of the daemon under 4 producers, 2 readers, 3 judges and an operator, and of a judge."""
     rng, rounds = random.Random(0), 1000 if long else 8
     daemon = Daemon(folder / "daemon", shard={"max_bytes": "256KiB" if long else "8KiB"}).start()
     producers, witnesses = Producers(daemon.ingest), watched(daemon)
     judges = Judges(daemon.reader, daemon.root, daemon.root)
+    operator = Operator(daemon)
     judges.advance()
     starting = 0
-    for _ in range(rounds):
+    for turn in range(rounds):
+        if turn % 8 == 0:
+            operator.advance()  # so that the next kill finds it at work, and not waiting
         if rng.random() < 0.25:
             starting += 1
             time.sleep(rng.uniform(0.01, 0.1))
@@ -48,7 +52,7 @@ def kills(folder, long):
         kill(judges.processes[2])
         daemon.start(wait=False)
         judges.restart(2)
-    counts = audit(daemon, producers, witnesses, judges)
+    counts = {"streams removed": operator.stop(), **audit(daemon, producers, witnesses, judges)}
     return {"kills": rounds, "while starting": starting, "left unfinished commits": _cuts(daemon), **counts}
 
 

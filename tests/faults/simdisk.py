@@ -169,11 +169,22 @@ class SimDisk(Disk):
     def rename(self, old, new):
         self.before("rename")
         super().rename(old, new)
+        if isinstance(self._nodes[old], _Folder):
+            for path in [path for path in self._nodes if old in path.parents]:
+                self._nodes[new / path.relative_to(old)] = self._nodes.pop(path)
         self._link(old.name, new, self._nodes.pop(old))
 
     def unlink(self, path):
         self.before("unlink")
         super().unlink(path)
+        self._forget(path)
+
+    def rmdir(self, path):
+        self.before("rmdir")
+        super().rmdir(path)
+        self._forget(path)
+
+    def _forget(self, path):
         if self._nodes.pop(path, None) is not None:
             self._nodes[path.parent].pending.append((path.name, None, None))
 

@@ -16,7 +16,9 @@ def test_the_promises_hold(scenario, tmp_path):
     run_quick(scenario, tmp_path)
 
 
-@pytest.mark.parametrize("scenario", ["power", "unsynced", "full", "floor", "pinned", "sync", "seen", "partition"])
+@pytest.mark.parametrize(
+    "scenario", ["power", "unsynced", "full", "floor", "pinned", "freed", "sync", "seen", "partition"]
+)
 def test_the_promises_hold_when_the_machine_fails(scenario, tmp_path):
     if os.geteuid():
         missing("mounts and network namespaces need root")

@@ -5,6 +5,6 @@ import pytest
 from tests.faults.quick import run_quick
 
 
-@pytest.mark.parametrize("scenario", ["crashes", "cuts", "turns", "protocol", "mutants", "fuzz"])
+@pytest.mark.parametrize("scenario", ["crashes", "cuts", "turns", "deletions", "protocol", "mutants", "fuzz"])
 def test_the_promises_hold(scenario, tmp_path):
     run_quick(scenario, tmp_path)

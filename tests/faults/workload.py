@@ -3,6 +3,7 @@
 A sample names its producer and its number, and the rest of it follows from those two.
 """
 
+import contextlib
 import itertools
 import logging
 import random
@@ -16,12 +17,14 @@ import tfstream.daemon.server
 from tests import support
 from tests.faults.processes import CONTEXT, finish, fork, kill
 from tests.support import wait_until
-from tfstream import Producer, Reader
+from tfstream import Producer, Reader, RefusedError, Timeout
 from tfstream.cli import main
 from tfstream.client.annotations import Annotations
+from tfstream.client.transport.manage import manage
 from tfstream.store.fs.disk import Disk
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.write.annotation_log import AnnotationLog, Origin
+from tfstream.wire import messages_pb2 as pb
 
 STREAM = "faults"
 _AHEAD = 24  # unconfirmed samples at which a producer rests, to leave the processor to a daemon that is starting
@@ -239,6 +242,60 @@ class Judges:
     def stop(self):
         self._stopping.value = True
         finish(*self.processes)
+
+
+class Operator:
+    """A process that seals the workload's stream, and again and again fills, trims and removes another one."""
+
+    def __init__(self, daemon):
+        self._daemon = daemon
+        self._rounds, self._stopping = CONTEXT.RawValue("q"), CONTEXT.RawValue("b")
+        self._process = fork(self._operate)
+
+    def _operate(self):
+        quiet()
+        source = self._daemon.reader
+        wait_until(lambda: STREAM in tfstream.streams(source, timeout=240), 240, "the stream")
+        while not self._stopping.value:
+            life = self._rounds.value
+            with Producer(self._daemon.ingest, "scratch", timeout=240) as producer:
+                for number in range(6):
+                    producer.send(sample(life, number))
+                    if number == 2:
+                        producer.flush()
+                        self._ask("scratch", seal=pb.Empty())
+            self._ask(STREAM, seal=pb.Empty())
+            self._delete(trim_offset=3)
+            with Reader(source, "scratch", follow=False, timeout=240) as reader:
+                assert [row for batch in reader for row in rows_of(batch).tolist()] == [(life, n) for n in (3, 4, 5)]
+            try:
+                self._delete(remove=pb.Empty())
+            except RefusedError as error:  # the daemon died before it could answer
+                assert "has already been removed" in str(error), error
+            assert "scratch" not in tfstream.streams(source, timeout=240), "a removed stream has come back"
+            self._rounds.value += 1
+
+    def _ask(self, stream, **asked):
+        while True:
+            with contextlib.suppress(Timeout):
+                return manage(self._daemon.ingest, stream, pb.Manage(**asked)).effect
+
+    def _delete(self, **action):
+        token = self._ask("scratch", dry_run=True, **action).token
+        self._ask("scratch", token=token, **action)
+
+    def advance(self):
+        goal = self._rounds.value
+        wait_until(lambda: self._rounds.value > goal or not self._process.is_alive(), 120, "the operator to go on")
+
+    def stop(self):
+        """Returns how many streams it has removed. Nothing may be left of them."""
+        if not self._rounds.value:
+            self.advance()
+        self._stopping.value = True
+        finish(self._process)
+        wait_until(lambda: not list(self._daemon.root.glob(".deleting-*")), what="removed streams to be deleted")
+        return self._rounds.value
 
 
 def annotated(source):

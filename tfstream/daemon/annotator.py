@@ -10,7 +10,7 @@ from tfstream.errors import Busy
 from tfstream.store.format import annotation
 from tfstream.store.format.layout import DiskError, StreamFolder, check_name
 from tfstream.store.fs.disk import Disk
-from tfstream.store.state import StreamState
+from tfstream.store.state import StreamState, removed
 from tfstream.store.write.annotation_log import AnnotationLog, Origin
 from tfstream.store.write.registry import LogRegistry
 from tfstream.wire import messages
@@ -54,7 +54,7 @@ class Annotator:
 def annotated_stream(request: pb.Request, state: StreamState | None) -> StreamState:
     """Returns `state`, unless the stream is missing or is not the one that the request means."""
     if request.identity and (state is None or state.identity != request.identity):
-        raise messages.vanished(request.stream)
+        raise removed(request.stream)
     if state is None:
         raise Refused(f"there is no stream {request.stream}", "refused")
     return state

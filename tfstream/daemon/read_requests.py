@@ -24,6 +24,7 @@ from tfstream.store.archive.tiered_source import TieredSource
 from tfstream.store.format.column_file import encode_chunk
 from tfstream.store.read.base_source import BaseSource, Oversize
 from tfstream.store.scalars import damaged
+from tfstream.store.state import removed
 from tfstream.tfrecord.codec import projection, scratch
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.codec.stored_record import PIECE_BYTES, StoredRecord
@@ -70,7 +71,7 @@ def answer(
 ) -> Answer:
     state = source.refresh()
     if request.identity and (state is None or state.identity != request.identity):
-        raise messages.vanished(request.stream)
+        raise removed(request.stream)
     if state is None:
         if kind in ("take", "extent", "commit"):
             raise Refused(f"there is no stream {request.stream}", "refused")

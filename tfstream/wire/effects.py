@@ -18,7 +18,7 @@ from tfstream.schema.encoding_table import video_keys
 from tfstream.store.format import annotation, shard_files
 from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, annotations_of
 from tfstream.store.fs import named_readers, rank_entries
-from tfstream.store.fs.archive_notes import archived_end
+from tfstream.store.fs.archive_notes import archived_end, noted_identity
 from tfstream.store.policy import holds_weights
 from tfstream.store.read.keyframes import oldest_keyframe
 from tfstream.store.read.root_source import RootSource
@@ -29,7 +29,7 @@ from tfstream.wire import messages_pb2 as pb
 
 
 def identity_of(folder: StreamFolder) -> bytes | None:
-    """None if there is no stream. One that has no readable journal is known by its folder's inode and its files."""
+    """None if there is no stream. With no readable journal it is known by the archive's note, or by its files."""
     try:
         files = folder.scan()
     except NotADirectoryError:
@@ -39,11 +39,13 @@ def identity_of(folder: StreamFolder) -> bytes | None:
             return shard_files.open_journal(folder, first).header.identity
     if not files[JOURNAL] and not (any(files.values()) and folder.lock.exists()):
         return None
-    return hashlib.blake2b(repr((folder.path.stat().st_ino, files)).encode(), digest_size=16).digest()
+    signature = repr((folder.path.stat().st_ino, files)).encode()
+    return noted_identity(folder) or hashlib.blake2b(signature, digest_size=16).digest()
 
 
-def of_removal(folder: StreamFolder, identity: bytes) -> pb.Effect:
-    effect = pb.Effect(archived=archived_end(folder, identity))
+def of_removal(folder: StreamFolder, identity: bytes, held: int | None) -> pb.Effect:
+    """`held` is how far the stream is archived, if this process is the daemon that uploads it."""
+    effect = pb.Effect(archived=archived_end(folder, identity) if held is None else held)
     effect.size = _size(f"{top}/{name}" for top, _, names in os.walk(folder.path) for name in names)
     annotations = StreamFolder(folder.root, annotations_of(folder.name))
     try:
@@ -66,7 +68,7 @@ def of_removal(folder: StreamFolder, identity: bytes) -> pb.Effect:
     return effect
 
 
-def of_trim(folder: StreamFolder, asked: pb.Manage, limit: int) -> pb.Effect:
+def of_trim(folder: StreamFolder, asked: pb.Manage, limit: int, held: int | None) -> pb.Effect:
     """The whole shards that lie before the cut, and below the offset `limit`."""
     with contextlib.closing(_source(folder)) as source:
         state = _state(source)
@@ -80,7 +82,7 @@ def of_trim(folder: StreamFolder, asked: pb.Manage, limit: int) -> pb.Effect:
         kept = min(limit, state.end - weights, _oldest_needed(source, state, before))
         edges = [*(first for first in folder.scan()[JOURNAL] if state.first <= first < state.end), state.end]
         edges = edges[: bisect.bisect_right(edges, kept)] or [state.first]
-        archived = archived_end(folder, state.identity)
+        archived = archived_end(folder, state.identity) if held is None else held
         effect = pb.Effect(start=edges[0], stop=edges[-1], before=before, end=state.end, archived=archived)
         suffixes = (SEALED, OPEN, INDEX, COLUMNS, JOURNAL)
         effect.size = _size(folder.file_path(first, suffix) for first in edges[:-1] for suffix in suffixes)

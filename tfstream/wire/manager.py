@@ -78,7 +78,7 @@ class Manager:
                 send(pb.Reply(id=request.id).SerializeToString())
                 return
             if name in self._running or len(self._running) >= _AT_ONCE:
-                raise Busy(f"work on {name if name in self._running else 'other streams'} to end")
+                raise Busy(f"its work on {name if name in self._running else 'other streams'} to be done")
             try:
                 threading.Thread(target=self._work, args=(request, send), name="tfstream-manage", daemon=True).start()
             except RuntimeError as error:
@@ -214,7 +214,11 @@ class Manager:
             raise _absent(folder)
         if removing and folder.path.is_symlink():
             raise RefusedError(f"{folder.path} is a link. Stop its writer, and delete the link and its folder by hand")
-        effect = effects.of_removal(folder, identity) if removing else effects.of_trim(folder, asked, _UNBOUNDED)
+        held = self._held(folder)
+        if removing:
+            effect = effects.of_removal(folder, identity, held)
+        else:
+            effect = effects.of_trim(folder, asked, _UNBOUNDED, held)
         effect.producers.extend(self._on_ingest(lambda: self._intake().connected(folder.name)))
         limit = _UNBOUNDED if removing and effect.producers else effect.stop
         effect.token = _TOKEN.pack(identity, limit, os.urandom(8))
@@ -252,7 +256,8 @@ class Manager:
     def _trim(self, folder: StreamFolder, asked: pb.Manage) -> pb.Effect:
         _shown(folder, asked)
         stream = self._log(folder)
-        effect = effects.of_trim(folder, asked, _shown(folder, asked)[1])  # from here on, the log holds the name
+        _, limit = _shown(folder, asked)  # again, since only now does the log hold the name
+        effect = effects.of_trim(folder, asked, limit, self._held(folder))
         if not asked.unarchived:
             effects.spare_unarchived(folder.name, effect)
         stop = effect.stop
@@ -265,17 +270,17 @@ class Manager:
             for step in (partial(stream.run, rotate), stream.housekeeper.seal_now):
                 with contextlib.suppress(Busy, CorruptionError, OSError):  # on a full disk, what is sealed still goes
                     step()
-            effect = effects.of_trim(folder, asked, min(stop, stream.housekeeper.sealed_end))
+            effect = effects.of_trim(folder, asked, min(stop, stream.housekeeper.sealed_end), self._held(folder))
         stream.housekeeper.trim(effect.stop)
         log.info("%s: trimmed offsets %d to %d", folder.name, effect.start, effect.stop)
         return effect
 
     def _remove(self, folder: StreamFolder, asked: pb.Manage) -> pb.Effect:
         disk = self._logs.disk
-        _checked_removal(folder, asked)  # a refusal should not disturb the producers
+        self._checked_removal(folder, asked)  # a refusal should not disturb the producers
         note = partial(archive_notes.note_removal, folder.root, _shown(folder, asked)[0], disk)
         with self._alone_with(folder):
-            effect = _checked_removal(folder, asked)
+            effect = self._checked_removal(folder, asked)
             with contextlib.suppress(OSError):  # a full disk must not prevent the cure
                 note()
             try:
@@ -284,9 +289,27 @@ class Manager:
                 if not folder.lock.exists():
                     self._on_ingest(partial(self._forget, folder.name, self._logs.get(folder.name)))
         log.info("%s: removed, with offsets %d to %d", folder.name, effect.start, effect.stop)
-        removal.sweep(folder.root, disk)
-        note()
+        try:
+            removal.sweep(folder.root, disk)
+            note()  # in case there was no room for it before
+        except OSError as error:
+            raise storage_error(
+                f"{folder.name} is removed, but cleaning up failed at {error.filename}", error
+            ) from None
         return effect
+
+    def _checked_removal(self, folder: StreamFolder, asked: pb.Manage) -> pb.Effect:
+        identity, limit = _shown(folder, asked)
+        effect = effects.of_removal(folder, identity, self._held(folder))
+        if effect.stop > limit:
+            raise RefusedError(f"{folder.name} has gained samples since it was shown. Nothing was deleted: try again")
+        if not asked.unarchived:
+            effects.spare_unarchived(folder.name, effect)
+        return effect
+
+    def _held(self, folder: StreamFolder) -> int | None:
+        stream = self._logs.get(folder.name)
+        return None if stream is None else stream.housekeeper.held
 
     @contextlib.contextmanager
     def _alone_with(self, folder: StreamFolder) -> Iterator[None]:
@@ -325,13 +348,3 @@ def _shown(folder: StreamFolder, asked: pb.Manage) -> tuple[bytes, int]:
         other = "" if found is None else ". Another stream has its name, and is left as it is"
         raise RefusedError(f"the stream {folder.name} that was shown has already been removed{other}")
     return identity, limit
-
-
-def _checked_removal(folder: StreamFolder, asked: pb.Manage) -> pb.Effect:
-    identity, limit = _shown(folder, asked)
-    effect = effects.of_removal(folder, identity)
-    if effect.stop > limit:
-        raise RefusedError(f"{folder.name} has gained samples since it was shown. Nothing was deleted: try again")
-    if not asked.unarchived:
-        effects.spare_unarchived(folder.name, effect)
-    return effect

@@ -151,10 +151,3 @@ def records_of(block: pb.Block, body: Buffer) -> Records:
         if sizes.sum() == len(data) and (not len(stated) or stated.min() >= OVERHEAD):
             return Records(data, sizes)
     raise CorruptionError(f"an answer of {len(data)} bytes does not hold the {count} records that it names")
-
-
-def vanished(stream: str) -> StorageError:
-    return StorageError(
-        f"the daemon no longer has the stream {stream} that this client knows: it was removed, or the root was "
-        "emptied or restored. A new stream of that name is another stream"
-    )

@@ -47,14 +47,11 @@ def command(deletion: deleting.Deletion, asked: pb.Manage) -> None:
     """Delete a stream's oldest samples. Shows what will go, and asks.
 
     TARGET is a daemon's ingest address, or a root. Only whole shards are deleted, so some samples before the cut may
-    stay. None at or after it is deleted, and all keep their offsets.
+    stay. None at or after it is deleted, nor the newest weights, nor a keyframe that later video needs.
     """
     stream = deletion.stream
     plan = deletion.plan(asked)
-    stays = (
-        f"offsets {plan.stop} up to {plan.before}, since only whole shards go, "
-        "and never the newest weights or a keyframe that later video needs"
-    )
+    stays = f"offsets {plan.stop} up to {plan.before}, whose shards also hold samples that must stay"
     if plan.start == plan.stop:
         why = f"It keeps {stays}" if plan.stop < plan.before else f"It begins at offset {plan.start}"
         echo(f"Nothing to trim from {stream}. {why}")

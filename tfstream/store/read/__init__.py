@@ -5,6 +5,7 @@
     journal_follower   keeps a root's state up to date from its newest journal
     commit_index       finds the commits of a journal by offset or time, for episode steps and `datetime` starts
     time_search        finds the shard of a time, even if the writer's clock was set back
+    keyframes          finds how far back video frames have their keyframes
     shard_cache        keeps record maps and commit indexes in bounded memory
     mmaps              maps shards into memory for random draws
     committed_extents  tells `tfrecord` how much of an open shard is committed

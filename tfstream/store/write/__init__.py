@@ -8,6 +8,7 @@ Start with `commit_log`, then `shard_writer`.
     sequencer     drops resent samples, and encodes the rest; no I/O
     shard_writer  the order of writes and syncs; `recovery` restores it after a crash
     housekeeping  runs `sealing` and `retention` (which asks `shard_age`) so that no commit waits for them
+    removal       takes a whole stream out of its root, and deletes its files
     scalar_copies keeps the scalars of unsealed shards, from which `sealing` makes their column files
     scheduler     the worker threads and timers that all streams share
 

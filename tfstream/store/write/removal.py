@@ -35,11 +35,10 @@ def sweep(root: Path, disk: Disk) -> None:
         return
     disk.sync_folder(root)  # a process that was killed may have renamed a folder without a sync
     reclaimer = reclaim.Reclaimer()
-    try:
+    with contextlib.ExitStack() as steps:  # each is taken, even if another fails
+        steps.callback(reclaimer.drain)
         for folder in folders:
-            _delete(folder, disk, reclaimer)
-    finally:
-        reclaimer.drain()
+            steps.callback(_delete, folder, disk, reclaimer)
 
 
 def _delete(folder: Path, disk: Disk, reclaimer: reclaim.Reclaimer) -> None:
