@@ -5,13 +5,14 @@
     ingest_server              the daemon's side of ingest, also with no I/O
     peers                      its state for each connection
     roster                     its list of producers, for operators
+    manager, effects           answer Manage (seal, trim, remove, repair), and say what a deletion would take
     turns                      permits for large messages, which bound the daemon's memory; joins their pieces
     sockets                    ZeroMQ: a client's `Connection` and the daemon's `Listener`
     keys, curve                key files, and the CurveZMQ handshake
     hosts                      host names in IPv4 and IPv6, and a probe for whether anything listens
 
-Nothing here has a lock: each object is used by one thread at a time. The only thread that this package starts is
-`tfstream-gate`, in a daemon with keys, which decides whether to admit each new peer.
+Nothing here has a lock: each object is used by one thread at a time. This package starts `tfstream-gate`, in a daemon
+with keys, which decides whether to admit each new peer, and a `tfstream-manage` thread for each Manage.
 """
 
 __all__: list[str] = []
