@@ -222,6 +222,15 @@ def test_aloha_images_stay_as_they_were_encoded(form):
     assert "compress_len" in notes and "episode_2_qpos.png" in notes
 
 
+def test_arrays_of_one_value_describe_their_episode():
+    np.savez("a.npz", x=np.ones(3), time=[7.5], episode=[4])
+    stream, rows, _ = imported("a.npz --episodes")
+    assert lengths(stream) == [3] and {key: own[0] for key, own in rows["episode_metadata"].items()} == {
+        "time": 7.5,
+        "episode": 4,
+    }
+
+
 def test_a_folder_of_npy_files_for_each_episode():
     for name, size in (("train/a", 2), ("train/b", 3), ("test/c", 4)):
         os.makedirs(f"in/{name}")
@@ -315,6 +324,7 @@ def test_a_file_for_each_time_step():
     for name, nodes in (("run_2", 4), ("run_10", 6)):
         os.makedirs(f"in/{name}")
         groups(f"in/{name}/mesh.h5", points=nodes)
+        Path(f"in/{name}/residuals.csv").write_text("r\n1\n")
         for step in (0, 20, 100):
             with h5py.File(f"in/{name}/snap_{step}.h5", "w") as file:
                 file["fields/u"] = np.full((nodes, 2), step, "f4")

@@ -24,10 +24,9 @@ from tfstream.datasets.inputs.base import Input, InputRequest
 from tfstream.errors import BadArgument
 
 
-def _is_image_folder(request: InputRequest) -> bool:
-    """Plots that lie beside episodes do not make it one."""
-    has_episodes = any(request.episodes) and any(map(request.array_files_in, request.paths))
-    return not has_episodes and any(map(image_folder.holds_images, request.paths))
+def _has_array_episodes(request: InputRequest) -> bool:
+    """Such a folder may also hold plots and logs, which do not make it one of images or tables."""
+    return any(request.episodes) and any(map(request.array_files_in, request.paths))
 
 
 def _open_tables(request: InputRequest) -> Input:
@@ -41,7 +40,8 @@ _KINDS: list[tuple[Callable[[InputRequest], bool], Callable[[InputRequest], Inpu
     (lerobot.recognises, lerobot.open_dataset),
     (rlds.recognises, rlds.RldsDataset),
     (lambda request: request.dataset is not None, tfrecord_files.open_dataset),
-    (_is_image_folder, image_folder.ImageFolder),
+    (_has_array_episodes, opening.open_arrays),
+    (lambda request: any(map(image_folder.holds_images, request.paths)), image_folder.ImageFolder),
     (lambda request: bool(request.tables), _open_tables),
     (lambda request: array_formats.format_of(request.files[0]) is not None, opening.open_arrays),
     (lambda _: True, tfrecord_files.open_files),

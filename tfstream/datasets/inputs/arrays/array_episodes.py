@@ -105,7 +105,8 @@ class ArrayEpisodes(SurveyedInput):
             )
         # Where meshes differ in size, a length that varies may count nodes and not steps.
         meshes = any(None in field.shape and not field.encoding for field in self._arrays.fields.values())
-        leader = layouts.leading_key(usual, [key for key in usual if np.ptp(lengths[key]) and not meshes])
+        series = {key: size for key, size in usual.items() if lengths[key].max() > 1} or usual
+        leader = layouts.leading_key(series, [key for key in usual if np.ptp(lengths[key]) and not meshes])
         if TIME_STEP.search(os.path.dirname(leader)):  # then the first axis of an array is not time
             raise RefusedError(
                 f"{self.request.paths[0]} has a group for each time step, as in {leader}, which convert does not "
@@ -188,7 +189,8 @@ class ArrayEpisodes(SurveyedInput):
                 values[key] = plain(whole[0] if whole.ndim > len(self._episode_values.fields[key].shape) else whole)
             values = {key: conformed(values[key], item) for key, item in self._value_fields.items() if key in values}
             steps = self._steps_of({key: arrays[key] for key in (self._longest, *self.read)})
-            yield SourceEpisode(found.name, b"", steps, values, self._final_row, found.ended, self.ids[number])
+            ended = found.ended or self._final_row
+            yield SourceEpisode(found.name, b"", steps, values, self._final_row, ended, self.ids[number])
 
     def _steps_of(self, table: Table) -> Iterator[Columns]:
         for block in blocks_of(table):

@@ -183,7 +183,8 @@ def _between_marks(whole: Found, prefix: str, options: EpisodeOptions, skip: Ski
     named = options.episode_start or options.episode_end
     if not named and {"indices", "acts"} <= arrays.keys() and len(arrays["indices"]) < len(arrays["acts"]):
         options = EpisodeOptions(episode_start=["indices"])  # as the package `imitation` saves them
-    marks = flat.marks_among(arrays, options, whole.where)
+        named = options.episode_start
+    marks = flat.marks_among([key for key in arrays if named or len(arrays[key]) > 1], options, whole.where)
     if not marks.keys:
         yield whole
         return
