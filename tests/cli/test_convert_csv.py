@@ -70,6 +70,7 @@ def test_it_is_read_as_the_clean_one(how):
         ("1 NA ", [1.0, np.nan, np.nan], "became NaN"),
         ("true ", [1.0, np.nan], "became NaN"),
         ("NA None", None, ""),
+        ("a\t b", None, "spaces around their text, which were kept"),
         ("nan -Inf 1.000000000000000056e-01", [np.nan, -np.inf, 0.1], ""),
         ("1,234 5", None, "may separate thousands"),
         ("1,234 0,5", [1.234, 0.5], "decimal commas"),
@@ -96,6 +97,7 @@ def test_a_column_that_changes_after_many_blocks():
 def test_a_point_among_decimal_commas_may_separate_thousands():
     found, notes = read("a;b\n1.234;0,5\n7;1,5\n")
     assert found == {"a": ["1.234", "7"], "b": [0.5, 1.5]} and "thousands" in notes
+    assert read("a;b\n1.234;1,234\n")[0] == {"a": ["1.234"], "b": [1.234]}
 
 
 def test_headers():

@@ -70,6 +70,10 @@ class _Split:
         self._stage = export.stage
         self._shards = export.shards
         self._schema = schema
+        # A dictionary pays for scalars, and for pixels, to which Parquet gives four bytes each. Floats only lose time.
+        fields = export.schema.fields.items()
+        small = [(key, field) for key, field in fields if not field.shape or field.dtype.itemsize <= 1]
+        self._in_dictionaries = [key + ".list.element" * len(field.shape) for key, field in small]
         self._group_bytes = max(_GROUP_BYTES // len(export.splits), _LEAST_GROUP_BYTES)
         self._writer: Any = None
         self._counts: list[int] = []  # of rows in each file
@@ -116,8 +120,7 @@ class _Split:
             self._path(len(self._counts)),
             self._schema,
             compression=self._shards.compression or "zstd",
-            # A dictionary pays for labels and names. For the floats of a tensor it only costs time.
-            use_dictionary=[item.name for item in self._schema if not pa.types.is_nested(item.type)],
+            use_dictionary=self._in_dictionaries,
             write_page_checksum=True,
         )
         self._counts.append(0)

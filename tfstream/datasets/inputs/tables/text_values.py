@@ -65,11 +65,11 @@ class TextValues:
         return not self._filled
 
     def see(self, values: Any) -> None:
-        if not self._kinds:
-            return
         values = values.cast(pa.string())
         cells = _trimmed(values)
         self._padded |= cells is not values
+        if not self._kinds:
+            return
         cells = _present(cells).drop_null()
         self._missing |= len(cells) < len(values)
         if not len(cells):
@@ -96,7 +96,7 @@ class TextValues:
     def field(self, note: Note) -> Field:
         kind = self._kinds[0] if self._kinds and self._filled else "text"
         is_float = kind in ".," or (kind == "int" and self._missing)
-        marks = self._habits.marks or {".", "," if self._habits.semicolons else "."}
+        marks = self._habits.marks or {"," if self._habits.semicolons else "."}
         if is_float and self._rounded:
             self._why_text = f"a float would round {self._rounded:.60}"
         elif kind == "int" and not is_float and self._largest >= (2**63 if self._negative else 2**64):
@@ -106,6 +106,8 @@ class TextValues:
         if self._why_text:
             note(_KEPT + self._why_text)
         if self._why_text or kind == "text":
+            if self._padded:
+                note(f"Columns with spaces around their text, which were {'cut' if self._habits.padded else 'kept'}")
             return Field(str)
         if self._missing:
             note(MISSING_NUMBERS)
