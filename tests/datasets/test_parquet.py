@@ -222,6 +222,8 @@ def test_an_export_selects_as_the_other_formats_do(tmp_path):
         assert len(tables) > 1 and all(found[key] == column.tolist() for key, column in columns.items())
         assert found["stream"] == [int(episode >= 20) for episode in found["episode_id"]]
     assert convert(f"{tmp_path}/out {tmp_path}/back")["splits"] == ours.splits
+    assert convert(f"{tmp_path}/out {tmp_path} --stream again --split all")["splits"] == {"train": 48}
+    assert [episode.id for episode in tfstream.open(tmp_path, "again").episodes("episode.good")] == [1]
     with pytest.raises(RefusedError, match="fps is for format='lerobot'"):
         datasets.export(tmp_path, "s", tmp_path / "new", format="parquet", fps=3)
     with pytest.raises(RefusedError, match="gets none"):

@@ -322,7 +322,8 @@ def test_the_manual(tmp_path, monkeypatch):
     for label, mode in (("cat", "L"), ("dog", "RGBA")):
         os.makedirs(f"photos/{label}")
         Image.new(mode, (5, 9), "white").save(f"photos/{label}/1.png")
-    for line in "".join(blocks_of("docs/datasets.md", "sh")).replace("\\\n", "").splitlines():
+    converting = blocks_of("docs/converting.md", "sh")[0]
+    for line in "".join([converting, *blocks_of("docs/datasets.md", "sh")]).replace("\\\n", "").splitlines():
         result = run(*shlex.split(line)[1:])
         assert result.exit_code == 0, (line, result.output)
     radio = loaded("data/radio/1.0.0", "all")

@@ -157,7 +157,7 @@ def _unread(given: list[str], files: list[str]) -> list[str]:
             folders.add(folder)
             folder = os.path.dirname(folder)
     for folder in folders:
-        names = [name for name in os.listdir(folder) if not name.startswith((".", "_tfstream."))]
+        names = [name for name in os.listdir(folder) if not name.startswith((".", "_tfstream.", "_annotations."))]
         if all(stream_folder.first_offset(name) is None for name in names):
             found += [os.path.join(folder, name) for name in names]
     return in_natural_order(path for path in found if path not in known and stream_folder.first_offset(path) is None)

@@ -128,7 +128,7 @@ class CsvFile:
         width = len(self.names)
         line = self._skipped_lines  # at which the last good row ended
         with self._text() as file:
-            quoting = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
+            quoting: Any = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
             rows = csv.reader(
                 itertools.islice(file, line, None), delimiter=self.delimiter, quoting=quoting, strict=True
             )

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from tfstream import limits
+from tfstream.datasets import origin
 from tfstream.datasets.inputs import table_files
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
 from tfstream.datasets.inputs.tables.columns import Column, TypedValues, Values, flattened
@@ -106,6 +107,7 @@ class TableInput(Input):
         for heading, names in self._remarks.items():
             self.note(heading, names)
         request.note_files(self)
+        self._read_annotations(request)
 
     def blocks(self, split: str) -> Iterator[Columns]:
         for table in self._splits[split]:
@@ -188,6 +190,17 @@ class TableInput(Input):
         self.skip("columns with no values", empty)
         paths = {key: self._exported.paths.get(key) or _path(key, fields) for key in fields}
         return Schema(((paths[key], field) for key, field in fields.items()), (), self._exported.empty.items())
+
+    def _read_annotations(self, request: InputRequest) -> None:
+        """Those of an export go back into a stream, unless the ids of several exports could be mixed up."""
+        folders = {os.path.dirname(table.path) for table in self._tables} if len(self._exported) else set()
+        files = list(filter(os.path.exists, (origin.path_of(folder, origin.ANNOTATIONS) for folder in sorted(folders))))
+        if len(folders) == 1 and request.output.keeps_annotations:
+            with contextlib.suppress(RefusedError):  # two of its streams have annotated one id
+                by_id = origin.read_annotations(*folders)
+                self.annotations = {(id + 2**63) % 2**64 - 2**63: values for id, values in by_id.items()}
+                return
+        self.skip("the annotations of exports", files)
 
     def _remark(self, name: str, text: str) -> None:
         heading, _, detail = text.partition("\n")
