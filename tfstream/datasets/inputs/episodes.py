@@ -104,7 +104,7 @@ class EpisodeInput(Input):
             needed = (*_NEEDED_MARKS, "source_episode") if values else _NEEDED_MARKS  # exports know metadata by it
             marks = {name: marks[name] for name in needed if name not in groups}
         self._marks = list(marks)
-        moved = {name: _free_name(name, {*groups, *marks}) for name in groups if name in marks}
+        moved: dict[Any, Any] = {name: _free_name(name, {*groups, *marks}) for name in groups if name in marks}
         if values and METADATA in groups and not marked:
             moved[METADATA] = _free_name(METADATA, set(groups))
         self.note("Fields that got the prefix source_, since episodes need their names", list(moved))
@@ -203,7 +203,7 @@ def _blank(item: Field) -> Any:
     """What stands for no value."""
     if None in item.shape:
         return np.empty([size or 0 for size in item.shape], object if is_text(item) else item.dtype)
-    return {"S": b"", "U": ""}[item.dtype.kind] if is_text(item) else np.full(item.shape, np.nan)  # type: ignore[arg-type]
+    return {"S": b"", "U": ""}[item.dtype.kind] if is_text(item) else np.full(item.shape, np.nan)
 
 
 def _repeated(value: Any, count: int) -> Array:
