@@ -104,6 +104,7 @@ def test_headers():
     found, notes = read("x,,x,arm/q\n1,2,3,4\n", "--fields x,column_1,x_2")
     assert found == {"x": [1], "column_1": [2], "x_2": [3]} and "renamed" in notes
     assert read("1.5 2\n3 4\n")[0] == {"column_0": [1.5, 3.0], "column_1": [2, 4]}
+    assert read("a,\nx,y\n")[0] == {"a": ["x"], "column_1": ["y"]}
     assert read("# a,b\n1,2\n")[0] == {"a": [1], "b": [2]}
     assert read(",0,1\n0,5,6\n")[0] == {"0": [5], "1": [6]}
     assert read("cat,1\ndog,2\n", "--no-header")[0] == {"column_0": ["cat", "dog"], "column_1": [1, 2]}

@@ -151,7 +151,7 @@ class CsvFile:
             except csv.Error as error:
                 raise CorruptionError(
                     f"{self.path}: the row at line {line + 1} has a stray quote ({error}). "
-                    'Enclose the whole cell in quotes, and write each quote inside it as ""'
+                    'Enclose the whole cell in quotes, spaces too, and write each quote inside it as ""'
                 ) from None
         if gaps:
             self.notes.append("Files in which empty rows were skipped")
@@ -202,13 +202,15 @@ def _delimiter(lines: list[str]) -> str:
 def _table_start(table: list[Row]) -> int:
     """How many rows above the table are comments or titles. Titles count only above a row that looks like a header."""
     width, _ = _usual_width(table)
+    # Above two columns of text, "name," is a header.
+    may_have_title = width > 2 or (width == 2 and any(_NUMBER.fullmatch(cell) for row in table for cell in row))
     comments = 0
     for index, row in enumerate(table):
         has_numbers = any(map(_NUMBER.fullmatch, row))
         names_follow = index + 1 < len(table) and not any(map(_NUMBER.fullmatch, table[index + 1]))
         if row[0].startswith("#") and (len(row) != width or (row[0].startswith("# ") and names_follow)):
             comments += comments == index
-        elif not (len(row) < width - 1 or (width > 1 and not has_numbers and not any(row[1:]))):
+        elif not (len(row) < width - 1 or (may_have_title and not has_numbers and not any(row[1:]))):
             return comments if has_numbers else index
     return 0
 
