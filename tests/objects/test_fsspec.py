@@ -166,6 +166,18 @@ def test_a_daemon_archives_through_a_driver(run):
     run(daemon_on_google)
 
 
+def moves(folder):
+    objects = Bucket(url := started(Hadoop).url)
+    for content in (b"first", b"second"):
+        objects.replace(f"{url}/a", content)
+        objects.move(objects.head(f"{url}/a"), f"{url}/aside/a")
+        assert objects.head(f"{url}/a") is None and objects.read(objects.head(f"{url}/aside/a")) == content
+
+
+def test_an_object_is_moved_onto_another(run):
+    run(moves)
+
+
 def leftovers(folder):
     store = started(Hadoop)
     send(folder / "root", 0, 20)

@@ -481,7 +481,7 @@ def moves(folder):
         assert len(tfstream.tfrecord.load(f"{url}/s/.abandoned/{20:020d}.tfrecord")["t"]) == 20
 
         assert tfstream_command("rm", daemon.ingest, "s", "--yes", "--unarchived").returncode == 0
-        with pytest.raises(tfstream.RefusedError, match="AccessDenied.*s3:DeleteObject"):
+        with pytest.raises(tfstream.RefusedError, match=r"AccessDenied.*s3:DeleteObject"):
             send(daemon.ingest, 0, 5)
         daemon.stop()
         relay.meddle = lambda request: None

@@ -6,7 +6,8 @@
                     with `read_requests`; `read_throttle` puts ingest before catch-up reads, and `reply_budget`
                     bounds the memory of large replies
     annotating      `annotator` stores annotations, on workers of the loop whose socket they came by
-    archiver        `archiver` uploads sealed shards, on workers of its own
+    archiver        `archiver` runs the `uploads` of sealed shards, on workers of its own; `admission` asks the archive
+                    about the name of a new stream
     HTTP            `http` serves `metrics` (with `reader_lag`) and the health checks
 
 Both socket loops sleep in a `poller`, through which other threads send them news. No thread belongs to a stream, and

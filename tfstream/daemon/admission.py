@@ -77,7 +77,7 @@ class Admission:
             lookup.expires = min(lookup.expires, now + _KEPT_REFUSAL)
         if holder is None:
             raise waiting  # it would be told that its stream is gone, and lose what it holds
-        restore = f"tfstream restore {shlex.quote(self._objects.url)} {shlex.quote(str(root.absolute()))} {name}"
+        restore = self._restore(name)
         if identity == holder.identity:
             raise Busy(f"{name} to be restored. On the daemon's host, run: {restore}", "archive")
         if holder.obstacle:
@@ -87,10 +87,14 @@ class Admission:
 
     def conflict(self, name: str) -> Refused:
         """For a stream that the root has already."""
-        return self._refusal(name, "Change archive.url, or move the objects of that stream away")
+        cure = f"To go on with that one, remove the root's with `tfstream rm`, and run `{self._restore(name)}`"
+        return self._refusal(name, f"{cure}. Or change archive.url, move that one's objects away")
 
     def forget(self, name: str) -> None:
         self._lookups.pop(name, None)
+
+    def _restore(self, name: str) -> str:
+        return shlex.join(["tfstream", "restore", self._objects.url, str(self._root.absolute()), name])
 
     def _refusal(self, name: str, cure: str) -> Refused:
         return Refused(

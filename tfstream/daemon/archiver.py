@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import math
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from prometheus_client.registry import Collector
 from tfstream.daemon.admission import Admission
 from tfstream.daemon.config.loading import ConfigError
 from tfstream.daemon.config.settings import ArchiveSettings
-from tfstream.daemon.uploads import AnnotationUploads, StreamUploads, Uploads
+from tfstream.daemon.uploads import OUTAGE_SECONDS, AnnotationUploads, StreamUploads, Uploads
 from tfstream.errors import RefusedError
 from tfstream.objects.backend import Access
 from tfstream.objects.bucket import Bucket
@@ -123,8 +124,17 @@ class Archiver(Collector):
         for uploads in everything:
             uploads.stop()
         self._look_at_annotations()
+        status = ""
+        counted_at = -math.inf
         while any(uploads.is_progressing for uploads in everything):
-            if not may_go_on(f"Uploading {sum(uploads.upload.backlog[0] for uploads in everything)} shards"):
+            if (now := time.monotonic()) >= counted_at + 0.5:
+                counted_at = now
+                status = f"Uploading {sum(uploads.upload.backlog[0] for uploads in everything)} shards"
+                # Each of many streams would take its turn to find out that the store is down.
+                is_down = any(uploads.has_met_outage for uploads in everything)
+                if is_down and all(now - uploads.advanced_at >= OUTAGE_SECONDS for uploads in everything):
+                    break
+            if not may_go_on(status):
                 break
             time.sleep(0.02)
         for uploads in everything:

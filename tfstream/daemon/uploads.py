@@ -5,6 +5,7 @@ Annotations are too few to fill shards, and any process may write them. So they 
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 
@@ -26,7 +27,7 @@ log = logger("tfstream.archive")
 
 _LONGEST_BACKOFF = 10.0
 _STOPPING_BACKOFF = 1.0
-_OUTAGE_SECONDS = 30.0  # a stop waits no longer for a store that does not answer
+OUTAGE_SECONDS = 30.0  # a stop waits no longer for a store that does not answer
 _REMINDER_SECONDS = 600.0
 _SURVEY_SECONDS = 3600.0  # between looks for shards that the archive has lost, while the disk still has them
 _WEIGHTS_SECONDS = 10.0  # between two uploads of weights, which may come many times a second
@@ -54,6 +55,9 @@ class Uploads(ABC):
         self._given_up = False  # during a stop
         self._cannot_notice = False
         self._failing_since = 0.0
+        self.has_met_outage = False
+        """Whether a stop has given up because the store does not answer."""
+        self.advanced_at = -math.inf
         self._backoff = 0.0  # after the last failure; 0 if the last upload went well
         self._retry_at = 0.0
         self._rest_until = 0.0
@@ -150,6 +154,7 @@ class Uploads(ABC):
             self._failed(error, now)
         else:
             if self.upload.end != before:
+                self.advanced_at = time.monotonic()
                 self._worked()
         if self.upload.end != before:
             log.debug("%s: archived up to offset %d", self.name, self.upload.end)
@@ -174,7 +179,8 @@ class Uploads(ABC):
         if not self._backoff:
             self._failing_since = began or now
         if self.stopping:
-            self._given_up = not isinstance(error, Timeout) or now - self._failing_since >= _OUTAGE_SECONDS
+            self.has_met_outage = isinstance(error, Timeout) and now - self._failing_since >= OUTAGE_SECONDS
+            self._given_up = self.has_met_outage or not isinstance(error, Timeout)
         self._backoff = min(2 * self._backoff or 0.25, _STOPPING_BACKOFF if self.stopping else _LONGEST_BACKOFF)
         self._retry_at = now + self._backoff
         kind, when = self._reported or (None, now)

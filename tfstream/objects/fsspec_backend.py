@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import posixpath
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ _ATOMIC_UPLOADS: dict[str, dict[str, int]] = {
     **{scheme: {"chunksize": 16 * MIB} for scheme in ("gs", "gcs")},
     "s3a": {},
 }
+_COPY_SECONDS = 600.0
 _TAGS = ("generation", "etag", "ETag")
 _TIMES = ("mtime", "modificationTime", "modify", "last_modified", "LastModified", "created")
 
@@ -86,10 +88,17 @@ class FsspecBackend:
             if self._atomic_options is None:
                 with contextlib.suppress(FileExistsError):
                     store.makedirs(posixpath.dirname(new), exist_ok=True)
+                if store.exists(new) and store.exists(old):  # WebHDFS renames onto no file
+                    store.rm(new)
                 store.mv(old, new)
-            else:  # their `mv` takes its arguments for globs
-                store.cp_file(old, new)
-                store.rm_file(old)
+                return
+            store.cp_file(old, new)
+            deadline = time.monotonic() + _COPY_SECONDS
+            while store.size(new) != entry.size:  # Azure may go on copying after its answer
+                if time.monotonic() > deadline:
+                    raise StorageError(f"cannot move {entry.url}: its store has not completed the copy")
+                time.sleep(0.5)
+            store.rm_file(old)
 
     def sweep(self, folder: str) -> None:
         if self._atomic_options is not None:

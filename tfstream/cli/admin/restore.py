@@ -141,7 +141,7 @@ class _Job:
             elif local.end < restore.end:
                 raise RefusedError(
                     f"{root} has it up to offset {local.end}, and the archive up to {restore.end}. "
-                    "Remove the root's copy with tfstream rm, and run the restore again"
+                    "Remove the root's copy with tfstream rm, and restore the stream by its name"
                 )
             else:
                 echo(f"{name}: {root} has it already")

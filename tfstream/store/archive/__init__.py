@@ -4,7 +4,7 @@
     archive_source  `ArchiveSource`: reads them, with prefetching or through the host's cache
     tiered_source   `TieredSource`: the daemon's choice between its root and its archive, for each request
     upload          `Upload`: copies sealed shards to the archive, and never replaces a shard that is there
-    claims          which stream has a name, and how a removed one gives it up
+    claims          which stream has a name, and how what is in its way is moved aside
     positions       the copy of the positions that named readers have committed at the root
     download        brings one shard back, checked and sealed
     restore         `StreamRestore`: rebuilds a stream in a root

@@ -1,19 +1,22 @@
-"""Which stream has a name in an archive, and how a removed stream gives the name up."""
+"""Which stream has a name in an archive, and how what is in a stream's way is moved aside. Nothing is deleted."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from tfstream.errors import StorageError
 from tfstream.objects.backend import Entry
 from tfstream.objects.bucket import Bucket, Bytes
 from tfstream.objects.workers import DOWNLOADS
-from tfstream.store.archive.listing import ArchiveListing
+from tfstream.store.archive.listing import ArchiveListing, files_in
 from tfstream.store.format.layout import ANNOTATIONS, JOURNAL
+from tfstream.store.fs.archive_notes import version_of
 
 _CLAIM = "identity"
+_ABANDONED = ".abandoned"
 _SET_ASIDE = re.compile(r".+\.removed-[0-9a-f]{8}")
 _MOVES_AT_ONCE = 8
 
@@ -60,7 +63,7 @@ def set_aside(objects: Bucket, name: str, identity: bytes) -> Iterator[int]:
         objects.move(entry, new + entry.url.removeprefix(old))
 
     # Only the stream's own folders: another may be a second host's archive.
-    folders = [old + tail for log in ("", f"/{ANNOTATIONS}") for tail in (log, f"{log}/readers", f"{log}/.abandoned")]
+    folders = [old + tail for log in ("", f"/{ANNOTATIONS}") for tail in (log, f"{log}/readers", f"{log}/{_ABANDONED}")]
     stages: list[list[Entry]] = [[], [], []]
     for entry in (entry for folder in folders for entry in objects.list(folder).entries):
         stages[2 if entry.url == f"{old}/{_CLAIM}" else entry.name.endswith(JOURNAL)].append(entry)
@@ -69,3 +72,22 @@ def set_aside(objects: Bucket, name: str, identity: bytes) -> Iterator[int]:
             batch = stage[start : start + _MOVES_AT_ONCE]
             deque(DOWNLOADS.map(move, batch), maxlen=0)
             yield len(batch)
+
+
+def abandon(objects: Bucket, name: str, leftovers: Mapping[str, str]) -> set[str]:
+    """Moves aside what a restore has found of a lost host's last upload, unless that has gone on since.
+
+    Returns the names of the objects that were copied, but may not be deleted. They are to be overwritten.
+    """
+    stuck = set()
+    files = files_in(objects, f"{objects.url}/{name}")
+    for (first, _), entry in files.items():
+        if leftovers.get(entry.name) == version_of(entry) and (first, JOURNAL) not in files:
+            aside = f"{objects.url}/{name}/{_ABANDONED}/{entry.name}"
+            try:
+                objects.move(entry, aside)
+            except StorageError:
+                if objects.head(aside) is None:
+                    raise
+                stuck.add(entry.name)
+    return stuck

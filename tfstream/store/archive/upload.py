@@ -24,7 +24,6 @@ from tfstream.objects.backend import Content
 from tfstream.objects.bucket import Bucket, Bytes
 from tfstream.store.archive import claims, positions
 from tfstream.store.archive.archive_source import ArchiveSource
-from tfstream.store.archive.listing import files_in
 from tfstream.store.format import shard_files
 from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, StreamFolder, file_name
@@ -181,23 +180,6 @@ class Upload:
             self._clearing = clearing
         return self._clearing is not None
 
-    def _clear_leftovers(self) -> None:
-        """Moves aside what the restore of this stream found of a lost host's last upload."""
-        noted = archive_notes.progress_of(self._folder, self._identity)
-        if noted is None or noted.url != self._objects.url or not noted.leftovers:
-            return
-        listing = self.archive.listing
-        for (first, _), entry in files_in(self._objects, listing.url).items():
-            if noted.leftovers.get(entry.name) == archive_notes.version_of(entry) and not listing.has(first, JOURNAL):
-                aside = f"{listing.url}/.abandoned/{entry.name}"
-                try:
-                    self._objects.move(entry, aside)
-                except StorageError:
-                    if self._objects.head(aside) is None:
-                        raise
-                    self._stuck.add(entry.name)
-        self.archive.relist(whole=True)
-
     def _may_finish(self, state: StreamState) -> bool:
         return state.finished and not self._finished and self.noticed >= state.end and not self._waiting
 
@@ -232,7 +214,10 @@ class Upload:
         self.claimed = True
         self.is_shut_out = False
         self._objects.sweep(archive.listing.url)
-        self._clear_leftovers()
+        noted = archive_notes.progress_of(self._folder, identity)
+        if noted is not None and noted.url == self._objects.url and noted.leftovers:
+            self._stuck = claims.abandon(self._objects, self._folder.name, noted.leftovers)
+            archive.relist(whole=True)
         self._finished = self._finished and state is not None and state.finished
         archived = state.end if state else 0
         if holds_weights(ours.schema):
