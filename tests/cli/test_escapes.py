@@ -47,6 +47,7 @@ def files(tmp_path, monkeypatch):
         ["index", "sound"],
         ["index", "damaged"],
         ["repair", "damaged", "--yes"],
+        ["restore", f"file:///absent{HOSTILE}x", "new"],
         ["finish", f"root{HOSTILE}/s", "s"],
         ["finish", "root", "s", HOSTILE],
         ["convert", "damaged", "out.tfrecord"],

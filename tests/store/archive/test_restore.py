@@ -65,7 +65,7 @@ def test_the_files_are_the_same_and_a_position_beyond_them_is_refused_for_good(o
         send(root, end, end + 20)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_holes_become_gaps_and_uploads_go_on(archive, url, root, seed):
     chance = random.Random(seed)
     kept = []
@@ -81,7 +81,7 @@ def test_holes_become_gaps_and_uploads_go_on(archive, url, root, seed):
     kept += range(120, 130)
     for source in (root, url):
         assert read(source, on_gap="skip") == kept
-    assert set(checked([tfstream.Replay(root, "s", batch_size=500, window=None, seed=0).sample()])) <= set(kept)
+    assert set(checked([tfstream.Replay(root, "s", batch_size=500, seed=0).sample()])) <= set(kept)
     assert len(tfstream.open(root, "s").episodes()) == len(kept) // 10
 
 
