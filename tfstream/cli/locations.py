@@ -15,6 +15,7 @@ from tfstream.objects.bucket import Bucket
 from tfstream.store.archive.listing import archived_streams, holds_stream
 from tfstream.store.format.layout import StreamFolder, is_name, stream_names
 from tfstream.tfrecord.discovery import paths
+from tfstream.tfrecord.io import other_formats
 from tfstream.tfrecord.tfds import tfds_folder
 from tfstream.wire.sockets import is_address
 
@@ -30,13 +31,13 @@ def locate(
 ) -> StreamLocation | tfds_folder.TfdsFolder | list[str]:
     """Takes SOURCE STREAM, a stream's folder, a SOURCE with one stream, a dataset's folder, or any files and globs.
 
-    A stream that is named may turn out not to exist. Files that do not exist are an error.
+    A stream that is named may turn out not to exist. Files that do not exist, or are of another format, are an error.
     """
     first = paths.as_text(arguments[0])
     if len(arguments) == 2 and _names_stream(first, arguments[1]):
         return StreamLocation(first, arguments[1])
     if len(arguments) > 1:
-        return paths.files_of(arguments)
+        return _tfrecord_files(arguments)
     if is_address(first):
         return _only_stream(first, list_streams(first, keys=keys, timeout=timeout))
     if _is_remote(first):
@@ -44,7 +45,13 @@ def locate(
     if found := stream_in_folder(first) or tfds_folder.find(first):
         return found
     names = stream_names(Path(first)) if os.path.isdir(first) else []
-    return _only_stream(first, names) if names else paths.files_of(arguments)
+    return _only_stream(first, names) if names else _tfrecord_files(arguments)
+
+
+def _tfrecord_files(arguments: Sequence[str]) -> list[str]:
+    files = paths.files_of(arguments)
+    other_formats.refuse(files[0])  # any other is named when it is read
+    return files
 
 
 def _only_stream(source: str, names: list[str]) -> StreamLocation:

@@ -21,7 +21,6 @@ from tfstream.datasets.inspect.html import page
 from tfstream.datasets.inspect.summary import Summary
 from tfstream.datasets.reporting import size_text
 from tfstream.schema.field import Field
-from tfstream.tfrecord.io import other_formats
 
 _MOST_ROWS = 12  # of shards or files; --json lists all of them
 _MESSAGES = {
@@ -52,8 +51,6 @@ def command(arguments: tuple[str, ...], html: str | None, keys: str | None, as_j
             summary = summaries.of_stream(sources)
             sample = None if html is None else preview.of_stream(sources.all[0])
     else:
-        for path in location[:1] if isinstance(location, list) else ():
-            other_formats.refuse(path)  # there is nothing to summarize
         summary = summaries.of_files(location) if isinstance(location, list) else summaries.of_dataset(location)
         sample = None if html is None else preview.of_files(summary.counts, summary.schema)
     if html is not None and sample is not None:

@@ -91,7 +91,7 @@ class RldsDataset(EpisodeInput):
         ids = []
         empty = []
         for split in self._dataset.splits:
-            lengths = []
+            lengths: list[int] = []
             for _, record in self._records(split, decoder):
                 steps = {key: record[f"{STEPS}/{key}"] for key in keys}
                 lengths.append(_length(steps, f"episode {len(lengths)} of {split}"))

@@ -285,7 +285,7 @@ def _value_field(values: list[Any]) -> Field | None:
     given = [value for value in values if value is not None]
     are_lists = all(isinstance(value, list) for value in given)
     items = [item for value in given for item in value] if are_lists else given
-    dtype = _VALUE_DTYPES.get(tuple(sorted(set(map(type, items)), key=str)))  # type: ignore[arg-type]
+    dtype = _VALUE_DTYPES.get(tuple(sorted(set(map(type, items)), key=str)))
     if dtype is None or (dtype == "int64" and not all(-(2**63) <= item < 2**63 for item in items)):
         return None
     return Field(dtype, (None,) if are_lists or (len(given) < len(values) and dtype in ("bool", "int64")) else ())

@@ -60,8 +60,8 @@ def field_of(feature: dict[str, Any], first: Any, folder: Folder) -> Field:
     if _holds_images(first):
         data = _image_files(first.slice(0, 1), folder)[0]
         image = _opened(data)
-        shape = (image.height, image.width, images.channels_of(image))
-        return Field(_DEEP_MODES.get(image.mode, "uint8"), shape, encoding=images.format_of(data) or "png")
+        sides = (image.height, image.width, images.channels_of(image))
+        return Field(_DEEP_MODES.get(image.mode, "uint8"), sides, encoding=images.format_of(data) or "png")
     if pa.types.is_nested(_innermost(first.type)):
         raise SchemaError("holds structs or maps")
     field, column = from_array(first)
