@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 import numpy as np
+from crc32c import crc32c
 
 from tfstream import limits
 from tfstream.client.producer.annotation_forwarder import send_annotations
@@ -77,7 +78,7 @@ class _CheckedInput:
         self._conversion = conversion
         self._split = split
         self._spool = spool
-        self._block_digests: list[bytes] = []
+        self._checksums: list[int] = []  # of each block
         self.count = 0
         annotated = conversion.annotations
         ids = Decoder(conversion.schema.select(EPISODE)) if annotated else None
@@ -85,7 +86,7 @@ class _CheckedInput:
         digest = hashlib.sha256()
         for records in conversion.records(split, None, "checking"):
             digest.update(records.data.data)
-            self._block_digests.append(digest.digest())
+            self._checksums.append(crc32c(records.data.data))
             self.count += len(records)
             if ids is not None:
                 present.update(np.unique(ids.decode(records)[EPISODE].astype(np.int64)).tolist())
@@ -105,16 +106,14 @@ class _CheckedInput:
 
     def _spooled(self, spool: IO[bytes]) -> Iterator[Records]:
         spool.seek(0)
-        return (Records(np.load(spool), np.load(spool)) for _ in self._block_digests)
+        return (Records(np.load(spool), np.load(spool)) for _ in self._checksums)
 
     def _read_again(self) -> Iterator[Records]:
         """Stops before a block that differs, or its samples would be stored under the id of others."""
-        digest = hashlib.sha256()
         blocks = self._conversion.records(self._split, None)
-        for wanted in self._block_digests:
-            if (records := next(blocks, None)) is not None:
-                digest.update(records.data.data)
-            if records is None or digest.digest() != wanted:
+        for checksum in self._checksums:
+            records = next(blocks, None)
+            if records is None or crc32c(records.data.data) != checksum:
                 raise RefusedError("the input has changed since it was checked. Convert it when nothing writes to it")
             yield records
 
