@@ -137,4 +137,6 @@ def _format_of(path: str) -> _Format | None:
     if framing.length_in(head) is not None:
         return None
     named = (each for each in _FORMATS if re.search(f"{each.suffix}$", path, re.IGNORECASE))
-    return next((each for each in named if re.match(each.start, head, re.DOTALL)), None)
+    found = next((each for each in named if re.match(each.start, head, re.DOTALL)), None)
+    # Damage can look like text, so a TFRecord file's name outweighs that.
+    return None if found is _PLAIN_TEXT and ".tfrec" in os.path.basename(path) else found
