@@ -73,13 +73,12 @@ def amount(effect: pb.Effect) -> str:
     size = tqdm.format_sizeof(effect.size, "B") if effect.size else "0B"
     if effect.damage and not effect.stop:
         return size
-    count = effect.stop - effect.start
-    return f"{count:,} sample{'' if count == 1 else 's'}, {size}"
+    return f"{_samples(effect.stop - effect.start)}, {size}"
 
 
 def facts(plan: pb.Effect) -> dict[str, str]:
     """What the user should know before a deletion, under short headings."""
-    readers = [f"{each.name} ({plan.stop - max(plan.start, each.offset):,} samples)" for each in plan.readers]
+    readers = [f"{each.name} ({_samples(plan.stop - max(plan.start, each.offset))})" for each in plan.readers]
     found = {
         "size": amount(plan),
         "offsets": f"{plan.start} up to {plan.stop}" if plan.start < plan.stop else "",
@@ -97,6 +96,10 @@ def facts(plan: pb.Effect) -> dict[str, str]:
 
 def show(heading: str, found: dict[str, str]) -> None:
     echo(heading, *table([[f"  {name}", text] for name, text in found.items() if text]))
+
+
+def _samples(count: int) -> str:
+    return f"{count:,} sample{'' if count == 1 else 's'}"
 
 
 def _moment(nanoseconds: int) -> str:
