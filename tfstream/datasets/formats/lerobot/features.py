@@ -67,7 +67,7 @@ class Feature:
             return self._one_hot(parts[0].reshape(-1, 1))
         if self.camera and parts[0].shape[1:] != self.field.shape:
             return np.moveaxis(parts[0], 1, -1)
-        flat = [numbers(part).reshape(len(part), -1).astype(self.field.dtype, copy=False) for part in parts]  # type: ignore[arg-type]
+        flat = [numbers(part).reshape(len(part), -1).astype(self.field.dtype, copy=False) for part in parts]
         joined = flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
         return joined.reshape(len(joined), *self.field.shape)
 

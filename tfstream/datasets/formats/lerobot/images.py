@@ -23,7 +23,7 @@ class ImageColumn:
         self.copies = source.encoding in IMAGES and source.default is ...
         self._field = source if self.copies else Field(source.dtype, feature.field.shape, encoding="png")
         self._stride = stride
-        self._shape: list[Any] = [*feature.field.shape, 1][:3]
+        self._shape = [size or 0 for size in (*feature.field.shape, 1)[:3]]
         self.statistics = CameraStatistics(feature.name, self._shape[2], source.dtype)
 
     def files(self, block: Columns, frames: Array) -> Array:

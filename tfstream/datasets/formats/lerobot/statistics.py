@@ -33,7 +33,7 @@ class Statistics:
 
     def add(self, columns: Columns) -> None:
         parts = [columns[name].reshape(-1, shape[0]) for name, shape in self._shapes.items()]
-        matrix = np.concatenate(parts, axis=1, dtype=self._field.dtype)  # type: ignore[arg-type]
+        matrix = np.concatenate(parts, axis=1, dtype=self._field.dtype)
         self._episode.add(matrix, np.broadcast_to(self._count, len(matrix)))
         self._count += len(columns[next(iter(self._shapes))])
 
