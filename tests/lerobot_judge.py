@@ -4,6 +4,7 @@ They need an older PyAV than tfstream does, so they cannot share ours. A script 
 """
 
 import os
+import subprocess
 
 from tests import programs
 
@@ -23,4 +24,9 @@ def run(script, *arguments, folder):
     """
     programs.need("LeRobot (set TFSTREAM_LEROBOT_PYTHON to a Python that has it)", PYTHON)
     source = ["-c", script] if isinstance(script, str) else [script]
-    return programs.output(PYTHON, *source, *arguments, cwd=folder, env=environment(os.path.join(folder, "hf-home")))
+    command = [PYTHON, *map(str, [*source, *arguments])]
+    env = environment(os.path.join(folder, "hf-home"))
+    # Training takes minutes on a machine that is busy.
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
