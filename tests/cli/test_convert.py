@@ -137,7 +137,7 @@ def test_a_wrong_sample_is_named_and_nothing_reaches_a_stream():
         ("junk.h5 d", 1, "cannot read junk.h5"),
         ("junk.npz d", 1, "cannot read junk.npz"),
         ("junk.npy d", 1, "cannot read junk.npy"),
-        ("junk.csv d", 1, "not a TFRecord file"),
+        ("junk.csv d", 1, "junk.csv has no rows"),
         ("none.npy d", 1, "no samples"),
         ("missing.npy d", 1, "no such file"),
         ("x.npy junk.csv d", 2, "junk.csv is not a .npy"),

@@ -17,7 +17,7 @@ from tests.datasets.judge import run
 from tests.support import blocks_of, run_page
 from tfstream import Field, datasets, tfrecord
 from tfstream.datasets.inputs import episodes as episode_inputs
-from tfstream.datasets.inputs.arrays import disk_array
+from tfstream.datasets.inputs.array_io import disk_array
 
 MODEL = "<mujoco>" + "x" * 50_000
 

@@ -16,7 +16,7 @@ from tfstream.datasets.converting import Conversion, to_dataset, to_file
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.formats import SAMPLE_FORMATS
 from tfstream.datasets.inputs import open_input, table_files
-from tfstream.datasets.inputs.arrays import array_formats
+from tfstream.datasets.inputs.array_io import array_formats
 from tfstream.datasets.inputs.base import EpisodeOptions, ImageOptions, InputRequest, OutputNeeds
 from tfstream.wire.sockets import is_address
 

@@ -4,7 +4,7 @@
     image_folder     a folder of images; `image_headers` reads what decides how each is stored
     episodes         `EpisodeInput`, which gives the steps of any kind their ids, numbers and metadata
     marks            cuts the rows of any other input into episodes
-    arrays           .npy, .npz and HDF5 files
+    arrays           .npy, .npz and HDF5 files, which `array_io` reads
     lerobot          a LeRobot dataset, with its videos
     tables           Parquet and CSV files, which `table_files` finds
     rlds             an RLDS dataset, whose records are episodes
@@ -19,7 +19,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tfstream.datasets.inputs import image_folder, lerobot, marks, rlds, tfrecord_files
-from tfstream.datasets.inputs.arrays import array_formats, opening
+from tfstream.datasets.inputs.array_io import array_formats
+from tfstream.datasets.inputs.arrays import opening
 from tfstream.datasets.inputs.base import Input, InputRequest
 from tfstream.errors import BadArgument
 

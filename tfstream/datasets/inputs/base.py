@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.inputs import table_files
-from tfstream.datasets.inputs.arrays import array_formats
+from tfstream.datasets.inputs.array_io import array_formats
 from tfstream.datasets.inputs.image_headers import is_image
 from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument

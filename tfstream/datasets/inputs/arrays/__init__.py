@@ -4,6 +4,5 @@
     array_episodes   episodes, which `layouts` finds in `hdf5_groups`, in whole files or between marks
     step_files       a file for each time step. It shares `surveyed` with `array_episodes`
 
-`array_formats` knows which files hold arrays; `npy` and `hdf5` describe each array in one as a `disk_array`. `values`
-finds the fields that hold what differs between episodes, and the image files in rows of bytes.
+`values` finds the fields that hold what differs between episodes, and the image files in rows of bytes.
 """

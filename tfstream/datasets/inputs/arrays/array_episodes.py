@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
+from tfstream.datasets.inputs.array_io.disk_array import Table, blocks_of, ignore
 from tfstream.datasets.inputs.arrays import layouts
-from tfstream.datasets.inputs.arrays.disk_array import Table, blocks_of, ignore
 from tfstream.datasets.inputs.arrays.hdf5_groups import TIME_STEP
 from tfstream.datasets.inputs.arrays.layouts import Found
 from tfstream.datasets.inputs.arrays.surveyed import SurveyedInput

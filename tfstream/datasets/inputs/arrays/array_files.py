@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.field_choice import FieldChoice
-from tfstream.datasets.inputs.arrays.array_formats import format_of
-from tfstream.datasets.inputs.arrays.disk_array import Table, blocks_of, reading
+from tfstream.datasets.inputs.array_io.array_formats import format_of
+from tfstream.datasets.inputs.array_io.disk_array import Table, blocks_of, reading
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
 from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, RefusedError, SchemaError

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.arrays import hdf5
-from tfstream.datasets.inputs.arrays.disk_array import Skip, ignore
+from tfstream.datasets.inputs.array_io import hdf5
+from tfstream.datasets.inputs.array_io.disk_array import Skip, ignore
 from tfstream.tfrecord.discovery.natural_order import without_numbers
 
 _WORDS = "demo|demonstration|episode|ep|traj|trajectory|trajectorie|rollout"

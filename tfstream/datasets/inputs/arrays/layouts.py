@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfstream.datasets.inputs import marks as flat
-from tfstream.datasets.inputs.arrays import hdf5, hdf5_groups
-from tfstream.datasets.inputs.arrays.array_formats import HDF5, NPY, format_of
-from tfstream.datasets.inputs.arrays.disk_array import DiskArray, ReadRows, Skip, Table, blocks_of, reading
+from tfstream.datasets.inputs.array_io import hdf5
+from tfstream.datasets.inputs.array_io.array_formats import HDF5, NPY, format_of
+from tfstream.datasets.inputs.array_io.disk_array import DiskArray, ReadRows, Skip, Table, blocks_of, reading
+from tfstream.datasets.inputs.arrays import hdf5_groups
 from tfstream.datasets.inputs.arrays.values import field_of, plain, with_images
 from tfstream.datasets.inputs.base import EpisodeOptions
 from tfstream.errors import RefusedError, SchemaError

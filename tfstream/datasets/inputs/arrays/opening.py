@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tfstream.datasets.inputs.arrays import hdf5, layouts
+from tfstream.datasets.inputs.array_io import hdf5
+from tfstream.datasets.inputs.arrays import layouts
 from tfstream.datasets.inputs.arrays.array_episodes import ArrayEpisodes
 from tfstream.datasets.inputs.arrays.array_files import ArrayFiles
 from tfstream.datasets.inputs.arrays.step_files import StepFiles

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.arrays.disk_array import Skip, ignore
+from tfstream.datasets.inputs.array_io.disk_array import Skip, ignore
 from tfstream.datasets.inputs.arrays.layouts import NUMBER, contents_of, joined_npy, short_names
 from tfstream.datasets.inputs.arrays.surveyed import SurveyedInput
 from tfstream.datasets.inputs.arrays.values import (

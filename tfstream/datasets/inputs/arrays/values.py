@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.arrays.disk_array import DiskArray, ReadRows, reading
+from tfstream.datasets.inputs.array_io.disk_array import DiskArray, ReadRows, reading
 from tfstream.datasets.inputs.image_headers import header_of
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects

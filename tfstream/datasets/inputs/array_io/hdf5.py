@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
-from tfstream.datasets.inputs.arrays.disk_array import DiskArray, ReadRows, Skip, members
+from tfstream.datasets.inputs.array_io.disk_array import DiskArray, ReadRows, Skip, members
 from tfstream.datasets.supply import by_chunks
 from tfstream.errors import RefusedError
 from tfstream.schema.arrays import objects

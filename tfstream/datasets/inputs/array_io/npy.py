@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfstream.datasets.inputs.arrays.disk_array import DiskArray, ReadRows, Skip, members
+from tfstream.datasets.inputs.array_io.disk_array import DiskArray, ReadRows, Skip, members
 from tfstream.errors import CorruptionError, RefusedError
 from tfstream.schema.batch import Array
 

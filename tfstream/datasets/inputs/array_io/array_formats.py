@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tfstream.datasets.inputs.arrays import hdf5, npy
-from tfstream.datasets.inputs.arrays.disk_array import DiskArray, Skip
+from tfstream.datasets.inputs.array_io import hdf5, npy
+from tfstream.datasets.inputs.array_io.disk_array import DiskArray, Skip
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
 from tfstream.tfrecord.io.storage import storage_of
 
