@@ -158,7 +158,7 @@ class Intake:
         for session in [session for session in self._sessions.values() if now - session.heard > _PROBE_SECONDS]:
             if now - session.heard > _SESSION_SECONDS:
                 self._move(session.peer, PeerEvent.END)
-            elif not session.probed:
+            elif not session.probed and session.member.process:  # other clients may not expect an empty reply
                 session.probed = True
                 member = session.member
                 if member.peer == session.peer and not member.ending and not self._reaches(session.peer):
