@@ -19,6 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import tfstream
 from benchmarks import camera, workloads
 from benchmarks.turns import calls_per_second
@@ -69,6 +71,7 @@ def compare(workload: str, folder: Path) -> dict[str, object]:
             calls_per_second(send, 1)
             producer.flush()
             browser.stdout.readline()
+            cpu = -sum(psutil.Process(view.pid).cpu_times()[:2])
             for turn in range(2 * TURNS):
                 watched = turn % 4 in (1, 2)
                 view.send_signal(signal.SIGCONT if watched else signal.SIGSTOP)
@@ -77,6 +80,7 @@ def compare(workload: str, folder: Path) -> dict[str, object]:
                 producer.flush()
                 rates[watched].append(calls * count / (time.perf_counter() - began))
             assert view.poll() is None, "the view has failed"
+            cpu += sum(psutil.Process(view.pid).cpu_times()[:2])
         finally:
             browser.kill()
             view.kill()
@@ -90,6 +94,7 @@ def compare(workload: str, folder: Path) -> dict[str, object]:
         "viewed_per_s": round(viewed),
         "ratio": round(viewed / alone, 2),
         "updates_per_s": round(updates / (1 + TURNS * SECONDS), 1),
+        "ms_per_update": round(1000 * cpu / updates, 1),  # of the view's CPU
     }
 
 

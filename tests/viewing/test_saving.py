@@ -12,7 +12,7 @@ from PIL import Image
 from rerun.chunk import RrdReader
 
 import tfstream
-from tests.support import blocks_of, run_page, tfstream_command
+from tests.support import blocks_of, run_page, tfstream_command, wait_until
 from tests.viewing.recordings import curve, read_back, values_of
 from tfstream import Field
 from tfstream.cli import main
@@ -209,6 +209,19 @@ def test_a_stream_without_episodes_is_shown_by_offset_within_a_size(monkeypatch)
     record({"x": float(offset), "u": np.zeros((50, 50), np.float32)} for offset in range(30))
     recording, said = save()
     assert curve(recording, "/x") == {offset: offset for offset in range(26, 30)} and "offsets 26 to 29" in said
+
+
+def test_frames_whose_keyframe_retention_has_deleted_are_left_out(serve):
+    daemon = serve(root=os.path.abspath("root"), shard={"max_bytes": "64KiB"}, retention={"max_bytes": "256KiB"})
+    schema = {"camera": Field("uint8", (16, 16, 3), encoding="h264", options={"keyframes": 55})}
+    with tfstream.Producer(daemon.ingest, "s", schema=schema) as producer:
+        for step in range(60):
+            frame = np.full((16, 16, 3), step, np.uint8)
+            producer.send({"episode_id": 1, "step": step, "camera": frame, "ballast": bytes(10_000)})
+    wait_until(lambda: tfstream.open("root", "s").first > 0)
+    daemon.stop()
+    recording, said = save()
+    assert list(recording["/camera", "Image:buffer"]) == list(range(55, 60)) and "has lost its keyframe" in said
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ _PIECE_STEPS = 4096
 _PIECE_FRAMES = 64  # steps of a piece that has frames
 _LIVE_FRAMES = 32  # steps of a live round whose frames are drawn
 _ROUND = 0.1  # seconds from one live round to the next, at least
+_FLOODED_ROUND = 0.25  # the same, while more steps come than rounds could hold
 _NAMED = 8  # ids or keys in a message
 
 
@@ -97,25 +98,31 @@ class View:
         """Draws the newest steps whenever the output is ready for them, until the stream is finished."""
         follower = Follower(self._chooser)
         scene = None
-        end = 0
+        end = 0  # of the stream in the last round
+        began = -math.inf  # that round
         while True:
-            began = time.monotonic()
             try:
                 state = self._wait_for(end + 1)
                 if not end:  # the stream may have been created since the first check
                     self.check(follow=True)
-                runs = follower.advance(min(LIVE_STEPS, self._affordable()))
+                most = min(LIVE_STEPS, self._affordable())
+                seconds = time.monotonic() - began
+                began = time.monotonic()
+                # No eye follows a stream that is this fast, and its daemon has no time to spare.
+                floods = (state.end - end) / most > seconds / _ROUND
+                runs = follower.advance(most)
                 if runs and (scene is None or scene.schema is not self._feed.chosen):
                     scene = self._scene(np.concatenate(runs))
                     output.is_blank = True
                 if runs and scene is not None:
-                    self._draw_live(output, scene, self._timeline.place(runs))
+                    frames = 1 if floods else min(_LIVE_FRAMES, max(1, self._affordable() // 2))
+                    self._draw_live(output, scene, self._timeline.place(runs), frames)
             except Timeout:
                 continue
             end = state.end
             if state.finished and not runs:
                 return self._say(f"{self._feed.stream} is finished.")
-            time.sleep(max(0.0, began + _ROUND - time.monotonic()))
+            time.sleep(max(0.0, began + (_FLOODED_ROUND if floods else _ROUND) - time.monotonic()))
             output.wait()
 
     def _wait_for(self, end: int) -> StreamState:
@@ -129,12 +136,13 @@ class View:
             except Timeout:
                 wait.check(f"{self._feed}, which is down")
 
-    def _draw_live(self, output: Output, scene: Scene, rows: Array) -> None:
+    def _draw_live(self, output: Output, scene: Scene, rows: Array, frames: int) -> None:
+        """Draws the curves and text of all rows, and the frames of about so many."""
         if output.is_blank:
             scene.describe(output.recording, live=True)
             output.is_blank = False
             output.send()
-        stride = math.ceil(len(rows) / min(_LIVE_FRAMES, max(1, self._affordable() // 2)))
+        stride = math.ceil(len(rows) / frames)
         spaced = rows[(len(rows) - 1) % stride :: stride]  # the newest is among them
         for keys, chosen in ((scene.keys(frames=False), rows), (scene.keys(frames=True), spaced)):
             for part, columns in self._pieces(chosen, keys, _PIECE_STEPS):

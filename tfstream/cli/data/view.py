@@ -157,5 +157,5 @@ def _user() -> str:
 
 def _close(output: Output) -> None:
     output.close()
-    if output.is_stuck:
+    if output.is_stuck and isinstance(sys.exc_info()[1], KeyboardInterrupt):
         os._exit(0)
