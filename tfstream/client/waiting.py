@@ -16,6 +16,18 @@ log = logger()
 
 FIRST_NOTICE = 3.0  # seconds before a wait is first logged
 LONGEST_SILENCE = 300.0  # between two such notices
+_BRIEF = 1.0
+
+_this_thread = threading.local()
+
+
+class GaveUp(Exception):
+    """Ends a long wait of a thread that nobody can interrupt. It is no `Timeout`: nothing counts as down for it."""
+
+
+def never_wait_long() -> None:
+    """From now on, this thread's waits raise `GaveUp` after a second."""
+    _this_thread.impatient = True
 
 
 class Wait:
@@ -34,6 +46,8 @@ class Wait:
         """Raises `Timeout` if the time is up, and logs ever more rarely until then. `what` follows "waiting for"."""
         now = time.monotonic()
         waited = now - self._began
+        if waited >= _BRIEF and hasattr(_this_thread, "impatient"):
+            raise GaveUp
         if now >= self._deadline:
             raise Timeout(f"gave up after {waited:.1f} s waiting for {what}")
         if waited >= self._notice:

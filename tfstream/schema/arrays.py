@@ -28,6 +28,13 @@ def objects(items: Iterable[Any]) -> Array:
     return np.fromiter(items, object)
 
 
+def size_of(value: Any) -> int:
+    """The bytes of an array, with those of the arrays and strings that it holds."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes + (sum(map(size_of, value.flat)) if value.dtype == object else 0)
+    return len(value) if isinstance(value, bytes | str) else 0
+
+
 def as_array(value: Any) -> Array:
     """`value` as an array. Strings are held as objects, because numpy's own types drop trailing NULs."""
     if type(value) is np.ndarray and value.dtype.kind not in "OSUT":

@@ -24,6 +24,8 @@ class Source(ABC):
 
     is_local = False
     """Whether it reads this host's files. Then no call raises `Timeout`, and the paths of `shards` can be opened."""
+    answers_with_state = False
+    """Whether `take` brings `state` up to date, as `refresh` does."""
     downloads_to_cache = False
     """Whether `take` fetches large chunks into a bounded cache, so that a shuffle should keep to a few at a time."""
 

@@ -6,31 +6,26 @@ The position on a batch covers that batch's whole round and nothing after it, wh
 from __future__ import annotations
 
 import secrets
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
 
-import numpy as np
-
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds, seed_of, skips_gaps
-from tfstream.client.reader.batching import DecodedBatches
 from tfstream.client.reader.commits import NEEDS_A_NAME, Commits
-from tfstream.client.reader.orders import oldest_steps
+from tfstream.client.reader.delivery import Delivery
 from tfstream.client.reader.position import Position, ReaderShare
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.schedule import InOrderSchedule, ShuffledSchedule
 from tfstream.client.selection.condition import Condition
-from tfstream.client.sequences.fetching import window_batch
 from tfstream.client.sequences.window import EPISODES, Window, WindowArgument
 from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, Timeout
-from tfstream.schema.batch import Batch, batch_of
+from tfstream.schema.batch import Batch
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.tfrecord.discovery.paths import PathLike
@@ -120,8 +115,6 @@ class Reader(StrictAttributes):
         if name is not None:
             commit_sources = SourceSet(source, stream, None, keys, self._timeout, patience)
             self._commits = Commits(commit_sources, name, secrets.token_hex(8))
-        self._decoded = DecodedBatches({}, np.empty(0), [], [])
-        self._schema = Schema(())  # of `_decoded`
         try:
             self._plan = RangePlan(
                 *(self._sources, share, start, stop),
@@ -134,9 +127,10 @@ class Reader(StrictAttributes):
                 agreed_annotations=self._agreed_annotations,
             )
         except BaseException:
-            self.close()
+            self._disconnect()
             raise
         self._schedule = InOrderSchedule(self._plan) if seed is None else ShuffledSchedule(self._plan)
+        self._delivery = Delivery(self._plan, self._schedule)
 
     @property
     def where(self) -> str | None:
@@ -152,10 +146,8 @@ class Reader(StrictAttributes):
             raise BadArgument("a shuffled pass keeps its condition. For another one, make a new Reader")
         if self._plan.share.workers > 1:
             raise BadArgument("loader workers are each at another batch, so cannot change their condition together")
-        self._plan.change_query(query)
+        self._delivery.change_query(query)
         self._where = where
-        self._decoded.delivered = len(self._decoded.ends)
-        self._schedule.rewind()
 
     @property
     def skipped(self) -> int:
@@ -163,47 +155,13 @@ class Reader(StrictAttributes):
 
         It counts from where this reader started, and for all ranks together.
         """
-        return self._schedule.skipped
+        return self._delivery.skipped
 
     def __iter__(self) -> Reader:
         return self
 
     def __next__(self) -> Batch:
-        decoded = self._decoded
-        if decoded.delivered == len(decoded.ends):
-            self._decoded = decoded = self._wait_for_batches()
-            self._schema = self._sources.chosen.schema
-        index = decoded.delivered
-        columns, draws = decoded.columns, decoded.draws
-        if len(decoded.ends) > 1:
-            rows = slice(decoded.ends[index - 1] if index else 0, decoded.ends[index])
-            columns = {key: column[rows].copy() for key, column in columns.items()}
-            draws = draws[rows].copy()
-        window = self._window
-        if window is None or window.whole_episodes:
-            batch = batch_of(self._schema, columns)
-            batch.offsets = draws if window is None else oldest_steps(draws)
-        else:
-            batch = window_batch(self._schema, window, columns, draws)
-        batch.position = self._schedule.position_at(decoded.resume_at[index]).dump()
-        decoded.delivered = index + 1
-        return batch
-
-    def _wait_for_batches(self) -> DecodedBatches:
-        """Blocks on a single source. Many sources are polled, so that an idle one holds up no other."""
-        polls = self._sources.many
-        wait = Wait(self._timeout)
-        pause = 0.001
-        while True:
-            self._sources.contact()
-            if (decoded := self._schedule.advance(0.0 if polls else wait.remaining())) is not None:
-                return decoded
-            if self._schedule.done:
-                raise StopIteration
-            wait.check(self._schedule.awaited())
-            if polls:
-                time.sleep(wait.remaining(pause))
-                pause = min(2 * pause, 0.05)
+        return self._delivery.next(self._timeout)
 
     def commit(self, position: Mapping[str, Any], *, all_ranks: bool = False) -> None:
         """Stores a batch's position durably under this reader's name, for `start="committed"`.
@@ -219,7 +177,10 @@ class Reader(StrictAttributes):
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the reader does the same."""
-        self._decoded.delivered = len(self._decoded.ends)
+        self._delivery.discard()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         self._sources.close()
         if self._commits is not None:
             self._commits.close()
@@ -257,12 +218,13 @@ class WorkerReader(Reader):
 
     @property
     def plan(self) -> RangePlan:
+        self._delivery.prefetcher.stop()
         return self._plan
 
     @property
     def schema(self) -> Schema:
         """The fields of the last batch."""
-        return self._schema
+        return self._delivery.schema
 
     def polled(self) -> Iterator[Batch | None]:
         """The batches, and None after every moment of waiting, so that the caller can give up."""

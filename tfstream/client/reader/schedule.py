@@ -11,6 +11,7 @@ schedule is `done`; and `position_at`, which moves past one of the batches that 
 from __future__ import annotations
 
 from collections import deque
+from typing import Any, NamedTuple
 
 from tfstream.client.reader.batching import DecodedBatches, InOrderPass, RoundPass
 from tfstream.client.reader.gaps import Gaps
@@ -23,6 +24,15 @@ from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.reader.walks import FIRST_STRETCH, Walk, walk_of
 from tfstream.client.waiting import log
 from tfstream.errors import Timeout
+
+
+class Checkpoint(NamedTuple):
+    """A schedule's place after a batch. `rewind` can go back to it."""
+
+    skipped: int
+    position: dict[str, Any] | None = None
+    skipped_by_part: dict[SourceRange, int] | None = None
+    unread: tuple[SourceRange, ...] = ()
 
 
 class InOrderSchedule:
@@ -52,10 +62,19 @@ class InOrderSchedule:
             self._move(self._current, Mark(*resume_at))
         return self._position
 
-    def rewind(self) -> None:
-        """Gives up whatever was selected after the last batch that was delivered, because the condition has changed."""
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.skipped, self._position.dump(), dict(self._skipped), tuple(self._unread))
+
+    def rewind(self, checkpoint: Checkpoint | None) -> None:
+        """Gives up whatever was selected after the checkpoint, or else after the last batch, for a new condition."""
         self._passes.clear()
         self._rewound = True
+        if checkpoint is not None:
+            self.done = False
+            self._position = Position.load(checkpoint.position)
+            self._skipped = dict(checkpoint.skipped_by_part or {})
+            self._unread = deque(checkpoint.unread)
+            self._walks.clear()  # they have let go of what lies that far back
 
     def awaited(self) -> str:
         plan = self._plan
@@ -206,6 +225,9 @@ class ShuffledSchedule:
         self._position.done = mark.offset
         self.skipped = mark.skipped
         return self._position
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.skipped)
 
     def advance(self, wait: float) -> DecodedBatches | None:
         plan = self._plan

@@ -139,7 +139,11 @@ def position_in(sources: SourceSet, feed: Feed, position: Position, state: Strea
     if state.identity.hex() not in position.offsets:
         if not sources.many:
             same = position.stream == sources.stream
-            other = "another stream of that name, which was removed or lies elsewhere" if same else f"the stream {position.stream!r:.150}"
+            other = (
+                "another stream of that name, which was removed or lies elsewhere"
+                if same
+                else f"the stream {position.stream!r:.150}"
+            )
             raise StorageError(f"this position is not in {feed}, but in {other}. Start from 'earliest'")
         outcome = "read from its oldest sample" if position.shuffle is None else "no part of this shuffled range"
         log.warning("tfstream: %s is new to the position, and is %s", feed, outcome)

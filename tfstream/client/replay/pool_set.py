@@ -37,13 +37,13 @@ class PoolSet:
         known: list[UniformPool | SourceState] = [*self.by_source.values(), *self._saved.values()]
         return sum(source.stop - source.origin for source in known)
 
-    def refresh(self) -> list[UniformPool]:
-        """Catches up with the sources. Returns the pools that can be drawn from now."""
+    def refresh(self, just_heard: bool = False) -> list[UniformPool]:
+        """Catches up with the sources, unless they were `just_heard`. Returns the pools that can be drawn from now."""
         self._sources.contact()
         ready = []
         for feed in self._sources:
             try:
-                if feed.up() and (state := feed.refresh()) is not None:
+                if feed.up() and (state := feed.state if just_heard else feed.refresh()) is not None:
                     pool = self.by_source.get(feed.index)
                     if pool is None or pool.outgrown():
                         pool = self._build(feed, state, pool)

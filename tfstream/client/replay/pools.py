@@ -98,6 +98,11 @@ class UniformPool:
             offsets += shifts[np.searchsorted(starts - shifts[:-1], offsets, "right")]
         return offsets
 
+    def holds(self, offsets: Array) -> bool:
+        """Whether all of these offsets, which could once be drawn, still can."""
+        in_gap = (((offsets >= start) & (offsets < stop)).any() for start, stop in self._gaps)
+        return bool(offsets.min(initial=self.start) >= self.start) and not any(in_gap)
+
     def drop(self, start: int, stop: int) -> None:
         """Stops drawing these offsets."""
         if stop <= self.start:
@@ -196,6 +201,9 @@ class PriorityPool(UniformPool):
             tried = random.integers(self.start, self.stop, int(tries * (count - len(offsets))))
             offsets = np.concatenate([offsets, self.tree.drawable(tried)])
         return offsets[:count]
+
+    def holds(self, offsets: Array) -> bool:
+        return super().holds(offsets) and len(self.tree.drawable(offsets)) == len(offsets)
 
     def drop(self, start: int, stop: int) -> None:
         if stop <= self.start:

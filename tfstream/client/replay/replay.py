@@ -17,6 +17,7 @@ import numpy.typing as npt
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import absolute, integer, number, rank_of, seconds
 from tfstream.client.episodes import episode_ids
+from tfstream.client.prefetch import Prefetcher
 from tfstream.client.replay.pool_set import PoolSet
 from tfstream.client.replay.pools import DrawRules
 from tfstream.client.replay.sampler import Exhausted, Sampler
@@ -68,7 +69,17 @@ class Replay(StrictAttributes):
     """
 
     # With these in slots, `__dict__` holds just a subclass's attributes, which a pickle takes along.
-    __slots__ = ("__dict__", "__weakref__", "_arguments", "_lock", "_rules", "_sampler", "_sources", "_timeout")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_arguments",
+        "_lock",
+        "_prefetcher",
+        "_rules",
+        "_sampler",
+        "_sources",
+        "_timeout",
+    )
 
     def __init__(
         self,
@@ -158,6 +169,7 @@ class Replay(StrictAttributes):
         rules.capacity = Capacity(capacity, capacity, capacity)
         self._sampler = Sampler(self._sources, rules, seed)
         self._lock = threading.Lock()
+        self._prefetcher = Prefetcher()
         self._arguments = {  # for a pickle, which may be loaded in another working directory
             **{key: getattr(rules, key) for key in given if hasattr(rules, key)},
             "source": [absolute(feed.address) for feed in self._sources],
@@ -226,6 +238,7 @@ class Replay(StrictAttributes):
 
     def sample(self) -> Batch:
         """One batch, with `offsets` and `weights`, and `mask` for windows."""
+        self._prefetcher.arrives()
         wait = Wait(self._timeout)
         pause = 0.001
         while True:
@@ -233,11 +246,23 @@ class Replay(StrictAttributes):
             with self._lock:
                 outcome = self._sampler.sample()
             if isinstance(outcome, Batch):
+                if not self._rules.alpha:  # otherwise the next batch has to wait for this one's priorities
+                    self._leave()
                 return outcome
             if outcome is not None:
                 wait.check(self._sources.describe(outcome))
                 time.sleep(wait.remaining(pause))
                 pause = min(2 * pause, 0.025)
+
+    def _leave(self) -> None:
+        if self._prefetcher.pays and self._sampler.guesses_well and not self._sampler.worker:
+            self._prefetcher.start(self._guess)
+        self._prefetcher.leaves()
+
+    def _guess(self) -> bool:
+        with self._lock:
+            self._sampler.guess()
+        return False
 
     def _before_attempt(self) -> None:
         """Lets an adapter's subclass take up another process's settings, also while `sample` waits."""
@@ -259,7 +284,8 @@ class Replay(StrictAttributes):
         with np.errstate(over="ignore"):
             masses = np.clip(values[::-1][lasts] ** alpha, float(MIN_MASS), MAX_MASS).astype(np.float32)
         with self._lock:
-            self._sampler.pools.update(wanted, masses)
+            self._sampler.update_priorities(wanted, masses)
+        self._leave()
 
     def state_dict(self) -> dict[str, Any]:
         """The seed, the number of draws, `beta`, `capacity`, `where` and the priorities, as plain JSON values."""
@@ -329,6 +355,7 @@ class Replay(StrictAttributes):
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the replay does the same."""
+        self._prefetcher.stop()
         self._sources.close()
 
     def __enter__(self) -> Replay:

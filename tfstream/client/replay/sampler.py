@@ -2,6 +2,9 @@
 
 A batch's draws follow from the seed, the rank, the worker, the batch's number and what the pools hold. They do not
 depend on earlier draws, so the two counters here are all that a saved state needs of the random generator.
+
+A batch may be fetched early, as a *guess*: while the trainer computes, or to save a round trip. With a seed it is used
+only if the real draw then gives the same offsets.
 """
 
 from __future__ import annotations
@@ -9,19 +12,35 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
+from tfstream.client.prefetch import LARGEST_BATCH
 from tfstream.client.replay.pool_set import PoolSet
 from tfstream.client.replay.pools import DrawRules, PriorityPool, UniformPool
 from tfstream.client.sequences.fetching import fetch_windows, window_batch
 from tfstream.client.sources.chains import FramesGone
+from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
-from tfstream.errors import ExpiredError, RefusedError, Timeout
-from tfstream.schema.batch import Array, Batch, batch_of
+from tfstream.errors import CorruptionError, ExpiredError, RefusedError, Timeout
+from tfstream.schema.arrays import size_of
+from tfstream.schema.batch import Array, Batch, Columns, batch_of
 
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # how far apart two batches start in the generator's cycle
+_OVERLOOKED = 1 / 64  # the share of a pool that may be newer than a guess
+
+
+class _Guess(NamedTuple):
+    """A batch that was drawn and fetched before the pools were brought up to date."""
+
+    offsets: Array
+    ratios: Array
+    columns: Columns
+    premises: tuple[object, ...]
+    extents: dict[UniformPool, tuple[int, int]]  # each pool's `stop` and `count` at the draw
 
 
 class Exhausted(RefusedError):
@@ -41,6 +60,11 @@ class Sampler:
         self._rules = rules
         self._seed_given = seed is not None
         self._reported_absent: set[int] = set()
+        self._guess: _Guess | None = None
+        self._last_draw: tuple[list[UniformPool], tuple[object, ...]] = [], ()  # its pools, and the premises after it
+        self._batch_bytes = 0
+        self._misses = 0  # guesses in a row that did not hold, as on a growing stream with a seed
+        self._no_guess_before = 0  # this batch
         self.reseed()
 
     def reseed(self, forked: bool = False) -> None:
@@ -55,13 +79,15 @@ class Sampler:
 
     def sample(self) -> Batch | str | None:
         """A batch; or what a batch has to wait for; or None if the drawn samples were gone, to be called again."""
-        pools = self.pools.refresh()
+        just_heard = self._guess_instead_of_asking()
+        self._last_draw = [], ()
+        pools = self.pools.refresh(just_heard)
         if weights := self._rules.weights:
             pools = [pool for pool in pools if weights[pool.feed.index]]
         if (awaited := self._awaited_for_weights(pools) or self._awaited(pools)) is not None:
             return awaited
         try:
-            batch = self._fetch(*self._draw(pools))
+            batch = self._batch(pools)
         except Timeout as error:
             self._sources.lose(self._sources.asked, error)
             return None
@@ -70,6 +96,7 @@ class Sampler:
                 self._report_absent()
             self.batches += 1
             self.draws += self._rules.batch_size
+            self._last_draw = pools, self._premises()
         return batch
 
     def take_back(self) -> None:
@@ -153,7 +180,7 @@ class Sampler:
     # Drawing offsets, and widening them to windows.
 
     def _draw(self, pools: list[UniformPool]) -> tuple[Array, Array]:
-        """The drawn offsets (with windows, a row of them for each draw), and their importance weights."""
+        """The drawn offsets (with windows, a row of them for each draw), and their importance weights for `beta=1`."""
         if self.pid != os.getpid():
             self.reseed(forked=True)
         self._bits.state = self._first_state
@@ -168,20 +195,20 @@ class Sampler:
         counts = self._random.multinomial(rules.batch_size, shares / shares.sum()).tolist()
         parts = [self._draw_from(pool, count, least) for pool, count in zip(pools, counts, strict=True) if count]
         order = self._random.permutation(rules.batch_size)
-        offsets, weights = (np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True))
-        return offsets, weights
+        offsets, ratios = (np.concatenate(arrays)[order] for arrays in zip(*parts, strict=True))
+        return offsets, ratios
 
     def _draw_from(self, pool: UniformPool, count: int, least: float) -> tuple[Array, Array]:
         """`least` is the smallest scaled mass in any pool, whose sample has the importance weight 1."""
         offsets = pool.draw(self._random, count)
-        weights = np.ones(count, np.float32)
+        ratios = np.ones(count, np.float32)
         if isinstance(pool, PriorityPool):
             if self._rules.alpha:
                 masses = pool.tree.get(offsets).astype(np.float64) * self._scale(pool)
-                weights[:] = np.minimum(least / masses, 1.0) ** self._rules.beta
+                ratios = np.minimum(least / masses, 1.0)
             if window := self._rules.window:
                 offsets = pool.links.rows(offsets, window.before, window.after)
-        return offsets + pool.feed.base, weights
+        return offsets + pool.feed.base, ratios
 
     def _scale(self, pool: UniformPool) -> float:
         """Makes the masses of all pools comparable. With fixed shares, each counts against its own pool's mean."""
@@ -189,11 +216,81 @@ class Sampler:
 
     # Fetching and decoding.
 
-    def _fetch(self, offsets: Array, weights: Array) -> Batch | None:
+    def guess(self) -> None:
+        """Draws and fetches the next batch from the pools as they were last seen. `sample` decides whether it holds."""
+        pools, premises = self._last_draw
+        if self._guess is not None or premises != self._premises() or self._batch_bytes > LARGEST_BATCH:
+            return
+        if not all(pool.count for pool in pools):  # an update of priorities may have refreshed them
+            return
+        self._last_draw = [], ()  # so that a guess which fails is not tried again
+        offsets, ratios = self._draw(pools)
+        extents = {pool: (pool.stop, pool.count) for pool in pools}
+        self._guess = _Guess(offsets, ratios, self._gather(offsets), premises, extents)
+
+    def update_priorities(self, offsets: Array, masses: Array) -> None:
+        self._guess = None
+        self.pools.update(offsets, masses)
+
+    @property
+    def guesses_well(self) -> bool:
+        return self.batches >= self._no_guess_before
+
+    def _guess_instead_of_asking(self) -> bool:
+        """A daemon's answer to a fetch also tells the stream's state, which saves the round trip that asks for it."""
+        sources = self._sources
+        if sources.many or not sources.asked.source.answers_with_state or self._guess or not self.guesses_well:
+            return False
+        sources.contact()
+        with suppress(ExpiredError, CorruptionError):  # the real draw meets it again, if it matters
+            self.guess()
+        return self._guess is not None
+
+    def _premises(self) -> tuple[object, ...]:
+        """What must not change between a guess and its use. A new generator stands for a new seed."""
+        rules = self._rules
+        schema = self._sources.chosen.schema
+        return os.getpid(), self._random, self.batches, self.pools, rules.condition, rules.capacity, schema
+
+    def _still_fair(self, guess: _Guess, pools: list[UniformPool]) -> bool:
+        """Without a seed, a guess may overlook the few samples that have come since, if it has none that have gone."""
+        if self._seed_given or list(guess.extents) != pools:
+            return False
+        window = self._rules.window
+        drawn = guess.offsets if window is None else guess.offsets[:, window.before]
+        owners = drawn >> OFFSET_BITS
+        return all(
+            max(pool.stop - stop, pool.count - count) <= count * _OVERLOOKED
+            and pool.holds(drawn[owners == pool.feed.index] - pool.feed.base)
+            for pool, (stop, count) in guess.extents.items()
+        )
+
+    def _gather(self, offsets: Array) -> Columns:
+        window = self._rules.window
+        return fetch_windows(self._sources, window, offsets) if window else self._sources.gather(offsets)
+
+    def _drawn_and_fetched(self, pools: list[UniformPool]) -> tuple[Array, Array, Columns]:
+        guess = self._guess
+        self._guess = None
+        if guess is not None and guess.premises != self._premises():
+            guess = None
+        if guess is not None and self._still_fair(guess, pools):
+            self._misses = 0
+            return guess.offsets, guess.ratios, guess.columns
+        offsets, ratios = self._draw(pools)
+        if guess is not None:
+            if np.array_equal(guess.offsets, offsets):
+                self._misses = 0
+                return offsets, ratios, guess.columns
+            self._misses = min(self._misses + 1, 10)
+            self._no_guess_before = self.batches + 2**self._misses
+        return offsets, ratios, self._gather(offsets)
+
+    def _batch(self, pools: list[UniformPool]) -> Batch | None:
         """Returns None if some of the samples are gone, after taking those out of their pool."""
         window = self._rules.window
         try:
-            columns = fetch_windows(self._sources, window, offsets) if window else self._sources.gather(offsets)
+            offsets, ratios, columns = self._drawn_and_fetched(pools)
         except FramesGone as error:
             self.pools.by_source[self._sources.asked.index].drop_each(error.offsets)
             return None
@@ -211,5 +308,7 @@ class Sampler:
             batch.mask = None
         else:
             batch = window_batch(schema, window, columns, offsets)
-        batch.weights = weights
+        batch.weights = (ratios**self._rules.beta if self._rules.alpha else ratios).astype(np.float32, copy=False)
+        if not (self.batches % 64 and self._batch_bytes):
+            self._batch_bytes = sum(map(size_of, columns.values()))
         return batch

@@ -34,6 +34,8 @@ _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caug
 
 
 class DaemonSource(Source):
+    answers_with_state = True
+
     def __init__(self, caller: Requester, stream: str) -> None:
         self._caller, self._stream = caller, check_log_name(stream)
         self._state: StreamState | None = None

@@ -15,6 +15,7 @@ from tfstream.client.stats.field_stats import FieldStats
 from tfstream.errors import BadArgument
 from tfstream.progress import progress_bar
 from tfstream.schema import tree
+from tfstream.schema.arrays import size_of
 from tfstream.schema.batch import Array, Batch, Columns
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
@@ -63,7 +64,7 @@ def _in_groups(reader: Reader, keys: Container[str]) -> Iterator[list[tuple[Arra
         columns = {key: column for key, column in columns_of(batch).items() if key in keys}
         group.append((batch.offsets, columns))
         rows += len(batch.offsets)
-        size += sum(sum(value.nbytes for value in c) if c.dtype == object else c.nbytes for c in columns.values())
+        size += sum(map(size_of, columns.values()))
         if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
             yield group
             group = []

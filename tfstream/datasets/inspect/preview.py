@@ -14,6 +14,7 @@ from tfstream.client.episodes import scan as scan_steps
 from tfstream.client.selection.listing import episodes_in
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import CorruptionError, ExpiredError, SchemaError
+from tfstream.schema.arrays import size_of
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.field import Field
@@ -69,7 +70,7 @@ class Preview:
                         self.problems.append(str(error))
                 step = 1
                 continue
-            size = sum(map(_size, columns.values())) + 1
+            size = sum(map(size_of, columns.values())) + 1
             self.places += part.tolist()
             for key, column in columns.items():
                 self.values.setdefault(key, []).extend(column)
@@ -234,9 +235,3 @@ def _has_reward(schema: Schema, key: str) -> bool:
 def _total(rewards: Array) -> float:
     with np.errstate(all="ignore"):
         return float(rewards.sum(dtype=np.float64))
-
-
-def _size(value: object) -> int:
-    if isinstance(value, np.ndarray):
-        return value.nbytes + (sum(map(_size, value.flat)) if value.dtype == object else 0)
-    return len(value) if isinstance(value, bytes | str) else 0
