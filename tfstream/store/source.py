@@ -47,12 +47,11 @@ class Source(ABC):
         wait: float = 0.0,
         *,
         max_bytes: int | None = None,
-        max_count: int | None = None,
     ) -> Records:
         """Records from `start`, and none at or past `stop`, a gap, or the stream's end. It may prefetch up to `stop`.
 
         If `start` is not there yet, waits up to `wait` seconds for it, and then may give no record.
-        `max_bytes` and `max_count` ask for another block size than the usual few MiB. A source may ignore them.
+        `max_bytes` asks for another block size than the usual few MiB. A source may ignore it.
         """
 
     @abstractmethod

@@ -11,6 +11,7 @@ from collections import deque
 import numpy as np
 
 from tfstream import limits
+from tfstream.client.prefetch import LARGEST_BATCH
 from tfstream.client.reader.batching import DecodedBatches
 from tfstream.client.reader.gaps import report_gap
 from tfstream.client.reader.position import Mark, ReaderShare
@@ -18,8 +19,10 @@ from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sequences.orphans import as_gaps
 from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.source_set import SourceSet
-from tfstream.errors import CorruptionError, ExpiredError
-from tfstream.schema.batch import Array
+from tfstream.errors import CorruptionError, ExpiredError, SchemaError
+from tfstream.schema.batch import Array, Columns
+from tfstream.schema.encoding_table import is_packed
+from tfstream.tfrecord.codec import scratch
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 # Small batches are decoded together and copied apart. Above this size, the copy costs more than it saves.
@@ -42,6 +45,8 @@ class SequentialPass:
         self._runs: deque[tuple[int, Records]] = deque()  # prefetched, each with its first offset
         self._buffered = 0  # the records in `_runs`
         self._fetch_at = start
+        self._record_bytes = 0  # the mean of the last run
+        self._buffers = scratch.Recycler(LARGEST_BATCH)
 
     @property
     def ready(self) -> bool:
@@ -49,11 +54,65 @@ class SequentialPass:
         return self._buffered >= self._least
 
     def advance(self, wait: float) -> DecodedBatches | None:
+        if self._is_large() and (decoded := self._decode_as_it_comes()) is not None:
+            return decoded
         while self._fill(wait):
             if (decoded := self._decode()) is not None:
                 return decoded
             wait = 0.0
         return None
+
+    def _is_large(self) -> bool:
+        """Whether the next batch is worth decoding in pieces, and is all stored and not yet all fetched."""
+        needed = self._least - self._buffered
+        if needed <= 0 or self._least * self._record_bytes <= DECODE_BYTES:
+            return False
+        if any(map(is_packed, self._feed.chosen.fields.values())):  # a codec makes its own arrays, on several threads
+            return False
+        return self._fetch_at + needed <= self._part.available()[0]
+
+    def _decode_as_it_comes(self) -> DecodedBatches | None:
+        """Fast path: decodes each run into its rows of the batch while it is in the processor's cache.
+
+        At anything unusual, such as a gap, damage or a new field, it returns None and has changed nothing.
+        """
+        size = self._least
+        schema = self._feed.chosen
+        runs = self._runs.copy()
+        fetch_at = self._fetch_at
+        offsets = np.empty(size, np.int64)
+        columns: Columns = {}
+        filled = 0
+        try:
+            while filled < size:
+                if not runs:
+                    runs.append((fetch_at, self._feed.read(fetch_at, self._part.stop)))
+                    fetch_at += len(runs[0][1])
+                start, records = runs.popleft()
+                if not len(records) or self._feed.chosen is not schema:
+                    return None
+                rows = slice(filled, min(size, filled + len(records)))
+                count = rows.stop - filled
+                offsets[rows] = np.arange(start, start + count)
+                columns = columns or self._empty_batch(self._feed.decode(Records.join([]), offsets[:0]))
+                self._feed.decode(records.slice(0, count), offsets[rows], into={k: c[rows] for k, c in columns.items()})
+                if count < len(records):
+                    runs.append((start + count, records.slice(count, len(records))))
+                filled = rows.stop
+        except (ExpiredError, CorruptionError, SchemaError):
+            return None
+        self._runs = runs
+        self._buffered = sum(len(records) for _, records in runs)
+        self._fetch_at = fetch_at
+        self.next = int(offsets[-1]) + 1
+        return DecodedBatches(columns, offsets + self._feed.base, [size], [self.next])
+
+    def _empty_batch(self, like: Columns) -> Columns:
+        def empty(column: Array) -> Array:
+            shape = (self._least, *column.shape[1:])
+            return np.empty(shape, object) if column.dtype == object else self._buffers.empty(shape, column.dtype)
+
+        return {key: empty(column) for key, column in like.items()}
 
     def _fill(self, wait: float) -> bool:
         """Returns whether the buffer has come to hold a batch, which may be the last and a short one."""
@@ -65,7 +124,7 @@ class SequentialPass:
                 break
             if not final and end < until:
                 return False
-            if not self._fetch(needed, wait) and not self._part.available()[1]:
+            if not self._fetch(wait) and not self._part.available()[1]:
                 return False
             wait = 0.0
         if not self._buffered:
@@ -76,10 +135,10 @@ class SequentialPass:
     def last_mark(self) -> Mark:
         return Mark(self.next)
 
-    def _fetch(self, needed: int, wait: float) -> bool:
+    def _fetch(self, wait: float) -> bool:
         """Buffers one run of records, or moves past a gap. Returns whether it did either."""
         try:
-            records = self._feed.read(self._fetch_at, self._part.stop, wait, needed)
+            records = self._feed.read(self._fetch_at, self._part.stop, wait)
         except ExpiredError as error:
             by_retention = self._feed.gap(error)[0] == 0
             if self._share.skips_gaps:
@@ -98,6 +157,7 @@ class SequentialPass:
             self._runs.append((self._fetch_at, records))
             self._fetch_at += count
             self._buffered += count
+            self._record_bytes = len(records.data) // count
             self._from_oldest = False
         return count > 0
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ from tfstream.wire import messages_pb2 as pb
 
 _LONGEST_HOLD = 1.0
 _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
+_BLOCK_BYTES = int(os.environ.get("BB", 2048)) * limits.KIB
+_IN_FLIGHT = int(os.environ.get("IF", 3))
+_IN_FLIGHT_BYTES = 12 * limits.MIB
 
 
 class DaemonSource(Source):
@@ -41,6 +45,7 @@ class DaemonSource(Source):
         self._state: StreamState | None = None
         self._scalars = ScalarDecoders(stream)
         self._unknown_kinds: set[str | None] = set()
+        self._ahead: deque[tuple[int, int]] = deque()  # the ranges that were asked for and not yet taken, in order
 
     @property
     def state(self) -> StreamState | None:
@@ -63,7 +68,6 @@ class DaemonSource(Source):
         wait: float = 0.0,
         *,
         max_bytes: int | None = None,
-        max_count: int | None = None,
     ) -> Records:
         there = self.state is not None and start < self.state.end
         if not there and wait > _LONGEST_HOLD:
@@ -193,16 +197,30 @@ class DaemonSource(Source):
     def _block(
         self, start: int, stop: int, keys: Sequence[str] | None, held: float, *, columns: bool = False
     ) -> tuple[pb.Reply, Buffer]:
-        """The answer to a `Read`. The next one is prefetched."""
+        """The answer to a `Read`. The ranges that follow are asked for at once, so the daemon never waits for us."""
 
-        def request(start: int, held: float) -> pb.Request:
+        def request(start: int, stop: int, held: float = 0.0) -> pb.Request:
             read = pb.Read(start=start, stop=min(stop, 1 << 63), keys=keys, wait_ms=round(held * 1000), columns=columns)
             return self._request(read=read, takes_outline=True)
 
-        reply, body = self._call(request(start, held), held=held)
-        following = start + (reply.columns or reply.block.count)
-        if self.state is not None and following < min(stop, self.state.end) and len(body) >= _PREFETCH_BYTES:
-            self._caller.send_ahead(request(following, 0.0))
+        ahead = self._ahead
+        if ahead and ahead[0][0] == start and ahead[0][1] <= stop and self._caller.is_ahead(asked := request(*ahead[0])):
+            reply, body = self._call(asked, may_be_overtaken=True)
+        else:
+            ahead.clear()
+            reply, body = self._call(request(start, stop, held), held=held)
+        count = reply.columns or reply.block.count or reply.HasField("outline")
+        following = start + count
+        if ahead and following < (asked_stop := ahead.popleft()[1]):  # the daemon stopped short, as at a shard's end
+            ahead.appendleft((following, asked_stop))
+            self._caller.send_ahead(request(*ahead[0]))
+        if self.state is not None and len(body) >= _PREFETCH_BYTES:
+            step = max(1, count * _BLOCK_BYTES // len(body))
+            most = max(1, min(_IN_FLIGHT, _IN_FLIGHT_BYTES * count // (step * len(body))))
+            end = min(stop, self.state.end)
+            while len(ahead) < most and (low := ahead[-1][1] if ahead else following) < end:
+                ahead.append((low, min(low + step, end)))
+                self._caller.send_ahead(request(*ahead[-1]))
         return reply, body
 
     def _records(self, reply: pb.Reply, body: Buffer) -> Records:
@@ -230,10 +248,16 @@ class DaemonSource(Source):
                 self._unknown_kinds.add(kind)
         return None
 
-    def _call(self, request: pb.Request, body: bytes = b"", held: float = 0.0) -> tuple[pb.Reply, Buffer]:
+    def _call(
+        self, request: pb.Request, body: bytes = b"", held: float = 0.0, *, may_be_overtaken: bool = False
+    ) -> tuple[pb.Reply, Buffer]:
         reply, data = self._caller.call(request, body, held)
         if reply.HasField("state"):
             told, known = reply.state, self.state
+            if known is not None and not told.schema and not told.HasField("terms"):
+                news = told.end - known.end, told.first - known.first, told.finished - known.finished
+                if not any(news) or (may_be_overtaken and min(news) < 0):
+                    return reply, data
             if known is not None and told.end < known.end:
                 raise StorageError(
                     f"{self._stream} ends at {told.end}, but had {known.end} samples. Was its root restored?"

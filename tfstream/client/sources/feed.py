@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 
 from tfstream.client.sources.chains import ChainFinder
-from tfstream.client.sources.chosen_fields import FETCH_BYTES, ChosenFields
+from tfstream.client.sources.chosen_fields import ChosenFields
 from tfstream.client.sources.probe import Probe
 from tfstream.errors import CorruptionError, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Columns
@@ -39,7 +39,6 @@ class Feed:
         self._others: dict[str, Source] = {}
         self._chosen = chosen
         self._keys: list[str] | None = None  # the fields to ask for; None for all
-        self._record_bytes = 0
         self._decoders: dict[tuple[str, ...] | None, Decoder] = {}  # by the keys that they decode; None for all chosen
         self._decoded_schema: Schema | None = None  # the chosen fields that `_decoders` were made for
         self.chains = ChainFinder(source, str(self))
@@ -94,14 +93,10 @@ class Feed:
         self.probe.report()
         self.probe.start()
 
-    def read(self, start: int, stop: int, wait: float = 0.0, needed: int = 1) -> Records:
-        """Asks for the `needed` records of a large batch in one piece, which saves joining them."""
-        size = needed * self._record_bytes
-        block = {"max_bytes": 2 * size, "max_count": needed} if size > FETCH_BYTES // 2 else {}
+    def read(self, start: int, stop: int, wait: float = 0.0) -> Records:
         while True:
-            records = self.source.read(start, stop, self._keys, wait, **block)
+            records = self.source.read(start, stop, self._keys, wait)
             if not self._adopt():
-                self._record_bytes = len(records.data) // (len(records) or 1)
                 return records
 
     def take(self, offsets: Array, in_order: bool, keys: tuple[str, ...] | None = None) -> Records | Scattered:
@@ -124,11 +119,17 @@ class Feed:
         return [key for key in keys if key in self.state.schema.fields] or self._keys
 
     def decode(
-        self, records: Records | Scattered, offsets: Array, keys: tuple[str, ...] | None = None, in_order: bool = True
+        self,
+        records: Records | Scattered,
+        offsets: Array,
+        keys: tuple[str, ...] | None = None,
+        in_order: bool = True,
+        into: Columns | None = None,
     ) -> Columns:
         """For video it also fetches the packets that these frames depend on, and may raise `FramesGone`.
 
-        `in_order` says that the next call is likely to go on with the same episodes.
+        `in_order` says that the next call is likely to go on with the same episodes. `into` is as for `Decoder.decode`,
+        and not for video.
         """
         schema = self._chosen.schema
         if schema is not self._decoded_schema:
@@ -138,7 +139,7 @@ class Feed:
             part = schema if keys is None else schema.select(keys)
             decoder = self._decoders[keys] = Decoder(part, packed=video_keys(part.fields))
         try:
-            columns = decoder.decode(records)
+            columns = decoder.decode(records, into)
             if self._chosen.has_video:
                 fetch = partial(self.chains.fetch, offsets)
                 columns = self._chosen.frames.decode(decoder.schema, columns, fetch, in_order)

@@ -67,6 +67,9 @@ class Requester:
         sent = self._ahead[key] = self._numbered(request, b"")
         link.send(sent.message)
 
+    def is_ahead(self, request: pb.Request) -> bool:
+        return self._pid == os.getpid() and request.SerializeToString() in self._ahead
+
     def call(self, request: pb.Request, body: bytes = b"", held: float = 0.0) -> tuple[pb.Reply, Buffer]:
         """Returns the reply's header and body. The daemon may wait for `held` seconds before it answers."""
         link = self._linked()

@@ -123,7 +123,6 @@ class BaseSource(Source):
         wait: float = 0.0,
         *,
         max_bytes: int | None = None,
-        max_count: int | None = None,
         strict: bool = False,
     ) -> Records:
         """If `strict`, raises `Oversize` when even the first record is over `max_bytes`."""
@@ -132,8 +131,7 @@ class BaseSource(Source):
             return Records.join([])
         with self._errors(start):
             shard_map = self._map_with(start)
-            limit = min(stop, state.end, start + (max_count or stop))
-            position, sizes = self._span(shard_map, start, limit, max_bytes or _BLOCK_BYTES)
+            position, sizes = self._span(shard_map, start, min(stop, state.end), max_bytes or _BLOCK_BYTES)
             if strict and sizes[0] > (max_bytes or _BLOCK_BYTES):
                 raise Oversize(start)
             return self._read(shard_map, position, sizes, range(start, stop))

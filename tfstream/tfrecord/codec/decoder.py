@@ -50,10 +50,14 @@ class Decoder:
         self._fast_path = FixedLayoutReader(self.layout)
         self._packer: Packer | None = None
 
-    def decode(self, records: Records | Scattered) -> Columns:
-        found = self._fast_path.read(records)
+    def decode(self, records: Records | Scattered, into: Columns | None = None) -> Columns:
+        """`into` holds contiguous columns of the right length to fill, in place of new ones."""
+        found = self._fast_path.read(records, into)
         if found is None:
-            return self._reference(records)
+            columns = self._reference(records)
+            for key, column in (into or {}).items():
+                column[:] = columns[key]
+            return into or columns
         if isinstance(records, Scattered):
             records.confirm()
         columns, rest = found

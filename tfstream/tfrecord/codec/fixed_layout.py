@@ -45,7 +45,7 @@ class FixedLayoutReader:
         # Roughly how much of a large record is fetched into temporary arrays: its keys and its varints.
         self._fetched_bytes = 256 + sum(slot.size for slot in row_layout.slots if slot.kind == "int")
 
-    def read(self, records: Records | Scattered) -> tuple[Columns, list[int]] | None:
+    def read(self, records: Records | Scattered, into: Columns | None = None) -> tuple[Columns, list[int]] | None:
         """The columns, and the numbers of the records whose rows are left unfilled. None if it declines all."""
         count = len(records.sizes)
         if self.row_layout.tail or not count or self._fetched_bytes > _MOST_INTEGER_BYTES:
@@ -57,7 +57,7 @@ class FixedLayoutReader:
         if count * self.row_layout.head_size > 64 * (size * count or int(records.sizes.sum())) + CACHE_BYTES:
             return None
         empty: Any = scratch.empty if count * self.row_layout.head_size > CACHE_BYTES // 2 else np.empty
-        columns = {key: empty((count, *shape), dtype) for key, shape, dtype in self._forms}
+        columns = into or {key: empty((count, *shape), dtype) for key, shape, dtype in self._forms}
         self._credit = min(self._credit + count, _LAYOUTS * _RECORDS_PER_LAYOUT)
         copied = [rows for group in self._groups(records, size) for rows in self._read_group(group, columns)]
         if len(copied) == 1 and isinstance(copied[0], slice) and copied[0] == slice(0, count):

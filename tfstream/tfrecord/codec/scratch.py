@@ -20,23 +20,45 @@ from tfstream.schema.batch import Array
 from tfstream.schema.dtypes import DType
 
 _SMALLEST = 128 * KIB  # the C library reuses smaller blocks itself
-_LARGEST = 5 * MIB
 _TEMPORARY = 256 * KIB
 _BYTE = np.dtype(np.uint8)
-_idle: deque[Array] = deque(maxlen=8)  # its methods are atomic, so threads need no lock
 _this_thread = threading.local()
 
 
-def empty(shape: int | tuple[int, ...], dtype: DType = _BYTE) -> Array:
-    """Like `np.empty`, for a dtype that holds no objects."""
-    size = (shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize
-    if not _SMALLEST <= size <= _LARGEST:
-        return np.empty(shape, dtype)
-    buffer = _buffer(size)
-    # Through a memoryview, so that views of `array` keep `array` alive, and not only `buffer`.
-    array: Array = np.frombuffer(buffer.data, np.uint8, size)
-    weakref.finalize(array, _idle.append, buffer).atexit = False
-    return np.ndarray(shape, dtype, array)
+class Recycler:
+    """Keeps a few idle buffers of up to `largest` bytes, for as long as it lives. Threads may share it."""
+
+    def __init__(self, largest: int) -> None:
+        self._largest = largest
+        self._idle: deque[Array] = deque(maxlen=8)  # its methods are atomic, so threads need no lock
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType = _BYTE) -> Array:
+        """Like `np.empty`, for a dtype that holds no objects."""
+        size = (shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize
+        if not _SMALLEST <= size <= self._largest:
+            return np.empty(shape, dtype)
+        buffer = self._buffer(size)
+        # Through a memoryview, so that views of `array` keep `array` alive, and not only `buffer`.
+        array: Array = np.frombuffer(buffer.data, np.uint8, size)
+        weakref.finalize(array, _take_back, weakref.ref(self._idle), buffer).atexit = False
+        return np.ndarray(shape, dtype, array)
+
+    def _buffer(self, size: int) -> Array:
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            for _ in range(len(self._idle)):
+                buffer = self._idle.pop()
+                if size <= len(buffer) <= size + size // 4:  # a kept array must not pin much more than it holds
+                    return buffer
+                self._idle.appendleft(buffer)
+        return np.empty(size + size // 8, np.uint8)  # the next batch may be a little larger
+
+
+def _take_back(idle: weakref.ref[deque[Array]], buffer: Array) -> None:
+    if (buffers := idle()) is not None:
+        buffers.append(buffer)
+
+
+empty = Recycler(5 * MIB).empty
 
 
 def temporary(size: int) -> Array:
@@ -47,13 +69,3 @@ def temporary(size: int) -> Array:
         _this_thread.buffer = np.empty(_TEMPORARY, np.uint8)
     buffer: Array = _this_thread.buffer
     return buffer[:size]
-
-
-def _buffer(size: int) -> Array:
-    with contextlib.suppress(IndexError):  # another thread took the last one
-        for _ in range(len(_idle)):
-            buffer = _idle.pop()
-            if size <= len(buffer) <= size + size // 4:  # an array that is kept must not pin much more than it holds
-                return buffer
-            _idle.appendleft(buffer)
-    return np.empty(size + size // 8, np.uint8)  # the next batch may be a little larger
