@@ -37,7 +37,8 @@ TARGETS = [
     ("write tfstream send", ["write redis"], {"step": 10, "signal": 5, "frame": 3, "caption": 1}),
     ("write tfstream send_batch", ["write redis"], {"step": 40, "caption": 1}),
     ("write tfstream send_batch", ["write disk"], {"signal": 0.8, "frame": 0.8}),
-    ("read tfstream socket", ["read redis"], {"step": 6, "signal": 2.5, "frame": 3, "caption": 1}),
+    ("read tfstream socket", ["read redis"], {"step": 6, "signal": 2.5, "frame": 3, "caption": 1.5}),
+    ("read tfstream socket", ["read zeromq"], {"frame": 0.7}),
     ("read tfstream root", ["read tensorflow", "read tfrecord"], {"step": 10, "signal": 3, "frame": 1.5}),
 ]
 
@@ -99,10 +100,8 @@ def _turn(workers: dict[str, Worker], name: str, workload: str, seconds: float, 
         with worker.opened(folder, workload):
             written = worker.ask("write", how="send", **(sustained if name == "disk" else brief))
             yield f"write {name}{' send' if name == 'tfstream' else ''}", written
-            hows = {"tfstream": ["socket", "root"], **dict.fromkeys(("disk", "zeromq", *_FILE_READERS), ())}.get(
-                name, [""]
-            )
-            for how in hows:
+            reads = name not in ("disk", *_FILE_READERS) and (name != "zeromq" or workload in ("signal", "frame"))
+            for how in ["socket", "root"] if name == "tfstream" else [""] * reads:
                 for cold in (False, True) if name in ("tfstream", *_READS_FILES) else (False,):
                     label = " ".join(filter(None, ["read", name, how, "cold" * cold]))
                     yield (

@@ -1,5 +1,6 @@
 """Prefetching changes no batch, position, draw or error."""
 
+import dataclasses
 import gc
 import os
 import threading
@@ -13,7 +14,7 @@ from tests.client.reading import counters, damage, interleaved, numbers, steps, 
 from tests.support import wait_until
 from tfstream.client import prefetch
 from tfstream.client.reader import sequential
-from tfstream.client.sources import chosen_fields
+from tfstream.client.sources import chosen_fields, daemon_source
 from tfstream.client.sources.feed import Feed
 from tfstream.client.transport.requests import Requester
 
@@ -201,3 +202,26 @@ def test_a_remote_draw_takes_one_round_trip(daemon, prefetching, monkeypatch, wi
     for _ in range(5):
         replay.sample()
     assert kinds == ["take"] * 5
+
+
+@pytest.mark.parametrize("extra", [{}, {"note": np.array(["a", "bc", ""] * 200)}])
+def test_large_batches_are_decoded_in_place_with_the_same_result(place, extra):
+    place.write({**counters(0, 600), **extra})
+    batches = list(place.reader(batch_size=130, follow=False))
+    whole = place.open().read()
+    assert [batch.position["offsets"].popitem()[1] for batch in batches] == [130, 260, 390, 520, 600]
+    assert numbers(batches) == list(range(600)) == [n for batch in batches for n in batch.offsets]
+    np.testing.assert_array_equal(np.concatenate([batch["arm"]["q"] for batch in batches]), whole["arm"]["q"])
+    assert [note for batch in batches for note in batch.get("note", ())] == list(extra.get("note", ()))
+
+
+def test_an_answer_that_was_overtaken_does_not_turn_the_state_back(daemon, monkeypatch):
+    monkeypatch.setattr(daemon_source, "_BLOCK_BYTES", 100_000)
+    monkeypatch.setattr(daemon_source, "_IN_FLIGHT", 2)
+    rows = {"n": np.arange(600), "x": np.zeros((600, 10_000), np.uint8)}
+    write(daemon.ingest, "s", rows)
+    reader = tfstream.Reader(daemon.reader, "s", stop=600)
+    seen = [next(reader)]
+    source = reader._sources.asked.source
+    source._state = dataclasses.replace(source.state, end=700)  # as if a later request had been answered first
+    assert numbers([*seen, *reader]) == list(range(600))

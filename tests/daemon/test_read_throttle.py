@@ -23,6 +23,14 @@ def test_reads_share_a_quarter_of_a_busy_ingest_and_are_free_again_after_it():
         assert pace.due(4 * MIB, 11.5) == 11.5
 
 
+def test_reads_are_free_as_soon_as_ingest_has_stopped_and_all_is_written():
+    pace = ReadThrottle()
+    second_of_ingest(pace, 10, busy=0.9, rate=400 * MIB, backlog=MIB)
+    assert [pace.due(100 * MIB, 11.1) for _ in range(2)][-1] > 12
+    pace.worked(11.1, 11.1, 0, 0)
+    assert [pace.due(100 * MIB, 11.13) for _ in range(2)] == [11.13] * 2
+
+
 def test_reads_never_starve():
     pace = ReadThrottle()
     second_of_ingest(pace, 10, busy=1.0, rate=100)

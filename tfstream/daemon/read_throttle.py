@@ -10,6 +10,7 @@ from tfstream.wire import messages_pb2 as pb
 
 _BEHIND_BYTES = 64 * MIB  # a reader that is nearer to the end than this is tailing, and is never throttled
 _PERIOD = 0.1
+_PAUSE = 0.02  # with nothing received for so long, and nothing left to write, ingest has stopped
 _BUSY_SHARE = 0.5
 _BACKLOG_BYTES = 16 * MIB
 _READ_SHARE = 0.25
@@ -31,6 +32,8 @@ class ReadThrottle:
     def __init__(self) -> None:
         self._began = self._busy = 0.0
         self._bytes = 0
+        self._writing = False
+        self._busy_until = self._heard = 0.0
         self._limit = (0.0, 0.0)  # bytes a second, and until when
         self._free_at = 0.0
 
@@ -38,15 +41,28 @@ class ReadThrottle:
         """One round of ingest, which took in `size` bytes and left `backlog` bytes waiting for the disk."""
         self._busy += now - began
         self._bytes += size
+        rate = self._limit[0]
         if (elapsed := now - self._began) >= _PERIOD:
             if self._busy > _BUSY_SHARE * elapsed or backlog > _BACKLOG_BYTES:
-                self._limit = max(_LEAST_RATE, _READ_SHARE * self._bytes / elapsed), now + 3 * _PERIOD
+                rate = max(_LEAST_RATE, _READ_SHARE * self._bytes / elapsed)
+                self._busy_until = now + 3 * _PERIOD
             self._began = now
             self._busy = self._bytes = 0
+        if size or self._writing:  # producers that waited for the disk need a moment to send again
+            self._heard = now
+        self._writing = backlog > 0
+        self._limit = rate, self._busy_until if backlog else min(self._busy_until, self._heard + _PAUSE)
+
+    @property
+    def until(self) -> float:
+        """When the throttle ends, unless ingest goes on."""
+        return self._limit[1]
 
     def due(self, size: int, now: float) -> float:
         """When a catch-up reply of this size may be sent."""
         rate, until = self._limit
+        if now >= until:
+            self._free_at = now
         if now >= until or not size:
             return now
         due = max(now, self._free_at)

@@ -263,12 +263,12 @@ class ReaderLoop:
     def _sweep(self) -> float:
         """Does what is due, and returns the time when the next thing will be."""
         now = time.monotonic()
-        while self._throttled and self._throttled[0][0] <= now:
+        while self._throttled and min(self._throttled[0][0], self._throttle.until) <= now:
             self._send(*self._throttled.popleft()[1:])
         for tick in [tick for tick in self._timers if tick * _TICK <= now]:
             for stream in self._timers.pop(tick):
                 self._release(stream)
-        throttled = self._throttled[0][0] if self._throttled else math.inf
+        throttled = min(self._throttled[0][0], now + _TICK / 4) if self._throttled else math.inf
         timer = min(self._timers, default=math.inf) * _TICK
         return min(throttled, timer, self._sources.expire(now), self._readers.expire(now))
 
@@ -447,7 +447,7 @@ class ReaderLoop:
         patient = work in ("archive", *_SLOW_WORK)
         tiers = TieredSource(source, self._archiver.view(request.stream), patient=patient, readers=readers)
         largest = _BLOCK_BYTES if asked.kind in ("read", "extent") else limits.MIB
-        max_bytes = max(32 * limits.KIB, min(largest, _REPLY_BYTES // (2 * readers)))
+        max_bytes = max(32 * limits.KIB, min(largest, _REPLY_BYTES // (3 * readers)))
         serving = Serving(self._budget, work in _SLOW_WORK, asked.opened)
         with pinning() as pins:
             reply, body, opened = answer(tiers, request, asked.kind, asked.body, max_bytes, serving)

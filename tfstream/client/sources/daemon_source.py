@@ -204,7 +204,12 @@ class DaemonSource(Source):
             return self._request(read=read, takes_outline=True)
 
         ahead = self._ahead
-        if ahead and ahead[0][0] == start and ahead[0][1] <= stop and self._caller.is_ahead(asked := request(*ahead[0])):
+        if (
+            ahead
+            and ahead[0][0] == start
+            and ahead[0][1] <= stop
+            and self._caller.is_ahead(asked := request(*ahead[0]))
+        ):
             reply, body = self._call(asked, may_be_overtaken=True)
         else:
             ahead.clear()
