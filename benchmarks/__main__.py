@@ -16,7 +16,7 @@ from benchmarks import chart, load, report, throughput, workloads
 LIBRARIES = (
     *("files", "replay", "recording", "datasets", "encryption", "archive", "ray_read"),
     *("selection", "reading", "columns", "episodes", "annotations", "weights", "sb3", "large", "encodings", "video"),
-    *("stats",),
+    *("prefetch", "stats", "viewing", "arrow", "lerobot", "converting"),
 )
 PARTS = ("throughput", *load.SCENARIOS, *LIBRARIES)
 

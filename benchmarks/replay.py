@@ -42,7 +42,7 @@ class Case:
 
 CASES = {
     "step": Case("step", 1_000_000, 2.0),
-    "signal": Case("signal", 30_000, 1.2),
+    "signal": Case("signal", 30_000, 1.0),
     "frame": Case("frame", 2_000, 2.0),
     "windows": Case("step", 1_000_000, 2.0, window=16),
 }

@@ -7,10 +7,11 @@
 - `episodes` finds episodes in a stream's journals, and `annotations` reads and writes what is said about them.
   `returns` computes n-step returns from windows.
 - `weights` sends a model's weights the other way, as an ordinary stream.
+- `stats` sums up a stream's fields, and `arrow_reader` gives it as Arrow tables.
 - `arguments`, `waiting` and `id_hash` are shared helpers.
 
-Reading runs on the caller's thread. The only other thread is one that retries a source while it is down, and those that
-an archive prefetches with. `producer` and `weights` describe their own threads.
+Reading runs on the caller's thread, and on that of `prefetch` while the caller is away. Other threads retry a source
+while it is down, and download from an archive. `producer` and `weights` describe their own threads.
 """
 
 __all__: list[str] = []

@@ -8,13 +8,14 @@ from typing import Any
 
 from tfstream.client.arguments import integer
 from tfstream.client.reader.position import Position, ReaderShare
-from tfstream.client.sequences.orphans import HORIZON, Orphans
+from tfstream.client.sequences.orphans import Orphans
 from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.feed import Feed
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
 from tfstream.errors import BadArgument, StorageError
 from tfstream.schema.batch import Array
+from tfstream.store.read.keyframes import HORIZON
 from tfstream.store.state import StreamState
 
 NO_END = 1 << 62

@@ -16,13 +16,14 @@ from tfstream.client.replay.saved_state import Capacity, SourceState
 from tfstream.client.replay.sumtree import SumTree
 from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.live import LiveSelection
-from tfstream.client.sequences.orphans import HORIZON, Orphans, as_gaps
+from tfstream.client.sequences.orphans import Orphans, as_gaps
 from tfstream.client.sequences.sliding import SlidingArray
 from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sequences.window import Window, step_runs
 from tfstream.client.sources.feed import Feed
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
+from tfstream.store.read.keyframes import HORIZON
 from tfstream.store.source import add_gap
 from tfstream.store.state import StreamState
 

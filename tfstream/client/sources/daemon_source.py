@@ -32,8 +32,8 @@ from tfstream.wire import messages_pb2 as pb
 
 _LONGEST_HOLD = 1.0
 _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
-_BLOCK_BYTES = int(os.environ.get("BB", 2048)) * limits.KIB
-_IN_FLIGHT = int(os.environ.get("IF", 3))
+_BLOCK_BYTES = 2 * limits.MIB
+_IN_FLIGHT = 3
 _IN_FLIGHT_BYTES = 12 * limits.MIB
 
 
