@@ -16,7 +16,7 @@ from benchmarks import chart, load, report, throughput, workloads
 LIBRARIES = (
     *("files", "replay", "recording", "datasets", "encryption", "archive", "ray_read"),
     *("selection", "reading", "columns", "episodes", "annotations", "weights", "sb3", "large", "encodings", "video"),
-    *("prefetch", "stats", "viewing", "arrow", "lerobot", "converting"),
+    *("prefetch", "stats", "viewing", "arrow", "lerobot", "converting", "imports"),
 )
 PARTS = ("throughput", *load.SCENARIOS, *LIBRARIES)
 

@@ -34,7 +34,7 @@ def fields_of_spaces(observations: Any, actions: Any, declared: Callable[[], Sch
                 f"{key}: a {type(space).__name__} space does not say how to store its values. Declare a Field for "
                 "them in the producer's schema, or wrap the environment so that it has another space"
             )
-        node = tree.build(fields)
+        node: Any = tree.build(fields)
         for name in fields[0][0][: key.count("/") + 1]:
             node = node[name]
         return node

@@ -10,9 +10,10 @@ A *draw* is one item of a batch: a sample, a window or an episode. A batch is ma
    `schedule` picks the source that gives the next batch, and tracks the position.
 4. Fetch and decode. `batching` fetches the draws of this reader's batches.
    `sequential` serves a single reader of all samples in order, which prefetches whole runs of records instead.
+5. Deliver. `delivery` cuts what was decoded into batches, and keeps some ready.
 
 `position` is the JSON value that a batch carries, and `commits` stores one at the sources under a reader's name.
 
-All of this runs on the caller's thread, with no lock. Only `Reader.commit` may be called from a second thread:
-commits have connections of their own.
+One thread at a time runs all of this: the caller's, or while that is away, the prefetcher's. Only `Reader.commit` may
+be called from a second thread: commits have connections of their own.
 """

@@ -128,8 +128,8 @@ class Feed:
     ) -> Columns:
         """For video it also fetches the packets that these frames depend on, and may raise `FramesGone`.
 
-        `in_order` says that the next call is likely to go on with the same episodes. `into` is as for `Decoder.decode`,
-        and not for video.
+        `in_order` says that the next call is likely to go on with the same episodes. `into` is as for
+        `Decoder.decode_into`, and not for video.
         """
         schema = self._chosen.schema
         if schema is not self._decoded_schema:
@@ -139,7 +139,7 @@ class Feed:
             part = schema if keys is None else schema.select(keys)
             decoder = self._decoders[keys] = Decoder(part, packed=video_keys(part.fields))
         try:
-            columns = decoder.decode(records, into)
+            columns = decoder.decode_into(records, into)
             if self._chosen.has_video:
                 fetch = partial(self.chains.fetch, offsets)
                 columns = self._chosen.frames.decode(decoder.schema, columns, fetch, in_order)

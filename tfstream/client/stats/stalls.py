@@ -87,7 +87,7 @@ class StallFinder:
             return np.array([[_digest(value)] for value in column], np.uint64)
         raw = np.ascontiguousarray(column).reshape(len(column), width).view(np.uint8)
         if width > SMALL_FIELD:
-            return np.array([[crc32c.crc32c(row)] for row in raw], np.uint64)
+            return np.array([[crc32c.crc32c(row.data)] for row in raw], np.uint64)
         words = raw.view(f"u{min(column.itemsize, 8)}").astype(np.uint64, copy=False)
         return words if column.itemsize <= 8 else words[:, ::2] ^ words[:, 1::2]
 

@@ -50,8 +50,11 @@ class Decoder:
         self._fast_path = FixedLayoutReader(self.layout)
         self._packer: Packer | None = None
 
-    def decode(self, records: Records | Scattered, into: Columns | None = None) -> Columns:
-        """`into` holds contiguous columns of the right length to fill, in place of new ones."""
+    def decode(self, records: Records | Scattered) -> Columns:
+        return self.decode_into(records, None)
+
+    def decode_into(self, records: Records | Scattered, into: Columns | None) -> Columns:
+        """Fills these contiguous columns, which have a row for each record. With None, makes new ones."""
         found = self._fast_path.read(records, into)
         if found is None:
             columns = self._reference(records)
