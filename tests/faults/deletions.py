@@ -85,7 +85,7 @@ class Trial:
         self.operations, self.images = [], {}
 
     def run(self):
-        with mock.patch("os.fsync", lambda fd: None):
+        with mock.patch("os.fsync", self._alone(self._disk.fsync)):
             try:
                 for step in (lambda: self._trim(7, 6), self._seal, lambda: self._trim(12, 12), self._remove):
                     self._until_done(step)
