@@ -24,6 +24,9 @@ from tests.support import COMMAND, Daemon, wait_until
 
 GREEN, PINK = (30, 200, 60), (230, 40, 160)
 
+# With no GPU, drawing without a pause takes all cores, and screenshots wait behind it. This is also a slow viewer.
+FEW_PICTURES = "{ const ask = requestAnimationFrame; requestAnimationFrame = draw => setTimeout(ask, 200, draw) }"
+
 
 def start(folder, *arguments, **variables):
     """The command, and a function that gives what it has printed."""
@@ -64,7 +67,7 @@ def watch_in_a_browser(folder):
     def on_screen(colour):
         pixels = np.asarray(Image.open(io.BytesIO(page.screenshot(timeout=200_000))).convert("RGB")).astype(int)
         left, right = (np.nonzero(abs(pixels - half).max(axis=2) < 10)[1] for half in (colour, colour[::-1]))
-        return min(len(left), len(right)) > 2000 and np.median(left) < np.median(right)
+        return min(len(left), len(right)) > 1000 and np.median(left) < np.median(right)
 
     daemon = Daemon(folder).start()
     view, said = start(folder, daemon.reader, "s", "--follow", "--web")
@@ -87,7 +90,8 @@ def watch_in_a_browser(folder):
     with sync_playwright() as playwright:
         flags = ["--enable-unsafe-swiftshader", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         browser = playwright.chromium.launch(executable_path="/usr/bin/chromium", args=flags)
-        page = browser.new_page(viewport={"width": 320, "height": 400})
+        page = browser.new_page(viewport={"width": 200, "height": 300})
+        page.add_init_script(FEW_PICTURES)
         requests = []
         refusals = []
         page.on("request", lambda request: requests.append(request.url))

@@ -44,7 +44,7 @@ class Output:
     def __init__(self, stream: str) -> None:
         rr.set_strict_mode(True)  # or the SDK turns every exception into a warning, Ctrl-C too
         self.recording = rr.RecordingStream("tfstream-" + re.sub(r"[^\w-]", "_", stream), default_enabled=True)
-        if not self.recording.is_enabled():
+        if not rr.is_enabled(self.recording):
             raise BadArgument("the environment variable RERUN turns Rerun off. Unset it")
         self.recording.set_log_time_enabled(False)
         self.recording.set_log_tick_enabled(False)
@@ -108,7 +108,7 @@ class Window(Output):
 
     def __init__(self, stream: str) -> None:
         super().__init__(stream)
-        self._pieces = self.recording.binary_stream()
+        self._pieces = rr.binary_stream(self.recording)
         # The program itself: the `rerun` on the PATH is a wrapper, whose child would outlive it.
         program = importlib.resources.files("rerun_cli") / "rerun"
         self._viewer = subprocess.Popen(

@@ -99,7 +99,7 @@ class Curves(Panel):
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        return np.shape(self.example)
+        return tuple(np.shape(self.example))
 
     def describe(self, recording: rr.RecordingStream) -> None:
         names = [str(list(index)) if index else printable(self.key) for index in np.ndindex(self._shape)]

@@ -6,7 +6,6 @@ episode's steps, so it shows the steps of a single episode, and the offsets of a
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -159,5 +158,4 @@ def _entity_path(key: str) -> str:
 def _not_finite(values: Array) -> Array:
     if values.dtype == object:
         return np.array([not np.isfinite(value).all() for value in values])
-    found: Array = ~np.isfinite(values).reshape(len(values), math.prod(values.shape[1:])).all(axis=1)
-    return found
+    return ~np.asarray(np.isfinite(values).reshape(len(values), -1).all(axis=1))

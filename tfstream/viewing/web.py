@@ -99,7 +99,7 @@ class Web(Output):
     def __init__(self, stream: str, host: str, port: int | None) -> None:
         super().__init__(stream)
         self.secret = secrets.token_urlsafe(16)
-        self._encoded = self.recording.binary_stream()
+        self._encoded = rr.binary_stream(self.recording)
         self._changed = threading.Condition()  # guards the next four
         self._kept: list[_Piece] = []  # for browsers that come later
         self._recent: collections.deque[_Piece] = collections.deque(maxlen=_RECENT_PIECES)
