@@ -58,6 +58,15 @@ class Source(ABC):
     def take(self, offsets: Array, keys: Sequence[str] | None = None) -> Records:
         """The records at `offsets` (int64, all below `state.end`), in that order, repeats included."""
 
+    def expect_spans(self, spans: Sequence[tuple[int, int]], needed: int, apart: int) -> None:  # noqa: B027
+        """Says that the next `take` lies in the first `needed` of these ranges of offsets, and later ones in the rest.
+
+        Between two of them lie about `apart` samples that other hosts may be reading.
+        """
+
+    def expect_runs(self, length: int) -> None:  # noqa: B027
+        """Says that later calls of `take` will use up runs of `length` neighbours, and not the samples around them."""
+
     def scatter(self, offsets: Array) -> Scattered | None:
         """As `take`, but without copying the records. None unless the source has them mapped into memory."""
         return None
