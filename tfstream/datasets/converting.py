@@ -16,9 +16,10 @@ from tfstream.datasets.field_choice import FieldChoice, FieldMapper
 from tfstream.datasets.formats.shard_output import DatasetWriter, distribute
 from tfstream.datasets.inputs.base import TRAIN, Input
 from tfstream.datasets.inputs.image_headers import is_image
-from tfstream.datasets.reporting import first_few, progress_bar
+from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import Keyed, SplitFractions, shuffled, shuffled_with_splits
 from tfstream.errors import BadArgument, RefusedError, SchemaError
+from tfstream.progress import progress_bar
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field

@@ -21,10 +21,11 @@ from tfstream.datasets.formats import FORMATS, rlds, staging
 from tfstream.datasets.formats.export import Export, ShardOptions
 from tfstream.datasets.formats.shard_output import DatasetWriter
 from tfstream.datasets.frames import with_images
-from tfstream.datasets.reporting import first_few, progress_bar
+from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import SplitFractions
 from tfstream.datasets.stream_range import Bound, StreamRange
 from tfstream.errors import BadArgument, RefusedError, SchemaError
+from tfstream.progress import progress_bar
 from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema

@@ -1,17 +1,6 @@
-"""Progress bars, and short forms of lists and sizes for messages."""
+"""Short forms of lists and sizes for messages."""
 
 from __future__ import annotations
-
-from typing import Any
-
-from tqdm import tqdm
-
-from tfstream.text import printable
-
-
-def progress_bar(name: str, total: int | None, progress: bool | None = None) -> tqdm[Any]:
-    """Counts samples. With `progress=None`, only a terminal shows the bar."""
-    return tqdm(total=total, desc=printable(name), unit=" samples", disable=None if progress is None else not progress)
 
 
 def first_few(names: list[str], most: int = 5) -> str:

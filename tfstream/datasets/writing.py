@@ -10,10 +10,10 @@ from tfstream.client.arguments import integer, seed_of
 from tfstream.datasets import metadata
 from tfstream.datasets.formats import SAMPLE_FORMATS
 from tfstream.datasets.formats.shard_output import DatasetWriter
-from tfstream.datasets.reporting import progress_bar
 from tfstream.datasets.shuffle_split import shuffled
 from tfstream.datasets.supply import Shards, SplitData, Transform
 from tfstream.errors import BadArgument, RefusedError
+from tfstream.progress import progress_bar
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.discovery.paths import Declared, PathLike

@@ -24,8 +24,8 @@ from tfstream.datasets.inputs.arrays.surveyed import SurveyedInput
 from tfstream.datasets.inputs.arrays.values import CommonFields, conformed, feed, plain
 from tfstream.datasets.inputs.base import SPLIT_NAMES, InputRequest
 from tfstream.datasets.inputs.episodes import METADATA, SourceEpisode
-from tfstream.datasets.reporting import progress_bar
 from tfstream.errors import CorruptionError, RefusedError, SchemaError
+from tfstream.progress import progress_bar
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field, is_text

@@ -24,8 +24,8 @@ from tfstream.datasets.inputs.arrays.values import (
 )
 from tfstream.datasets.inputs.base import InputRequest
 from tfstream.datasets.inputs.episodes import SourceEpisode
-from tfstream.datasets.reporting import progress_bar
 from tfstream.errors import RefusedError, SchemaError
+from tfstream.progress import progress_bar
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Columns
 
