@@ -3,7 +3,8 @@
 The store is SeaweedFS on this machine, in a network namespace with only loopback, so it shares the cores with its
 reader. There are two plain downloads: one throws the bytes away, and one writes them to files, without a sync. Each
 turn tries one connection and four for the first, and uses the better for both. tfstream checks every CRC and
-decodes. The CPU costs are those from which docs/scale.md works.
+decodes. The CPU costs are those from which docs/scale.md works. Four hosts are four ranks, one after the other,
+each with an empty cache.
 Needs `weed` on PATH, and the test requirements.
 """
 
@@ -31,6 +32,8 @@ from tests.support import Daemon
 from tfstream.objects.s3_backend import S3Backend
 
 TARGET = 0.7
+HOSTS = 4
+HOSTS_TARGET = 1.5
 RECORD_BYTES = {"step": 188, "signal": 8300, "frame": 151_000}
 BATCH = {"step": 4096, "signal": 256, "frame": 32}
 
@@ -64,14 +67,25 @@ def read(source: str, workload: str, count: int, shuffle: int | None = None) -> 
         assert sum(len(batch.offsets) for batch in reader) == count
 
 
-def requests_of(work: Callable[[], object]) -> int:
-    calls, original = [], S3Backend.read
-    S3Backend.read = lambda *arguments: calls.append(None) or original(*arguments)  # type: ignore[method-assign]
+def requests_of(work: Callable[[], object]) -> list[int]:
+    """The bytes of each request."""
+    sizes, original = [], S3Backend.read
+    S3Backend.read = lambda *given: sizes.append(given[3]) or original(*given)  # type: ignore[method-assign]
     try:
         work()
     finally:
         S3Backend.read = original  # type: ignore[method-assign]
-    return len(calls)
+    return sizes
+
+
+def read_on_hosts(url: str, workload: str, count: int, shuffle: int | None, folder: Path) -> None:
+    """One pass by ranks that each have a cache of their own."""
+    options = {"batch_size": BATCH[workload], "stop": count, "shuffle": shuffle, "world_size": HOSTS}
+    for rank in range(HOSTS):
+        with tempfile.TemporaryDirectory(dir=folder) as cache:
+            os.environ["TFSTREAM_CACHE_DIR"] = cache
+            with tfstream.Reader(url, workload, rank=rank, **options) as reader:
+                assert sum(1 for _ in reader) == count // (HOSTS * BATCH[workload])
 
 
 def record(workload: str, folder: Path, megabytes: int) -> tuple[Path, dict[str, float]]:
@@ -108,8 +122,12 @@ def measure(workload: str, root: Path, cpu: dict[str, float], folder: Path, url:
         saved.append(saving)
         ours.append(timed(reading))
     os.environ["TFSTREAM_CACHE_DIR"] = str(folder / workload)
-    requests = requests_of(partial(read, url, workload, count // 4, 0))
+    requests = len(requests_of(partial(read, url, workload, count // 4, 0)))
     shutil.rmtree(folder / workload, ignore_errors=True)
+    hosts = {}
+    for name, seed in {"in_order": None, "shuffled": 0}.items():
+        sizes = requests_of(partial(read_on_hosts, url, workload, count // 2, seed, folder))
+        hosts[name] = {"ratio": round(sum(sizes) / (size / 2), 2), "kb_per_request": sum(sizes) // len(sizes) // 1000}
     cpu = {**cpu, "upload": uploading[1], "read": statistics.median(used for _, used in ours)}
     return {
         "plain_mb_s": round(size / 1e6 / statistics.median(plain)),
@@ -120,6 +138,7 @@ def measure(workload: str, root: Path, cpu: dict[str, float], folder: Path, url:
         "target": TARGET,
         "upload_mb_s": round(size / 1e6 / uploading[0]),
         "shuffle_samples_per_request": round(count // 4 / requests),
+        "four_hosts": {**hosts, "target": HOSTS_TARGET},
         "cpu_seconds_per_gb": {part: round(seconds * 1e9 / size, 2) for part, seconds in cpu.items()},
     }
 
@@ -160,6 +179,12 @@ def main() -> None:
         rates = f"{row['tfstream_mb_s']:10}{row['plain_mb_s']:8}{row['ratio']:8.2f}"
         rates += f"{row['to_files_mb_s']:10}{row['ratio_to_files']:8.2f}{row['upload_mb_s']:8}"
         print(f"{name:8}{rates}{row['shuffle_samples_per_request']:17}  {costs}")
+    print("\nBytes that four hosts download for one pass, over the data")
+    for name, row in results.items():
+        passes = {order: row["four_hosts"][order] for order in ("in_order", "shuffled")}
+        print(
+            f"{name:8}", ", ".join(f"{o} {p['ratio']} ({p['kb_per_request']} kB a request)" for o, p in passes.items())
+        )
 
 
 if __name__ == "__main__":

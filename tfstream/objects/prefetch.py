@@ -66,9 +66,10 @@ class ReadAhead(Generic[T]):
 class Gatherer:
     """Reads scattered ranges, through the cache where that pays. Any thread may use it."""
 
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, bucket: Bucket, chunk_bytes: int | None = None) -> None:
         self._bucket = bucket
         self._cache = host_cache()
+        self._chunk_bytes = chunk_bytes or CHUNK_BYTES
         self._missed: OrderedDict[str, None] = OrderedDict()  # chunks that were lately read without the cache
         self._prefetched: deque[str] = deque(maxlen=16 * _CHUNKS_AHEAD)
 
@@ -80,7 +81,7 @@ class Gatherer:
         jobs: list[Callable[[], None]] = []
         for entry, runs in wanted:
             limit = self._cache_limit(entry)
-            for number, pieces in _by_chunk(runs).items():
+            for number, pieces in _by_chunk(runs, self._chunk_bytes).items():
                 name, size = self._chunk(entry, number)
                 if limit and self._cache.copy(name, size, pieces, target):
                     continue
@@ -91,12 +92,19 @@ class Gatherer:
         for _ in DOWNLOADS.map(lambda job: job(), jobs):
             pass
 
+    def read(self, entry: Entry, position: int, size: int, working_set: int) -> bytes | bytearray:
+        """Exactly this range. If `working_set` fits the cache, it is kept there for a later read of the same range."""
+        download = partial(self._bucket.read, entry, position, size)
+        if working_set > self._cache_limit(entry):
+            return download()
+        return self._cache.fetch(self._name(entry, position, size), size, download)
+
     def expect(self, entry: Entry, position: int) -> None:
         """Prefetches the chunks from `position` on into the cache."""
-        if self._cache_limit(entry) < 4 * _CHUNKS_AHEAD * CHUNK_BYTES:
+        if self._cache_limit(entry) < 4 * _CHUNKS_AHEAD * self._chunk_bytes:
             return
-        first = position // CHUNK_BYTES
-        for number in range(first, min(first + _CHUNKS_AHEAD, -(-entry.size // CHUNK_BYTES))):
+        first = position // self._chunk_bytes
+        for number in range(first, min(first + _CHUNKS_AHEAD, -(-entry.size // self._chunk_bytes))):
             name = self._chunk(entry, number)[0]
             if name not in list(self._prefetched) and not self._cache.has(name):
                 self._prefetched.append(name)
@@ -108,20 +116,24 @@ class Gatherer:
 
     def _chunk(self, entry: Entry, number: int) -> tuple[str, int]:
         """The name in the cache and the size of a chunk."""
-        name = Cache.name(self._bucket.endpoint, entry.url, entry.size, entry.version, number)
-        return name, min(CHUNK_BYTES, entry.size - number * CHUNK_BYTES)
+        position = number * self._chunk_bytes
+        size = min(self._chunk_bytes, entry.size - position)
+        return self._name(entry, position, size), size
+
+    def _name(self, entry: Entry, position: int, size: int) -> str:
+        return Cache.name(self._bucket.endpoint, entry.url, entry.size, entry.version, position, size)
 
     def _missed_before(self, name: str) -> bool:
         if self._missed.pop(name, False) is None:
             return True
         self._missed[name] = None
-        if len(self._missed) > self._cache.limit // CHUNK_BYTES // 2 + 1:
+        if len(self._missed) > self._cache.limit // self._chunk_bytes // 2 + 1:
             self._missed.popitem(last=False)
         return False
 
     def _fetch(self, entry: Entry, number: int) -> bytes | bytearray:
         name, size = self._chunk(entry, number)
-        return self._cache.fetch(name, size, partial(self._bucket.read, entry, number * CHUNK_BYTES, size))
+        return self._cache.fetch(name, size, partial(self._bucket.read, entry, number * self._chunk_bytes, size))
 
     def _through_cache(self, entry: Entry, number: int, pieces: list[Run], target: memoryview) -> None:
         copy_pieces(self._fetch(entry, number), 0, pieces, target)
@@ -129,16 +141,16 @@ class Gatherer:
     def _directly(self, entry: Entry, number: int, pieces: list[Run], target: memoryview) -> None:
         start = pieces[0][0]
         stop = max(position + size for position, size, _ in pieces)
-        copy_pieces(self._bucket.read(entry, number * CHUNK_BYTES + start, stop - start), start, pieces, target)
+        copy_pieces(self._bucket.read(entry, number * self._chunk_bytes + start, stop - start), start, pieces, target)
 
 
-def _by_chunk(runs: Iterable[Run]) -> dict[int, list[Run]]:
+def _by_chunk(runs: Iterable[Run], chunk_bytes: int) -> dict[int, list[Run]]:
     """The runs, cut at the edges of chunks, with positions that count from their chunk."""
     chunks: dict[int, list[Run]] = {}
     for position, size, place in runs:
-        number, start = divmod(position, CHUNK_BYTES)
-        while start + size > CHUNK_BYTES:
-            part = CHUNK_BYTES - start
+        number, start = divmod(position, chunk_bytes)
+        while start + size > chunk_bytes:
+            part = chunk_bytes - start
             chunks.setdefault(number, []).append((start, part, place))
             number += 1
             start = 0

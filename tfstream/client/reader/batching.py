@@ -26,6 +26,7 @@ from tfstream.schema.batch import Array, Columns
 from tfstream.schema.schema import Schema
 
 _SMALL_RECORDS = 256  # records are small if one fetch takes at least so many
+_BATCHES_AHEAD = 16  # of which a rank tells an archive, which may download them side by side
 
 
 @dataclass
@@ -91,6 +92,7 @@ class RoundPass:
                 draws, batch_of = draws[~gone], batch_of[~gone]
             decoded = None
             if len(draws):
+                self._expect(int(starts[0]), len(own))
                 if (fetched := self._fetch(draws, batch_of)) is None:
                     continue
                 columns, count = fetched
@@ -104,7 +106,12 @@ class RoundPass:
 
     def _own_places(self, batch_size: int, left: int) -> Array:
         """This rank's places within a round, when `left` draws are left."""
-        return self._share.rank * batch_size + np.arange(min(batch_size, left))
+        share = self._share
+        rows = np.arange(min(batch_size, left))
+        return share.rank + share.world_size * rows if self.order.interleaved else share.rank * batch_size + rows
+
+    def _expect(self, start: int, rounds: int) -> None:
+        """Tells the source what is to come, before this reader fetches so many of its rounds from the place `start`."""
 
     def _pass_deleted(self) -> None:
         """Moves past the draws that retention has deleted, if they lie together in the order."""
@@ -229,6 +236,22 @@ class InOrderPass(RoundPass):
         share = self._share
         shift = (self.next - self._anchor) % share.round_size if share.world_size > 1 else 0
         return np.sort((places - shift) % share.round_size) if shift else places
+
+    def _expect(self, start: int, rounds: int) -> None:
+        share = self._share
+        feed = self._part.feed
+        if share.world_size == 1 or not feed.source.downloads_to_cache:
+            return
+        if feed.has_video or not isinstance(self.order, OffsetOrder):  # these need samples outside their own places
+            return
+        size = share.batch_size or 1
+        own = self._own_places(size, share.round_size)
+        apart = np.diff(own) > 1  # a batch is in two parts if its round does not begin at the anchor
+        edges = np.stack([own[np.append(True, apart)], own[np.append(apart, True)]], axis=1)
+        starts = start + np.arange(rounds + _BATCHES_AHEAD) * share.round_size * share.workers
+        places = (starts[starts + share.round_size <= self.order.end, None, None] + edges).reshape(-1, 2)
+        spans = [(first, last + 1) for first, last in (self.order.draws(places) - feed.base).tolist()]
+        feed.source.expect_spans(spans, rounds * len(edges), share.round_size - size)
 
     def _pass_deleted(self) -> None:
         share = self._share

@@ -29,6 +29,7 @@ class Order(ABC):
     final = False
     skipped = 0  # the draws that the condition has left out, as far as the order has looked
     span = 1  # the most samples in a draw
+    interleaved = False  # whether ranks take a round's draws in turn, rather than a batch each
 
     @abstractmethod
     def extend(self, until: int, wait: float) -> None:

@@ -52,9 +52,13 @@ class WindowedPermutation:
 
     The range is cut into runs of `run` neighbours. The runs are permuted, and then the items within each window
     of `runs` runs.
+
+    With several `lanes`, a window's row of runs is cut into so many equal parts, and place p draws from part
+    `p % lanes`. A rank that takes every n-th place then needs one n-th of the runs, if n divides `lanes`.
     """
 
-    def __init__(self, size: int, seed: int, epoch: int, run: int, runs: int) -> None:
+    def __init__(self, size: int, seed: int, epoch: int, run: int, runs: int, lanes: int = 1) -> None:
+        self._lanes = lanes
         self._size = size
         self._key = seed, epoch
         self._run = run
@@ -68,10 +72,22 @@ class WindowedPermutation:
         for window in np.unique(windows).tolist():
             start = window * self._window
             inside = windows == window
-            order = Permutation(min(self._window, self._size - start), *self._key, f" {window}")
-            mixed[inside] = start + order(mixed[inside])
+            mixed[inside] = start + self._mix(mixed[inside], window, min(self._window, self._size - start))
         runs, within = np.divmod(mixed, self._run)
         whole = runs < self._size // self._run
         runs[whole] = self._runs(runs[whole])
         items: Array = (runs * self._run + within + self._shift) % self._size
+        return items
+
+    def _mix(self, places: Array, window: int, size: int) -> Array:
+        """The order within a window of `size` items."""
+        length, longer = divmod(size, self._lanes)  # the first `longer` lanes have one more item, which comes last
+        order = Permutation(length, *self._key, f" {window}")
+        if self._lanes == 1:
+            return order(places)
+        within, lane = np.divmod(places, self._lanes)
+        body = within < length
+        # The lanes share one permutation, and each begins at another place of it.
+        within[body] = order((within + lane * length // self._lanes)[body] % max(1, length))
+        items: Array = lane * length + np.minimum(lane, longer) + within
         return items

@@ -15,7 +15,7 @@ from tfstream.client.arguments import integer, seed_of
 from tfstream.errors import BadArgument
 from tfstream.store.state import StreamState
 
-VERSION = 2  # a position that has no `query` and no `windows` is written as version 1
+VERSION = 2  # a position that has no `query`, no `windows` and no lanes is written as version 1
 
 
 class Mark(NamedTuple):
@@ -40,7 +40,7 @@ class Position:
     shuffle: int | None = None
     done: int = 0  # the places of a shuffled pass that lie behind it
     owner: list[int] | None = None  # see `ReaderShare.owner`
-    window: list[int] | None = None  # the `run` and `runs` of a `WindowedPermutation`
+    window: list[int] | None = None  # the `run`, `runs` and perhaps `lanes` of a `WindowedPermutation`
     terms: dict[str, int] = field(default_factory=dict)  # of the sample before each of `offsets`: see store/terms.py
     by_offset: dict[str, str] = field(default_factory=dict)  # "ranks" or "workers": see `InOrderPass`
     query: str = ""  # a shuffled pass's condition and window
@@ -48,6 +48,11 @@ class Position:
     windows: dict[str, list[int]] = field(default_factory=dict)  # in order: `Query.window_key`, the rest of a `Mark`
     firsts: dict[str, int] = field(default_factory=dict)  # only at a loop's start: see `SourceRange.agreed_first`
     ends: dict[str, int] = field(default_factory=dict)  # in order: by which the condition judges episodes, if it does
+    archived_bytes: int = 0  # only before a shuffle whose ranks are not known yet: what `lanes_for` will need
+
+    @property
+    def lanes(self) -> int:
+        return self.window[2] if self.window and len(self.window) > 2 else 1
 
     @property
     def size(self) -> int:
@@ -56,7 +61,7 @@ class Position:
 
     def dump(self) -> dict[str, Any]:
         value = {
-            "version": VERSION if self.query or self.windows else 1,
+            "version": VERSION if self.query or self.windows or self.lanes > 1 else 1,
             "stream": self.stream,
             "epoch": self.epoch,
             "starts": self.starts.copy(),
@@ -82,12 +87,14 @@ class Position:
             value["firsts"] = self.firsts.copy()
         if self.ends:
             value["ends"] = self.ends.copy()
+        if self.archived_bytes:
+            value["archived_bytes"] = self.archived_bytes
         return value
 
     @classmethod
     def load(cls, value: Any) -> Position:
         version = value.get("version") if isinstance(value, Mapping) else None
-        if isinstance(version, int) and version > (VERSION if value.keys() & {"query", "windows"} else 1):
+        if isinstance(version, int) and version > (VERSION if value.keys() & {"query", "windows", "window"} else 1):
             raise BadArgument(f"this position has version {version}, and comes from a later tfstream. Upgrade this one")
         try:
             position = cls(
@@ -106,6 +113,7 @@ class Position:
                 {str(key): [integer("mark", n) for n in each] for key, each in value.get("windows", {}).items()},
                 {str(identity): integer("first", first) for identity, first in value.get("firsts", {}).items()},
                 {str(identity): integer("end", end) for identity, end in value.get("ends", {}).items()},
+                integer("archived_bytes", value.get("archived_bytes", 0)),
             )
             if version in (1, VERSION) and position._consistent():
                 return position
@@ -153,7 +161,7 @@ class Position:
         return {key: getattr(self, key) for key in keys}
 
     def _consistent(self) -> bool:
-        if (self.window is not None and len(self.window) != 2) or (self.owner and len(self.owner) not in (4, 5)):
+        if (self.window and len(self.window) not in (2, 3)) or (self.owner and len(self.owner) not in (4, 5)):
             return False
         if not all(len(each) == 4 and each[2] <= self.offsets[key] for key, each in self.windows.items()):
             return False
@@ -166,7 +174,7 @@ class ReaderShare:
     """Which batches are this reader's. Ranks and workers divide a pass with no communication among them.
 
     A *round* is `world_size * batch_size` consecutive draws of the pass's order. Rank r gets the r-th batch of every
-    round, and a rank's loader workers take the rounds in turn.
+    round, or of an order with lanes every `world_size`-th draw. A rank's loader workers take the rounds in turn.
     """
 
     batch_size: int | None

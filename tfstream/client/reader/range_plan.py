@@ -17,7 +17,7 @@ from tfstream.client.reader.commits import announce, resume_point
 from tfstream.client.reader.orders import count_in_order
 from tfstream.client.reader.position import Mark, Position, ReaderShare
 from tfstream.client.reader.query import Query
-from tfstream.client.reader.shuffling import Ranges, count_shuffled, window_for
+from tfstream.client.reader.shuffling import LANES_FROM, Ranges, archived_range, count_shuffled, lanes_for, window_for
 from tfstream.client.reader.source_range import (
     NO_END,
     SourceRange,
@@ -326,7 +326,7 @@ class RangePlan:
         """The position at which a shuffled pass starts. All parts must be resolved."""
         self.check_owners()
         self._shuffle_began = self._shuffled_start()
-        return replace(self._shuffle_began)
+        return replace(self._shuffle_began, archived_bytes=0)
 
     def _shuffled_start(self) -> Position:
         parts = self._found()
@@ -341,15 +341,27 @@ class RangePlan:
                 part.stop = furthest.offsets.get(part.identity, part.stop)
                 part.annotations = furthest.annotations.get(part.identity, part.annotations)
             done = furthest.done if furthest.epoch == self.epoch else 0
-            return replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done, firsts={})
+            position = replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done, firsts={})
+            return self._with_lanes(position)
         position = Position(self.sources.stream, self.epoch, shuffle=self.seed, query=str(self.query))
         for part in parts:
             position.starts[part.identity] = min(part.start, part.stop)
             position.move_to(part.state, part.stop)
             if self.query.uses_annotations and part.annotations is not None:
                 position.annotations[part.identity] = part.annotations
-        position.window = window_for(self.shuffled_ranges(position))
-        return position
+        samples, size = archived_range(self.shuffled_ranges(position))
+        position.window = window_for(samples, size)
+        # Where draws are left out, the others change places, and so would not keep to their ranks' lanes.
+        if size > LANES_FROM and self.query.is_plain and not self.sources.chosen.has_video:
+            position.archived_bytes = size * position.size // samples
+        return self._with_lanes(position)
+
+    def _with_lanes(self, position: Position) -> Position:
+        """The adapters fix a range before they know its ranks, so the first reader that has ranks chooses the lanes."""
+        if not position.archived_bytes or position.done or self.share.world_size == 1:
+            return position
+        window = lanes_for(position.size, position.archived_bytes, self.share.world_size)
+        return replace(position, window=window, archived_bytes=0)
 
     def shuffled_ranges(self, position: Position) -> Ranges:
         """Each source with its start and stop. They are sorted by identity, so the list of sources may be reordered."""
@@ -445,7 +457,8 @@ class RangePlan:
         if self.seed is None:
             start: Any = [self._pinned_start(part, firsts) for part in self.parts][each]
         else:
-            start = replace(self.begin_shuffle(), firsts=firsts).dump()
+            self.begin_shuffle()
+            start = replace(self._shuffle_began, firsts=firsts).dump()
         return {"start": start, "stop": stops[each], "follow": self._follow}
 
     def pinned_annotations(self) -> list[int | None]:

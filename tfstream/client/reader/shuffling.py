@@ -23,10 +23,14 @@ from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.schema.batch import Array
 
-# These three decide the order of a large archive's shuffle, so they must be the same on all ranks.
+# These decide the order of an archive's shuffle, so they must be the same on all ranks.
 WINDOWED_FROM = 4 * limits.GIB
 RUN_BYTES = 8 * limits.MIB
 WINDOW_RUNS = 256
+LANES_FROM = 32 * limits.MIB
+SHORTEST_RUN_BYTES = 512 * limits.KIB
+RUNS_PER_RANK = 64  # in a window
+LANES_PER_RANK = 4  # so that a resume with two or four times the ranks still gives each its own lanes
 
 _MOST_PLACES = 1 << 16  # to permute at once
 
@@ -45,6 +49,10 @@ class PermutedOrder(Order):
         self.shifts: Array = np.array([part.feed.base + stop for part, _, stop in ranges]) - self._ends
         key = position.size, position.shuffle or 0, position.epoch
         self.items = WindowedPermutation(*key, *position.window) if position.window else Permutation(*key)
+        self.interleaved = position.lanes > 1
+        if position.window and self.interleaved:
+            for part, _, _ in ranges:
+                part.feed.source.expect_runs(position.window[0])
 
     def extend(self, until: int, wait: float) -> None:
         pass
@@ -202,8 +210,8 @@ def count_shuffled(sources: SourceSet, share: ReaderShare, query: Query, ranges:
     return sum(counts(permuted.start, permuted.end))
 
 
-def window_for(ranges: Ranges) -> list[int] | None:
-    """`Position.window` for a new shuffled pass: None unless its archives are too large for the local cache."""
+def archived_range(ranges: Ranges) -> tuple[int, int]:
+    """The samples of these ranges that lie in archives, and an estimate of their bytes."""
     samples = size = 0
     for part, start, stop in ranges:
         source = part.feed.source
@@ -211,7 +219,22 @@ def window_for(ranges: Ranges) -> list[int] | None:
             for shard in source.shards(start, 1):
                 samples += stop - start
                 size += (stop - start) * shard.size // shard.count
+    return samples, size
+
+
+def window_for(samples: int, size: int) -> list[int] | None:
+    """`Position.window` for a new shuffled pass: None unless its archives are too large for the local cache."""
     return [max(1, RUN_BYTES * samples // size), WINDOW_RUNS] if size > WINDOWED_FROM else None
+
+
+def lanes_for(samples: int, size: int, world_size: int) -> list[int]:
+    """`Position.window` for ranks that are each to download only their own runs of an archive of `size` bytes."""
+    lanes = LANES_PER_RANK * world_size
+    window_bytes = RUN_BYTES * WINDOW_RUNS if size > WINDOWED_FROM else size
+    run_bytes = min(max(window_bytes // (RUNS_PER_RANK * world_size), SHORTEST_RUN_BYTES), RUN_BYTES)
+    run = max(1, run_bytes * samples // size)
+    runs = -(-window_bytes * samples // (size * run * lanes)) * lanes  # so that each window begins with lane 0
+    return [run, runs, lanes]
 
 
 def _set_bits(bits: Array, items: Array) -> None:

@@ -2,6 +2,7 @@
 
     listing         `ArchiveListing`: which shards the archive holds, and the state that follows from them. Start here
     archive_source  `ArchiveSource`: reads them, with prefetching or through the host's cache
+    span_downloads  `SpanDownloads`: a rank's own batches of a pass in order, ahead of time
     tiered_source   `TieredSource`: the daemon's choice between its root and its archive, for each request
     upload          `Upload`: copies sealed shards to the archive, and never replaces a shard that is there
     claims          which stream has a name, and how what is in its way is moved aside

@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from tfstream.objects.workers import DOWNLOADS
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field
 from tfstream.store.archive.listing import ArchiveListing
+from tfstream.store.archive.span_downloads import Download, Span, SpanDownloads
 from tfstream.store.format.column_file import ColumnFile, Found
 from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, check_name, is_name, parse_file_name
 from tfstream.store.format.record_map import RecordMap
@@ -37,10 +38,13 @@ from tfstream.tfrecord.codec.stored_record import StoredRecord
 _POLL_SECONDS = 1.0  # object stores charge for each listing
 _LARGE_RECORD = 16 * limits.MIB  # a larger one is not prefetched, since several would be in memory at once
 _READER_BYTES = 8 * CHUNK_BYTES  # of the cache, for the chunks that a sequential reader uses and prefetches
+_LEAST_SAVING = 128 * limits.KIB  # that is worth a request, which takes a millisecond of CPU time and is charged for
+_WINDOW_BYTES = 4 * limits.GIB  # the most that a shuffle of runs draws from at a time
+_SMALLEST_CHUNK = 128 * limits.KIB
 
 
 class ArchiveSource(BaseSource):
-    """Sequential reads are prefetched into memory. Other reads go through the host's cache.
+    """Sequential reads and expected spans are prefetched into memory. Other reads go through the host's cache.
 
     With `shared`, all reads go through the cache, so that many readers at different offsets cost no memory.
     """
@@ -55,6 +59,9 @@ class ArchiveSource(BaseSource):
         self._objects = objects
         self._shared = shared
         self._gatherer = Gatherer(objects)
+        self._spans = SpanDownloads()
+        self._run_length = 0  # see `expect_runs`
+        self._run_gatherer: Gatherer | None = None  # with chunks that suit those runs
         self._polled = -math.inf
         self._prefetch: ReadAhead[int] | None = None
         self._downloaded = np.empty(0, np.uint8)  # the records from the offset `_next` up to `_downloaded_end`
@@ -99,7 +106,17 @@ class ArchiveSource(BaseSource):
         entries = [e for e in self._objects.list(f"{self.listing.url}/readers").entries if is_name(e.name)]
         return {e.name: found for e, found in zip(entries, DOWNLOADS.map(load, entries), strict=True) if found}
 
+    def expect_spans(self, spans: Sequence[Span], needed: int, apart: int) -> None:
+        shard_map = self._map_ahead(spans[0][0]) if spans else None
+        saves = shard_map is not None and _bytes_of(apart, shard_map) >= _LEAST_SAVING
+        self._spans.expect(spans if saves else [], needed, self._download_span)
+
+    def expect_runs(self, length: int) -> None:
+        self._run_length = length
+        self._run_gatherer = None
+
     def close(self) -> None:
+        self._spans.close()
         if self._prefetch is not None:
             self._prefetch.close()
         self._prefetch = None
@@ -176,19 +193,31 @@ class ArchiveSource(BaseSource):
 
     def _next_request(self, stop: int, max_bytes: int) -> tuple[Entry, int, int, int] | None:
         """The object, position and size to prefetch next, and the offset at which that request ends."""
-        assert self.state is not None
-        start = self._requested_end
+        request = self._request_from(self._requested_end, stop, max_bytes)
+        if request is not None:
+            self._requested_end = request[3]
+        return request
+
+    def _download_span(self, span: Span) -> Iterator[Download]:
+        start, stop = span
+        while request := self._request_from(start, stop, 2 * CHUNK_BYTES):
+            entry, position, size, start = request
+            read = partial(self._gatherer.read, entry, position, size, self.listing.stored_bytes)
+            yield Download(entry.url, position, size, DOWNLOADS.submit(read))
+
+    def _map_ahead(self, offset: int) -> RecordMap | None:
         try:
-            shard_map = self._listed_map(start) if start < min(stop, self.state.end) else None
+            return self._listed_map(offset) if self.state and offset < self.state.end else None
         except (Error, FileNotFoundError):
             return None  # it is raised again when the reader gets there
-        if shard_map is None:
+
+    def _request_from(self, start: int, stop: int, max_bytes: int) -> tuple[Entry, int, int, int] | None:
+        if start >= stop or (shard_map := self._map_ahead(start)) is None:
             return None
         position, sizes = shard_map.span(start, stop, max_bytes)
         if not len(sizes) or sizes[0] > _LARGE_RECORD:
             return None
-        self._requested_end += len(sizes)
-        return self.listing.entry(shard_map.first, SEALED), position, int(sizes.sum()), self._requested_end
+        return self.listing.entry(shard_map.first, SEALED), position, int(sizes.sum()), start + len(sizes)
 
     def _in_ranges(self, entry: Entry, position: int, size: int) -> Array:
         """Downloads parts of one large range side by side, each into its place."""
@@ -236,10 +265,24 @@ class ArchiveSource(BaseSource):
 
     def _gather(self, data: Array, parts: list[ShardPart]) -> None:
         shard_map, ends, positions, sizes = parts[-1]
-        if len(parts) <= 2 and len(ends) > 8 and (ends[1:] > ends[:-1]).all():  # a worker's share of a sequential pass
+        if self._run_length:
+            self._gather_runs(data, parts)
+            return
+        wanted = []
+        for part in parts:
+            entry = self.listing.entry(part.map.first, SEALED)
+            if runs := self._spans.copy(entry, part.runs(), data.data):
+                wanted.append((entry, runs))
+        if wanted and len(parts) <= 2 and len(ends) > 8 and (ends[1:] > ends[:-1]).all():  # a share of a pass in order
             self._expect(self.listing.entry(shard_map.first, SEALED), int(positions[-1] + sizes[-1]))
-        wanted = [(self.listing.entry(part.map.first, SEALED), part.runs()) for part in parts]
         self._gatherer.gather(wanted, data.data, self.listing.stored_bytes)
+
+    def _gather_runs(self, data: Array, parts: list[ShardPart]) -> None:
+        if self._run_gatherer is None:
+            run_bytes = _bytes_of(self._run_length, parts[0].map)
+            self._run_gatherer = Gatherer(self._objects, _chunk_bytes(run_bytes))
+        wanted = [(self.listing.entry(part.map.first, SEALED), part.runs()) for part in parts]
+        self._run_gatherer.gather(wanted, data.data, min(self.listing.stored_bytes, _WINDOW_BYTES))
 
     @contextmanager
     def _journal_bytes(self, first: int) -> Iterator[JournalBytes]:
@@ -252,3 +295,13 @@ class ArchiveSource(BaseSource):
         if not self.listing.has(first, SEALED):
             return Shard(path, index, first, 0, 0, True, 0, 0, 0, 0)
         return self.listing.summary_of(first).describe(path, index, sealed=True)
+
+
+def _bytes_of(count: int, shard_map: RecordMap) -> int:
+    """About the size of so many of this shard's records."""
+    return count * shard_map.size // max(1, shard_map.end - shard_map.first - shard_map.lost)
+
+
+def _chunk_bytes(run_bytes: int) -> int:
+    """A run wastes about one chunk at its ends, so that is 20 to 40% of it. A power of two suits later passes too."""
+    return min(max(1 << (run_bytes // 5).bit_length(), _SMALLEST_CHUNK), CHUNK_BYTES)
