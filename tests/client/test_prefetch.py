@@ -37,7 +37,9 @@ def fetchers(monkeypatch):
     rest()
     names = []
     decode = Feed.decode
-    monkeypatch.setattr(Feed, "decode", lambda *a: names.append(threading.current_thread().name) or decode(*a))
+    monkeypatch.setattr(
+        Feed, "decode", lambda *a, **k: names.append(threading.current_thread().name) or decode(*a, **k)
+    )
     return names
 
 
@@ -108,6 +110,34 @@ def test_it_is_bounded_and_ends_with_its_reader(tmp_path, prefetching, fetchers)
     closer = reader._sources.close
     del reader
     wait_until(lambda: gc.collect() >= 0 and not closer.alive)
+
+
+def test_the_garbage_collector_may_close_a_reader_from_inside_a_step(tmp_path, prefetching, monkeypatch):
+    prefetching(True)
+    write(tmp_path, "s", counters(0, 5000))
+    reader = tfstream.Reader(tmp_path, "s", batch_size=100)
+    decode = Feed.decode
+
+    def closing(*arguments, **options):
+        if threading.current_thread().name == "tfstream-prefetch":
+            reader.close()
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(Feed, "decode", closing)
+    next(reader)
+    wait_until(lambda: not reader._sources.close.alive)
+    with pytest.raises(ValueError, match="closed"):
+        next(reader)
+
+
+def test_a_signal_handler_may_close_a_replay_in_the_middle_of_a_draw(tmp_path):
+    write(tmp_path, "s", counters(0, 100))
+    replay = tfstream.Replay(tmp_path, "s", batch_size=4)
+    with replay._lock:
+        replay._prefetcher.start(replay._guess)
+        rest()
+        replay.close()
+    assert not replay._sources.close.alive
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")

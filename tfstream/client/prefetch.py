@@ -41,7 +41,9 @@ class Prefetcher:
     def _forget_thread(self) -> None:
         self._thread: threading.Thread | None = None
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._busy = threading.Lock()  # held over each step
+        self._busy = threading.RLock()  # held over each step. A signal handler may call `stop` from inside `stop`
+        self._stepping = False
+        self._afterwards: list[Callable[[], object]] = []
         self._step: Callable[[], bool] | None = None  # None lets go of the reader, which may then be collected
 
     def arrives(self) -> None:
@@ -71,6 +73,14 @@ class Prefetcher:
         with self._busy:
             pass
 
+    def stop_and(self, close: Callable[[], object]) -> None:
+        """The garbage collector may close a reader from inside one of its steps. Then `close` runs after the step."""
+        self.stop()
+        if threading.current_thread() is self._thread and self._stepping:
+            self._afterwards.append(close)
+        else:
+            close()
+
     def _run(self) -> None:
         never_wait_long()
         with contextlib.suppress(queue.Empty):
@@ -80,12 +90,17 @@ class Prefetcher:
                     pass
 
     def _take_step(self) -> bool:
+        goes_on = False
         with self._busy:
+            self._stepping = True
             with contextlib.suppress(Exception):
-                if (step := self._step) is not None and step():
-                    return True
-            self._step = None
-            return False
+                goes_on = (step := self._step) is not None and step()
+            self._stepping = False
+            if not goes_on:
+                self._step = None
+            while self._afterwards:
+                self._afterwards.pop()()
+        return goes_on
 
     @staticmethod
     def _stop_all() -> None:

@@ -177,6 +177,9 @@ class Reader(StrictAttributes):
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the reader does the same."""
+        self._delivery.prefetcher.stop_and(self._close)
+
+    def _close(self) -> None:
         self._delivery.discard()
         self._disconnect()
 

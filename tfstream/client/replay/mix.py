@@ -74,7 +74,9 @@ class Mix(StrictAttributes):
             raise
 
     def _joined(self, batches: list[Batch]) -> Batch:
-        schemas = [replay._sources.chosen.schema for replay in self._replays]
+        # A replay that prefetches may know of a field that its batch lacks. A subclass's batch may have no schema.
+        pairs = zip(self._replays, batches, strict=True)
+        schemas = [getattr(batch, "_schema", replay._sources.chosen.schema) for replay, batch in pairs]
         if list(map(id, schemas)) != list(map(id, self._agreed)):
             _check_agreement(schemas)
             self._agreed = schemas

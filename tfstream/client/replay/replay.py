@@ -260,8 +260,11 @@ class Replay(StrictAttributes):
         self._prefetcher.leaves()
 
     def _guess(self) -> bool:
-        with self._lock:
-            self._sampler.guess()
+        if self._lock.acquire(blocking=False):  # its holder may be in a signal handler that waits for this step
+            try:
+                self._sampler.guess()
+            finally:
+                self._lock.release()
         return False
 
     def _before_attempt(self) -> None:
@@ -355,8 +358,7 @@ class Replay(StrictAttributes):
 
     def close(self) -> None:
         """Frees the connections and files. Dropping the replay does the same."""
-        self._prefetcher.stop()
-        self._sources.close()
+        self._prefetcher.stop_and(self._sources.close)
 
     def __enter__(self) -> Replay:
         return self
