@@ -5,6 +5,7 @@ import itertools
 import os
 import pty
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -413,3 +414,30 @@ def test_what_the_archive_lacks_is_deleted_only_on_demand(serve, tmp_path):
     run("seal", daemon.ingest, "s")
     archived("s")
     assert checked(Reader(url, "s", follow=False, on_gap="skip")) == [0, 1, 2, 6, 7, 8]
+
+
+def test_no_stale_or_missing_note_lets_the_only_copy_go(serve, tmp_path):
+    url = f"file://{tmp_path}/archive"
+    daemon = serve(archive={"url": url, "stop_timeout": "1s"})
+    fill(daemon.ingest, "s", 10)
+    wait_until(lambda: not ask(daemon.ingest, "s", dry_run=True, **REMOVE).lacking, what="the upload")
+    daemon.kill()
+    shutil.rmtree(tmp_path / "archive" / "s")
+    other = serve(archive={"url": url})
+    fill(other.ingest, "s", 3)
+    wait_until(lambda: not ask(other.ingest, "s", dry_run=True, **REMOVE).lacking, what="the other upload")
+    daemon.start()
+    wait_until(lambda: "another stream of this name" in daemon.log())
+    daemon.kill()
+    assert "lacks offsets 0 up to 10" in run("rm", daemon.root, "s", "--yes", status=1)
+
+    del daemon.settings["archive"]
+    daemon.start().kill()
+    assert "lacks offsets 0 up to 10" in run("rm", daemon.root, "s", "--yes", status=1)
+
+    shutil.rmtree(daemon.root / ".archive")
+    (daemon.root / ".lock").write_text('{"pid": 1, "ingest": "tcp://127.0.0.1:7450"}')
+    for command in (["rm"], ["trim", "--before", 10]):
+        assert "an older daemon" in run(*command, daemon.root, "s", "--yes", status=1)
+    daemon.start().kill()
+    run("rm", daemon.root, "s", "--yes")

@@ -18,7 +18,7 @@ from tfstream.schema.encoding_table import video_keys
 from tfstream.store.format import annotation, shard_files
 from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, OPEN, SEALED, StreamFolder, annotations_of
 from tfstream.store.fs import named_readers, rank_entries
-from tfstream.store.fs.archive_notes import archived_end, noted_identity
+from tfstream.store.fs.archive_notes import archived_end, is_unknown, noted_identity
 from tfstream.store.policy import holds_weights
 from tfstream.store.read.keyframes import oldest_keyframe
 from tfstream.store.read.root_source import RootSource
@@ -26,6 +26,8 @@ from tfstream.store.state import STEP, StreamState
 from tfstream.tfrecord.codec.frames import chain_length
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
+
+_UNKNOWN = "unknown"
 
 
 def identity_of(folder: StreamFolder) -> bytes | None:
@@ -65,6 +67,8 @@ def of_removal(folder: StreamFolder, identity: bytes, held: int | None) -> pb.Ef
         if effect.damage:
             lacking.append("whatever the damage hides")
         effect.lacking = " and ".join(filter(None, lacking))
+    elif is_unknown(folder.root):
+        effect.lacking = _UNKNOWN
     return effect
 
 
@@ -89,11 +93,18 @@ def of_trim(folder: StreamFolder, asked: pb.Manage, limit: int, held: int | None
         _describe(effect, source)
     if effect.HasField("archived") and not weights:  # of weights, the archive only ever takes the newest version
         effect.lacking = _unarchived(effect)
+    elif effect.start < effect.stop and is_unknown(folder.root):
+        effect.lacking = _UNKNOWN
     return effect
 
 
 def spare_unarchived(stream: str, effect: pb.Effect) -> None:
     """Refuses a deletion of what the archive lacks."""
+    if effect.lacking == _UNKNOWN:
+        raise RefusedError(
+            f"an older daemon last served this root, and left no note of whether {stream} is archived, so nothing was "
+            "deleted. Start today's daemon on it once. Or add --unarchived, if it has no archive"
+        )
     if effect.lacking:
         raise RefusedError(
             f"the archive still lacks {effect.lacking} of {stream}, so nothing was deleted. Stop its producers, run "

@@ -86,7 +86,7 @@ def facts(plan: pb.Effect) -> dict[str, str]:
         "damage": plan.damage,
         "not read by": _some(readers),
         "producers": _some(list(plan.producers)),
-        "archive": "none",
+        "archive": plan.lacking or "none",
     }
     if plan.HasField("archived"):
         found["archive"] = f"has it up to offset {plan.archived}" if plan.archived else "has none of it"

@@ -139,12 +139,12 @@ class Upload:
         elif self.positions_due:
             self._send_positions()
         self._surveyed = True
-        if self.end != before:
+        if self.end != before or not surveyed:  # a survey may have found less than an earlier daemon noted
             self._note_progress()
 
     def _note_progress(self) -> None:
         known = archive_notes.progress_of(self._folder, self._identity)
-        now = archive_notes.Progress(self._objects.url, self._identity.hex(), self.end)
+        now = archive_notes.Progress(self._objects.url, self._identity.hex(), 0 if self.is_shut_out else self.end)
         if known is not None and known.url == now.url:
             now = replace(now, leftovers=known.leftovers if self._stuck else {})
         if now != known:
@@ -210,6 +210,7 @@ class Upload:
         except FileExistsError:
             self.claimed = False
             self.is_shut_out = True
+            self._note_progress()
             raise self._conflict("another stream of this name") from None
         self.claimed = True
         self.is_shut_out = False

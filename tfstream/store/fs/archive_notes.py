@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from tfstream.objects.backend import Entry
 from tfstream.store.format import annotation
-from tfstream.store.format.layout import StreamFolder
+from tfstream.store.format.layout import StreamFolder, root_lock
 from tfstream.store.fs.disk import Disk
 
 _FOLDER = ".archive"
@@ -59,12 +59,19 @@ def store_of(root: Path) -> Store | None:
     return _read(root / _FOLDER / "store", Store)
 
 
+def is_unknown(root: Path) -> bool:
+    """Whether the root's last daemon was too old to note its archive, if it had one."""
+    try:
+        last = json.loads(root_lock(root).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return "notes_archive" not in last and store_of(root) is None
+
+
 def note_store(root: Path, store: Store | None, disk: Disk) -> None:
+    """With None, an earlier note stays: that daemon may have been started without its configuration."""
     path = root / _FOLDER / "store"
-    if store is None:
-        if path.exists():
-            disk.unlink(path)
-    elif store != store_of(root):
+    if store is not None and store != store_of(root):
         disk.make_folder(path.parent)
         _write(path, store, disk)
 

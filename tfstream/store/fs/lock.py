@@ -82,7 +82,7 @@ def _acquire(path: Path, what: str, cure: str, ingest: str | None) -> int:
         raise
     _descriptors.add(fd)
     with contextlib.suppress(OSError):  # the note is only for messages, and a full disk must not prevent recovery
-        os.pwrite(fd, json.dumps({"pid": os.getpid(), "ingest": ingest}).encode().ljust(256), 0)
+        os.pwrite(fd, json.dumps({"pid": os.getpid(), "ingest": ingest, "notes_archive": True}).encode().ljust(256), 0)
     return fd
 
 
