@@ -80,6 +80,11 @@ def test_a_constant_has_no_deviation(dtype):
     assert not stats.std.any() and stats.pooled().std == 0
 
 
+def test_a_deviation_too_large_to_square_is_infinite():
+    stats = stats_of(np.array([[1, 1], [1e160, 3]]))
+    assert stats.std.tolist() == [np.inf, 1] and stats.pooled().std == np.inf and stats.nans == 0
+
+
 def test_axes_that_vary_are_pooled():
     rng = np.random.default_rng(0)
     clouds = [rng.normal(size=(3, n)).astype(np.float32) for n in (4, 0, 9, 1)]
@@ -88,6 +93,8 @@ def test_axes_that_vary_are_pooled():
     assert (stats.count, stats.nans, stats.first_nan, stats.shape) == (4, 1, 2, (3,))
     np.testing.assert_allclose(stats.mean, np.nanmean(np.concatenate(clouds, 1, dtype=float), 1))
     assert stats.finite.tolist() == [14, 13, 14]
+    turned = stats_of(objects(cloud.T for cloud in clouds), [2], Field("float32", (None, 3)))
+    assert (turned.mean.tolist(), turned.first_nan) == (stats.mean.tolist(), 2)
 
 
 def test_complex_numbers_times_and_small_floats():

@@ -57,6 +57,15 @@ def test_one_frozen_simulator_shows_among_three(size):
     assert stalls_in(columns, size) == {}
 
 
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_frozen_simulator_keeps_its_mark_in_its_later_episodes(size):
+    rows = np.arange(400)
+    columns = healthy(1000 - rows // 75 * 3 - rows % 3)
+    columns["is_last"] = rows % 75 >= 72
+    columns["camera"][181::3] = 0
+    assert stalls_in(columns, size) == {"camera": Stall("camera", [], 181, 984)}
+
+
 def test_a_stall_shows_through_short_episodes():
     columns = healthy(np.arange(300) // 15)
     columns["is_last"][14::15] = True

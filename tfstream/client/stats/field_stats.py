@@ -45,7 +45,7 @@ class FieldStats(StrictAttributes):
             return
         offsets = np.asarray(offsets)
         if None in self._field.shape:
-            parts = [self._as_rows(value) for value in values]
+            parts = list(map(self._as_rows, values) if None in self._field.shape[1:] else values)
             lengths: Any = list(map(len, parts))
             rows = np.concatenate(parts)
         else:

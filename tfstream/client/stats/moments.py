@@ -110,7 +110,8 @@ class Moments:
 
     def std(self) -> Array:
         with np.errstate(all="ignore"):
-            return np.asarray(np.sqrt(np.maximum(self.squares / self.count - (self.total / self.count) ** 2, 0)))
+            std = np.sqrt(np.maximum(self.squares / self.count - (self.total / self.count) ** 2, 0))
+        return np.where(np.isfinite(self.squares), std, np.inf)  # squares overflow from about 1e154 on
 
 
 def _distances(values: Array, pivot: Array) -> Array:

@@ -55,6 +55,7 @@ class StallFinder:
         self._has_episodes = _EPISODE in schema.fields and schema.fields[_EPISODE].shape == ()
         self._has_ends = self._has_episodes and _LAST in schema.fields and schema.fields[_LAST].shape == ()
         self._tracks: dict[int | None, _Track] = {}
+        self._handed_on: dict[tuple[int, int], tuple[int, int]] = {}  # by channel and value: `still` and `since`
         self._look = 0
 
     def _channels_of(self, key: str) -> int:
@@ -65,20 +66,35 @@ class StallFinder:
         if not self._owners:
             return
         channels = np.concatenate([self._digests(key, columns[key]) for key in self._widths], axis=1)
-        # The stream as a whole shows a stall that lasts through many short episodes.
+        # The stream as a whole shows a stall also between two episodes.
         self._extend(None, channels, offsets, learns=not self._has_episodes)
         if not self._has_episodes:
             return
         ids = columns[_EPISODE]
         order = np.argsort(ids, kind="stable")
-        for rows in np.split(order, np.flatnonzero(ids[order[1:]] != ids[order[:-1]]) + 1):
+        groups = np.split(order, np.flatnonzero(ids[order[1:]] != ids[order[:-1]]) + 1)
+        for rows in sorted(groups, key=lambda rows: rows[0]):
             episode = ids[rows[:1]].tolist()[0]
             self._extend(episode, channels[rows], offsets[rows], learns=True)
             if self._has_ends and columns[_LAST][rows[-1]]:
-                del self._tracks[episode]
+                self._hand_on(self._tracks.pop(episode))
         for episode in list(self._tracks)[:-_EPISODES]:
             if episode is not None:
                 del self._tracks[episode]
+
+    def _hand_on(self, ended: _Track) -> None:
+        """A simulator that is frozen begins its next episode with the value that this one ended with."""
+        for channel in np.flatnonzero(self._lively & (ended.still > 0)).tolist():
+            self._handed_on[channel, int(ended.recent[-1, channel])] = ended.still[channel], ended.since[channel]
+        while len(self._handed_on) > _EPISODES:
+            del self._handed_on[next(iter(self._handed_on))]
+
+    def _begin(self, first: Array, offset: int) -> _Track:
+        track = _Track(first, np.full(first.size, -1), np.full(first.size, offset))
+        for channel, value in enumerate(first[0].tolist() if self._handed_on else ()):
+            if (before := self._handed_on.pop((channel, value), None)) is not None:
+                track.still[channel], track.since[channel] = before
+        return track
 
     def _digests(self, key: str, column: Array) -> Array:
         """For each sample and channel, a number that changes with the value."""
@@ -92,10 +108,7 @@ class StallFinder:
         return words if column.itemsize <= 8 else words[:, ::2] ^ words[:, 1::2]
 
     def _extend(self, episode: int | None, channels: Array, offsets: Array, learns: bool) -> None:
-        track = self._tracks.pop(episode, None)
-        if track is None:
-            width = channels.shape[1]
-            track = _Track(channels[:1], np.full(width, -1), np.full(width, offsets[0]))
+        track = self._tracks.pop(episode, None) or self._begin(channels[:1], offsets[0])
         self._tracks[episode] = track  # the most recent come last
         steps = np.concatenate([track.recent, channels])
         changed = steps[1:] != steps[:-1]
