@@ -220,3 +220,14 @@ def test_a_named_tuple_that_the_actor_lacks_is_made_and_nothing_is_imported(tmp_
     round_trip(tmp_path, collections.namedtuple("Zen", ["w"], module="this")(1))
     program = "import sys, tfstream; print(tfstream.Subscriber(sys.argv[1], 'w').wait(0, 60), 'this' in sys.modules)"
     assert run(program, tmp_path) == "(0, Zen(w=1)) False"
+
+
+@pytest.mark.parametrize(
+    "change", [('"Pair"]', "1]"), ('"float64",[2,3]', '"float64",[-2,-3]'), ('"array"', '"number"')]
+)
+def test_a_description_of_no_possible_tree_is_refused(change):
+    text = json_form.dumps(schema_for(flatten(Pair(np.ones((2, 3)), 1))[0]))
+    old, new = (part.replace('"', '\\"') for part in change)
+    assert old in text
+    with pytest.raises(SchemaError, match="is not valid"):
+        Layout(json_form.loads(text.replace(old, new)), "the stream")

@@ -1,5 +1,6 @@
 """`columns` gives what the records hold, on every kind of source, and reads none where there is a column file."""
 
+import json
 import os
 import shutil
 from collections import deque
@@ -23,6 +24,7 @@ from tfstream.store.format.layout import COLUMNS, OPEN, SEALED, StreamFolder
 from tfstream.store.fs.disk import Disk
 from tfstream.store.repair import verify
 from tfstream.store.write import scalar_copies, sealing
+from tfstream.tfrecord.codec import framing
 
 SCHEMA = {
     "image": Field("uint8", (20_000,)),
@@ -154,6 +156,18 @@ def test_no_damage_to_a_column_file_gives_a_wrong_value_and_repair_rebuilds_it(r
     assert [problem.file for problem in verify.verify_stream(str(root / "s")).problems] == [str(path)]
     assert [plan.rewrite for plan in mend(root / "s")] == [False]
     assert path.read_bytes() == sound
+
+
+@pytest.mark.parametrize(("place", "value"), [(1, "a"), (2, [1 << 70] * 9), (3, []), (3, 0.5)])
+def test_a_directory_with_a_sound_crc_and_a_wrong_page_is_not_used(root, place, value):
+    path = files(root)[1]
+    data = path.read_bytes()
+    text = bytes(framing.payload_at(memoryview(data), 8))
+    directory = json.loads(text)
+    directory["pages"][0][place] = value
+    path.write_bytes(data.replace(framing.frame(text), framing.frame(json.dumps(directory).encode())))
+    assert scan(root, KEPT, 41, 82) == model(KEPT, range(41, 82))
+    assert not shard_files.sound_columns(StreamFolder(root, "s"), summary(root, 41))
 
 
 def summary(root, first):

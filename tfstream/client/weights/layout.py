@@ -35,6 +35,7 @@ from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 _FORM = 1  # of the JSON
 _LISTED_DIFFERENCES = 10
+_MOST_AXES = 64  # of a numpy array
 _ALIGNMENT = 64  # bytes. With it, JAX takes an array on the CPU without a copy
 _COPY_WITH_GIL = 4 * limits.MIB  # a thread that gives up the GIL beside a busy one waits 5 ms to get it back
 
@@ -272,9 +273,21 @@ def _parse(doc: str) -> Nodes:
             nodes[path] = Branch(*values)
         else:
             nodes[path] = Constant(*values)
+        if not _is_sound(nodes[path]):
+            raise ValueError(f"{_name(path)} is not valid")
     if () not in nodes:
         raise ValueError("it has no root")
     return nodes
+
+
+def _is_sound(node: Node) -> bool:
+    if isinstance(node, Leaf):
+        if len(node.shape) > _MOST_AXES or min(node.shape, default=0) < 0 or (node.kind == "number" and node.shape):
+            return False
+        return _size(node._replace(shape=tuple(filter(None, node.shape)))) < 1 << 62  # numpy's bound, even if empty
+    if isinstance(node, Branch) and node.kind == "namedtuple":
+        return isinstance(node.detail, list) and list(map(type, node.detail)) == [str, str]
+    return True
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> type:

@@ -65,9 +65,13 @@ class ColumnFile:
             self.keys = {key: number for number, key in enumerate(directory["keys"])}
             """The fields that it holds, each with its place in a page."""
             for first, end, sizes, crcs in directory["pages"]:
+                if {type(number) for number in (first, end, *sizes, *crcs)} != {int} or len(crcs) != len(self.keys):
+                    raise ValueError
+                if not summary.first <= first < end <= summary.end or min(sizes) < 0 or sum(sizes) > summary.size:
+                    raise ValueError
                 self._pages.append(_Page(first, end, list(itertools.accumulate(sizes, initial=position)), crcs))
                 position = self._pages[-1].positions[len(self.keys)]
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             raise BadColumnFile("its directory is not valid") from None
 
     def columns(self, start: int, stop: int, fields: Mapping[str, Field]) -> Found:

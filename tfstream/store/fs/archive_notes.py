@@ -11,6 +11,7 @@ Retention and uploads never rely on how far a note says that a stream is archive
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -29,6 +30,9 @@ class Store:
     endpoint: str | None = None
     region: str | None = None
 
+    def is_sound(self) -> bool:
+        return isinstance(self.url, str) and all(isinstance(text, str | None) for text in (self.endpoint, self.region))
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -42,6 +46,10 @@ class Progress:
     end: int
     leftovers: dict[str, str] = field(default_factory=dict)
     name: str = field(default="", compare=False)
+
+    def is_sound(self) -> bool:
+        is_offset = type(self.end) is int and 0 <= self.end <= 1 << 62
+        return is_offset and isinstance(self.leftovers, dict) and bool(re.fullmatch("[0-9a-f]{32}", self.identity))
 
 
 _Note = TypeVar("_Note", Store, Progress)
@@ -129,9 +137,11 @@ def _progress_note(root: Path, identity: str) -> Path:
 
 
 def _read(path: Path, kind: type[_Note]) -> _Note | None:
+    """A damaged note is as good as none."""
     try:
-        return kind(**json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        note = kind(**json.loads(path.read_bytes()))
+        return note if note.is_sound() else None
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, RecursionError):
         return None
 
 
