@@ -46,6 +46,9 @@ SAVED = {
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "title": "Results,,,\n\n# saved at noon\n" + CLEAN,
     "spelling": "id,name,x,ok\n+1,Zoë,15E-1,TRUE\n2,b c,-2.250,FALSE\n",
+    "restarted": CLEAN.replace("\n2", "\n\nid,name,x,ok\n2"),
+    "joined": "\ufeff" + CLEAN.replace("\n2", '\n\ufeff"id",name,x,ok\n2'),
+    "german": SEMICOLONS.replace("true", "WAHR").replace("false", "FALSCH"),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
@@ -74,6 +77,9 @@ def test_it_is_read_as_the_clean_one(how):
         ("nan -Inf 1.000000000000000056e-01", [np.nan, -np.inf, 0.1], ""),
         ("1,234 5", None, "may separate thousands"),
         ("1,234 0,5", [1.234, 0.5], "decimal commas"),
+        ("1,23E-05 #NV", [1.23e-5, np.nan], "became NaN"),
+        ("1,23E-05 #DIV/0! #WERT!", None, "it has '#DIV/0!'"),
+        ("absent 1 2", None, "it has 'absent'"),
         ("1,234.5 5", None, "it has '1,234.5'"),
         ("2030-01-31 2030-02-30", None, "does not exist"),
         ("01/02/2030 02/01/2030", None, ""),
@@ -116,7 +122,10 @@ def test_headers():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("cp1252"), "Windows-1252"),
+        (b"t,x\ns,m\n0.0,1.0\n1.0,2.0\n", "line 2 has text above columns of numbers"),
+        (b"t,x,f\n,m/s2,1/s\n0,1,2\n", "line 2 has text above columns of numbers"),
+        (b"x\n" + b"1\n" * 200 + b"1,5\n", "sep=;"),
         (CLEAN.encode("utf-16-le"), "not UTF-8"),
         (b"a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
         (b'a,b\n1,"x\n2,y\n', "line 2 has a stray quote"),
@@ -128,6 +137,17 @@ def test_headers():
 def test_it_is_refused_with_the_cause(content, cause):
     Path("in.csv").write_bytes(content)
     assert cause in refused("in.csv out.tfrecord")
+
+
+def test_one_column_with_decimal_commas():
+    assert read("Wert\n1,5\n2\n3,75\n")[0] == {"Wert": [1.5, 2, 3.75]}
+
+
+def test_only_a_header_is_skipped():
+    found, notes = read("t,x\n" + "t,x\n".join(f"{n},0.5\n" * 20_000 for n in range(4)))
+    assert found["t"] == np.repeat(range(4), 20_000).tolist() and "line 20002" in notes
+    assert read("word\na\nword\n")[0] == {"word": ["a", "word"]}
+    assert read("t,x\ns,m\n0,1\n", "--header")[0] == {"t": ["s", "0"], "x": ["m", "1"]}
 
 
 def test_random_tables_keep_their_values():

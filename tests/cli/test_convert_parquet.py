@@ -145,3 +145,23 @@ def test_the_folders_of_a_partitioned_table_are_a_column():
 def test_the_row_numbers_of_pandas_are_left_out():
     pd.DataFrame({"x": [1.0, 2.0, 3.0]}, index=[0, 5, 6]).to_parquet("in.parquet")
     assert read()[0] == {"x": (Field("float64"), [1, 2, 3])}
+
+
+@pytest.mark.parametrize("options", ["", "--fields frame"])
+def test_a_named_range_index_is_a_column(options):
+    pd.DataFrame({"v": [1, 2, 3]}, pd.RangeIndex(10, 40, 10, name="frame")).to_parquet("in.parquet", row_group_size=2)
+    assert read(f"in.parquet {options}")[0]["frame"] == (Field("int64"), [10, 20, 30])
+
+
+def test_a_range_index_of_other_rows_is_named():
+    pq.write_table(pa.table(pd.DataFrame({"v": [1, 2]}, pd.RangeIndex(2, name="frame")))[1:], "in.parquet")
+    found, notes = read()
+    assert list(found) == ["v"] and "frame" in notes
+
+
+def test_unknown_types_are_named():
+    duckdb.sql("COPY (SELECT [INTERVAL 3 DAY] AS spans, uuid() AS id, 1::VARIANT AS v, 1 AS plain) TO 'in.parquet'")
+    notes = read()[1]
+    assert "spans: Interval" in notes and "id: UUID" in notes and "v: Variant" in notes and "plain" not in notes
+    pd.DataFrame({"month": pd.period_range("2030-01", periods=2, freq="M")}).to_parquet("in.parquet")
+    assert "month: pandas.period" in str(convert("in.parquet out.tfrecord")["notes"])

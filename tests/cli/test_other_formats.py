@@ -53,6 +53,8 @@ UNSUPPORTED = {
     "a.mat": (b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\1IM", "MATLAB"),
     "a.feather": (b"ARROW1\0\0" + bytes(20), "Arrow IPC"),
     "a.array_record": (bytes.fromhex("83af70d10d884a3f") + bytes(56), "ArrayRecord"),
+    "a.orc": (bytes.fromhex("4f52430a061204080250000a260a0100"), "an ORC file"),
+    "a.duckdb": (bytes.fromhex("597d4e33f2dbbe89") + b"DUCK@" + bytes(20), "a DuckDB database"),
     "a.bz2": (bz2.compress(b"x"), "bzip2"),
     "a.xz": (lzma.compress(b"x"), "an xz file"),
     "a.txt": ("some notes é\n".encode(), "plain text"),
@@ -93,7 +95,9 @@ def test_inspect_points_to_convert():
     Path("a.csv").write_text("x,y\n1,2\n")
     Path("a.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(20))
     Path("a.parquet").write_bytes(b"PAR1\x15\4" + bytes(20))
-    for name in ("arrays", "arrays/a.npy", "a.npz", "a.csv", "a.h5", "a.parquet"):
+    os.makedirs("parts/day=1/arm=2")
+    os.link("a.parquet", "parts/day=1/arm=2/0.parquet")
+    for name in ("parts", "arrays", "arrays/a.npy", "a.npz", "a.csv", "a.h5", "a.parquet"):
         result = run("inspect", name)
         assert result.exit_code == 1 and "Only `tfstream convert` reads it" in result.stderr and not result.stdout
 

@@ -63,8 +63,16 @@ def _only_stream(source: str, names: list[str]) -> StreamLocation:
 
 def refuse_stream_folder(place: str) -> None:
     """For arguments that take a root. Used as a root, a stream's folder would look empty, or get a stream inside it."""
+    refuse_file(place)
     if (stream := stream_in_folder(place)) is not None:
         raise click.UsageError(f"{place} is the folder of a stream. Give its root, {stream.source}")
+
+
+def refuse_file(place: str) -> None:
+    """For arguments that take a root."""
+    if os.path.isfile(path := paths.as_text(place)):
+        about = other_formats.about_file(path) or ". `tfstream inspect` and `tfstream convert` read TFRecord files"
+        raise click.ClickException(f"{place} is a file, not a root with streams{about}")
 
 
 def stream_in_folder(place: str) -> StreamLocation | None:

@@ -7,6 +7,7 @@ damaged TFRecord file is then reported as damaged.
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 from typing import NamedTuple
@@ -20,6 +21,7 @@ _HEAD_BYTES = 1 << 16
 _PROBED_FILES = 16  # of a folder
 
 _CONVERT = "Only `tfstream convert` reads it: convert it first"
+_QUERY = f"{_CONVERT}. Outside tfstream, DuckDB, Polars and pandas read it as it is"
 _WRITE = "give its arrays to tfstream.datasets.write or to a Producer"
 _UNPACK = "tfstream does not support it. Unpack it, and give the files that it holds"
 
@@ -41,7 +43,7 @@ _ZIP = rb"PK\x03\x04"
 _TEXT = rb"(?:[^\x00-\x08\x0e-\x1a]{5,}\Z|\xff\xfe(?:[^\0]\0){3}|\xfe\xff(?:\0[^\0]){3})"
 _LEAD = rb"(?=" + _TEXT + rb")(?:\xef\xbb\xbf)?\s*"
 _ZARR = _Format(b"", "a Zarr store", _load("zarr"))
-_LEROBOT = _Format(b"", "a LeRobot dataset", _CONVERT)
+_LEROBOT = _Format(b"", "a LeRobot dataset", f"{_CONVERT}. Outside tfstream, LeRobotDataset reads it as it is")
 _PLAIN_TEXT = _Format(_TEXT, "plain text", f"A table has to be named .csv or .tsv. Otherwise parse it, and {_WRITE}")
 
 # The first that matches names a file.
@@ -49,7 +51,7 @@ _FORMATS = [
     _Format(rb"\x93NUMPY", "a .npy file", _CONVERT),
     _Format(_ZIP + rb".{26}[^\0]{1,300}?\.npy", "a .npz file", _CONVERT),
     _Format(rb"(?:.{512})?\x89HDF\r\n\x1a\n", "an HDF5 file", _CONVERT),
-    _Format(rb"PAR1", "a Parquet file", _CONVERT),
+    _Format(rb"PAR1", "a Parquet file", _QUERY),
     _Format(_TEXT, "a CSV file", _CONVERT, r"\.[ct]sv(\.gz)?"),
     _Format(
         rb"\x89PNG\r\n|\xff\xd8\xff[\xdb-\xfe].[^\0]|GIF8[79]a|RIFF....WEBP|II\*\0[^\0]|MM\0\*",
@@ -85,6 +87,14 @@ _FORMATS = [
         "tfstream does not support it. Save it as Parquet, with pyarrow",
     ),
     _Format(rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f", "an ArrayRecord or Riegeli file", _load("array_record")),
+    _Format(
+        rb"ORC(?!.?\0{4})(?=.*[\0-\x08])",
+        "an ORC file",
+        "tfstream does not support it. Save it as Parquet, with pyarrow",
+    ),
+    _Format(
+        rb".{8}DUCK", "a DuckDB database", "tfstream does not support it. In DuckDB, COPY a table TO 'table.parquet'"
+    ),
     _Format(rb"Obj\x01", "an Avro file", _load("fastavro")),
     _Format(rb"RRF[0-9]", "a Rerun recording", _load("rerun")),
     _Format(rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file itself, with `git lfs pull`"),
@@ -104,6 +114,12 @@ def refuse(path: str) -> None:
         raise OtherFormat(f"{path} is {found.name}, not a TFRecord file. {found.cure}") from None
 
 
+def about_file(path: str) -> str:
+    """Sentences to add to an error, about a file of another format. They may be none."""
+    found = _format_of(path)
+    return "" if found is None else f". It is {found.name}. {found.cure}"
+
+
 def about_folder(folder: str, names: list[str]) -> str:
     """Sentences to add to an error, about a folder with these files and no TFRecord file. They may be none."""
     storage = storage_of(folder)
@@ -111,6 +127,9 @@ def about_folder(folder: str, names: list[str]) -> str:
         return f". It is {_LEROBOT.name}. {_LEROBOT.cure}"
     if {".zarray", ".zgroup", "zarr.json"}.intersection(names):
         return f". It is {_ZARR.name}. {_ZARR.cure}"
+    if "_tfstream.origin.json" in names:
+        return f". It is a Parquet dataset that tfstream exported. {_QUERY}"
+    names = [*names, *_in_first_partition(folder)]
     # One file of each suffix is enough. Notes and metadata are text, so any other format says more.
     by_suffix = {os.path.splitext(name)[1]: name for name in sorted(names, reverse=True) if not name.startswith(".")}
     probed = ((name, _format_of(os.path.join(folder, name))) for name in sorted(by_suffix.values())[:_PROBED_FILES])
@@ -119,6 +138,15 @@ def about_folder(folder: str, names: list[str]) -> str:
         return ""
     name, found = min(known, key=lambda pair: _FORMATS.index(pair[1]))
     return f". {name} in it is {found.name}. {found.cure}"
+
+
+def _in_first_partition(folder: str) -> list[str]:
+    """The files that lie deepest in the first of the folders KEY=VALUE, into which a table is partitioned."""
+    first = min(glob.glob("*=*/", root_dir=folder), default=None)
+    if first is None:
+        return []
+    inner = os.path.join(folder, first)
+    return [first + name for name in _in_first_partition(inner) or glob.glob("*", root_dir=inner)]
 
 
 def _format_of(path: str) -> _Format | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
 import collections
 import contextlib
@@ -19,6 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tfstream import limits
+from tfstream.datasets.inputs.tables.text_values import MISSING
 from tfstream.errors import CorruptionError, SchemaError
 
 _DELIMITERS = "\t;|,"  # the first wins a tie, since 1,5;2,5 has decimal commas
@@ -38,6 +40,8 @@ class CsvFile:
         self.delimiter = ","
         self._skipped_lines = 0
         self._quoted = True
+        self._header: Row = []  # if a row that equals it can only be the header again
+        self._repeats: list[int] = []  # the indexes of such rows, among those that are not empty
         self._rows = self._empty_rows = self._longest_row = 0
         csv.field_size_limit(limits.RECORD_BYTES - 1)
         with self._naming_errors():
@@ -78,10 +82,16 @@ class CsvFile:
         )
         as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
         with self._naming_errors(), pa.input_stream(self.path, "gzip" if self._zipped else None) as file:
+            end = 0
             for batch in pyarrow.csv.open_csv(file, reading, parsing, as_text):
                 if self._empty_rows and len(names) > 1:
                     sizes = [pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy() for cells in batch.columns]
                     batch = batch.filter(np.any(sizes, axis=0))
+                start, end = end, end + len(batch)
+                if here := self._repeats[
+                    bisect.bisect_left(self._repeats, start) : bisect.bisect_left(self._repeats, end)
+                ]:
+                    batch = batch.filter(np.isin(np.arange(start, end), here, invert=True))
                 yield len(batch), [batch.column(index) for index in columns]
 
     def _text(self) -> IO[str]:
@@ -104,8 +114,16 @@ class CsvFile:
         if start:
             self.notes.append(f"Files in which the lines above the table were skipped, from {table[0][0]!r:.60} on")
         before, after, first = rows[start]
+        body = [(above + 1, cells) for above, _, cells in rows[start + 1 :] if cells != first]
         if header is None:
             header = self._is_header(first, before + 1, table[start + 1 :])
+            if header and body and _are_units(body[0][1], [cells for _, cells in body[1:]]):
+                raise SchemaError(
+                    f"{self.path}: line {body[0][0]} has text above columns of numbers, like units or a second header: "
+                    f"{self.delimiter.join(body[0][1])!r:.200}. Delete the line, or give --header if it is a row"
+                )
+        if header and (len(first) > 1 or any(_NUMBER.fullmatch(cells[0]) for _, cells in body)):
+            self._header = first
         self._skipped_lines = after if header else before
         self.names = [first[0].removeprefix("# "), *first[1:]] if header else _numbered(len(first))
 
@@ -125,7 +143,9 @@ class CsvFile:
     def _check(self) -> None:
         """Reads every row, and counts them."""
         self._rows = self._empty_rows = gaps = 0
+        self._repeats = []
         width = len(self.names)
+        name = self._header[-1] if self._header else None
         line = self._skipped_lines  # at which the last good row ended
         with self._text() as file:
             quoting: Any = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
@@ -138,12 +158,20 @@ class CsvFile:
                     if not text.strip() and (width > 1 or len(row) != 1):
                         self._empty_rows += 1
                     elif len(row) != width:
+                        one_number = _NUMBER.fullmatch(self.delimiter.join(row))
                         raise CorruptionError(
                             f"{self.path}: line {line + 1} has {len(row)} cells, and the table has {width} columns: "
                             f"{self.delimiter.join(row)!r:.200}. Put quotes around a cell that holds "
                             f"{self.delimiter!r}, and delete lines that are not rows"
+                            + (". For one column with decimal commas, put the line sep=; first" if one_number else "")
                         )
                     else:
+                        if name is not None and name in row[-1] and _bare(row) == self._header:
+                            if not self._repeats:
+                                self.notes.append(
+                                    f"Files in which a repeated header was skipped\nfirst at line {line + 1}"
+                                )
+                            self._repeats.append(self._rows)
                         self._rows += 1
                         self._longest_row = max(self._longest_row, len(text) + width)
                         gaps = self._empty_rows
@@ -162,7 +190,10 @@ class CsvFile:
             yield
         except UnicodeDecodeError as error:
             near = error.object[max(error.start - 20, 0) : error.end + 20]
-            raise CorruptionError(f"{self.path} is not UTF-8 text, near {near!r}. Save it as 'CSV UTF-8'") from None
+            raise CorruptionError(
+                f"{self.path} is not UTF-8 text, near {near!r}. It may be in Windows-1252 or another code page, "
+                "as Excel's plain 'CSV' is. Save it as 'CSV UTF-8'"
+            ) from None
         except (pa.ArrowException, csv.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise CorruptionError(f"{self.path} cannot be read as CSV: {error!s:.300}") from None
 
@@ -179,6 +210,21 @@ def _rows(lines: list[str], delimiter: str) -> list[tuple[int, int, Row]]:
     return rows
 
 
+def _bare(row: Row) -> Row:
+    """Files that were joined have a byte order mark before each header, which also hides its first quotes."""
+    return [cell.strip().lstrip("\ufeff").strip('"') for cell in row]
+
+
+def _are_units(row: Row, rest: list[Row]) -> bool:
+    """Whether a row has no number, and words above columns of numbers. One word beside other text may be a value."""
+    filled = {index: cell for index, cell in enumerate(row) if cell not in MISSING}
+    if any(re.match(r"(?i)[+-]?([.,]?[0-9](?!/[a-z])|(nan|inf|infinity)$)", cell) for cell in filled.values()):
+        return False
+    numbers = collections.Counter(i for cells in rest for i, cell in enumerate(cells) if _NUMBER.fullmatch(cell))
+    words = sum(2 * numbers[index] > len(rest) for index in filled)
+    return words > 1 or words == len(filled) == 1
+
+
 def _usual_width(table: list[Row]) -> tuple[int, int]:
     """The most common number of cells, and how many rows have it. In a tie the later rows win over a title."""
     widths = collections.Counter(map(len, reversed(table))).most_common(1)
@@ -192,6 +238,10 @@ def _delimiter(lines: list[str]) -> str:
         width, count = _usual_width([cells for _, _, cells in _rows(lines, delimiter)])
         return count if width > 1 else 0
 
+    name, *cells = [line.strip() for line in lines if line.strip()] or [""]
+    is_one_name = not re.search(f"^#|[{_DELIMITERS}]", name)
+    if is_one_name and "," in "".join(cells) and all(cell in MISSING or _NUMBER.fullmatch(cell) for cell in cells):
+        return ";"  # one column with decimal commas
     best = max(_DELIMITERS, key=score)
     if score(best):
         return best

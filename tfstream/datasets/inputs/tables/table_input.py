@@ -96,6 +96,10 @@ class TableInput(Input):
         self._columns: dict[str, Column] = {}  # by key. An export's fields need none
         self._choose(first, request)
         self._survey()
+        parquet_files = [table.file for table in self._tables if isinstance(table.file, ParquetFile)]
+        for name, kind in {name: kind for file in parquet_files for name, kind in file.unknown_types.items()}.items():
+            if name in self._keys:
+                self._remark(name, f"Columns whose type no field has, which hold what the file stores\n{kind:.100}")
         self.schema = self._schema(first, every_column=request.choice.fields is None)
         named = [table.split() for table in self._tables]
         self._splits: dict[str, list[_Table]] = {}

@@ -16,7 +16,10 @@ from tfstream.datasets.inputs.tables.columns import MISSING_NUMBERS, ZONED, Note
 from tfstream.schema.batch import Array
 from tfstream.schema.field import Field
 
-_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "NaT", r"\N"])
+# Spreadsheets write #N/A, TRUE and FALSE in their user's language.
+MISSING = ("", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "None", "NaT", r"\N", "#N/A", "#NV", "#N/D", "#N/B")
+_TRUE = "(?i:true)|WAHR|VRAI|VERDADERO|VERDADEIRO|VERO|WAAR"
+_FALSE = "(?i:false)|FALSCH|FAUX|FALSO|ONWAAR"
 _WHOLE = "(0|[1-9][0-9]*)"
 _EXPONENT = "e([+-]?([012]?[0-9]?[0-9]|30[0-8])|-3[0-2][0-9])"  # that a float has
 _FLOAT = f"(?i)[+-]?(({_WHOLE}(MARK[0-9]*)?|MARK[0-9]+)({_EXPONENT})?|nan|inf(inity)?)"
@@ -27,12 +30,13 @@ _PATTERNS = {
     "int": f"[+-]?{_WHOLE}",
     ".": _FLOAT.replace("MARK", r"\."),
     ",": _FLOAT.replace("MARK", ","),
-    "bool": "(?i)true|false",
+    "bool": f"{_TRUE}|{_FALSE}",
     "date": _DATE,
     "time": f"{_DATE}({_CLOCK})?",
     "zoned": f"{_DATE}{_CLOCK}(Z|[+-][0-9]{{2}}(:?[0-9]{{2}})?)",
 }
 _WIDER = {"int": (".", ","), "date": ("time",)}  # the kinds that all cells of a kind have too
+_TYPED_LOOK = rf"[^\pL]*[0-9]([eE][+-]?[0-9])?[^\pL]*|#[\pL/0]+[!?]|{_TRUE}|{_FALSE}"  # with errors like #DIV/0!
 _KEPT = "Columns that stay text, although they have numbers\n"
 
 
@@ -130,7 +134,7 @@ class TextValues:
         cells = _present(cells) if self._missing else cells
         kind = self._kinds[0]
         if kind == "bool":
-            cells = pc.equal(pc.ascii_lower(cells), "true").cast(pa.int8())
+            cells = _match(cells, _TRUE).cast(pa.int8())
         elif self._dtype.kind == "M":
             cells = cells.cast(self._time_type(kind))
         else:
@@ -171,7 +175,7 @@ class TextValues:
 
     def _misfit(self, cells: Any, kinds: list[str]) -> str:
         """Why the column is text, if it looked like something else."""
-        if not self._filled and pc.mean(_match(cells, r"[^\pL]*[0-9][^\pL]*").cast(pa.int8())).as_py() < 0.5:
+        if not self._filled and pc.mean(_match(cells, _TYPED_LOOK).cast(pa.int8())).as_py() < 0.5:
             return ""
         misfits = (cells.filter(pc.invert(_match(cells, _PATTERNS[kind]))) for kind in kinds)
         fewest = min(misfits, key=len)
@@ -184,7 +188,7 @@ def _match(cells: Any, pattern: str) -> Any:
 
 def _present(cells: Any) -> Any:
     """With nulls for the cells that stand for no value."""
-    return pc.if_else(pc.is_in(cells, _MISSING), pa.scalar(None, pa.string()), cells)
+    return pc.if_else(pc.is_in(cells, pa.array(MISSING)), pa.scalar(None, pa.string()), cells)
 
 
 def _trimmed(values: Any) -> Any:
