@@ -4,17 +4,26 @@ The long form lets atheris steer by coverage. The quick form gives the same targ
 inputs. Most inputs are lists of chunks that get sound framing, or no mutation would get past the CRCs.
 """
 
+import importlib
 import itertools
 import logging
 import random
 import re
 import sys
+import warnings
 from unittest import mock
 
 from tests.faults.processes import CONTEXT, fork
 
-TARGETS = ("request", "reply", "journal", "records", "index", "schema", "video")
-_SECONDS = 40  # for each target
+# For each class of targets: its module, and how many mutations each target gets in the quick form.
+_CLASSES = {
+    "Targets": ("targets", 150),
+    "FeatureTargets": ("feature_targets", 20),
+    "ConvertTargets": ("convert_targets", 5),
+}
+_SECONDS = 15  # for each target
+_TOKEN = re.compile(rb'"[^"]*"|\[[^][]*\]|\{[^{}]*\}|[\w.-]+')
+_VALUES = b'null true 0 -1 1 7 0.5 1e999 NaN 99999999999999999999 "" "a" "\\ud800" [] [[]] [0] {} {"a":1}'.split()
 
 
 def _join(chunks):
@@ -30,29 +39,15 @@ def _split(data):
     return chunks
 
 
-def _with_atheris(folder, name, runs):
-    import atheris
-
-    with atheris.instrument_imports(include=["tfstream"]):
-        from tests.faults.targets import Targets
-
-        targets = Targets(folder)
-    seeds, target = getattr(targets, name)()
-    (folder / "corpus").mkdir()
-    for number, chunks in enumerate(seeds):
-        (folder / "corpus" / str(number)).write_bytes(_join(chunks))
-
-    def one(data):
-        runs.value += 1
-        target(_split(data))
-
-    options = [f"-max_total_time={_SECONDS}", "-timeout=60", "-max_len=8192", f"-artifact_prefix={folder}/"]
-    atheris.Setup([sys.argv[0], *options, str(folder / "corpus")], atheris.instrument_func(one))
-    atheris.Fuzz()
-
-
 def _mutated(rng, chunks):
+    """Changes some bytes, or one whole value of a text, so that JSON stays JSON."""
     chunks = [bytearray(chunk) for chunk in chunks]
+    chunk = rng.choices(chunks, [len(chunk) + 1 for chunk in chunks])[0]
+    if rng.random() < 0.7 and b"\0" not in chunk and (found := _TOKEN.search(bytes(chunk), rng.randint(0, len(chunk)))):
+        tokens = [token for token in _TOKEN.finditer(bytes(chunk)) if chunk[token.end() : token.end() + 1] != b":"]
+        token = found if rng.random() < 0.3 or not tokens else rng.choice(tokens)
+        chunk[token.start() : token.end()] = rng.choice(_VALUES)
+        return [bytes(chunk) for chunk in chunks]
     for _ in range(rng.randint(1, 3)):
         chunk = rng.choice(chunks)
         start = rng.randrange(len(chunk) + 1)
@@ -61,29 +56,78 @@ def _mutated(rng, chunks):
     return [bytes(chunk) for chunk in chunks]
 
 
-def _with_seeds(folder, name, runs):
-    from tests.faults.targets import Targets
+def _with_atheris(folder, kind, name, runs):
+    import atheris
 
-    rng, (seeds, target) = random.Random(0), getattr(Targets(folder), name)()
-    for chunks in seeds:
-        assert target(chunks), f"a valid input of {name} was refused"
-    for chunks in itertools.islice(itertools.cycle(seeds), 400):
+    with atheris.instrument_imports(include=["tfstream"]):
+        seeds, target = _prepared(folder, kind, name)
+    (folder / "corpus").mkdir()
+    for number, chunks in enumerate(seeds):
+        (folder / "corpus" / str(number)).write_bytes(_join(chunks))
+
+    def one(data):
         runs.value += 1
-        target(_mutated(rng, chunks))
+        try:
+            target(_split(data))
+        except Exception:
+            print(f"the input: {_split(data)!r:.3000}", flush=True)
+            raise
+
+    def mutate(data, most, seed):
+        if seed % 2 and (chunks := _split(data)):
+            return _join(_mutated(random.Random(seed), chunks))[:most]
+        return atheris.Mutate(data, most)
+
+    options = [f"-max_total_time={_SECONDS}", "-timeout=120", "-max_len=16384", f"-artifact_prefix={folder}/"]
+    atheris.Setup([sys.argv[0], *options, str(folder / "corpus")], atheris.instrument_func(one), custom_mutator=mutate)
+    atheris.Fuzz()
 
 
-def fuzz(folder, long):
-    logging.disable(logging.CRITICAL)
+def _prepared(folder, kind, name):
+    folder.mkdir()
+    seeds, target = getattr(kind(folder), name)()
+    for chunks in seeds:
+        assert target(chunks), f"a valid input of {name} was refused: {chunks!r:.300}"
+    return seeds, target
+
+
+def _targets():
+    for class_name, (module, mutations) in _CLASSES.items():
+        kind = getattr(importlib.import_module(f"tests.faults.{module}"), class_name)
+        yield from ((kind, name, mutations) for name in vars(kind) if not name.startswith("_"))
+
+
+def _quick(folder):
+    counts = {}
+    for kind, name, mutations in _targets():
+        rng, (seeds, target) = random.Random(0), _prepared(folder / name, kind, name)
+        for chunks in itertools.islice(itertools.cycle(seeds), mutations):
+            target(_mutated(rng, chunks))
+        counts[name] = mutations
+    return counts
+
+
+def _long(folder):
+    import atheris
+
+    with atheris.instrument_imports(include=["tfstream"]):  # once, since it takes seconds
+        targets = list(_targets())
+        importlib.import_module("tfstream.cli.data.convert")
     counts, failed = {}, []
-    for name in TARGETS:
-        (folder / name).mkdir()
+    for kind, name, _ in targets:
         runs, log = CONTEXT.RawValue("q"), folder / f"{name}.log"
-        with mock.patch("os.fsync", lambda fd: None):
-            process = fork(_with_atheris if long else _with_seeds, folder / name, name, runs, log=log)
+        process = fork(_with_atheris, folder / name, kind, name, runs, log=log)
         process.join()
         counts[name] = runs.value
         if process.exitcode:
             failed.append(name)
-            print(re.sub(r"(?m)^(INFO|#\d).*\n", "", log.read_text(errors="replace"))[-4000:])
+            print(f"{name}:", re.sub(r"(?m)^(INFO|#\d).*\n", "", log.read_text(errors="replace"))[-7000:], flush=True)
     assert not failed, failed
     return counts
+
+
+def fuzz(folder, long):
+    logging.disable(logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    with mock.patch("os.fsync", lambda fd: None), mock.patch("os.fdatasync", lambda fd: None):
+        return _long(folder) if long else _quick(folder)

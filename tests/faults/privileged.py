@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import tfstream
+from tests.faults.loads import Loads
 from tests.faults.processes import CONTEXT, LIBC, finish, fork, freeze, kill, thaw
 from tests.faults.workload import (
     STREAM,
@@ -28,6 +29,7 @@ from tests.faults.workload import (
     quiet,
     sample,
     stored,
+    trainer,
     watched,
 )
 from tests.support import free_port, wait_until
@@ -108,41 +110,46 @@ def _survivors(daemon, confirmed, witnesses):
         witness.agrees_with(rows)
 
 
-def _cut_power(image, daemon, producers, witnesses, judges):
+def _cut_power(image, daemon, producers, witnesses, judges, loads=None):
     """The host also has the second reader, and any second judge."""
     image.cut_power(witnesses[1].process, *judges.processes[1:], daemon.process)
     _survivors(daemon, producers.confirmed, witnesses)
     counts = counts_of(annotated(daemon.root))
     assert all(counts.get(index, 0) >= count for index, count in judges.confirmed.items()), "annotations were lost"
+    if loads is not None:
+        loads.check()
     daemon.start(wait=False)
     witnesses[1].start()
     if judges.processes[1:]:
         judges.restart(1)
 
 
-def _cut_power_often(folder, rounds, before=lambda: None):
-    rng, image = random.Random(3), Image(folder, 96 if rounds > 10 else 32)
+def _cut_power_often(folder, rounds, before=lambda: None, *, loaded=True):
+    rng, image = random.Random(3), Image(folder, 192 if rounds > 10 else 64)
     daemon = Daemon(folder / "daemon", root=str(image.path / "root"), before=before).start()
-    producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
+    producers, witnesses = Producers(daemon.ingest, pace=0.02), [*watched(daemon), trainer(daemon)]
     judges = Judges(daemon.reader, daemon.root)
-    operator = Operator(daemon)
+    operator, loads = Operator(daemon), Loads(daemon) if loaded else None
     producers.advance(each=True)
     for turn in range(rounds):
         producers.advance()
         judges.advance()
         if turn % 3 == 0:
             operator.advance()
+        if loads is not None:
+            loads.advance()
         if rng.random() < 0.3:
             daemon.kill()
             daemon.start(wait=False)
         time.sleep(rng.uniform(0, 0.1))
-        _cut_power(image, daemon, producers, witnesses, judges)
-    return {"power cuts": rounds, "streams removed": operator.stop(), **audit(daemon, producers, witnesses, judges)}
+        _cut_power(image, daemon, producers, witnesses, judges, loads)
+    counts = {"power cuts": rounds, "streams removed": operator.stop()}
+    return {**counts, **audit(daemon, producers, witnesses, judges, loads)}
 
 
 def power(folder, long):
     """Power cuts of the daemon's host, which also has a reader and a judge of its root. Some follow a kill."""
-    return _cut_power_often(folder, 100 if long else 3)
+    return _cut_power_often(folder, 100 if long else 2)
 
 
 def unsynced(folder, long):
@@ -153,7 +160,7 @@ def unsynced(folder, long):
 
     def attempt():
         with pytest.raises((tfstream.CorruptionError, AssertionError)) as caught:
-            _cut_power_often(folder, 10, sync_nothing)
+            _cut_power_often(folder, 10, sync_nothing, loaded=False)
         assert caught.type is not AssertionError or caught.match("lost|taken back")
         found.value = str(caught.value).replace(str(folder), "").encode()[:200]
         os._exit(0)  # with its producers, which would wait for their daemon

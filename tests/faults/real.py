@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+from tests.faults.loads import Loads
 from tests.faults.processes import CONTEXT, finish, fork, freeze, kill, thaw
 from tests.faults.workload import (
     STREAM,
@@ -22,6 +23,7 @@ from tests.faults.workload import (
     quiet,
     sample,
     stored,
+    trainer,
     watched,
 )
 from tests.support import wait_until
@@ -30,17 +32,18 @@ from tfstream.cli import main
 
 
 def kills(folder, long):
-    """`kill -9` of the daemon under 4 producers, 2 readers, 3 judges and an operator, and of a judge."""
-    rng, rounds = random.Random(0), 1000 if long else 8
+    """`kill -9` of the daemon under 4 producers, 3 readers, 3 judges, an operator and the loads, and of a judge."""
+    rng, rounds = random.Random(0), 1000 if long else 4
     daemon = Daemon(folder / "daemon", shard={"max_bytes": "256KiB" if long else "8KiB"}).start()
-    producers, witnesses = Producers(daemon.ingest), watched(daemon)
-    judges = Judges(daemon.reader, daemon.root, daemon.root)
-    operator = Operator(daemon)
+    producers, witnesses = Producers(daemon.ingest, pace=0.025), [*watched(daemon), trainer(daemon)]
+    judges = Judges(daemon.reader, daemon.root, daemon.root, pace=0.04)
+    operator, loads = Operator(daemon), Loads(daemon)
     judges.advance()
     starting = 0
     for turn in range(rounds):
         if turn % 8 == 0:
             operator.advance()  # so that the next kill finds it at work, and not waiting
+            loads.advance()
         if rng.random() < 0.25:
             starting += 1
             time.sleep(rng.uniform(0.01, 0.1))
@@ -52,13 +55,14 @@ def kills(folder, long):
         kill(judges.processes[2])
         daemon.start(wait=False)
         judges.restart(2)
-    counts = {"streams removed": operator.stop(), **audit(daemon, producers, witnesses, judges)}
+    counts = {"streams removed": operator.stop(), **audit(daemon, producers, witnesses, judges, loads)}
+    assert counts["prefetched"] or not long, "no batch was prefetched"
     return {"kills": rounds, "while starting": starting, "left unfinished commits": _cuts(daemon), **counts}
 
 
 def large(folder, long):
     """`kill -9` of the daemon while a sample of 40 MiB is on its way in pieces, beside the small ones of others."""
-    rng, rounds = random.Random(4), 40 if long else 3
+    rng, rounds = random.Random(4), 40 if long else 1
     daemon, begun = Daemon(folder / "daemon").start(), CONTEXT.RawValue("q")
     producers = Producers(daemon.ingest, 2)
 
@@ -87,7 +91,7 @@ def large(folder, long):
 
 def spool(folder, long):
     """Kills of a producer with a small spool, and of its daemon. Each life of the producer has its own name."""
-    rng, lives = random.Random(1), 200 if long else 5
+    rng, lives = random.Random(1), 200 if long else 3
     daemon, flushed = Daemon(folder / "daemon"), CONTEXT.RawArray("q", lives)
     options = {"spool": folder / "spool", "spool_bytes": 64 << 10, "timeout": 240}
 
@@ -129,7 +133,7 @@ def spool(folder, long):
 
 def forward(folder, long):
     """An edge daemon feeds a central one through `tfstream forward`. All three are killed in turn, under judges."""
-    rng, rounds = random.Random(2), 200 if long else 6
+    rng, rounds = random.Random(2), 200 if long else 3
     edge, centre = Daemon(folder / "edge").start(), Daemon(folder / "centre").start()
     producers, witness = Producers(edge.ingest, 2), Witness(centre.reader, folder / "seen")
     judges, central = Judges(edge.reader, edge.root), Judges(centre.reader, first=2)

@@ -72,17 +72,17 @@ def _framed(chunks):
     return b"".join(map(framing.frame, chunks))
 
 
-def _accepted(*attempts):
+def accepted(*attempts):
     """Tries each. True if none was refused."""
-    accepted = 0
+    count = 0
     for attempt in attempts:
         with contextlib.suppress(tfstream.Error):
             attempt()
-            accepted += 1
-    return accepted == len(attempts)
+            count += 1
+    return count == len(attempts)
 
 
-def _request(body=b"", **fields):
+def request_of(body=b"", **fields):
     return messages.request_head(pb.Request(**{"stream": "s", **fields})) + bytes(body)
 
 
@@ -97,12 +97,12 @@ class Targets:
         text, logs, intake = json_form.dumps(schema), None, None
         grown = json_form.dumps(Schema.of({**schema.nested(), "more": Field(bytes, default=b"x")}))
         seeds = [
-            [_request(_rows(schema, 2).data, fields=len(schema), append=pb.Append(count=2))],
-            [_request(_rows(schema.prefix(8), 1).data, fields=8, append=pb.Append(number=3, skipped=3, count=1))],
-            [_request(hello=pb.Hello(producer=b"p" * 16, schema=grown)), _request(ping=pb.Ping(dropped=1))],
-            [_request(read=pb.Read(stop=9, keys=["x"])), _request(steps=pb.Range(stop=9)), _request(locate=1)],
-            [_request(bytes(16), take=pb.Take()), _request(shards=0), _request(watch=pb.Watch(until=1))],
-            [_request(commit=pb.Position(name="r", json="{}")), _request(positions=pb.Empty())],
+            [request_of(_rows(schema, 2).data, fields=len(schema), append=pb.Append(count=2))],
+            [request_of(_rows(schema.prefix(8), 1).data, fields=8, append=pb.Append(number=3, skipped=3, count=1))],
+            [request_of(hello=pb.Hello(producer=b"p" * 16, schema=grown)), request_of(ping=pb.Ping(dropped=1))],
+            [request_of(read=pb.Read(stop=9, keys=["x"])), request_of(steps=pb.Range(stop=9)), request_of(locate=1)],
+            [request_of(bytes(16), take=pb.Take()), request_of(shards=0), request_of(watch=pb.Watch(until=1))],
+            [request_of(commit=pb.Position(name="r", json="{}")), request_of(positions=pb.Empty())],
         ]
 
         def only_s(user, stream):
@@ -135,16 +135,16 @@ class Targets:
                     self._top, lambda name: Policy(shard_bytes=4096, min_free=0), news.put, disk=UnsyncedDisk()
                 )
                 intake = Intake(logs, lambda peer, reply: replies.append(messages.parse_reply(reply)), permit=only_s)
-            ingest(_request(hello=pb.Hello(producer=number.to_bytes(16, "big"), schema=text if fresh else "")))
+            ingest(request_of(hello=pb.Hello(producer=number.to_bytes(16, "big"), schema=text if fresh else "")))
             if fresh:
-                ingest(_request(_rows(schema, 1).data, fields=len(schema), append=pb.Append(count=1)))
+                ingest(request_of(_rows(schema, 1).data, fields=len(schema), append=pb.Append(count=1)))
             replies.clear()
-            accepted = True
+            taken = True
             for message in chunks:
                 ingest(message)
-                accepted &= _accepted(lambda: read(message))  # noqa: B023
+                taken &= accepted(lambda: read(message))  # noqa: B023
             refusals = [reply.refusal.message for reply in replies if reply.HasField("refusal")]
-            return accepted and all("ingest socket" in refusal for refusal in refusals)
+            return taken and all("ingest socket" in refusal for refusal in refusals)
 
         return seeds, target
 
@@ -172,7 +172,7 @@ class Targets:
                         Decoder(schema).decode(messages.records_of(reply.block, records.data.data))
                 outbox.due(99)
 
-            return _accepted(receive)
+            return accepted(receive)
 
         return seeds, target
 
@@ -195,8 +195,8 @@ class Targets:
         def target(chunks):
             files = ("s", None), (f"s/{0:020d}{JOURNAL}", _framed(chunks)), (f"s/{0:020d}{OPEN}", shard)
             restore(files, self._top)
-            _accepted(lambda: shard_files.read_summary(folder, 0))
-            return _accepted(read, lambda: ShardWriter(folder, disk, lambda first: None).close(), read)
+            accepted(lambda: shard_files.read_summary(folder, 0))
+            return accepted(read, lambda: ShardWriter(folder, disk, lambda first: None).close(), read)
 
         return [whole, whole[:-1]], target
 
@@ -210,13 +210,13 @@ class Targets:
         def target(chunks):
             if not chunks or len(chunks[0]) != 1:
                 path.write_bytes(b"".join(chunks))
-                return _accepted(lambda: list(tfrecord.read(path)), lambda: tfrecord.File(path)[:])
+                return accepted(lambda: list(tfrecord.read(path)), lambda: tfrecord.File(path)[:])
             # Enough records of one size for the decoder to learn their layout.
             path.write_bytes(_framed(chunks[1:2] * 60 + chunks[2:]))
             if chunks[0][0] % 3 == 2:
-                return _accepted(lambda: list(tfrecord.read_sequences(path)))
+                return accepted(lambda: list(tfrecord.read_sequences(path)))
             schema = _SCHEMAS[chunks[0][0] % 3]
-            return _accepted(
+            return accepted(
                 lambda: tfrecord.load(path, schema.nested()),
                 lambda: Decoder(schema).rows(framing.frame_all(chunks[1:])),
                 lambda: list(tfrecord.read(path)),
@@ -238,7 +238,7 @@ class Targets:
 
         def target(chunks):
             index.write_bytes(b"".join(chunks))
-            return _accepted(read)
+            return accepted(read)
 
         return [[text], [text.replace(b"\n", b"\r\n")]], target
 
@@ -252,7 +252,7 @@ class Targets:
 
         nested = Schema.of({"a": (Field("int8", labels=["x", "y"], doc="d"), {"b": Field(str, default="é")})})
         seeds = [[json_form.dumps(schema).encode()] for schema in (*_SCHEMAS, nested)]
-        return seeds, lambda chunks: _accepted(lambda: adopt(b"".join(chunks)))
+        return seeds, lambda chunks: accepted(lambda: adopt(b"".join(chunks)))
 
     def video(self):
         """A chain's packets, under sound headers. Each chunk is also parsed as a whole stored value."""
@@ -267,7 +267,7 @@ class Targets:
         def target(chunks):
             for chunk in chunks:
                 body = crc32c(chunk).to_bytes(4, "little") + chunk
-                _accepted(functools.partial(stored.parse, chunk), functools.partial(decoder.advance, body))
-            return _accepted(lambda: decode(chunks))
+                accepted(functools.partial(stored.parse, chunk), functools.partial(decoder.advance, body))
+            return accepted(lambda: decode(chunks))
 
         return [[bytes(stored.parse(value)[1]) for value in values]], target

@@ -10,7 +10,8 @@ from tests.programs import missing, need
 
 
 @pytest.mark.parametrize(
-    "scenario", ["kills", "large", "spool", "forward", "stops", "emptied", "video", "crowd", "shards", "soak"]
+    "scenario",
+    ["kills", "large", "spool", "forward", "stops", "emptied", "video", "commands", "crowd", "shards", "soak"],
 )
 def test_the_promises_hold(scenario, tmp_path):
     run_quick(scenario, tmp_path)

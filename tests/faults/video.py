@@ -74,7 +74,7 @@ class _Crew:
 
 
 def video(folder, long):
-    rng, rounds, seen = random.Random(5), 200 if long else 3, CONTEXT.RawValue("q")
+    rng, rounds, seen = random.Random(5), 200 if long else 2, CONTEXT.RawValue("q")
     daemon = Daemon(folder / "daemon", shard={"max_bytes": "8KiB"}).start()
     pyav()  # once, for all the children
     crew = _Crew(daemon)

@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 
 import tfstream
+import tfstream.cli.admin.serve
 import tfstream.daemon.server
 from tests import support
 from tests.faults.processes import CONTEXT, finish, fork, kill
@@ -21,6 +22,7 @@ from tfstream import Producer, Reader, RefusedError, Timeout
 from tfstream.cli import main
 from tfstream.client.annotations import Annotations
 from tfstream.client.transport.manage import manage
+from tfstream.daemon.config.loading import load
 from tfstream.store.fs.disk import Disk
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.write.annotation_log import AnnotationLog, Origin
@@ -77,6 +79,8 @@ class Daemon(support.Daemon):
 
     def start(self, *, wait=True):
         self.config.write_text(yaml.safe_dump(self.settings))
+        if self.process is None:
+            load(self.config, {}, {})  # the first time is slow, so it is not left to each child
         (self.folder / "daemon.log").touch()
         self.process = fork(self._serve, log=self.folder / "daemon.log")
         if wait:
@@ -154,10 +158,14 @@ class Producers:
 
 
 class Witness:
-    """A reader that writes down all that it sees. Started again, it goes on from there."""
+    """A reader that writes down all that it sees. Started again, it goes on from there.
 
-    def __init__(self, source, notes):
-        self._source, self._notes = source, notes
+    With a `batch_size` it is as slow as a trainer, so that batches are prefetched for it.
+    """
+
+    def __init__(self, source, notes, batch_size=None):
+        self._source, self._notes, self._batch_size = source, notes, batch_size
+        self.prefetched = CONTEXT.RawValue("q")
         notes.touch()
         self.start()
 
@@ -172,16 +180,18 @@ class Witness:
         quiet()
         offset = self.end
         with open(self._notes, "ab", buffering=0) as notes:
-            for batch in Reader(self._source, STREAM, start=offset, timeout=240):
+            reader = Reader(self._source, STREAM, batch_size=self._batch_size, start=offset, timeout=240)
+            for batch in reader:
                 assert batch.offsets.tolist() == list(range(offset, offset + len(batch.offsets)))
                 notes.write(rows_of(batch).tobytes())
                 offset += len(batch.offsets)
-                time.sleep(0.005)
+                time.sleep(0.02 if self._batch_size else 0.005)
+                self.prefetched.value += bool(reader._delivery._ready)
 
     def reach(self, end):
         def reached():
             assert self.process.is_alive(), "a reader died"
-            return self.end >= end
+            return self.end >= end - end % (self._batch_size or 1)
 
         wait_until(reached, 120, "a reader to catch up")
 
@@ -222,7 +232,7 @@ class Judges:
         wait_until(lambda: STREAM in tfstream.streams(source, timeout=240), 240, "the stream")
         with tfstream.open(source, STREAM, timeout=240) as stream:
             annotations = Annotations(stream._feed)
-            number = counts_of(annotated(source)).get(judge, 0)
+            number = _next_number(annotations, judge)
             while not self._stopping.value:
                 annotations.append(judge, {"number": number, "body": body(judge, number).decode()})
                 self._confirmed[index] = number = number + 1
@@ -244,6 +254,27 @@ class Judges:
         finish(*self.processes)
 
 
+def _next_number(annotations, judge):
+    """Looks from the newest backwards: reading them all would take longer than a judge lives."""
+    for stop in range(annotations.count(), 0, -64):
+        if own := [values for episode, values in annotations.read(max(0, stop - 64), stop) if episode == judge]:
+            return own[-1]["number"] + 1
+    return 0
+
+
+def ask(daemon, stream, **asked):
+    while True:
+        with contextlib.suppress(Timeout):
+            return manage(daemon.ingest, stream, pb.Manage(**asked)).effect
+
+
+def delete(daemon, stream, **action):
+    """Returns what the dry run has shown."""
+    shown = ask(daemon, stream, dry_run=True, **action)
+    ask(daemon, stream, token=shown.token, **action)
+    return shown
+
+
 class Operator:
     """A process that seals the workload's stream, and again and again fills, trims and removes another one."""
 
@@ -263,26 +294,17 @@ class Operator:
                     producer.send(sample(life, number))
                     if number == 2:
                         producer.flush()
-                        self._ask("scratch", seal=pb.Empty())
-            self._ask(STREAM, seal=pb.Empty())
-            self._delete(trim_offset=3)
+                        ask(self._daemon, "scratch", seal=pb.Empty())
+            ask(self._daemon, STREAM, seal=pb.Empty())
+            delete(self._daemon, "scratch", trim_offset=3)
             with Reader(source, "scratch", follow=False, timeout=240) as reader:
                 assert [row for batch in reader for row in rows_of(batch).tolist()] == [(life, n) for n in (3, 4, 5)]
             try:
-                self._delete(remove=pb.Empty())
+                delete(self._daemon, "scratch", remove=pb.Empty())
             except RefusedError as error:  # the daemon died before it could answer
                 assert "has already been removed" in str(error), error
             assert "scratch" not in tfstream.streams(source, timeout=240), "a removed stream has come back"
             self._rounds.value += 1
-
-    def _ask(self, stream, **asked):
-        while True:
-            with contextlib.suppress(Timeout):
-                return manage(self._daemon.ingest, stream, pb.Manage(**asked)).effect
-
-    def _delete(self, **action):
-        token = self._ask("scratch", dry_run=True, **action).token
-        self._ask("scratch", token=token, **action)
 
     def advance(self):
         goal = self._rounds.value
@@ -318,7 +340,7 @@ def check_sealed(root, end, stream=STREAM):
     return len(counts)
 
 
-def audit(daemon, producers, witnesses, judges=None):
+def audit(daemon, producers, witnesses, judges=None, loads=None):
     """Ends the workload. Nothing may be lost, repeated, out of order or taken back."""
     counts = {}
     if judges is not None:
@@ -326,6 +348,8 @@ def audit(daemon, producers, witnesses, judges=None):
         judges.stop()
         assert counts_of(annotated(daemon.root)) == judges.confirmed
         counts = {"annotations": sum(judges.confirmed.values())}
+    if loads is not None:
+        loads.stop()
     producers.stop()
     rows = stored(daemon.root)
     assert counts_of(rows) == producers.confirmed
@@ -335,7 +359,13 @@ def audit(daemon, producers, witnesses, judges=None):
         kill(witness.process)
     # A stop may give up on a slow disk, and then the next one seals.
     wait_until(lambda: daemon.stop() == 0 or not daemon.start(), what="a clean stop")
+    if loads is not None:
+        counts.update(loads.audit(), prefetched=witnesses[-1].prefetched.value)
     return {"samples": len(rows), "shards": check_sealed(daemon.root, len(rows)), **counts}
+
+
+def trainer(daemon):
+    return Witness(daemon.reader, daemon.folder / "trainer.seen", batch_size=32)
 
 
 def watched(daemon):
