@@ -4,7 +4,9 @@ The long form lets atheris steer by coverage. The quick form gives the same targ
 inputs. Most inputs are lists of chunks that get sound framing, or no mutation would get past the CRCs.
 """
 
+import contextlib
 import importlib
+import io
 import itertools
 import logging
 import random
@@ -110,7 +112,8 @@ def _quick(folder):
 def _long(folder):
     import atheris
 
-    with atheris.instrument_imports(include=["tfstream"]):  # once, since it takes seconds
+    # Once, since it takes seconds. It names each module that it meets.
+    with contextlib.redirect_stderr(io.StringIO()), atheris.instrument_imports(include=["tfstream"]):
         targets = list(_targets())
         importlib.import_module("tfstream.cli.data.convert")
     counts, failed = {}, []
