@@ -1,7 +1,7 @@
-"""The fast path of `Packer.row`: generates one function with straight-line code for a schema.
+"""The fast paths of `Packer.row` and `Packer.rows`: generates functions with straight-line code for a schema.
 
 `send` is called for every step of a simulation, and this packs a small sample 20 to 30 times as fast as
-`Packer.general_row`. The function only recognises values that need no conversion. It hands any other value or nesting
+`Packer.general_row`. A function only recognises values that need no conversion. It hands any other value or nesting
 to the general code, which alone decides what is refused. Keys reach the generated source as variables, never as text.
 """
 
@@ -15,14 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfstream.errors import SchemaError
+from tfstream.limits import KIB
+from tfstream.schema.batch import Array
 from tfstream.schema.field import Field
-from tfstream.schema.rows import COPY_BYTES, Buffer, RowLayout, array_bytes, is_plain_bytes, is_plain_vector
+from tfstream.schema.rows import COPY_BYTES, Buffer, RowLayout, Rows, array_bytes, is_plain_bytes, is_plain_vector
 
 _CODES = {np.dtype(code).name: code for code in "?bBhHiIqQd"}
+# In a larger batch the copies are the cost, and the general code makes them faster.
+_SMALL_BATCH_ROWS = 256
+_SMALL_BATCH_BYTES = 64 * KIB
 
 
-class _UnusualNesting(Exception):
-    """The sample is not nested in plain dicts and tuples exactly as the schema is."""
+class _Unusual(Exception):
+    """Leaves the work to the general code, as for anything not nested in plain dicts and tuples as the schema is."""
 
 
 class _FieldCode(NamedTuple):
@@ -46,26 +51,57 @@ def compile_row_function(
     `join` makes the row of its parts.
     """
     source = _RowFunction(layout, longest)
-    source.names.update(value=value, general=general, join=join, Unusual=_UnusualNesting)
-    source.visit(layout.schema.nest({key: key for key in layout.schema.fields}), "sample")
+    source.names.update(value=value, join=join)
     source.finish([source.pack(key) for key in layout.schema.fields])
-    body = "\n        ".join(source.lines)
-    refusals = f"except {source.name((_UnusualNesting, SchemaError, struct.error, OverflowError, KeyError))}: pass"
-    exec(f"def row(sample):\n    try:\n        {body}\n    {refusals}\n    return general(sample)", source.names)
-    row: Callable[[Any], Any] = source.names["row"]
-    return row
+    return source.compile(general)
 
 
-class _RowFunction:
-    """The source lines of the function, and the globals that they use."""
+def compile_rows_function(
+    layout: RowLayout, fit: Callable[[str, Any], Array], general: Callable[[Any], Rows]
+) -> Callable[[Any], Rows]:
+    """A function with the same results as `general`, which it calls for all but small batches of arrays.
 
-    def __init__(self, layout: RowLayout, longest: int) -> None:
-        self.longest = longest
-        self.schema = layout.schema
-        self.slots = {slot.key: slot for slot in layout.slots}
+    It calls `fit` for a column that needs a conversion or a check of its values.
+    """
+    if layout.tail or not 0 < layout.head_size <= COPY_BYTES:
+        return general
+    source = _Function(layout)
+    source.names.update(fit=fit, empty=np.empty, Rows=Rows)
+    columns = [(source.variables[key], key, field) for key, field in layout.schema.fields.items()]
+    first = columns[0][0]
+    source.lines += [
+        f"count = len({first}) if type({first}) is ndarray and {first}.ndim else 0",
+        f"if not 0 < count <= {min(_SMALL_BATCH_ROWS, _SMALL_BATCH_BYTES // layout.head_size)}: raise Unusual",
+    ]
+    for v, _, field in columns:
+        shape = f"(count, {', '.join(map(str, field.shape))})"
+        source.lines.append(f"if type({v}) is not ndarray or {v}.shape != {shape}: raise Unusual")
+    head = np.dtype([(v, field.dtype, field.shape) for v, _, field in columns])
+    source.lines.append(f"heads = empty(count, {source.name(head)})")
+    for v, key, field in columns:
+        usual = "False" if field.labels else f"{v}.dtype is {source.name(field.dtype)}"
+        source.lines.append(f"heads['{v}'] = {v} if {usual} else fit({source.name(key)}, {v})")
+    source.lines.append("return Rows(heads.tobytes(), count)")
+    return source.compile(general)
+
+
+class _Function:
+    """The source lines of a function, and the globals that they use. It begins by taking its argument apart."""
+
+    def __init__(self, layout: RowLayout) -> None:
         self.lines: list[str] = []
         self.variables: dict[str, str] = {}
-        self.names: dict[str, Any] = {"array_bytes": array_bytes, "ndarray": np.ndarray}
+        self.names: dict[str, Any] = {"array_bytes": array_bytes, "ndarray": np.ndarray, "Unusual": _Unusual}
+        self.visit(layout.schema.nest({key: key for key in layout.schema.fields}), "given")
+
+    def compile(self, general: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """The function, which calls `general` if its own lines give up."""
+        body = "\n        ".join(self.lines)
+        refusals = f"except {self.name((_Unusual, SchemaError, struct.error, OverflowError, KeyError))}: pass"
+        fallback = f"return {self.name(general)}(given)"
+        exec(f"def pack(given):\n    try:\n        {body}\n    {refusals}\n    {fallback}", self.names)
+        function: Callable[[Any], Any] = self.names["pack"]
+        return function
 
     def name(self, value: Any) -> str:
         """Makes `value` a global of the function, and returns its name."""
@@ -87,6 +123,14 @@ class _RowFunction:
             inner = f"v{len(self.lines)}"
             self.lines.append(f"{inner} = {variable}[{self.name(name)}]")
             self.visit(child, inner)
+
+
+class _RowFunction(_Function):
+    def __init__(self, layout: RowLayout, longest: int) -> None:
+        super().__init__(layout)
+        self.longest = longest
+        self.schema = layout.schema
+        self.slots = {slot.key: slot for slot in layout.slots}
 
     def pack(self, key: str) -> _FieldCode:
         """Adds the lines that check one field."""

@@ -5,6 +5,7 @@ The rows share no memory with the caller's arrays, and nothing is kept of a samp
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import BYTES_LIKE, as_array, element_count, text_bytes
 from tfstream.schema.batch import Array
-from tfstream.schema.compiled_packer import compile_row_function
+from tfstream.schema.compiled_packer import compile_row_function, compile_rows_function
 from tfstream.schema.dtypes import opaque
 from tfstream.schema.encoding_table import encoding_of, is_packed
 from tfstream.schema.field import Field, check_value_size, default_value, fit, is_text
@@ -76,7 +77,12 @@ class Packer:
         parts = [self._value(key, flat[key]) if key in flat else self.default(key) for key in self.schema.fields]
         return self._join([head for head, _ in parts] + [tail for _, tail in parts])
 
-    def rows(self, batch: Any) -> Rows:
+    @functools.cached_property
+    def rows(self) -> Callable[[Any], Rows]:
+        return compile_rows_function(self.layout, self._fit_column, self.general_rows)
+
+    def general_rows(self, batch: Any) -> Rows:
+        """The reference for `rows`."""
         return self.flat_rows(self.schema.flatten(batch))
 
     def flat_rows(self, flat: dict[str, Any]) -> Rows:

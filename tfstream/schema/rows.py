@@ -21,7 +21,7 @@ import numpy as np
 from tfstream import limits
 from tfstream.errors import SchemaError
 from tfstream.schema.batch import Array
-from tfstream.schema.dtypes import STR, DType
+from tfstream.schema.dtypes import STR, DType, opaque
 from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.field import Field, check_shape, is_text
 from tfstream.schema.schema import Schema, stores_shape
@@ -82,9 +82,11 @@ class Rows:
             start = stop
 
     def singles(self) -> list[bytes]:
+        if self.edges is None and len(self.data):
+            rows: list[bytes] = np.frombuffer(self.data, opaque(len(self.data) // self.count)).tolist()
+            return rows
         data = bytes(self.data)
-        size = len(data) // max(1, self.count)
-        edges = [row * size for row in range(self.count + 1)] if self.edges is None else self.edges.tolist()
+        edges = [0] * (self.count + 1) if self.edges is None else self.edges.tolist()
         return [data[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def largest(self) -> int:
@@ -104,8 +106,8 @@ class RowLayout:
         for key, field in schema.fields.items():
             if stores_shape(field):
                 self._add(key, f"{key}/shape", "int", np.dtype("int64"), len(field.shape))
-            opaque = is_text(field) or is_packed(field) or None in field.shape
-            count = None if opaque else math.prod(n or 0 for n in field.shape)
+            varies = is_text(field) or is_packed(field) or None in field.shape
+            count = None if varies else math.prod(n or 0 for n in field.shape)
             self._add(key, f"{key}/value" if stores_shape(field) else key, kind_of(field), field.dtype, count)
         self.tail = [slot for slot in self.slots if slot.count is None]
         lengths = "<"  # the struct format that reads the tail's lengths out of a head

@@ -6,6 +6,7 @@ A Sequence becomes the fields of its items, each with a first axis that varies. 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -176,8 +177,13 @@ def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """`function` of the leaves of trees that are nested alike."""
     if type(first) is np.ndarray:
         return function(first, *others)
-    if isinstance(first, Mapping):
-        return {key: map_leaves(function, inner, *[other[key] for other in others]) for key, inner in first.items()}
+    if type(first) is dict or isinstance(first, Mapping):
+        # A plain loop that does not recurse for arrays, since `RecordVector` comes here on most steps.
+        mapped = {}
+        for key, inner in first.items():
+            parts = (inner, *map(operator.itemgetter(key), others)) if others else (inner,)
+            mapped[key] = function(*parts) if type(inner) is np.ndarray else map_leaves(function, *parts)
+        return mapped
     if isinstance(first, tuple):
         return tuple(map_leaves(function, *inner) for inner in zip(first, *others, strict=True))
     return function(first, *others)
