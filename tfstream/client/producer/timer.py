@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from tfstream.client.producer.sender import Sender
 
 _LINGER = 0.002  # the shortest time for which rows gather, in seconds
-_ROWS_PER_LINGER = 200  # a caller gets one more linger for each so many rows in its last message
+# A caller gets one more linger for each so many rows in its last message. Shipping a message costs the caller's
+# process about as much as packing a hundred small rows.
+_ROWS_PER_LINGER = 16
 
 
 class SenderTimer:
@@ -54,6 +56,8 @@ class SenderTimer:
             self.wakeup.set()
         # The faster the caller is, or the further the daemon is behind, the more both gain from larger messages.
         lingers = max(1, min(5, count // _ROWS_PER_LINGER), outbox.flying + outbox.unsent - 1)
+        if count >= _ROWS_PER_LINGER:
+            now = monotonic()  # on busy cores, shipping may have taken all of the next rows' time
         return now + max(least, _LINGER * min(10, lingers))
 
     def _run(self) -> None:
