@@ -13,6 +13,10 @@ WIDEST = 10
 _WEIGHTS = np.uint64(128) ** np.arange(WIDEST, dtype=np.uint64)
 _PIECE = 1 << 15  # so many values at a time keep the temporary arrays in the cache
 _BYTES = [bytes([byte]) for byte in range(256)]
+# As 0-d arrays, which numpy takes in half the time of scalars.
+_1, _3, _4, _16, _DIGITS, _ODD_DIGITS, _PAIR_GAP = (
+    np.array(word, np.uint32) for word in (1, 3, 4, 16, 0x7F7F7F7F, 0x7F007F00, (1 << 16) - (1 << 14))
+)
 
 
 def one(value: int) -> bytes:
@@ -111,9 +115,9 @@ def decode(data: Array, edges: Array) -> tuple[Array, Array]:
     ends = (data < 0x80).nonzero()[0]
     if len(ends) == len(data):
         return data, edges
-    sizes = ends.astype(np.uint32)
-    sizes[1:] -= sizes[:-1].copy()
-    sizes[0] += 1
+    sizes = np.empty(len(ends), np.uint32)
+    sizes[0] = ends[0] + 1
+    np.subtract(ends[1:], ends[:-1], out=sizes[1:], casting="unsafe")
     size = int(sizes.max())
     if size > WIDEST:
         raise ValueError(int(ends[np.argmax(sizes > WIDEST)]))
@@ -136,8 +140,10 @@ def decode(data: Array, edges: Array) -> tuple[Array, Array]:
 
 def _squeezed(words: Array, digits: Array) -> Array:
     """The value of the last `digits` bytes of each word, from 0 to 4. Overwrites `words`."""
-    words >>= (4 - digits) << 3
-    words &= 0x7F7F7F7F
-    words -= (words & 0x7F007F00) >> 1  # closes the gaps between the groups of 7 bits
-    words -= (words >> 16) * 0xC000  # and between those of 14
+    spare = _4 - digits  # the one temporary array, which stays in the cache
+    words >>= np.left_shift(spare, _3, spare)
+    words &= _DIGITS
+    # Close the gaps between the groups of 7 bits, and then between those of 14.
+    words -= np.right_shift(np.bitwise_and(words, _ODD_DIGITS, spare), _1, spare)
+    words -= np.multiply(np.right_shift(words, _16, spare), _PAIR_GAP, spare)
     return words
