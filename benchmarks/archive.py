@@ -125,9 +125,11 @@ def measure(workload: str, root: Path, cpu: dict[str, float], folder: Path, url:
     requests = len(requests_of(partial(read, url, workload, count // 4, 0)))
     shutil.rmtree(folder / workload, ignore_errors=True)
     hosts = {}
+    part = max(1, count // 4 // (HOSTS * BATCH[workload])) * HOSTS * BATCH[workload]  # whole rounds
     for name, seed in {"in_order": None, "shuffled": 0}.items():
-        sizes = requests_of(partial(read_on_hosts, url, workload, count // 2, seed, folder))
-        hosts[name] = {"ratio": round(sum(sizes) / (size / 2), 2), "kb_per_request": sum(sizes) // len(sizes) // 1000}
+        sizes = requests_of(partial(read_on_hosts, url, workload, part, seed, folder))
+        ratio = sum(sizes) / (size * part / count)
+        hosts[name] = {"ratio": round(ratio, 2), "kb_per_request": sum(sizes) // len(sizes) // 1000}
     cpu = {**cpu, "upload": uploading[1], "read": statistics.median(used for _, used in ours)}
     return {
         "plain_mb_s": round(size / 1e6 / statistics.median(plain)),
@@ -139,7 +141,7 @@ def measure(workload: str, root: Path, cpu: dict[str, float], folder: Path, url:
         "upload_mb_s": round(size / 1e6 / uploading[0]),
         "shuffle_samples_per_request": round(count // 4 / requests),
         "four_hosts": {**hosts, "target": HOSTS_TARGET},
-        "cpu_seconds_per_gb": {part: round(seconds * 1e9 / size, 2) for part, seconds in cpu.items()},
+        "cpu_seconds_per_gb": {work: round(seconds * 1e9 / size, 2) for work, seconds in cpu.items()},
     }
 
 

@@ -23,6 +23,7 @@ _REQUEST_BYTES = 16 * MIB  # botocore spends as long on a request as on receivin
 _DEPTH = 8
 _AHEAD_BYTES = 256 * MIB  # shared among the readers of a process
 _CHUNKS_AHEAD = 4
+_SMALLEST_KEPT = 32 * KIB  # smaller ranges would fill the cache with millions of files
 _NEAR = 256 * KIB  # to read across a hole of this size takes less time than another request
 
 
@@ -95,7 +96,7 @@ class Gatherer:
     def read(self, entry: Entry, position: int, size: int, working_set: int) -> bytes | bytearray:
         """Exactly this range. If `working_set` fits the cache, it is kept there for a later read of the same range."""
         download = partial(self._bucket.read, entry, position, size)
-        if working_set > self._cache_limit(entry):
+        if working_set > self._cache_limit(entry) or size < _SMALLEST_KEPT:
             return download()
         return self._cache.fetch(self._name(entry, position, size), size, download)
 

@@ -38,7 +38,7 @@ from tfstream.tfrecord.codec.stored_record import StoredRecord
 _POLL_SECONDS = 1.0  # object stores charge for each listing
 _LARGE_RECORD = 16 * limits.MIB  # a larger one is not prefetched, since several would be in memory at once
 _READER_BYTES = 8 * CHUNK_BYTES  # of the cache, for the chunks that a sequential reader uses and prefetches
-_LEAST_SAVING = 128 * limits.KIB  # that is worth a request, which takes a millisecond of CPU time and is charged for
+_LEAST_SAVING = 128 * limits.KIB  # that is worth a request, which takes about 2 ms of CPU time and is charged for
 _WINDOW_BYTES = 4 * limits.GIB  # the most that a shuffle of runs draws from at a time
 _SMALLEST_CHUNK = 128 * limits.KIB
 

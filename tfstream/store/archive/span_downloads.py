@@ -41,7 +41,7 @@ class SpanDownloads:
         for number, span in enumerate(spans):
             if ahead >= _AHEAD_BYTES:
                 break
-            downloads = self._downloads[span] = earlier.pop(span, None) or list(start(span))
+            downloads = self._downloads[span] = earlier.pop(span, []) or list(start(span))
             if number >= needed:
                 ahead += sum(download.size for download in downloads)
         for downloads in earlier.values():
