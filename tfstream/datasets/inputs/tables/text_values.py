@@ -62,7 +62,7 @@ class TextValues:
         self._sure_of_mark = False
         self._unit = "us"
         self._why_text = ""
-        self._dtype = np.dtype(str)
+        self._dtype: np.dtype[Any] = np.dtype(str)
 
     @property
     def is_blank(self) -> bool:
