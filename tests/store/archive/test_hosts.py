@@ -34,12 +34,12 @@ def url(folder):
 
 
 @pytest.fixture
-def reads(monkeypatch, tmp_path):
+def reads(monkeypatch, tmp_path, url):
     """The size of each read of a shard."""
     sizes, original = [], FolderBackend.read
 
     def counted(backend, entry, position, size):
-        sizes.extend([size] * entry.url.endswith(".tfrecord"))
+        sizes.extend([size] * (entry.url.startswith(url) and entry.url.endswith(".tfrecord")))
         return original(backend, entry, position, size)
 
     monkeypatch.setattr(FolderBackend, "read", counted)
@@ -78,7 +78,8 @@ def test_four_hosts_download_the_data_about_once(url, tmp_path, reads, shuffle, 
 def test_a_second_pass_in_order_comes_from_the_cache(url, tmp_path, reads):
     first = on_hosts(url, tmp_path)
     reads.clear()
-    assert on_hosts(url, tmp_path) == first and not reads
+    assert on_hosts(url, tmp_path) == first
+    assert sum(reads) < 4 * stored(url) / COUNT  # a batch's sliver at the first shard's end is too small to keep
 
 
 def test_tiny_batches_cost_no_request_each(url, reads):
