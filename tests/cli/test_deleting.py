@@ -435,6 +435,8 @@ def test_no_stale_or_missing_note_lets_the_only_copy_go(serve, tmp_path):
     daemon.start().kill()
     assert "lacks offsets 0 up to 10" in run("rm", daemon.root, "s", "--yes", status=1)
 
+    (daemon.root / ".archive" / "store").write_text("{")
+    assert "no note" in run("rm", daemon.root, "s", "--yes", status=1)
     shutil.rmtree(daemon.root / ".archive")
     (daemon.root / ".lock").write_text('{"pid": 1, "ingest": "tcp://127.0.0.1:7450"}')
     for command in (["rm"], ["trim", "--before", 10]):

@@ -102,7 +102,7 @@ def spare_unarchived(stream: str, effect: pb.Effect) -> None:
     """Refuses a deletion of what the archive lacks."""
     if effect.lacking == _UNKNOWN:
         raise RefusedError(
-            f"an older daemon last served this root, and left no note of whether {stream} is archived, so nothing was "
+            f"this root has no note of whether {stream} is archived, as after an older daemon, so nothing was "
             "deleted. Start today's daemon on it once. Or add --unarchived, if it has no archive"
         )
     if effect.lacking:

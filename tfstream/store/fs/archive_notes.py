@@ -68,12 +68,14 @@ def store_of(root: Path) -> Store | None:
 
 
 def is_unknown(root: Path) -> bool:
-    """Whether the root's last daemon was too old to note its archive, if it had one."""
+    """Whether the root's last daemon was too old to note its archive, if it had one, or that note is damaged."""
+    if (root / _FOLDER / "store").exists():
+        return store_of(root) is None
     try:
         last = json.loads(root_lock(root).read_bytes())
     except (OSError, ValueError):
         return False
-    return "notes_archive" not in last and store_of(root) is None
+    return "notes_archive" not in last
 
 
 def note_store(root: Path, store: Store | None, disk: Disk) -> None:
