@@ -221,3 +221,11 @@ def test_a_condition_that_selects_nothing_says_why(tmp_path, caplog):
     follower = Follower(tmp_path, "s")
     assert follower.selected(Condition.parse("episode.lenght > 1"), 0, 2) == []
     assert "did you mean episode.length?" in follower.live.explain()
+
+
+def test_an_annotation_that_is_metadata_gets_a_hint(tmp_path, caplog):
+    with tfstream.Producer(tmp_path, "s") as producer:
+        producer.send({"episode_id": 0, "step": 0, "is_last": True, "episode_metadata": {"mask_train": True}})
+    with tfstream.open(tmp_path, "s") as stream:
+        assert not stream.episodes(where="episode.mask_train")
+    assert "did you mean episode_metadata.mask_train?" in caplog.text

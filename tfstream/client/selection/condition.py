@@ -123,7 +123,7 @@ class Condition:
         sentence = f"the condition `{text:.200}{'...' * (len(text) > 200)}` selects none of {judged}"
         known = annotations.names()
         for name in sorted(self._plan.needs.annotations.difference(known))[:3]:
-            sentence += f"; {_unset(name, known)[0]}"
+            sentence += f"; {self._unset(name, known)[0]}"
         if self.needs_complete and complete == 0:
             sentence += "; no episode is complete, from step 0 to one with is_last"
         return sentence
@@ -133,14 +133,16 @@ class Condition:
         for name in self._plan.needs.annotations:
             if annotations.spelling_checked.get(name, -1) < annotations.count:
                 known = annotations.names()
-                clause, suspect = ("", False) if name in known else _unset(name, known)
+                clause, suspect = ("", False) if name in known else self._unset(name, known)
                 if suspect:
                     log.warning("tfstream: where: %s", clause)
                 annotations.spelling_checked[name] = math.inf if suspect or not clause else annotations.count
 
-
-def _unset(name: str, known: list[str]) -> tuple[str, bool]:
-    """A clause about an annotation that no episode has, and whether it resembles another name."""
-    near = nearest(name, [*known, *sorted(FACTS)])
-    hint = f" (did you mean episode.{near}?)" if near else ""
-    return f"no episode has the annotation {name:.80}{hint}", bool(near)
+    def _unset(self, name: str, known: list[str]) -> tuple[str, bool]:
+        """A clause about an annotation that no episode has, and whether it resembles another name."""
+        near = nearest(name, [*known, *sorted(FACTS)])
+        meant = near and f"episode.{near}"
+        if self._plan.schema is not None and f"episode_metadata/{name}" in self._plan.schema.fields:
+            meant = f"episode_metadata.{name}"
+        hint = f" (did you mean {meant}?)" if meant else ""
+        return f"no episode has the annotation {name:.80}{hint}", bool(meant)
