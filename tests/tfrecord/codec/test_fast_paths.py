@@ -106,6 +106,22 @@ def test_the_feature_table_equals_the_reference():
     assert len(outcomes) == 5 and outcomes["fast"] > 100 and outcomes["decoded"] > 50
 
 
+def test_padded_scalars_equal_the_reference():
+    outcomes = collections.Counter()
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        digits = rng.integers(0, rng.choice([1, 2, 128, 128]), (rng.choice([30, 300]), seed % 11 + 1), np.uint8)
+        digits[:, :-1] |= 0x80
+        runs = [row.tobytes() for row in digits]
+        if seed % 3 == 0:  # another width, several values, or no end
+            runs[7] = [b"\x01", bytes(digits.shape[1]), b"\x80" * digits.shape[1], b""][seed % 4]
+        records = framing.frame_all([wire.example(i=wire.field(3, wire.field(1, run))) for run in runs])
+        field = Field(str(rng.choice(["int64", "uint64", "int32", "uint8", "bool"])))
+        outcomes[assert_same(decode, Schema.of({"i": field, "s": Field(bytes, default=b"")}), records)] += 1
+        outcomes["fast"] += FeatureTable.of(records).padded_scalars("i") is not None
+    assert len(outcomes) == 4 and outcomes["fast"] > 100 and outcomes["decoded"] > 50
+
+
 @pytest.mark.parametrize("fixed", [True, False])
 def test_reading_with_no_schema_equals_the_reference(fixed):
     def samples(records):
@@ -146,19 +162,21 @@ def test_projection_equals_the_reference():
         assert outcome(through_projection, schema, records) == expected
 
 
-def test_the_block_check_equals_the_reference():
+@pytest.mark.parametrize("large", [0, 20 * framing.LARGE_RECORD])
+def test_the_block_check_equals_the_reference(large):
     def checked(records):
         return scan.checked(records).data
 
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
         lengths = rng.integers(0, 9, 20) if seed % 2 else [seed % 7] * 20
-        records = framing.frame_all([rng.bytes(length) for length in lengths])
+        records = framing.frame_all([rng.bytes(length) for length in (*lengths[:-1], lengths[-1] + large)])
+        small_part = int(records.sizes[:-1].sum()) if large and seed % 5 else len(records.data)
         assert framing._intact(records)
         size = records.common_size()
         assert not size or framing.intact_copy(records.data.copy(), size)
         records.sizes[rng.integers(20, size=2)] += rng.choice([0, 0, 1, -1, 1 << 62], 2)
-        for place in rng.integers(len(records.data), size=seed % 3):
+        for place in rng.integers(small_part, size=seed % 3):
             records = wire.damaged(records, place, 1 << seed % 8)
         result = assert_same(checked, records)
         if size and records.common_size():

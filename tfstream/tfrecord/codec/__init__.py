@@ -11,7 +11,7 @@ leaves the records to the reference. tests/tfrecord/codec/test_fast_paths.py com
     job          reference                    fast path                  which runs when
     decode       protobuf, in `slot_values`   `fixed_layout`             every field has a fixed size
                                               `feature_table`            over 24 records or 4 MiB are left to decode
-    check CRCs   the loop in `framing.check`  `framing._intact`          over 12 records average under 4 KiB
+    check CRCs   the loop in `framing.check`  `framing._intact`          there are over 12 records
                                               `framing.intact_copy`      `fixed_layout` gathers small records
                                               `fixed_layout`, in place   its records have 4 KiB or more
     encode       `Encoder._encode_pieces`     `Encoder._encode_fixed`    every field has a fixed size, and is padded

@@ -21,7 +21,7 @@ from tfstream.schema.packer import Packer, copy_column
 from tfstream.schema.rows import LENGTH, RowLayout, Rows, Slot
 from tfstream.schema.schema import DECODED_BYTES, Schema, stores_shape
 from tfstream.tfrecord.codec import framing
-from tfstream.tfrecord.codec.example_bytes import Mismatch, integer_arrays, integers, renumbered
+from tfstream.tfrecord.codec.example_bytes import Mismatch, first_misfit, integer_arrays, integers, renumbered
 from tfstream.tfrecord.codec.fixed_layout import FixedLayoutReader
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.codec.packed_values import column_of
@@ -125,6 +125,10 @@ class Decoder:
             if not any(run is None or len(run) % slot.dtype.itemsize for run in runs):
                 return objects([np.frombuffer(run, slot.dtype).copy() for run in runs])
         shape: Any = (len(examples.records), *field.shape)
+        if slot.kind == "int" and slot.count == 1 and examples.table:
+            values = examples.table.padded_scalars(slot.feature)
+            if values is not None and first_misfit(values, slot.dtype) is None:
+                return values.astype(slot.dtype).reshape(shape)
         if slot.kind == "int" and slot.count:
             # Fast path for integers of fixed shape, if each record has the right number of them.
             runs = [run or b"" for run in stored_parts(slot, field, examples)]

@@ -13,10 +13,11 @@ from google.protobuf.message import DecodeError
 
 from tfstream.limits import KIB, MIB
 from tfstream.schema.batch import Array
+from tfstream.schema.dtypes import opaque
 from tfstream.schema.rows import Kind
 from tfstream.tfrecord.codec import example_pb2, varint
 from tfstream.tfrecord.codec.example_bytes import FIRST, SECOND, TAGS
-from tfstream.tfrecord.codec.framing import FOOT, HEAD, Records, at_each_byte, views
+from tfstream.tfrecord.codec.framing import FOOT, HEAD, Records, at_each_byte, common_size, views
 
 _FEW = 24  # up to this many records, protobuf is faster
 _MOST_ENTRIES = 4096  # in one record; each costs a round of numpy calls
@@ -41,6 +42,8 @@ class FeatureTable:
         self._records = records
         self._owners = owners  # the numbers of the records
         self._stops = stops
+        self._last_asked: tuple[str, Kind, bool] | None = None
+        self._last_found: tuple[Array, Array] | None = None
         tags, self._keys, key_stops = _fields(data, starts, stops)
         self._key_sizes = key_stops - self._keys
         self._is_pair = (tags == FIRST[0]) & (key_stops < stops)
@@ -82,6 +85,25 @@ class FeatureTable:
 
     def runs(self, key: str, kind: Kind, *, empty: bool) -> list[memoryview] | None:
         """Each record's packed run or single string, if all have one. With `empty`, a run may have no numbers."""
+        places = self._places(key, kind, empty=empty)
+        return places and views(self._records.data, *places)
+
+    def padded_scalars(self, key: str) -> Array | None:
+        """Each record's one integer, unsigned, if all take equally many bytes, as they do when tfstream writes them."""
+        places = self._places(key, "int", empty=False)
+        if places is None or not 0 < (width := common_size(places[1] - places[0])) <= varint.WIDEST:
+            return None
+        digits = at_each_byte(self._records.data, opaque(width))[places[0]].view(np.uint8).reshape(-1, 1, width)
+        return varint.read_padded(digits)[:, 0] if np.count_nonzero(digits < 0x80) == len(digits) else None
+
+    def _places(self, key: str, kind: Kind, *, empty: bool) -> tuple[Array, Array] | None:
+        """Where each of `runs` starts and stops. Remembered, since a caller may try several ways to read them."""
+        if (key, kind, empty) != self._last_asked:
+            self._last_found = self._find(key, kind, empty=empty)
+            self._last_asked = key, kind, empty
+        return self._last_found
+
+    def _find(self, key: str, kind: Kind, *, empty: bool) -> tuple[Array, Array] | None:
         data = self._records.data
         count = len(self._records)
         name = key.encode()
@@ -97,7 +119,7 @@ class FeatureTable:
         if kind != "raw":
             whole_numbers = data[stops - 1] < 0x80 if kind == "int" else (stops - starts) % 4 == 0
             good &= np.where(starts == stops, empty, whole_numbers)
-        return views(data, starts, stops) if _all(good) else None
+        return (starts, stops) if _all(good) else None
 
     def spans(self) -> dict[str, tuple[int, int, int]] | None:
         """For a table of one record, by key: the tag of the list, and where its values start and stop."""

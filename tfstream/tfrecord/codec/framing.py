@@ -27,6 +27,7 @@ CACHE_BYTES = 256 * 1024  # work that passes over a block several times is done 
 LARGE_RECORD = 4096  # from this size on, a Python call for each record costs less than an extra copy of the record
 
 _FEW = 12  # up to this many records, a Python loop is faster than numpy
+_HEAD_FIELDS = np.dtype([("length", "<i8"), ("crc", "<u4")])
 _MASK_DELTA = 0xA282EAD8
 # As 0-d arrays, which numpy takes in half the time of scalars.
 _DELTA, _15, _17 = (np.array(word, np.uint32) for word in (_MASK_DELTA, 15, 17))
@@ -185,7 +186,7 @@ def payload_at(data: memoryview, position: int) -> memoryview | None:
 def check(records: Records) -> None:
     """Raises `BadRecord` for the first record whose length or CRCs are wrong."""
     count = len(records)
-    if count > _FEW and len(records.data) < count * LARGE_RECORD and _intact(records):
+    if count > _FEW and _intact(records):
         return
     view = records.data.data
     position = 0
@@ -214,6 +215,8 @@ def _intact(records: Records) -> bool:
     size = records.common_size()
     if not records.sizes_fit(size):
         return False
+    if len(data) >= len(sizes) * LARGE_RECORD:
+        return _intact_in_place(records)
     step = max(CACHE_BYTES * len(sizes) // len(data), 1)
     position = 0
     for first in range(0, len(sizes), step):
@@ -234,6 +237,20 @@ def _intact(records: Records) -> bool:
             return False
         position += len(copy)
     return True
+
+
+def _intact_in_place(records: Records) -> bool:
+    """`_intact` for large records. Only their headers are copied and chained; each payload gets a CRC call."""
+    data, sizes = records.data, records.sizes
+    ends = sizes.cumsum()
+    starts = ends - sizes
+    heads = at_each_byte(data, opaque(HEAD.size))[starts].view(_HEAD_FIELDS)
+    heads["crc"] = _resetting(heads["crc"].copy())
+    if heads["length"].tobytes() != (sizes - OVERHEAD).tobytes() or crc32c(heads.tobytes()):
+        return False
+    feet = ends - FOOT.size
+    crcs = np.fromiter(map(crc32c, views(data, starts + HEAD.size, feet)), np.uint32, len(sizes))
+    return masked(crcs).tobytes() == at_each_byte(data, np.uint32)[feet].tobytes()
 
 
 def _resetting(stored: Array) -> Array:
