@@ -27,6 +27,7 @@ from tfstream.tfrecord.codec.framing import BadRecord, Records
 
 # Small batches are decoded together and copied apart. Above this size, the copy costs more than it saves.
 DECODE_BYTES = 512 * limits.KIB
+_UNCOPIED = 16  # so many times more if records are mostly values of varying size: only references to those are copied
 
 
 class SequentialPass:
@@ -62,10 +63,14 @@ class SequentialPass:
             wait = 0.0
         return None
 
+    def _decode_bytes(self) -> int:
+        is_varying = self._feed.chosen.sample_bytes * _UNCOPIED < self._record_bytes
+        return DECODE_BYTES * _UNCOPIED if is_varying else DECODE_BYTES
+
     def _is_large(self) -> bool:
         """Whether the next batch is worth decoding in pieces, and is all stored and not yet all fetched."""
         needed = self._least - self._buffered
-        if needed <= 0 or self._least * self._record_bytes <= DECODE_BYTES:
+        if needed <= 0 or self._least * self._record_bytes <= self._decode_bytes():
             return False
         if any(map(is_packed, self._feed.chosen.fields.values())):  # a codec makes its own arrays, on several threads
             return False
@@ -169,7 +174,7 @@ class SequentialPass:
         head = self._runs[0][1]
         allowed = self._sources.chosen.allowance.count
         size = self._share.batch_size or min(len(head), allowed)
-        fitting = min(self._buffered, allowed, DECODE_BYTES * len(head) // len(head.data))
+        fitting = min(self._buffered, allowed, self._decode_bytes() * len(head) // len(head.data))
         count = min(self._buffered, max(1, fitting // size) * size)
         while True:
             records, offsets = self._peek(count)
