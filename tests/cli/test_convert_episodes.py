@@ -385,3 +385,110 @@ def test_the_manual():
     pairs = zip(radio["signal"].tolist(), radio["label"], strict=True)
     assert sorted(pairs) == sorted((row.tolist(), row[0] > 0.5) for row in x)
     assert tfrecord.load("data/photos")["image"].shape == (2, 64, 64, 3)
+
+
+def aloha(number, size=3):
+    """An episode whose camera sees orange, as ALOHA's recorder compresses it. Returns the files."""
+    files = []
+    for step in range(size):
+        file = io.BytesIO()
+        Image.fromarray(np.uint8([40, 120, 220]) + noise(16, 24, 3) // 32 + np.uint8(step)).save(
+            file, "jpeg", quality=50
+        )
+        files.append(file.getvalue())
+    os.makedirs("in", exist_ok=True)
+    with h5py.File(f"in/episode_{number}.hdf5", "w") as file:
+        file["observations/images/top"] = np.array(files).view(np.uint8).reshape(size, -1)
+        file["action"] = np.full((size, 2), number)
+        file.attrs["compress"] = True
+    return files
+
+
+def test_compressed_aloha_gets_the_colours_of_its_loader():
+    files = aloha(0)
+    key = "observations/images/top"
+    assert "--keep-jpeg" in convert("in a.tfrecord --episodes")["notes"][0]
+    for old, new in zip(files, stored_files("a.tfrecord", key), strict=True):
+        before, after = (np.array(Image.open(io.BytesIO(file)), int) for file in (old, new))
+        assert len(new) <= len(old) and np.abs(after - before[..., ::-1]).mean() < 2
+    convert("in b.tfrecord --episodes --keep-jpeg")
+    assert stored_files("b.tfrecord", key) == files
+
+
+@pytest.mark.parametrize("through_daemon", [False, True])
+def test_a_folder_that_has_grown_adds_only_its_new_episodes(serve, through_daemon):
+    daemon = serve() if through_daemon else None
+    line = f"in {daemon.ingest if daemon else 'root'} --stream s --episodes"
+    reader = f" --reader {daemon.reader}" if daemon else ""
+    for number in (0, 2, 4):
+        aloha(number, 2 + number)
+    convert(line)
+    for number in (1, 3):
+        aloha(number, 2 + number)
+    assert not daemon or "--reader" in refused(line)
+    done = convert(line + reader)
+    assert done["splits"] == {"train": 8} and "already has: 3 (12 samples)" in done["notes"][0]
+    assert done["episodes"] == {"count": 5, "shortest": 2, "longest": 6}
+    assert convert(line + reader)["splits"] == {"train": 0}
+    assert not daemon or "--reader" in refused(line)
+    assert "an id names one episode" in refused(f"{line}{reader} --again")
+    with tfstream.open(daemon.reader if daemon else "root", "s") as stream:
+        assert lengths(stream) == [2, 4, 6, 3, 5]
+
+
+def test_an_episode_that_a_stream_has_in_part_is_completed():
+    aloha(0, 5)
+    whole = imported("in --episodes", "whole")[0]
+    with tfstream.Producer("root", "s", schema=whole.schema) as producer:
+        producer.send_batch(whole.read(stop=2))
+    stream, rows, _ = imported("in --episodes", "s")
+    assert lengths(stream) == [5] and rows["step"].tolist() == [*range(5)]
+
+
+def test_ids_that_an_export_keeps_are_not_taken_for_the_same_episodes():
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        with tfstream.Producer("root", name) as producer:
+            producer.send({"episode_id": 0, "step": 0, "is_last": True, "x": value})
+        datasets.export("root", name, name, format="rlds")
+    convert("a root --stream both")
+    assert "has 1 of them already" in refused("b root --stream both")
+
+
+def test_fields_keeps_copies_and_the_report_names_only_what_is_stored():
+    with h5py.File("a.h5", "w") as file:
+        file.update({"demo_0/actions": np.ones(2), "demo_0/rewards": np.ones(2), "demo_0/dones": [0, 1]})
+        file["demo_0"].attrs["model_file"] = MODEL
+    stream, _, notes = imported("a.h5 --fields is_terminal=dones,actions,rewards")
+    assert [(e.total_reward, e.terminated) for e in stream.episodes()] == [(2, True)] and "model_file" not in notes
+    assert imported("a.h5 --fields actions")[2] == ""
+
+
+def test_tf_agents_step_types_mark_episodes():
+    types = [np.int32(kind).tobytes() for kind in (0, 1, 2, 0, 2)]
+    tfrecord.write("a.tfrecord", [{"step_type": kind, "name": b"first"} for kind in types])
+    assert lengths(imported("a.tfrecord --episode-start step_type=0")[0]) == [3, 2]
+    assert "such as b'first'" in refused("a.tfrecord out --episode-start name=0", 2)
+
+
+def test_terminals_that_stay_true_are_refused():
+    row = np.arange(20)
+    np.savez("a.npz", actions=row, timeouts=row % 10 == 9, terminals=(row > 4) & (row < 10))
+    for flags in ("--episodes", "--episode-end terminals,timeouts"):
+        assert "give --episode-end timeouts" in refused(f"a.npz out {flags}")
+    assert "2 episodes of 10 steps" in run("convert", "a.npz", "out", "--episode-end", "timeouts").stdout
+    assert lengths(imported("a.npz --episode-end terminals=1,timeouts")[0]) == [6, 1, 1, 1, 1, 10]
+    assert "give --episodes" in imported("a.npz")[2]
+
+
+def test_the_terminal_of_an_episode_goes_on_its_last_row():
+    np.savez("a.npz", obs=np.arange(7), acts=np.ones(5), indices=[2], terminal=[True, False])
+    stream, rows, _ = imported("a.npz --episodes")
+    assert [e.terminated for e in stream.episodes()] == [True, False] and rows["is_terminal"].sum() == 1
+    with pytest.raises(ValueError, match=r"An annotation is written episode\.success"):
+        stream.episodes(where="success")
+
+
+def test_array_files_in_subfolders_get_a_hint():
+    os.makedirs("runs/a")
+    np.save("runs/a/u_0.npy", np.ones(3))
+    assert "--sample-per-file" in refused("runs out", 2)

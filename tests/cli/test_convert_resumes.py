@@ -100,11 +100,11 @@ def test_a_daemon_is_killed_during_a_conversion(daemon, monkeypatch):
 def test_another_conversion_overtakes_one(daemon, monkeypatch):
     add = Outbox.add
 
-    def overtaken(self, *arguments):
+    def overtaken(self, *arguments, **options):
         if self.confirmed:
             monkeypatch.setattr(Outbox, "add", add)
             interrupt(line)  # it gets a little ahead
-        add(self, *arguments)
+        add(self, *arguments, **options)
 
     save()
     line = f"a.npz {daemon.ingest} --stream s"

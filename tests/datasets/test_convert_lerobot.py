@@ -224,8 +224,8 @@ def test_the_choice_of_encoding_and_cameras():
 def test_a_conversion_resumes_inside_a_chain_of_video(monkeypatch):
     add = Outbox.add
 
-    def interrupted(self, *arguments):
-        add(self, *arguments)
+    def interrupted(self, *arguments, **options):
+        add(self, *arguments, **options)
         if self.number == 5:
             channel.until(lambda: self.confirmed == 5, appending.Wait(60), str)
             raise KeyboardInterrupt

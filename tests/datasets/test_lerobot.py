@@ -94,6 +94,22 @@ def assert_frames(frames, numbers, shape=(32, 48, 3)):
     assert np.abs(frames.reshape(-1, *frames.shape[-3:]) - expected).mean(axis=(1, 2, 3)).max() < 6
 
 
+def test_the_outcome_on_a_final_row_is_kept(tmp_path):
+    def sample(number):
+        observation = {"goal": np.float32([number, 1]), "top": picture(number)}
+        marks = {"has_action": number not in (2, 103), "infos": {"success": number == 2}}
+        return {"observation": observation, "action": np.ones(2), **marks}
+
+    record(tmp_path, [3, 4], sample)
+    done = export(tmp_path)
+    written = Written(done.folder)
+    assert written.rows["next.success"].tolist() == [False, True, False, False, False]
+    finals = [(each["final/infos/success"], each["final/observation/goal"]) for each in written.episodes]
+    assert finals == [(True, [2, 1]), (False, [103, 1])]
+    assert done.notes[0] == "observation.state is made of observation/goal"
+    assert done.notes[-1].endswith("Their observation/top are not kept")
+
+
 # Names
 
 

@@ -5,6 +5,8 @@ forwarder's id, and the samples' places as their numbers. So the stream knows ho
 anywhere else. Any other input or option that changes a sample gives another id, of which the stream has nothing.
 
 A deliberate repeat numbers on: of an input with N samples, copy K has the numbers from K * N on.
+
+Steps of episodes that the stream has from another conversion keep their numbers, and are sent as a gap.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import contextlib
 import functools
 import hashlib
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
@@ -26,15 +29,19 @@ from tfstream.client.transport.ingest_channel import IngestChannel, check_target
 from tfstream.client.waiting import Wait
 from tfstream.datasets.converting import Conversion, Load, Written
 from tfstream.datasets.episode_keys import EPISODE
-from tfstream.errors import Error, RefusedError, SchemaError, StorageError
+from tfstream.datasets.inputs.episodes import EpisodeInput
+from tfstream.datasets.known_steps import KnownSteps
+from tfstream.errors import BadArgument, Error, RefusedError, SchemaError, StorageError
 from tfstream.schema import json_form
 from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
 from tfstream.store.format import annotation
 from tfstream.store.policy import TREE_FIELD, Policy, holds_weights
+from tfstream.store.state import has_steps
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.wire.ingest_client import Outbox
+from tfstream.wire.sockets import is_address
 
 _BUFFER_BYTES = 32 * limits.MIB
 _PATIENCE = 30.0  # seconds without progress, at the first contact and at the end. In between there is no limit
@@ -42,9 +49,11 @@ _POLICY = Policy(min_free=64 * limits.MIB)  # of a root, as a `Producer` writes 
 _FORGOTTEN = "cannot tell which"  # in the refusal of `ProducerTable.number`
 
 
-def to_stream(target: str, load: Load, stream: str, keys: str | None, again: bool) -> Written:
+def to_stream(target: str, load: Load, stream: str, keys: str | None, again: bool, reader: str | None) -> Written:
     """The end of a stream. An append cannot be undone, so all of the input is checked before any is sent."""
     check_target(target, stream)
+    if reader is not None and not is_address(target):
+        raise BadArgument("--reader is for an output that is a daemon's ingest address")
     conversion = load()
     split = conversion.only_split("a stream")
     conversion.require_fields("a stream")
@@ -60,19 +69,47 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
         schema = _agree(channel, conversion.schema)
         had = outbox.confirmed % checked.count
         is_whole = outbox.confirmed > 0 and not had and not again
-        if not is_whole:
-            _send(channel, schema, checked)
+        known = KnownSteps()
+        if checked.lengths and not is_whole and outbox.seen:
+            source = reader if is_address(target) else target
+            if source is not None:
+                known = KnownSteps.read(source, stream, keys, schema, checked.lengths)
+            elif again or outbox.seen != outbox.confirmed:  # or else earlier runs account for all that it has
+                raise RefusedError(
+                    f"{stream} has samples already, and an ingest address cannot tell whether they are of these "
+                    "episodes. Give the daemon's reader address too, with --reader"
+                )
+            _refuse_shared_ids(known, checked, stream, again=again, resumes=had > 0)
+        sent = 0 if is_whole else _send(channel, schema, checked, known)
         send_annotations(channel, connect, checked.id, checked.annotations, _PATIENCE)
     notes = conversion.source.notes
     if is_whole:
-        notes.insert(0, f"The stream already has all {checked.count} samples. To append them once more, give --again")
-    elif had:
+        cure = "" if checked.lengths else ". To append them once more, give --again"
+        notes.insert(0, f"The stream already has all {checked.count} samples{cure}")
+    elif had and sent:
         notes.insert(0, f"Resumed: the stream already had the first {had} of the {checked.count} samples")
-    return f"stream {stream} at {target}", {split: 0 if is_whole else checked.count - had}
+    if not is_whole and had + sent < checked.count:
+        notes.insert(
+            0, f"Skipped episodes that the stream already has: {len(known.whole)} ({checked.count - sent} samples)"
+        )
+    return f"stream {stream} at {target}", {split: sent}
+
+
+def _refuse_shared_ids(known: KnownSteps, checked: _CheckedInput, stream: str, *, again: bool, resumes: bool) -> None:
+    if checked.has_own_ids and not resumes and (shared := [*known.whole, *known.partial]):
+        raise RefusedError(
+            f"the input keeps its episodes' ids, and {stream} has {len(shared)} of them already, such as {shared[0]}. "
+            "An id names one episode. Export the input without those, or convert it into another stream"
+        )
+    if again and len(known.whole) == len(checked.lengths):
+        raise RefusedError(
+            f"{stream} has all of these episodes, and an id names one episode, so --again cannot repeat them. "
+            "Convert them into another stream"
+        )
 
 
 class _CheckedInput:
-    """Reads a conversion through, for its `id`, its `count` and the `annotations` of the episodes that it has."""
+    """Reads a conversion through, for its `id`, its `count`, and the `lengths` and `annotations` of its episodes."""
 
     def __init__(self, conversion: Conversion, split: str, spool: IO[bytes] | None) -> None:
         self._conversion = conversion
@@ -81,15 +118,18 @@ class _CheckedInput:
         self._checksums: list[int] = []  # of each block
         self.count = 0
         annotated = conversion.annotations
-        ids = Decoder(conversion.schema.select(EPISODE)) if annotated else None
-        present: set[int] = set()
+        source = conversion.source
+        self.has_own_ids = isinstance(source, EpisodeInput) and source.has_own_ids
+        has_episodes = isinstance(source, EpisodeInput) and conversion.keeps_ids and has_steps(conversion.schema)
+        ids = Decoder(conversion.schema.select(EPISODE)) if annotated or has_episodes else None
+        present: Counter[int] = Counter()
         digest = hashlib.sha256()
         for records in conversion.records(split, None, "checking"):
             digest.update(records.data.data)
             self._checksums.append(crc32c(records.data.data))
             self.count += len(records)
             if ids is not None:
-                present.update(np.unique(ids.decode(records)[EPISODE].astype(np.int64)).tolist())
+                present.update(ids.decode(records)[EPISODE].astype(np.int64).ravel().tolist())
             if spool is not None:
                 _save(spool, records)
         if not self.count:
@@ -97,6 +137,7 @@ class _CheckedInput:
         order = None if conversion.shuffle is None else (conversion.shuffle, split)
         digest.update(f"{order} {json_form.dumps(conversion.schema)}".encode())
         self.id = digest.digest()[:16]
+        self.lengths = present if has_episodes else {}  # by id
         self.annotations = [(id, annotation.dumps(values)) for id, values in annotated.items() if id in present]
 
     def records(self) -> Iterator[Records]:
@@ -153,15 +194,16 @@ def _agree(channel: IngestChannel, own: Schema) -> Schema:
     return stored
 
 
-def _send(channel: IngestChannel, schema: Schema, checked: _CheckedInput) -> None:
-    """Completes the copy that the stream has begun, or else appends one."""
+def _send(channel: IngestChannel, schema: Schema, checked: _CheckedInput, known: KnownSteps) -> int:
+    """Completes the copy that the stream has begun, or else appends one. Returns how many samples it lacked."""
     outbox = channel.outbox
     if outbox.finished:
         raise outbox.finished_error()
     first = outbox.confirmed - outbox.confirmed % checked.count
     try:
-        _queue(channel, Decoder(schema), checked.records(), first)
-        _wait(channel, lambda: outbox.confirmed >= first + checked.count, _PATIENCE)
+        count = _queue(channel, Decoder(schema), checked.records(), first, known)
+        _wait(channel, lambda: not outbox.bytes, _PATIENCE)
+        return count
     except Error as error:
         outbox.crashed = True
         if stored := outbox.confirmed - first:
@@ -171,19 +213,26 @@ def _send(channel: IngestChannel, schema: Schema, checked: _CheckedInput) -> Non
         raise
 
 
-def _queue(channel: IngestChannel, decoder: Decoder, blocks: Iterable[Records], number: int) -> None:
+def _queue(channel: IngestChannel, decoder: Decoder, blocks: Iterable[Records], number: int, known: KnownSteps) -> int:
     """`number` is that of the first record. Those that are confirmed, also to another process, are passed over."""
     outbox = channel.outbox
     assert outbox.welcome is not None
+    had = outbox.confirmed
+    count = 0
     for records in blocks:
-        outbox.number = max(number, outbox.confirmed)
-        if (done := outbox.number - number) < len(records):
-            rows = decoder.rows(records.slice(done, len(records)))
+        for start, stop in known.runs_without(records):
+            count += max(0, number + stop - max(had, number + start))
+            outbox.number = max(outbox.number, outbox.confirmed)
+            if (start := max(start, outbox.number - number)) >= stop:
+                continue
+            rows = decoder.rows(records.slice(start, stop))
             check_sizes(decoder.layout, rows, outbox.welcome.sample_bytes)
             for part in rows.split(outbox.message_bytes, outbox.welcome.message_samples):
-                outbox.add([part.data], part.count, len(decoder.schema))
+                gap = max(0, number + start - outbox.number)
+                outbox.add([part.data], part.count, len(decoder.schema), skipped=gap)
             _wait(channel, lambda: outbox.error is None and outbox.bytes < _BUFFER_BYTES, None)
         number += len(records)
+    return count
 
 
 def _wait(channel: IngestChannel, done: Callable[[], bool], patience: float | None) -> None:

@@ -49,10 +49,14 @@ class Conversion:
         self._counts = {name: sum(source.counts[part] for part in parts) for name, parts in self.splits.items()}
         if not any(self._counts.values()):
             raise RefusedError("the input has no samples, so there is nothing to write")
-        self._mapper = FieldMapper(source.schema, choice, source.always_kept)
+        self._mapper = FieldMapper(source.schema, choice, source.always_kept, source.copies)
+        source.unused = source.schema.fields.keys() - self._mapper.sources.values()
+        for what, names in source.field_notes.items():
+            source.note(what, [name for key, name in names.items() if key not in source.unused])
         self.schema = self._mapper.schema
         self.info = dict(source.info)
-        self.annotations = source.annotations if self._mapper.sources.get(EPISODE) == EPISODE else {}
+        self.keeps_ids = self._mapper.sources.get(EPISODE) == EPISODE
+        self.annotations = source.annotations if self.keeps_ids else {}
         if choice.fields is not None and (keys := self.info.pop("supervised_keys", None)):
             if all(isinstance(key, str) and choice.fields.get(key) == key for key in keys):
                 self.info["supervised_keys"] = keys

@@ -45,6 +45,7 @@ class Exported(metadata.Info):
     skipped: int = 0  # samples that `where` did not select; in "rlds", complete episodes
     partly_selected: int = 0  # episodes of which `where` selected some steps: whole in "rlds", cut in "lerobot"
     undecodable: int = 0  # samples whose video depends on an earlier frame that is gone
+    notes: tuple[str, ...] = ()  # what the format chose, such as the parts of LeRobot's state
 
 
 def export(
@@ -164,6 +165,7 @@ def export(
             job.plan_episodes(encoder)
         facts = _origin(ranges, where, excluded_ids, seed)
         bar = stack.enter_context(progress_bar(output.metadata.name, sum(map(len, ranges)), progress))
+        notes: list[str] = []
         if module is not None:
             stage = stack.enter_context(output.staged())
             given = Export(
@@ -177,6 +179,7 @@ def export(
                 samples=functools.partial(job.samples, schema, bar),
                 streams=len(ranges),
                 shards=ShardOptions(output.shard_bytes, output.shard_samples, output.compression),
+                notes=notes,
             )
             with output.storage_errors():
                 facts["dataset"] = output.metadata.summary(format, given.schema, module.write(given, **options))
@@ -217,6 +220,7 @@ def export(
         not_found=job.not_found,
         skipped=job.skipped,
         partly_selected=job.partly_selected,
+        notes=tuple(notes),
     )
 
 

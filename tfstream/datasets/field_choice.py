@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +43,14 @@ class FieldChoice:
 class FieldMapper:
     """Maps an input's columns to the output's. `schema` is the output's, and `sources` has each key's input key."""
 
-    def __init__(self, schema: Schema, choice: FieldChoice, always_kept: Collection[str] = ()) -> None:
+    def __init__(
+        self, schema: Schema, choice: FieldChoice, always_kept: Collection[str], copies: Mapping[str, str]
+    ) -> None:
+        """A key of `copies` is kept as long as the field that it copies is, under its own name."""
         self._choice = choice
         self.sources = choice.sources(schema.fields)
-        self.sources.update({key: key for key in always_kept if key not in self.sources})
+        kept = [*always_kept, *(new for new, old in copies.items() if self.sources.get(old) == old)]
+        self.sources.update({key: key for key in kept if key not in self.sources})
         for key in (*choice.one_hot, *choice.labels):
             if key not in self.sources:
                 raise BadArgument(f"the output has no field {key!r:.200}. It has {', '.join(self.sources):.1000}")

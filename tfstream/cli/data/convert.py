@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from click.core import ParameterSource
 
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
 from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
+from tfstream.cli.printing import counted
 from tfstream.datasets.appending import to_stream
 from tfstream.datasets.converting import Conversion, to_dataset, to_file
 from tfstream.datasets.field_choice import FieldChoice
@@ -18,13 +20,14 @@ from tfstream.datasets.formats import SAMPLE_FORMATS
 from tfstream.datasets.inputs import open_input, table_files
 from tfstream.datasets.inputs.array_io import array_formats
 from tfstream.datasets.inputs.base import EpisodeOptions, ImageOptions, InputRequest, OutputNeeds
+from tfstream.datasets.inputs.episodes import EpisodeInput
 from tfstream.wire.sockets import is_address
 
 _FILE_SUFFIX = re.compile(r"\.(tfr|tfrecs?|(tf)?records?|gz)$", re.IGNORECASE)
 _DATASET_OPTIONS = ("format", "splits", "seed", "name", "info", "shard_bytes", "shard_samples")
 # For each kind of output: the function that writes it, and its options. Another kind's option is refused.
 _TARGETS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "stream": (to_stream, ("stream", "keys", "again")),
+    "stream": (to_stream, ("stream", "keys", "again", "reader")),
     "file": (to_file, ("compression", "overwrite")),
     "dataset": (to_dataset, (*_DATASET_OPTIONS, "compression", "overwrite")),
 }
@@ -73,6 +76,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.argument("output")
 @click.option("--stream", metavar="NAME", help="Append to this stream. OUTPUT is then an ingest address or a root.")
 @click.option("--again", is_flag=True, help="Append the input even if the stream already has all of it.")
+@click.option("--reader", metavar="ADDRESS", help="The daemon's reader address, to see which episodes it has.")
 @click.option("--fields", metavar="[NEW=]KEY,...", callback=parsed_by(_renames), help="Choose fields, and rename them.")
 @click.option("--one-hot", metavar="KEY,...", callback=parsed_by(comma_list), help="Turn these fields into labels.")
 @click.option(
@@ -84,6 +88,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--episode-start", metavar="KEY", callback=parsed_by(comma_list), help="It marks each first step.")
 @click.option("--episode-end", metavar="KEY,...", callback=parsed_by(comma_list), help="Any of them marks a last step.")
 @click.option("--sample-per-file", is_flag=True, help="Each file is a time step, and each folder an episode.")
+@click.option("--keep-jpeg", is_flag=True, help="ALOHA: keep its JPEG files, though red and blue are swapped in them.")
 @click.option("--header/--no-header", default=None, help="CSV: whether the first row names the columns.")
 @click.option("--resize", metavar="HEIGHTxWIDTH", callback=parsed_by(_size), help="Images: scale each to this size.")
 @click.option(
@@ -145,11 +150,20 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
 
     @functools.cache
     def load() -> Conversion:
-        source = open_input(InputRequest(inputs, choice, images, episodes, needs, options["header"]))
+        source = open_input(
+            InputRequest(inputs, choice, images, episodes, needs, options["header"], options["keep_jpeg"])
+        )
         return Conversion(source, choice, options["split"], options["shuffle"])
 
     with writing_output():
         name, splits = write(output, load, **{name: options[name] for name in accepted})
     source = load().source
     facts = {"output": name, "kind": kind, "splits": splits, "skipped": source.skipped, "notes": source.notes}
+    if isinstance(source, EpisodeInput):
+        lengths = sum(source.lengths.values(), Counter[int]())
+        count, shortest, longest = lengths.total(), min(lengths), max(lengths)
+        facts["episodes"] = {"count": count, "shortest": shortest, "longest": longest}
+        if not as_json:
+            span = f"{shortest} to " * (shortest < longest) + counted(longest, "step")
+            source.notes.insert(0, f"The input has {counted(count, 'episode')} of {span}")
     report(facts, "sample", as_json)

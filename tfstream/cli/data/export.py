@@ -94,7 +94,7 @@ def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: 
     with writing_output():
         done = export(sources, streams, folder, **{name: value for name, value in options.items() if value is not None})
     counts = {name: getattr(done, name) for name in _NOTES}
-    notes = [f"{_NOTES[name]}: {count}" for name, count in counts.items() if count]
+    notes = [*(f"{_NOTES[name]}: {count}" for name, count in counts.items() if count), *done.notes]
     not_found = list(map(str, done.not_found))
     if not_found:
         notes.append(f"Ids to exclude that are not in this range: {len(not_found)} ({first_few(not_found)})")

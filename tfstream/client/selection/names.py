@@ -132,6 +132,8 @@ class Names:
             hint = f"Did you mean {_spelt(near)}?"
         else:
             hint = f"A string needs quotes. The scalar fields are {', '.join(map(_spelt, scalars)) or 'none':.400}"
+        if facts and "/" not in key and key not in FACTS and key.lower() not in _FOREIGN_WORDS:
+            hint += f"{'.' * (not hint.endswith('?'))} An annotation is written episode.{key:.200}"
         return self._error(node, f"there is no field {key:.200}. {hint}")
 
 

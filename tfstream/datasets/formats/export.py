@@ -70,3 +70,4 @@ class Export:
     samples: Callable[[Collection[str]], Iterator[SampleBlock]]
     streams: int  # how many are exported
     shards: ShardOptions
+    notes: list[str]  # `write` adds what the user should know of its choices

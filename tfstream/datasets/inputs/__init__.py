@@ -62,7 +62,9 @@ def open_input(request: InputRequest) -> Input:
             raise BadArgument(
                 f"--{name.replace('_', '-')} is for a folder of images, and {request.paths[0]} is not one"
             )
-    if opener is opening.open_arrays or not any(request.episodes):
+    if not any(request.episodes):
+        return marks.hint_at_episodes(opener(request))
+    if opener is opening.open_arrays:
         return opener(request)
     if request.episodes.sample_per_file:
         raise BadArgument(f"--sample-per-file is for .npy, .npz and HDF5 files, and {request.paths[0]} has none")

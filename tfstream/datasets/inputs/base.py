@@ -20,6 +20,7 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import paths, sidecars, stream_folder
 from tfstream.tfrecord.discovery.natural_order import in_natural_order, without_numbers
+from tfstream.tfrecord.io.storage import NotFound
 from tfstream.tfrecord.tfds import tfds_folder
 
 TRAIN = "train"
@@ -40,6 +41,9 @@ class Input(ABC):
         self.decoded: set[str] = set()  # the keys of fields that are stored compressed, but that `blocks` decodes
         self.unusable_ids: list[str] = []  # the place of each episode_id that is not one value for each sample
         self.always_kept: list[str] = []  # the keys of fields that --fields does not leave out
+        self.copies: dict[str, str] = {}  # the keys of added fields, each with that of the field that it copies
+        self.unused: set[str] = set()  # the keys of fields that the output leaves out. `blocks` need not give them
+        self.field_notes: dict[str, dict[str, str]] = {}  # as `note`'s names, by key. Only stored ones are reported
         self.rows_by_file: dict[str, int] = {}  # in order, for an input of one split whose files may be episodes
         self.first_offset = 0  # above 0 for a stream whose oldest samples were deleted
 
@@ -98,6 +102,7 @@ class InputRequest:
         episodes: EpisodeOptions,
         output: OutputNeeds,
         header: bool | None = None,
+        keep_jpeg: bool = False,
     ) -> None:
         self.paths = [paths.as_text(argument) for argument in arguments]
         self.choice = choice
@@ -105,6 +110,7 @@ class InputRequest:
         self.episodes = episodes
         self.output = output
         self.header = header  # whether a CSV file's first row names its columns, if the user has said
+        self.keep_jpeg = keep_jpeg  # whether ALOHA's images stay as they are, with red and blue swapped
         self.dataset = tfds_folder.find(self.paths[0]) if len(self.paths) == 1 else None
         self._ordered = in_natural_order(self.paths) if _comes_from_a_glob(self.paths) else self.paths
 
@@ -117,7 +123,16 @@ class InputRequest:
         """With folders and globs expanded. They are all tables, all array files, or all taken for TFRecord files."""
         if self.tables:
             return self.tables
-        files = paths.files_of(file for path in self._ordered for file in self.array_files_in(path) or [path])
+        try:
+            files = paths.files_of(file for path in self._ordered for file in self.array_files_in(path) or [path])
+        except NotFound:
+            for path in self._ordered:
+                if not self.array_files_in(path) and (below := array_formats.files_below(path)):
+                    raise BadArgument(
+                        f"{path} has array files in subfolders, such as {below[0]}. If each is an episode, give "
+                        "--episodes; if each is a time step, --sample-per-file; or else name the files"
+                    ) from None
+            raise
         others = [file for file in files if array_formats.format_of(file) is None]
         if others and is_image(others[0]):
             raise BadArgument(f"{others[0]} is an image. Give the folder that holds the images")

@@ -14,6 +14,7 @@ import hashlib
 import itertools
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,6 +87,12 @@ def widened(choice: FieldChoice, also: Iterable[str] = ()) -> FieldChoice:
 class EpisodeInput(Input):
     """A subclass calls `declare`, sets `counts` to its numbers of steps, and gives `episodes`."""
 
+    has_own_ids = False  # whether the ids come from the input. If not, an id is a digest of its episode
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lengths: dict[str, Counter[int]] = {}  # for each split that was read: how many episodes have each length
+
     @abstractmethod
     def episodes(self, split: str) -> Iterator[SourceEpisode]:
         """Each one's `steps` are read to their end before the next is asked for."""
@@ -107,14 +114,20 @@ class EpisodeInput(Input):
         moved: dict[Any, Any] = {name: _free_name(name, {*groups, *marks}) for name in groups if name in marks}
         if values and METADATA in groups and not marked:
             moved[METADATA] = _free_name(METADATA, set(groups))
-        self.note("Fields that got the prefix source_, since episodes need their names", list(moved))
         fields = [((moved.get(path[0], path[0]), *path[1:]), item) for path, item in steps.items()]
         self._keys = {old: "/".join(map(str, path)) for old, (path, _) in zip(steps.fields, fields, strict=True)}
-        self._copies = {} if marked else _usual_copies(steps)
-        self.note("Fields that were added as copies", [f"{new} of {old}" for new, old in self._copies.items()])
+        prefixed = {new: old for old, new in self._keys.items() if new != old}
+        self.field_notes["Fields that got the prefix source_, since episodes need their names"] = prefixed
+        self.copies = {} if marked else _usual_copies(steps)
+        copied = {new: f"{new} of {old}" for new, old in self.copies.items()}
+        self.field_notes["Fields that were added as copies"] = copied
         added = {name: Field(dtype) for name, dtype in marks.items()}
-        for new, old in self._copies.items():
+        for new, old in self.copies.items():
             added[new] = Field("bool" if new == "is_terminal" else steps.fields[old].dtype)
+        self._terminal = None if marked or "is_terminal" in (*groups, *added) else _terminal_among(values)
+        if self._terminal:
+            added["is_terminal"] = Field("bool")
+            copied["is_terminal"] = f"is_terminal of {METADATA}/{self._terminal}, on the last step"
         self._values = {key: _repeatable(item) for key, item in values.items()}
         added.update({f"{METADATA}/{key}": item for key, item in self._values.items()})
         fields += [(tuple(key.split("/")), item) for key, item in added.items()]
@@ -122,9 +135,11 @@ class EpisodeInput(Input):
         self.always_kept = [name for name in (*_MARKS, "has_action") if name in self.schema.fields]
 
     def blocks(self, split: str) -> Iterator[Columns]:
-        return _joined(block for episode in self.episodes(split) for block in self._blocks_of(episode, split))
+        lengths: Counter[int] = Counter()
+        yield from _joined(block for each in self.episodes(split) for block in self._blocks_of(each, split, lengths))
+        self.lengths[split] = lengths
 
-    def _blocks_of(self, episode: SourceEpisode, split: str) -> Iterator[Columns]:
+    def _blocks_of(self, episode: SourceEpisode, split: str, lengths: Counter[int]) -> Iterator[Columns]:
         id = distinct_id(episode.origin, f"\0{split}\0{episode.name}", set()) if episode.id is None else episode.id
         first = 0
         terminal = False
@@ -144,18 +159,23 @@ class EpisodeInput(Input):
             }
             columns = {self._keys[key]: column for key, column in block.items() if key in self._keys}
             columns.update({key: marks[key] for key in self._marks})
-            for new, old in self._copies.items():
+            for new, old in self.copies.items():
                 if old in block:  # it is not, if --fields leaves it out
                     columns[new] = np.asarray(block[old], self.schema.fields[new].dtype).reshape(count)
-            if episode.final_row and "is_terminal" in self._copies.keys() & columns.keys():
+            if episode.final_row and "is_terminal" in self.copies.keys() & columns.keys():
                 # The input marks the last action, and `is_terminal` the observation that it led to.
                 shifted = np.append(terminal, columns["is_terminal"])
                 columns["is_terminal"] = shifted[:-1]
                 terminal = shifted[-1]
+            if self._terminal:
+                columns["is_terminal"] = is_last & (episode.values.get(self._terminal) == 1)
             for key in self._values:
-                columns[f"{METADATA}/{key}"] = self._value_column(key, episode.values.get(key), step)
+                if f"{METADATA}/{key}" not in self.unused:
+                    columns[f"{METADATA}/{key}"] = self._value_column(key, episode.values.get(key), step)
             first += count
             yield columns
+        if first:
+            lengths[first] += 1
 
     def _value_column(self, key: str, value: Any, step: Array) -> Array:
         item = self._values[key]
@@ -190,6 +210,12 @@ def _usual_copies(steps: Schema) -> dict[str, str]:
     scalars = {key for key, f in steps.fields.items() if f.shape in ((), (1,)) and f.dtype.kind in "biuf"}
     missing = {new: names for new, names in _USUAL_NAMES.items() if new not in steps.nested()}
     return {new: old for new, names in missing.items() for old in reversed(names) if old in scalars}
+
+
+def _terminal_among(values: Mapping[str, Field]) -> str | None:
+    """The value that says whether an episode ended in a terminal state, as the package `imitation` has one."""
+    flags = {key for key, item in values.items() if not item.shape and item.dtype.kind in "biuf"}
+    return next((key for key in _USUAL_NAMES["is_terminal"] if key in flags), None)
 
 
 def _repeatable(item: Field) -> Field:

@@ -33,9 +33,10 @@ class Marks(NamedTuple):
         return [mark.partition("=")[0] for mark in (*self.starts, *self.ends, *self.ids)]
 
 
+_D4RL = Marks(ends=["terminals", "timeouts"])
 _USUAL = [
     Marks(starts=["episode_starts"]),  # Stable-Baselines
-    Marks(ends=["terminals", "timeouts"]),  # D4RL
+    _D4RL,
     *(Marks(ids=[key]) for key in ("episode_id", "episode_index", "episode")),
 ]
 
@@ -87,15 +88,28 @@ def find_cuts(blocks: Iterable[Columns], marks: Marks, where: str) -> Cuts:
         stops += [row for row in (first + np.flatnonzero(starts)).tolist() if row]
         ended = bool(ends[-1])
         first += count
-    return Cuts([*stops, first], started or not marks.starts, ended or not marks.ends)
+    stops.append(first)
+    # Three episodes of one step in a row, among longer ones.
+    if set(marks.ends) == set(_D4RL.ends) and len(stops) < first and 3 in np.subtract(stops[3:], stops[:-3]):
+        raise RefusedError(
+            f"{where}: the end marks stay true for several rows, which would give episodes of one step. If terminals "
+            "means being at the goal, as in AntMaze, give --episode-end timeouts. If each does end an episode, give "
+            "--episode-end terminals=1,timeouts"
+        )
+    return Cuts(stops, started or not marks.starts, ended or not marks.ends)
 
 
 def _any_marked(block: Columns, marks: Sequence[str], first: int, where: str) -> Array:
     marked = np.zeros(batch_length(block), bool)
     for key, _, number in (mark.partition("=") for mark in marks):
         column = _one_each(block[key], key, where)
+        if number and column.dtype == object and all(isinstance(v, bytes) and len(v) == 4 for v in column):
+            column = np.frombuffer(b"".join(column), "<i4")  # as TF-Agents stores an int32
         if number and (column.dtype.kind not in "biuf" or not WHOLE_NUMBER.fullmatch(number)):
-            raise BadArgument(f"the mark {key}={number:.80} must compare a field of numbers with a whole number")
+            raise BadArgument(
+                f"the mark {key}={number:.80} must compare a field of numbers with a whole number, and {key} holds "
+                f"values such as {column[:1].tolist()[0]!r:.80}"
+            )
         column = column == float(number) if number else column
         for row in np.flatnonzero((column != 0) & (column != 1))[:1]:
             raise SchemaError(
@@ -111,6 +125,16 @@ def _one_each(column: Any, key: str, where: str) -> Array:
     if values.size != len(values) or (values.dtype == object and any(np.size(value) != 1 for value in values)):
         raise SchemaError(f"{where}: {key} does not have one value in each row, so it cannot mark episodes")
     return values.reshape(-1)
+
+
+def hint_at_episodes(source: Input) -> Input:
+    """For an input that is read with no option about episodes."""
+    marks = marks_among(source.schema.fields, EpisodeOptions(), "")
+    if (marks.starts or marks.ends) and not has_steps(source.schema):
+        source.notes.append(
+            f"The rows are not cut into episodes. To cut at {' and '.join(marks.keys)}, give --episodes"
+        )
+    return source
 
 
 def open_marked(request: InputRequest, opener: Callable[[InputRequest], Input]) -> Input:

@@ -59,15 +59,15 @@ class RldsDataset(EpisodeInput):
         is_export = is_export and EPISODE in leaves and leaves[EPISODE].field() == Field("int64")
         self._formats: dict[str, str] = {}  # of each field's first image
         self._telling: set[str] = set()  # the flags that say more than a step's place does
-        self._keeps_ids = self._survey(leaves, is_export) and is_export
-        if self._keeps_ids and request.output.keeps_annotations:
+        self.has_own_ids = self._survey(leaves, is_export) and is_export
+        if self.has_own_ids and request.output.keeps_annotations:
             self.annotations = origin.read_annotations(dataset.folder)
         self._metadata = self._metadata_in(leaves)
-        dropped = set() if self._keeps_ids else _FLAGS.keys() - self._telling
+        dropped = set() if self.has_own_ids else _FLAGS.keys() - self._telling
         fields = ((leaf.path[1:], self._step_field(key)) for key, leaf in self._steps.items() if key not in dropped)
         self._step_schema = Schema(fields)
         values = {name: _with_image_files(leaf).field() for name, leaf in self._metadata.items()}
-        self.declare(self._step_schema, values, marked=self._keeps_ids)
+        self.declare(self._step_schema, values, marked=self.has_own_ids)
         self.decoded = {key for key, leaf in self._steps.items() if leaf.lengths[1:] and leaf.item.encoding in IMAGES}
         self.notes.append("Each step of RLDS became a sample. For one sample an episode, give --fields steps,...")
 
@@ -80,7 +80,7 @@ class RldsDataset(EpisodeInput):
                 steps=self._pieces(steps, len(payload)),
                 values={name: record[key_of(leaf.path)] for name, leaf in self._metadata.items()},
                 final_row=_ends_without_action(record),
-                id=int(record[EPISODE]) if self._keeps_ids else None,
+                id=int(record[EPISODE]) if self.has_own_ids else None,
             )
 
     def _survey(self, leaves: dict[str, Leaf], has_ids: bool) -> bool:
@@ -112,7 +112,7 @@ class RldsDataset(EpisodeInput):
         found: dict[str, Leaf] = {}
         for key, leaf in sorted(leaves.items(), key=lambda item: item[1].path[0] != METADATA):
             is_annotation = self.annotations and leaf.item.doc.startswith(_ANNOTATION_DOCS)
-            if leaf.path[0] != STEPS and not is_annotation and not (self._keeps_ids and key == EPISODE):
+            if leaf.path[0] != STEPS and not is_annotation and not (self.has_own_ids and key == EPISODE):
                 name = key.removeprefix(f"{METADATA}/")
                 while name in found or f"{METADATA}/{name}" in self._steps:
                     name = f"source_{name}"

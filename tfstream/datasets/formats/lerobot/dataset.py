@@ -19,7 +19,7 @@ from tfstream import limits
 from tfstream.client.waiting import log
 from tfstream.datasets.formats.export import SelectedEpisode
 from tfstream.datasets.formats.lerobot import layout
-from tfstream.datasets.formats.lerobot.features import ACTION, DONE, STATE, Feature
+from tfstream.datasets.formats.lerobot.features import ACTION, DONE, STATE, SUCCESS, Feature
 from tfstream.datasets.formats.lerobot.images import ImageColumn, image_array
 from tfstream.datasets.formats.lerobot.rows import Tasks
 from tfstream.datasets.formats.lerobot.statistics import of_columns
@@ -115,10 +115,13 @@ class Dataset(contextlib.ExitStack):
         for camera in self._videos:
             self.callback(camera.close)
 
-    def add(self, episode: SelectedEpisode, steps: Array, values: Mapping[str, Any], terminates: bool) -> None:
+    def add(
+        self, episode: SelectedEpisode, steps: Array, values: Mapping[str, Any], terminates: bool, success: Array | None
+    ) -> None:
         """Makes an episode of these consecutive steps. `values` are those of `Plan.episode_fields`.
 
         `terminates` says that the last of the steps leads to a terminal state, whose own row is left out.
+        `success` is the column `next.success` of these steps, if that is made from another.
         """
         if self._data.size() >= layout.DATA_FILE_MIB * limits.MIB:
             self._flush_data()
@@ -137,6 +140,8 @@ class Dataset(contextlib.ExitStack):
             frames = np.arange(len(offsets)) + (self._rows - first)
             if terminates and DONE in columns:
                 columns[DONE] = np.where(frames == len(steps) - 1, True, columns[DONE])
+            if success is not None:
+                columns[SUCCESS] = success[frames]
             columns |= {name: images.files(block, frames) for name, images in self._images.items()}
             self._add_rows(columns, frames, texts)
         entry = {"episode_index": self.episodes, "tasks": list(tasks), "length": len(steps)}

@@ -30,6 +30,7 @@ ENVIRONMENT = "observation.environment_state"
 ACTION = "action"
 REWARD = "next.reward"
 DONE = "next.done"
+SUCCESS = "next.success"
 
 _MARKS = ("episode_id", "step", "is_first", "is_last", "has_action")  # LeRobot's own columns say the same
 _RESERVED = (*layout.OWN_COLUMNS, "task", "info", "language_persistent", "language_events")
@@ -40,6 +41,7 @@ _PICTURES = ("image", "images", "camera", "cameras", "pixels")
 _OF_NEXT_STEP = re.compile(r"next[_/.]obs(ervations?)?\b")
 _ROBOT_STATE = re.compile(r"(?!.*(action|target|command|next))(state|robot_state|qpos|qvel|joint|gripper|proprio)")
 _NOT_A_PHOTO = re.compile(r"depth|mask|seg|label")
+_SUCCESS = re.compile(r"(^|/)(is_)?success$")
 _CLOCK = re.compile(r"(^|[_/.])time(stamp)?s?($|[_/.])")
 _SMALLEST_SIDE = 16  # of an array that is taken for a picture. Grid worlds give smaller ones, which hold codes
 _LARGEST_PART = 1024  # the elements of a field that joins the state
@@ -135,6 +137,20 @@ def plan(
     if not imported:
         _warn_if_untrainable({feature.name: feature.field for feature in features})
     return features
+
+
+def of_final_rows(features: list[Feature], whole: Schema) -> tuple[list[str], list[str]]:
+    """Of the fields that have a value on a final row: those that `meta/episodes` keeps, and the others."""
+    keys = dict.fromkeys(key for each in features if each.name not in (ACTION, REWARD, DONE) for key in each.keys)
+    kept = [key for key in keys if len(whole.fields[key].shape) < 2 and _size(whole.fields[key]) <= _LARGEST_PART]
+    return kept, [key for key in keys if key not in kept]
+
+
+def success_key(features: list[Feature], whole: Schema) -> str | None:
+    """The field from which `next.success` can be made, if that name is free."""
+    keys = [each.keys[0] for each in features if _SUCCESS.search(each.keys[0]) and len(each.keys) == 1]
+    flags = [key for key in keys if not whole.fields[key].shape and whole.fields[key].dtype.kind in "biuf"]
+    return flags[0] if flags and all(each.name != SUCCESS for each in features) else None
 
 
 def _by_field(schema: Schema, rename: Mapping[str, str]) -> dict[str, str]:

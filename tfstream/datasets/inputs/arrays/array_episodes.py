@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
-from tfstream.datasets.inputs.array_io.disk_array import Table, blocks_of, ignore
+from tfstream.datasets.inputs.array_io.disk_array import Table, blocks_of, ignore, reading
 from tfstream.datasets.inputs.arrays import layouts
 from tfstream.datasets.inputs.arrays.hdf5_groups import TIME_STEP
 from tfstream.datasets.inputs.arrays.layouts import Found
 from tfstream.datasets.inputs.arrays.surveyed import SurveyedInput
-from tfstream.datasets.inputs.arrays.values import CommonFields, conformed, feed, plain
+from tfstream.datasets.inputs.arrays.values import CommonFields, conformed, feed, plain, with_red_and_blue_exchanged
 from tfstream.datasets.inputs.base import SPLIT_NAMES, InputRequest
 from tfstream.datasets.inputs.episodes import METADATA, SourceEpisode
 from tfstream.errors import CorruptionError, RefusedError, SchemaError
@@ -53,13 +53,14 @@ class ArrayEpisodes(SurveyedInput):
         self._final_row = any(self._steps.values())
         self._rows = np.where(rows > 0, rows + self._final_row, 0)
         if self._final_row:
-            padded = [key for key, extra in self._steps.items() if not extra]
-            self.note("Fields that are zero on each episode's last row, which holds its final observation", padded)
+            what = "Fields that are zero on each episode's last row, which holds its final observation"
+            self.field_notes[what] = {key: key for key, extra in self._steps.items() if not extra}
         for number in np.flatnonzero(rows == 0):
             self.leave_out("episodes with no steps", self._names[number])
         self._members = self._choose_splits()
         self.counts = {split: int(self._rows[members].sum()) for split, members in self._members.items()}
         self._value_fields = self._choose_values()
+        self._swapped = self._choose_swapped()
         self.finish(self._arrays, list(self._steps), self._value_fields)
 
     def _survey(self, found: Found) -> None:
@@ -158,9 +159,24 @@ class ArrayEpisodes(SurveyedInput):
             self.leave_out("values that differ in kind between episodes", conflict)
         kept = [key for key in values.fields if key not in values.conflicts]
         partial = [key for key in kept if values.counts[key] < len(self._names)]
-        self.note("Values that are NaN or empty in the episodes that lack them", partial)
+        what = "Values that are NaN or empty in the episodes that lack them"
+        self.field_notes[what] = {f"{METADATA}/{key}": key for key in partial}
         fields = {key: values.optional(key) if key in partial else values.fields[key] for key in kept}
         return {**fields, **{f"mask_{name}": Field("bool") for name in self._masks}}
+
+    def _choose_swapped(self) -> list[str]:
+        """ALOHA's recorder gives RGB to OpenCV, which takes it for BGR. So its files have red and blue swapped."""
+        is_aloha = "compress_len" in self._lengths or "compress" in self._episode_values.fields
+        fields = {key: self._arrays.fields[key] for key in self._steps if key.startswith("observations/images/")}
+        keys = [key for key, field in fields.items() if is_aloha and field.encoding == "jpeg" and field.shape[2] == 3]
+        what = "Cameras of ALOHA that keep their files, in which red and blue are swapped"
+        if not self.request.keep_jpeg:
+            what = (
+                "Cameras of ALOHA that were encoded again with red and blue exchanged, to give the colours of its own "
+                "loader. --keep-jpeg keeps their files"
+            )
+        self.field_notes[what] = {key: key for key in keys}
+        return [] if self.request.keep_jpeg else keys
 
     def _choose_splits(self) -> dict[str, Array]:
         """For each split, whether each episode is in it."""
@@ -197,6 +213,9 @@ class ArrayEpisodes(SurveyedInput):
             columns = {}
             for key, column in block.items():
                 field = self._arrays.fields[key]
+                if key in self._swapped:
+                    with reading(table[key].where):
+                        column = objects(with_red_and_blue_exchanged(field, file) for file in column)
                 if len(column) < max(map(len, block.values())):
                     column = _with_blank_row(column, field)
                 columns[key] = conformed(column, field) if key in self._arrays.widened else column

@@ -15,6 +15,7 @@ from tfstream.datasets.inputs.array_io.disk_array import DiskArray, ReadRows, re
 from tfstream.datasets.inputs.image_headers import header_of
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
+from tfstream.schema.encoding_table import encoding_of
 from tfstream.schema.encodings import images
 from tfstream.schema.field import Field, is_text
 
@@ -84,6 +85,24 @@ def with_images(array: DiskArray) -> DiskArray:
         return lambda start, stop: objects(map(image_file, read(start, stop)))
 
     return dataclasses.replace(array, dtype=np.dtype(object), shape=array.shape[:1], open=open_files, image=field)
+
+
+def with_red_and_blue_exchanged(field: Field, file: bytes) -> bytes:
+    """A JPEG file, encoded again with its own tables. They get coarser only if the file would grow.
+
+    Exchanging its two chroma planes would need no encoding, but brightness weighs red more than blue, so that leaves
+    errors of up to a fifth of the range.
+    """
+    pixels = images.pillow("Image").fromarray(encoding_of(field).unpack(field, file, field.shape)[..., ::-1])
+    plugin = images.pillow("JpegImagePlugin")
+    source = plugin.JpegImageFile(io.BytesIO(file))
+    for scale in (1, 1.05, 1.1, 1.2, 1.4, 2):
+        tables = [[min(255, round(step * scale)) for step in table] for table in source.quantization.values()]
+        result = io.BytesIO()
+        pixels.save(result, "jpeg", qtables=tables, subsampling=plugin.get_sampling(source), optimize=True)
+        if result.tell() <= len(file):
+            break
+    return result.getvalue()
 
 
 def feed(update: Callable[[Any], None], value: Any) -> None:

@@ -50,8 +50,8 @@ class LeRobotDataset(EpisodeInput):
         self._fingerprint = functools.cache(lambda path: fingerprint([path]) if os.path.isfile(path) else b"")
         self._fields = self._row_fields(first)
         self._paths = _paths_of([*self._fields, *first.cameras])
-        self._keeps_ids = _are_ids([episode.extras for episode in self._episodes])
-        if self._keeps_ids and request.output.keeps_annotations:
+        self.has_own_ids = _are_ids([episode.extras for episode in self._episodes])
+        if self.has_own_ids and request.output.keeps_annotations:
             self.annotations = _annotations_of(request.paths[0])
         self._value_fields = self._episode_fields()
         # A camera that --fields leaves out is never opened, so its files may be absent.
@@ -73,7 +73,7 @@ class LeRobotDataset(EpisodeInput):
                 origin=digest + b"%d" % episode.index,
                 steps=self._blocks(folder, episode, batches, names, digest),
                 values=self._values_of(folder, episode),
-                id=episode.extras[EPISODE] if self._keeps_ids else None,
+                id=episode.extras[EPISODE] if self.has_own_ids else None,
             )
 
     def _key(self, name: str) -> str:
@@ -100,7 +100,7 @@ class LeRobotDataset(EpisodeInput):
 
     def _values_of(self, folder: Folder, episode: Episode) -> dict[str, Any]:
         """An episode's own values. What comes back as its id, its name or its annotations is not kept twice."""
-        restored = ("source_episode", *((EPISODE, "first_step") if self._keeps_ids else ()))
+        restored = ("source_episode", *((EPISODE, "first_step") if self.has_own_ids else ()))
         values = {name: folder.info.get(name) for name in layout.KEPT_INFO}
         for name, value in episode.extras.items():
             if name not in restored and not (self.annotations and name.startswith(_ANNOTATIONS)):
