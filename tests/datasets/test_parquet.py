@@ -18,6 +18,7 @@ import tfstream
 from tests import lerobot_judge
 from tests.adapters import zoo
 from tests.cli.test_convert import convert
+from tests.cli.test_other_formats import run as command
 from tests.datasets.judge import run
 from tests.datasets.test_export import send, steps
 from tests.support import Daemon, blocks_of, run_page
@@ -248,3 +249,40 @@ def test_the_manual(tmp_path, monkeypatch):
     for line in "".join(blocks_of("docs/arrow.md", "sh")).splitlines():
         result = run(*shlex.split(line)[1:])
         assert result.exit_code == 0, (line, result.output)
+
+
+def test_annotations_that_json_has_no_number_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scores = [0.5] * 101 + [np.nan, -np.inf, None]
+    with tfstream.Producer("root", "s") as producer:
+        for episode in range(len(scores)):
+            producer.send({"episode_id": episode, "step": 0, "is_last": True})
+    with tfstream.open("root", "s") as stream:
+        for episode, score in enumerate(scores[:-1]):
+            stream.annotate(episode, score=score)
+    datasets.export("root", "s", "out", format="parquet")
+    path = "out/_annotations.jsonl"
+    for column in (
+        pl.read_ndjson(path, infer_schema_length=None)["annotations"],
+        pd.read_json(path, lines=True)["annotations"],
+        [row[0] for row in duckdb.sql(f"SELECT annotations FROM '{path}'").fetchall()],
+    ):
+        assert [values["score"] for values in column] == [0.5] * 101 + [None] * 2
+    convert("out root --stream back")
+    assert repr([each.annotations.get("score") for each in tfstream.open("root", "back").episodes()]) == repr(scores)
+
+
+def test_the_commands_say_which_format_is_meant(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tfstream.Producer("root", "s") as producer:
+        producer.send({"x": 1, "t": np.datetime64("2030-01-01", "ms")})
+    for line, said in {
+        "export root s out.parquet": "give --format parquet",
+        "export root s out --fields x": "The format is tfds",
+        "export root s tables --format parquet": "Wrote 1 sample",
+        "inspect tables": "a Parquet dataset that tfstream exported",
+        "convert tables other": "Give --format tfrecord",
+        "convert tables out.parquet": "writes no Parquet",
+        "export tables/train-00000-of-00001.parquet s other": "It is a Parquet file",
+    }.items():
+        assert said in command(*line.split()).output, line

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,8 +29,15 @@ def write(
     """`annotated` has the index in `origin["streams"]`, the id and the values of each episode with annotations."""
     write_file(os.path.join(folder, "_" * hidden + ORIGIN), [json.dumps(origin, indent=2).encode() + b"\n"])
     rows = ({"stream": stream, "episode_id": episode, "annotations": values} for stream, episode, values in annotated)
-    if lines := "".join(json.dumps(row) + "\n" for row in rows):
+    if lines := "".join(json.dumps(_strict(row) if hidden else row) + "\n" for row in rows):
         write_file(os.path.join(folder, "_" * hidden + ANNOTATIONS), [lines.encode()])
+
+
+def _strict(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, and Polars refuses Python's. They become null, and text under `not_finite`."""
+    values = row["annotations"]
+    odd = {key: str(value) for key, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
+    return row | {"annotations": values | dict.fromkeys(odd), "not_finite": odd} if odd else row
 
 
 def read_origin(folder: str) -> dict[str, Any] | None:
@@ -48,7 +56,9 @@ def read_annotations(folder: str) -> dict[int, dict[str, Any]]:
                     f"several of the exported streams have an annotated episode {episode}. "
                     f"Read {path}, where each line has its stream's index"
                 )
-            found[episode] = dict(row["annotations"])
+            found[episode] = dict(row["annotations"]) | {
+                k: float(v) for k, v in dict(row.get("not_finite", {})).items()
+            }
     return found
 
 

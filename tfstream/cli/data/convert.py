@@ -125,7 +125,10 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
     if stream is None and (
         output.lower().endswith(tuple(array_formats.BY_SUFFIX)) or table_files.SUFFIX.search(output)
     ):
-        raise click.UsageError(f"the last argument is the output, which cannot be {output}. Add one")
+        raise click.UsageError(
+            f"the last argument is the output, which cannot be {output}: convert writes no Parquet, CSV or arrays. "
+            "Add one. For Parquet, convert with --stream, and then run `tfstream export --format parquet`"
+        )
     kind = "stream" if stream is not None else "file" if _FILE_SUFFIX.search(output) else "dataset"
     write, accepted = _TARGETS[kind]
     context = click.get_current_context()

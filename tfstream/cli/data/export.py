@@ -6,12 +6,15 @@ from datetime import datetime
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from tfstream.cli.data.dataset_options import dataset_options, report, writing_output
+from tfstream.cli.locations import refuse_file
 from tfstream.cli.options import comma_list, parsed_by, read_text, unique_dict
 from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import export
 from tfstream.datasets.formats import FORMATS
+from tfstream.datasets.inputs import table_files
 from tfstream.datasets.reporting import first_few
 from tfstream.schema.encoding_table import IMAGES
 
@@ -91,10 +94,17 @@ def command(sources: tuple[str, ...], streams: list[str], folder: str, as_json: 
     all; for tfds.load(NAME, data_dir=DIR), make it DIR/NAME/1.0.0. With several streams, --start, --stop and
     --annotations-at may list one value for each.
     """
+    for source in sources:
+        refuse_file(source)
+    by_default = click.get_current_context().get_parameter_source("format") is ParameterSource.DEFAULT
+    if by_default and table_files.SUFFIX.search(folder.rstrip("/")):
+        raise click.UsageError(f"{folder} would be a TFDS folder. For a folder of tables, give --format parquet")
     with writing_output():
         done = export(sources, streams, folder, **{name: value for name, value in options.items() if value is not None})
     counts = {name: getattr(done, name) for name in _NOTES}
     notes = [*(f"{_NOTES[name]}: {count}" for name, count in counts.items() if count), *done.notes]
+    if by_default:
+        notes.insert(0, "The format is tfds. --format chooses another")
     not_found = list(map(str, done.not_found))
     if not_found:
         notes.append(f"Ids to exclude that are not in this range: {len(not_found)} ({first_few(not_found)})")

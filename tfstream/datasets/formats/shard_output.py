@@ -62,7 +62,10 @@ class DatasetWriter:
         if self.compression not in (None, "gzip"):
             raise BadArgument(f"a dataset's shards cannot be {self.compression} files. Choose 'gzip' or None")
         if self.compression and self.format.feature_files:
-            raise BadArgument("TFDS could not read compressed shards. Use format='tfrecord', or encoding='zlib' fields")
+            raise BadArgument(
+                "TFDS could not read compressed shards. Give --format tfrecord (format='tfrecord' in Python), "
+                "or use encoding='zlib' fields"
+            )
         self.shard_samples = _NO_BOUND if shard_samples is None else integer("shard_samples", shard_samples, 1)
         self.bounds_given = shard_bytes is not None or shard_samples is not None
         self.shard_bytes = _NO_BOUND if self.bounds_given else SHARD_BYTES

@@ -44,8 +44,10 @@ class _FeatureBuilder:
             try:
                 leaf = self._leaf(node, path)
             except SchemaError as error:
+                what, _, cure = str(error).partition(". ")
                 raise SchemaError(
-                    f"{key_of(path)}: TFDS could not read {error}. Or leave it out, or use format='tfrecord'"
+                    f"{key_of(path)}: TFDS could not read {what}. Give --format tfrecord (format='tfrecord' in "
+                    "Python), or leave the field out" + (cure and f". Or {cure[0].lower()}{cure[1:]}")
                 ) from None
             return {**leaf, "description": node.doc} if node.doc else leaf
         children = node.items() if isinstance(node, Mapping) else enumerate(node)
