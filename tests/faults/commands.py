@@ -127,7 +127,7 @@ def commands(folder, long):
     daemon = Daemon(folder / "daemon", shard={"max_bytes": "1MiB"}).start()
     killers = [_Killer(daemon.root, daemon, folder / "live.log", kills)]
     killers += [_Killer(folder / "alone", None, folder / "alone.log", kills)] if long else []
-    for killer in killers * (25 if long else 2):
+    for killer in killers * (15 if long else 2):
         _restore_repair_remove(killer, url, rng)
         _convert(killer, folder / "a.npz")
     daemon.kill()

@@ -9,10 +9,13 @@ import importlib
 import io
 import itertools
 import logging
+import os
 import random
 import re
 import sys
+import tempfile
 import warnings
+from pathlib import Path
 from unittest import mock
 
 from tests.faults.processes import CONTEXT, fork
@@ -132,5 +135,7 @@ def _long(folder):
 def fuzz(folder, long):
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    with mock.patch("os.fsync", lambda fd: None), mock.patch("os.fdatasync", lambda fd: None):
-        return _long(folder) if long else _quick(folder)
+    # Many targets write files at each run, which on a busy disk takes most of their time.
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else folder
+    with mock.patch("os.fsync", lambda fd: None), tempfile.TemporaryDirectory(dir=memory) as scratch:
+        return (_long if long else _quick)(Path(scratch))
