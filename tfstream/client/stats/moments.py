@@ -67,7 +67,7 @@ class Moments:
             high = np.where(missing, self.high[columns], tile).max(axis=0)
         count = self.count[columns]
         if tile.itemsize == 1:  # these sums are exact, and need no pivot
-            distances = tile.astype(np.float32 if len(tile) <= _BYTE_ROWS else np.float64)
+            distances: Array = tile.astype(np.float32 if len(tile) <= _BYTE_ROWS else np.float64)
         else:
             if not count.all():
                 np.copyto(self.pivot[columns], low, where=count == 0)

@@ -250,7 +250,7 @@ def _intact_in_place(records: Records) -> bool:
         return False
     feet = ends - FOOT.size
     crcs = np.fromiter(map(crc32c, views(data, starts + HEAD.size, feet)), np.uint32, len(sizes))
-    return masked(crcs).tobytes() == at_each_byte(data, np.uint32)[feet].tobytes()
+    return bool(masked(crcs).tobytes() == at_each_byte(data, np.uint32)[feet].tobytes())
 
 
 def _resetting(stored: Array) -> Array:
