@@ -14,6 +14,8 @@ from tests.datasets.judge import assert_same, every_kind, run
 from tests.support import tfstream_command
 from tests.tfrecord import wire
 from tfstream import Field, datasets, tfrecord
+from tfstream.schema import json_form
+from tfstream.schema.schema import Schema
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.random((300, 50, 20)), np.arange(300, dtype=np.uint8) % 3
@@ -280,3 +282,20 @@ def test_common_slips_get_their_cure():
     picture("cat.png", noise(2, 2))
     assert "Give the folder" in refused("cat.png a.tfrecord", 2)
     assert "--shuffle SEED" in refused("y.npy d --seed 3", 2)
+
+
+def test_a_member_with_no_name_is_skipped():
+    np.savez("a.npz", lost=Y, y=Y)
+    Path("a.npz").write_bytes(Path("a.npz").read_bytes().replace(b"lost.npy", b"\0ost.npy"))
+    assert convert("a.npz a.tfrecord")["skipped"] == 1 and tfrecord.load("a.tfrecord")["y"].tolist() == Y.tolist()
+
+
+def test_an_export_with_damaged_metadata_is_still_a_table():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    schema = json.loads(json_form.dumps(Schema.of({"y": Field("uint8")})))
+    own = json.dumps({"schema": schema, "split": "train", "added": [[]]})
+    pq.write_table(pa.table({"y": Y}, metadata={"tfstream": own}), "a.parquet")
+    convert("a.parquet a.tfrecord")
+    assert tfrecord.load("a.tfrecord")["y"].tolist() == Y.tolist()

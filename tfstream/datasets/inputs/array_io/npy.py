@@ -25,7 +25,8 @@ def arrays_in_npy(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
 
 def arrays_in_npz(path: str, skip: Skip) -> Iterator[tuple[str, DiskArray]]:
     with zipfile.ZipFile(path) as archive:
-        entries = [(entry, archive.getinfo(entry.filename)) for entry in archive.infolist() if not entry.is_dir()]
+        files = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]  # `is_dir` fails on ""
+        entries = [(entry, archive.getinfo(entry.filename)) for entry in files]
     for entry, latest in entries:
         name = entry.filename
         if not name.endswith(".npy"):

@@ -52,7 +52,7 @@ class ParquetFile:
             kept = [(schema.paths[key], field) for key, field in schema.fields.items() if self._holds(key, field)]
             self.exported = Schema(kept, (), schema.empty.items())
             self.split = str(own["split"])
-            self.added = list(own["added"])
+            self.added = list(map(str, own["added"]))
         with contextlib.suppress(*_BAD_METADATA):
             for name, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
                 if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
