@@ -235,3 +235,17 @@ tests:
       - {series: 'tfstream_config_last_reload_successful', values: 1x120}
     alert_rule_test:
       - {eval_time: 2h, alertname: TfstreamReloadFailed, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - {series: 'tfstream_refusals_total{reason="restore"}', values: 0+240x10 2400x110}
+      - {series: 'tfstream_refusals_total{reason="archive"}', values: 0+1x120}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: TfstreamRestoreNeeded
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: restore}
+            exp_annotations:
+              summary: Producers are turned away, since the archive has a stream of that name that the root lacks.
+              action: The log has the tfstream restore command that brings it back.
+      - {eval_time: 20m, alertname: TfstreamRestoreNeeded, exp_alerts: []}

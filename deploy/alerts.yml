@@ -98,6 +98,13 @@ groups:
           summary: Shards are not reaching the archive, so retention cannot delete them.
           action: The log has the store's answer. Check its address, the credentials and the bandwidth.
 
+      - alert: TfstreamRestoreNeeded
+        expr: increase(tfstream_refusals_total{reason=~"restore|archive_conflict"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Producers are turned away, since the archive has a stream of that name that the root lacks.
+          action: The log has the tfstream restore command that brings it back.
+
       - alert: TfstreamReloadFailed
         expr: tfstream_config_last_reload_successful == 0
         for: 5m

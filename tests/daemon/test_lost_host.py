@@ -1,5 +1,6 @@
 """A host is stopped or lost, and another goes on from its archive."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import tfstream
 from tests.store.archive.streams import archive_of, checked, finish, finished_in, read, samples, send
 from tests.support import wait_until
 from tfstream.cli import main
+from tfstream.client.transport import ingest_channel
 
 SHARDS = {"max_bytes": "10kB"}
 
@@ -71,6 +73,34 @@ def test_after_a_clean_stop_another_host_goes_on_with_every_client(serve, url):
     assert daemon.stop() == 0
     assert read(url, where="episode.success == True") == [*range(30, 40), *range(550, 560)]
     assert "cannot archive" not in daemon.log()
+
+
+def test_all_are_told_the_cure_while_producers_wait_for_a_restore(serve, url, caplog, monkeypatch):
+    monkeypatch.setattr(ingest_channel, "_WARN_AFTER", 0.3)
+    daemon = serve(archive={"url": url})
+    send(daemon.ingest, 0, 10, stream="removed")
+    with tfstream.Producer(daemon.ingest, "s", name="arm") as producer:
+        producer.send_batch(samples(range(10)))
+        producer.flush()
+        assert daemon.stop() == 0
+        run("rm", daemon.root, "removed", "--yes")
+        shutil.rmtree(daemon.root / "s")
+        daemon.start()
+        producer.send_batch(samples(range(10, 15)))
+        cure = f"tfstream restore {url} {daemon.root}"
+        wait_until(lambda: f"the root lacks: s. Run: {cure}\n" in daemon.log())
+        wait_until(lambda: f"only the archive has this stream. Run: {cure} s\n" in daemon.log())
+        wait_until(lambda: producer.stats and "holding the samples of s" in caplog.text)
+        assert daemon.metric("tfstream_refusals_total", reason="restore") > 0
+
+        def listed():
+            rows = json.loads(run("ls", daemon.reader, "--producers", "--json"))
+            return [(row["name"], row["state"], row["backlog"]) for row in rows]
+
+        wait_until(lambda: listed() == [("arm", "blocked", 5)])
+        run("restore", url, daemon.root)
+    wait_until(lambda: listed() == [("arm", "closed", 0)])
+    assert read(daemon.reader) == list(range(15)) and caplog.text.count("holding the samples") == 1
 
 
 def test_the_newest_part_is_restored_beside_a_daemon_past_the_upload_that_the_host_died_in(serve, url, tmp_path):

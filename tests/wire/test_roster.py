@@ -88,13 +88,14 @@ def test_a_restart_under_the_same_name_ends_the_silence_but_a_living_namesake_do
     assert series(roster, 200) == ({"sim\\n": "lost"}, 1)
     send(join(roster, 2, 201, name="sim\n"), 1, 201)
     assert series(roster, 202) == ({"sim\\n": "sending"}, 0)
+    assert [each.state for each in listed(roster, 202)] == ["replaced", "sending", "sending"]
 
 
 def test_a_spool_that_a_new_process_takes_over_is_not_silent():
     roster = Roster()
     send(join(roster, 0), 1, 1)
     roster.join(b"new", "", "s", IDENTITY, pb.Hello(producer=bytes(16), process="host:new"), 200)
-    assert [each.state for each in listed(roster, 201)] == ["lost", "idle"]
+    assert [each.state for each in listed(roster, 201)] == ["replaced", "idle"]
     assert series(roster, 201) == ({}, 0)
 
 

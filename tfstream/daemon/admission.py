@@ -7,6 +7,7 @@ disk than in a producer.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shlex
 import time
@@ -19,6 +20,8 @@ from tfstream.errors import Busy, Error, StorageError
 from tfstream.objects.bucket import Bucket
 from tfstream.objects.workers import Workers
 from tfstream.store.archive import claims
+from tfstream.store.archive.listing import holds_stream
+from tfstream.store.format.layout import is_name, stream_names
 from tfstream.store.fs import archive_notes
 from tfstream.store.fs.lock import holder_of
 from tfstream.text import logger
@@ -30,6 +33,7 @@ log = logger("tfstream.archive")
 _PATIENCE = 3.0  # while the archive answers no look-up at all
 _KEPT = 30.0  # an answer that lets producers in
 _KEPT_REFUSAL = 1.0  # one that does not, from its first use
+_REMINDER = 60.0  # between two lines about producers that wait for a restore
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ class Admission:
         self._workers = Workers("tfstream-archive-names", 4)
         self._lookups: dict[str, _Lookup] = {}  # oldest first
         self._answered = -math.inf  # when the archive last did; the workers set it
+        self._reminded = -math.inf
+
+    def survey(self) -> None:
+        """Logs, in the background, which of the archive's streams the root has lost."""
+        self._workers.submit(self._survey)
 
     def check(self, name: str, identity: bytes) -> None:
         """Raises unless a producer may go on. `identity` is that of the stream which it has been writing, if any."""
@@ -79,7 +88,10 @@ class Admission:
             raise waiting  # it would be told that its stream is gone, and lose what it holds
         restore = self._restore(name)
         if identity == holder.identity:
-            raise Busy(f"{name} to be restored. On the daemon's host, run: {restore}", "archive")
+            if now - self._reminded >= _REMINDER:
+                self._reminded = now
+                log.warning("%s: producers wait, since only the archive has this stream. Run: %s", name, restore)
+            raise Busy(f"{name} to be restored. On the daemon's host, run: {restore}", "restore")
         if holder.obstacle:
             cure = "Let the daemon delete objects there (s3:DeleteObject), move them away yourself"
             raise self._refusal(name, f"It was removed, but cannot be moved aside: {holder.obstacle}. {cure}")
@@ -93,8 +105,21 @@ class Admission:
     def forget(self, name: str) -> None:
         self._lookups.pop(name, None)
 
-    def _restore(self, name: str) -> str:
-        return shlex.join(["tfstream", "restore", self._objects.url, str(self._root.absolute()), name])
+    def _restore(self, *names: str) -> str:
+        return shlex.join(["tfstream", "restore", self._objects.url, str(self._root.absolute()), *names])
+
+    def _survey(self) -> None:
+        with contextlib.suppress(Error, OSError):  # look-ups and uploads report an archive that fails
+            absent = set(self._objects.list(self._objects.url).folders).difference(stream_names(self._root))
+            if lost := ", ".join(filter(self._is_lost, sorted(absent))):
+                log.warning("the archive has streams that the root lacks: %.400s. Run: %s", lost, self._restore())
+
+    def _is_lost(self, name: str) -> bool:
+        objects = self._objects
+        if not is_name(name) or claims.is_set_aside(name) or not holds_stream(objects, f"{objects.url}/{name}"):
+            return False
+        identity = claims.holder(objects, name)
+        return identity is not None and not archive_notes.removal_note(self._root, identity).exists()
 
     def _refusal(self, name: str, cure: str) -> Refused:
         return Refused(

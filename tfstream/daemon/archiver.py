@@ -79,6 +79,8 @@ class Archiver(Collector):
             archive_notes.note_store(self._root, store, Disk())
         except OSError as error:
             log.warning("cannot note in %s where it is archived: %s", self._root, error.strerror)
+        if self._admission is not None:
+            self._admission.survey()
 
     def admit(self, name: str, identity: bytes) -> None:
         """Raises unless a producer may write to this stream. `identity` is set if it has done so before."""

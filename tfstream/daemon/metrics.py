@@ -19,7 +19,7 @@ from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry
 from tfstream.text import printable
 from tfstream.wire.ingest_server import Intake
-from tfstream.wire.roster import Member
+from tfstream.wire.roster import Member, replaced
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SILENT_SECONDS = 60.0  # with no sample
@@ -27,7 +27,8 @@ _PRODUCER_SERIES = 32  # of one stream
 # Each starts at 0, so that the first refusal shows as an increase.
 _REASONS = (
     *("archive", "archive_conflict", "corruption", "denied", "disk_full", "expired", "finished", "gap", "limit"),
-    *("malformed", "no_session", "overloaded", "refused", "schema", "storage", "unknown_key", "wrong_socket"),
+    *("malformed", "no_session", "overloaded", "refused", "restore", "schema", "storage", "unknown_key"),
+    "wrong_socket",
 )
 
 
@@ -149,15 +150,11 @@ def producer_metrics(members: list[Member], streams: dict[bytes, str], now: floa
 
 def _expected(members: list[Member], now: float) -> list[Member]:
     """Those of one stream's producers whose samples somebody expects."""
-    latest = {(member.user, key): member.arrived for member in members for key in (member.label, member.id)}
-
-    def was_restarted(member: Member) -> bool:
-        return max(latest[member.user, member.label], latest[member.user, member.id]) > member.heard
-
+    over = replaced(members, now)
     return [
         member
         for member in members
-        if member.ending != "closed" and not (was_restarted(member) if member.gone(now) else member.sporadic)
+        if member.ending != "closed" and member not in over and (member.gone(now) or not member.sporadic)
     ]
 
 

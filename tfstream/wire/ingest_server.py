@@ -225,7 +225,7 @@ class Intake:
         if proposal is not None and not proposal.fields:
             raise Refused("a schema needs at least one field", "schema")
         if request.HasField("hello"):
-            self.admit(request.stream, request.identity)
+            self._admit(peer, request, user)
         stream = self._logs.open(request.stream, create=proposal is not None and not request.identity)
         if stream is not None:
             self._move(peer, PeerEvent.ASK)
@@ -236,6 +236,16 @@ class Intake:
             raise Refused(f"there is no stream {request.stream}", "refused")
         else:
             self._answer_absent(peer, request)
+
+    def _admit(self, peer: bytes, request: pb.Request, user: str) -> None:
+        try:
+            self.admit(request.stream, request.identity)
+        except Busy:
+            if request.identity:  # its stream awaits a restore. It gets no session, but operators must see it
+                member = self.roster.join(peer, user, request.stream, request.identity, request.hello, time.monotonic())
+                member.durable = request.hello.confirmed
+                self.roster.leave(member)
+            raise
 
     def _answer_or_refuse(self, peer: bytes, question: Question) -> None:
         try:

@@ -81,8 +81,8 @@ class Member:
         if self.fed - self.counted[1][0] >= _RATE_SECONDS:
             self.counted = self.counted[1], (self.fed, self.samples)
 
-    def status(self, now: float, key: str) -> pb.ProducerStatus:
-        state = self.state(now)
+    def status(self, now: float, key: str, is_replaced: bool) -> pb.ProducerStatus:
+        state = "replaced" if is_replaced else self.state(now)
         since, before = self.counted[0]
         return pb.ProducerStatus(
             stream=self.stream,
@@ -159,9 +159,11 @@ class Roster:
     ) -> pb.Reply:
         """Answers a `producers` request."""
         reply = pb.Reply()
-        for member in self.members(now):
+        members = self.members(now)
+        over = replaced(members, now)
+        for member in members:
             if member.serial > request.producers and request.stream in ("", member.stream) and may_read(member.stream):
-                reply.producers.append(member.status(now, key_name(member.user)))
+                reply.producers.append(member.status(now, key_name(member.user), member in over))
                 if len(reply.producers) == _PAGE:
                     reply.offset = member.serial
                     break
@@ -190,6 +192,17 @@ class Roster:
     def _remove(self, member: Member) -> None:
         self._unlist(member)
         del self._members[member.identity, member.id, member.user, member.process]
+
+
+def replaced(members: list[Member], now: float) -> set[Member]:
+    """Those that are lost or have failed, and whose name or id a later producer of their stream has taken."""
+    latest = {(each.identity, each.user, key): each.arrived for each in members for key in (each.label, each.id)}
+    return {
+        each
+        for each in members
+        if each.state(now) in ("lost", "failed")
+        and any(latest[each.identity, each.user, key] > each.heard for key in (each.label, each.id))
+    }
 
 
 def _cut(text: str) -> str:

@@ -16,10 +16,13 @@ from tfstream.errors import BadArgument, Error, RefusedError
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import check_name
 from tfstream.store.policy import Policy
+from tfstream.text import logger
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire import messages
 from tfstream.wire.ingest_client import Outbox
 from tfstream.wire.sockets import Connection, is_address
+
+log = logger()
 
 Link = Connection | LocalLink
 
@@ -30,6 +33,7 @@ _RECONNECT_AFTER = 10.0
 _SHORTEST_POLL = 0.02  # a waiting thread must poll, since another thread may take the reply that would wake it
 _LONGEST_POLL = 0.25
 _BYE_WAIT = 0.25
+_WARN_AFTER = 5.0  # of being turned away
 
 _BYE_ID = 1 << 62  # no Hello has it
 _bye_unanswered: dict[str, float] = {}  # by link: when last. Many producers of a dead daemon must not each wait
@@ -66,6 +70,7 @@ class IngestChannel:
         self.pumping = False
         self._unanswered_since: float | None = None
         self._reconnect_after = _RECONNECT_AFTER
+        self._warn_at: float | None = None  # None unless the target turns this producer away
 
     def pump(self) -> None:
         """Takes the replies that have come, and sends what is due. Never waits; an error is left in the outbox."""
@@ -93,6 +98,7 @@ class IngestChannel:
                     outbox.regreet()
                 due = outbox.due(now)
                 if not due:
+                    self._warn_if_turned_away(now)
                     return
                 self._unanswered_since = self._unanswered_since or now
                 for message in due:
@@ -103,6 +109,16 @@ class IngestChannel:
             outbox.fail(error.with_traceback(None))  # its frames would keep the caller's objects alive
         finally:
             self.pumping = False
+
+    def _warn_if_turned_away(self, now: float) -> None:
+        """Once for each wait. `send` goes on until the buffer is full, so nothing else would say it for long."""
+        if not self.outbox.pause or self.outbox.ready:
+            self._warn_at = None
+        elif self._warn_at is None:
+            self._warn_at = now + _WARN_AFTER
+        elif now >= self._warn_at and not self.waiters:  # those say it themselves
+            self._warn_at = math.inf
+            log.warning("tfstream: holding the samples of %s for %s", self.outbox.stream, self.explain())
 
     def until(self, done: Callable[[], bool], wait: Wait, what: Callable[[], str]) -> None:
         """Pumps until `done`, which is called under the lock. In messages, `what` precedes the link's name."""
