@@ -361,6 +361,8 @@ def test_deleting_needs_a_grant_of_its_own(serve, tmp_path):
         with Producer(daemon.ingest, name, keys=keys["sim"]) as producer:
             producer.send({"x": 1})
     run("seal", daemon.ingest, "sim-a", *everything)
+    run("seal", daemon.ingest, "sim-a", "--keys", keys["trainer"])
+    assert "clients.trainer.write" in run("seal", daemon.ingest, "sim-b", "--keys", keys["trainer"], status=1)
     for command in (["rm"], ["trim", "--before", 1]):
         assert "clients.admin.admin" in run(*command, daemon.ingest, "sim-a", "--yes", *everything, status=1)
         assert "may not" in run(*command, daemon.ingest, "sim-b", "--yes", "--keys", keys["trainer"], status=1)

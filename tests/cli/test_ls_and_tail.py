@@ -7,9 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 import tfstream
-from tests.support import COMMAND, free_port, tfstream_command
+from tests.support import COMMAND, free_port, tfstream_command, wait_until
 from tfstream import tfrecord
 from tfstream.cli import main
+from tfstream.cli.data import ls
+from tfstream.client.sources.daemon_source import DaemonSource
 
 
 def invoke(*arguments):
@@ -40,6 +42,39 @@ def test_ls_and_tail_show_a_stream(daemon, through):
     assert shown == {"offset": 24, "sample": {"arm": {"q": ["nan"] * 20}, "raw": {"base64": "AP8="}}}
     missing = tfstream_command("tail", source, "other")
     assert (missing.returncode, "has no stream other. It has: s" in missing.stderr) == (1, True)
+
+
+def test_ls_counts_what_is_on_the_disk_and_says_what_is_only_archived(serve, tmp_path):
+    daemon = serve(archive={"url": f"file://{tmp_path}/archive"})
+    for _ in range(2):
+        fill(daemon.ingest)
+        invoke("seal", daemon.ingest, "s")
+    wait_until(
+        lambda: (
+            [
+                row.get("end")
+                for row in json.loads(invoke("ls", "--json", daemon.settings["archive"]["url"]).stdout or "[]")
+            ]
+            == [50]
+        )
+    )
+    watch = ls._stream_looks(daemon.reader, "", None, True)
+    assert next(watch)[0]["samples"] == 50
+    for first in (25, 50):
+        wait_until(lambda first=first: invoke("trim", daemon.ingest, "s", "--before", first, "--yes").exit_code == 0)
+        [local] = json.loads(invoke("ls", "--json", daemon.root).stdout)
+        for [row] in (next(watch), json.loads(invoke("ls", "--json", daemon.reader).stdout)):
+            assert (row["first"], row["samples"], row["end"], row["only_archived"]) == (first, 50 - first, 50, first)
+            assert (row["bytes"], row["shards"]) == (local["bytes"], local["shards"])
+    assert "s: 50 earlier samples are only in the archive" in invoke("ls", daemon.reader).stdout
+
+
+def test_ls_takes_the_count_and_the_end_from_one_moment(daemon, monkeypatch):
+    fill(daemon.ingest)
+    committed = DaemonSource.committed
+    monkeypatch.setattr(DaemonSource, "committed", lambda source: fill(daemon.ingest) or committed(source))
+    [row] = json.loads(invoke("ls", "--json", daemon.reader).stdout)
+    assert row["samples"] == row["end"] == 25
 
 
 def test_watch_and_follow_go_on_until_they_are_ended(daemon):

@@ -162,7 +162,11 @@ def test_a_client_sees_the_keys_and_the_producers_of_the_streams_that_it_may_rea
     for source in (daemon.reader, daemon.ingest, daemon.root):
         (row,) = json.loads(ls(source, "--json", "--keys", tmp_path / "trainer.key").stdout)
         assert (row["stream"], row["key"], row["samples"]) == ("open", "simulator", 1)
-        assert "no producers lately" in ls(source, "--keys", tmp_path / "simulator.key").stdout
+        said = ls(source, "--keys", tmp_path / "simulator.key").stdout
+        assert "no producers lately of streams that this key may read" in said
+    said = CliRunner().invoke(main, ["ls", daemon.reader, "--keys", str(tmp_path / "simulator.key")]).stdout
+    assert "no streams that this key may read" in said
+    assert "--keys" in ls(daemon.reader).stderr
 
 
 def test_watching_goes_on_and_a_root_needs_its_daemon(daemon, tmp_path):

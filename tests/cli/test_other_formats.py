@@ -66,7 +66,8 @@ UNSUPPORTED = {
 def test_each_command_names_the_format(name):
     data, said = UNSUPPORTED[name]
     Path(name).write_bytes(data)
-    for line in ("convert {} out", "inspect {}", "tail {}", "episodes {}", "index {}", "verify {}", "repair --yes {}"):
+    lines = ("convert {} out", "inspect {}", "tail {}", "episodes {}", "index {}", "verify {}", "repair --yes {}")
+    for line in (*lines, "ls {}"):
         result = run(*line.format(name).split())
         assert result.exit_code == 1 and said in result.output and "damaged" not in result.output.lower(), line
     assert os.listdir() == [name] and Path(name).read_bytes() == data

@@ -34,7 +34,7 @@ def view(*arguments, status=0):
 
 
 def save(*arguments):
-    said = view("--save", "out.rrd", *arguments)
+    said = view("--save", "out.rrd", "--overwrite", *arguments)
     return read_back("out.rrd"), said
 
 
@@ -251,9 +251,10 @@ def test_a_failed_write_leaves_the_old_file():
     save()
     size = os.path.getsize("out.rrd")
     before = os.stat("out.rrd")
+    assert "out.rrd exists. To replace it, give --overwrite" in view("--save", "out.rrd", status=1)
     for limit in (size // 2, size - 2000):  # in the data, and in the footer
         result = tfstream_command(
-            *["view", "root", "s", "--save", "out.rrd"],
+            *["view", "root", "s", "--save", "out.rrd", "--overwrite"],
             preexec_fn=lambda limit=limit: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
         )
         assert result.returncode == 1 and "cannot write out.rrd" in result.stderr, result.stderr

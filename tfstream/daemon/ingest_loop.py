@@ -104,7 +104,10 @@ class IngestLoop:
     def _manage(self, peer: bytes, request: pb.Request, user: str) -> None:
         """Sealing deletes nothing, so a writer may ask for it too. Anyone may send the empty request."""
         asked = request.manage
-        if asked.ByteSize() and not (asked.HasField("seal") and self._grants.may(user, request.stream, "write")):
+        if asked.HasField("seal"):
+            if not self._grants.may(user, request.stream, "admin"):
+                self._grants.write(user, request.stream)
+        elif asked.ByteSize():
             self._grants.admin(user, request.stream, self._listener.address)
         self.manager.handle(request, partial(self._listener.send, peer))
 

@@ -140,13 +140,13 @@ class KeyProbe:
             if keys is None:
                 if mechanism == b"CURVE":
                     raise RefusedError(
-                        f"{daemon} needs a key. Give a file from tfstream keygen as keys=, or in {VARIABLE}"
+                        f"{daemon} needs a key. Give a file from tfstream keygen as --keys or keys=, or in {VARIABLE}"
                     )
                 return mechanism is not None
             if mechanism == b"NULL":
                 raise RefusedError(
                     f"{daemon} uses no keys, and this client has {keys.path}. "
-                    f"Set its auth.keys, or connect without keys= and {VARIABLE}"
+                    f"Set its auth.keys, or connect without --keys, keys= and {VARIABLE}"
                 )
             if mechanism == b"CURVE":
                 self.close()

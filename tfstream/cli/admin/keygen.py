@@ -47,4 +47,4 @@ def command(name: str, daemon: str | None, as_json: bool) -> None:
         click.echo("Add to the daemon's configuration, with the streams that this client may use, and reload it:\n")
         click.echo(f"auth:\n  clients:\n    {json.dumps(secret_path.stem)}:\n      key: {public}")
         click.echo('      write: ["*"]\n      read: ["*"]\n')
-        click.echo(f"Give the client {printable(secret_path.name)} as keys=, or in {VARIABLE}.")
+        click.echo(f"Give the client {printable(secret_path.name)} as --keys or keys=, or in {VARIABLE}.")

@@ -13,17 +13,20 @@ import click
 from tqdm import tqdm
 
 from tfstream.cli.data.ls_producers import daemon_of, producer_lines, producer_rows
-from tfstream.cli.locations import stream_in_folder
+from tfstream.cli.locations import refuse_file, stream_in_folder
 from tfstream.cli.options import json_option, keys_option
 from tfstream.cli.printing import ago, echo, echo_json, table
 from tfstream.client.sources.annotation_source import AnnotationSource
 from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.daemon.config.units import parse_duration
 from tfstream.errors import CorruptionError, SchemaError, StorageError
+from tfstream.objects.backend import is_url
 from tfstream.store.format.layout import annotations_of
 from tfstream.store.fs.rank_entries import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
+from tfstream.wire.keys import client_keys
+from tfstream.wire.sockets import is_address
 
 DEFAULT_READER = "tcp://127.0.0.1:7451"
 _TIMEOUT = 3.0
@@ -32,14 +35,22 @@ _TIMEOUT = 3.0
 class _WatchedStream:
     """Makes one stream's row. It remembers the sealed shards, so that watching a long stream stays cheap."""
 
-    def __init__(self, name: str, open_stream: Callable[[str], Source]) -> None:
+    def __init__(self, name: str, open_stream: Callable[[str], Source], served: bool) -> None:
         self.name = name
+        self._served = served
         self._source = open_stream(name)
         self._annotations = AnnotationSource(self._source, open_stream(annotations_of(name)), name)
         self._sealed: list[Shard] = []
         self._last: tuple[float, int] | None = None  # the time and the stream's end at the last look
 
+    def _is_local(self, shard: Shard) -> bool:
+        """A daemon also lists the shards that only its archive still has, by their URLs."""
+        return not (self._served and is_url(shard.path))
+
     def row(self) -> dict[str, Any]:
+        oldest = next(filter(self._is_local, self._sealed), None) if self._served else None
+        if oldest is not None and not all(map(self._is_local, self._source.shards(oldest.first, 1))):
+            self._sealed = [shard for shard in self._sealed if shard.first < oldest.first]
         start = self._sealed[-1].first + self._sealed[-1].count if self._sealed else 0
         shards = self._sealed + self._source.shards(start)
         readers = named_readers(self._source.committed())
@@ -48,20 +59,23 @@ class _WatchedStream:
             raise StorageError("it has just been removed")
         shards = [shard for shard in shards if shard.first >= state.first]
         self._sealed = [shard for shard in shards if shard.sealed]
+        end = shards[-1].first + shards[-1].count if shards else state.first  # `state` may be newer than they are
+        local = list(filter(self._is_local, shards))
         last = self._last
-        self._last = time.monotonic(), state.end
+        self._last = time.monotonic(), end
         return {
             "stream": self.name,
-            "samples": sum(shard.count - shard.lost for shard in shards),  # an archive may have holes
-            "first": state.first,
-            "end": state.end,
-            "shards": len(shards),
-            "bytes": sum(shard.size for shard in shards),
+            "samples": sum(shard.count - shard.lost for shard in local),  # an archive may have holes
+            "first": local[0].first if local else end,
+            "end": end,
+            "shards": len(local),
+            "bytes": sum(shard.size for shard in local),
+            "only_archived": sum(shard.count - shard.lost for shard in shards if not self._is_local(shard)),
             "annotations": self._annotations.count(),
             "finished": state.finished,
             "last_write": shards[-1].ended / 1e9 if shards else None,
-            "rate": None if last is None else (state.end - last[1]) / (self._last[0] - last[0]),
-            "readers": {name: {"offset": at, "lag": max(0, state.end - at)} for name, (at, _) in readers.items()},
+            "rate": None if last is None else (end - last[1]) / (self._last[0] - last[0]),
+            "readers": {name: {"offset": at, "lag": max(0, end - at)} for name, (at, _) in readers.items()},
         }
 
     def close(self) -> None:
@@ -87,11 +101,13 @@ def command(source: str, producers: bool, watch: bool, interval: float, keys: st
 
     SOURCE is a reader address, a root, a stream's folder or an archive's URL. By default it is the daemon on this host.
     """
+    refuse_file(source)
     only = ""
     if (stream := stream_in_folder(source)) is not None:
         source = stream.source
         only = stream.name
     looks = _producer_looks(source, only, keys) if producers else _stream_looks(source, only, keys, watch)
+    keyed = (producers or is_address(source)) and client_keys(keys) is not None
     rows: list[dict[str, Any]] = []
     with contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext():
         for rows in looks:
@@ -100,7 +116,7 @@ def command(source: str, producers: bool, watch: bool, interval: float, keys: st
             if as_json:
                 echo_json(rows, None if watch else 2)
             else:
-                echo(*(producer_lines(rows, source) if producers else _lines(rows, source, watch)))
+                echo(*(producer_lines(rows, source, keyed) if producers else _lines(rows, source, keyed, watch)))
             if not watch:
                 break
             time.sleep(interval)
@@ -125,7 +141,7 @@ def _stream_looks(source: str, only: str, keys: str | None, watch: bool) -> Iter
             watched.pop(name).close()
         for name in names:
             if name not in watched:
-                watched[name] = _WatchedStream(name, open_stream)
+                watched[name] = _WatchedStream(name, open_stream, is_address(source))
             try:
                 rows.append(watched[name].row())
             except (CorruptionError, SchemaError, StorageError) as error:
@@ -135,9 +151,9 @@ def _stream_looks(source: str, only: str, keys: str | None, watch: bool) -> Iter
         yield rows
 
 
-def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
+def _lines(rows: list[dict[str, Any]], source: str, keyed: bool, watch: bool) -> list[str]:
     if not rows:
-        return [f"{source} has no streams yet"]
+        return [f"{source} has no streams {'that this key may read' if keyed else 'yet'}"]
     lines = [
         ["STREAM", "SAMPLES", "FIRST", "END", "SHARDS", "SIZE", "ANNOTATIONS", "SAMPLES/S", "LAST WRITE", "READERS"]
     ]
@@ -154,4 +170,9 @@ def _lines(rows: list[dict[str, Any]], source: str, watch: bool) -> list[str]:
     if not any(row.get("annotations") for row in rows):
         lines = [line[:6] + line[7:] for line in lines]
     errors = [f"{row['stream']}: {row['error']}" for row in rows if "error" in row]
-    return [*table(lines, right=range(1, len(lines[0]) - 1)), *errors]
+    archived = [
+        f"{row['stream']}: {count:,} earlier samples are only in the archive, and readers still get them"
+        for row in rows
+        if (count := row.get("only_archived"))
+    ]
+    return [*table(lines, right=range(1, len(lines[0]) - 1)), *archived, *errors]

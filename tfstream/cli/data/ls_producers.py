@@ -53,9 +53,9 @@ def _row(status: pb.ProducerStatus) -> dict[str, Any]:
     }
 
 
-def producer_lines(rows: list[dict[str, Any]], source: str) -> list[str]:
+def producer_lines(rows: list[dict[str, Any]], source: str, keyed: bool) -> list[str]:
     if not rows:
-        return [f"{source} has had no producers lately"]
+        return [f"{source} has had no producers lately" + (" of streams that this key may read" if keyed else "")]
     lines = [
         ["NAME", "STREAM", "KEY", "STATE", "SAMPLES/S", "BACKLOG", "DROPPED", "LAST SAMPLE", "LAST HEARD", "PROCESS"]
     ]

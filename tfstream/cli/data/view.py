@@ -55,6 +55,7 @@ def _address(text: str) -> tuple[str, int | None]:
     "--steps", type=click.IntRange(1), help="The most steps to show. By default, what a viewer holds with ease."
 )
 @click.option("--save", metavar="FILE.rrd", type=click.Path(dir_okay=False), help="Write a file for Rerun.")
+@click.option("--overwrite", is_flag=True, help="Replace the file of --save if it exists.")
 @click.option("--web", is_flag=True, help="Serve the viewer to a browser.")
 @click.option(
     "--listen", metavar="[HOST:]PORT", callback=parsed_by(_address), help="For --web.  [default: 127.0.0.1:9090]"
@@ -69,6 +70,7 @@ def command(
     fields: list[str] | None,
     steps: int | None,
     save: str | None,
+    overwrite: bool,
     web: bool,
     listen: tuple[str, int | None] | None,
     connect: str | None,
@@ -84,6 +86,8 @@ def command(
         raise click.UsageError("give only one of --save, --web and --connect")
     if listen and not web:
         raise click.UsageError("--listen is for --web")
+    if save is not None and not overwrite and os.path.lexists(os.path.expanduser(save)):
+        raise click.ClickException(f"{save} exists. To replace it, give --overwrite")
     if steps and follow:
         raise click.UsageError("--steps is not for a live view, which has no end")
     if not outputs and sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
