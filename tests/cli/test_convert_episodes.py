@@ -404,14 +404,14 @@ def aloha(number, size=3):
     return files
 
 
-def test_compressed_aloha_gets_the_colours_of_its_loader():
+def test_compressed_aloha_keeps_its_files_or_gets_the_colours_of_its_loader():
     files = aloha(0)
     key = "observations/images/top"
-    assert "--keep-jpeg" in convert("in a.tfrecord --episodes")["notes"][0]
+    convert("in a.tfrecord --episodes --swap-red-blue")
     for old, new in zip(files, stored_files("a.tfrecord", key), strict=True):
         before, after = (np.array(Image.open(io.BytesIO(file)), int) for file in (old, new))
         assert len(new) <= len(old) and np.abs(after - before[..., ::-1]).mean() < 2
-    convert("in b.tfrecord --episodes --keep-jpeg")
+    assert "--swap-red-blue" in convert("in b.tfrecord --episodes")["notes"][0]
     assert stored_files("b.tfrecord", key) == files
 
 
@@ -425,12 +425,10 @@ def test_a_folder_that_has_grown_adds_only_its_new_episodes(serve, through_daemo
     convert(line)
     for number in (1, 3):
         aloha(number, 2 + number)
-    assert not daemon or "--reader" in refused(line)
-    done = convert(line + reader)
+    done = convert(line)
     assert done["splits"] == {"train": 8} and "already has: 3 (12 samples)" in done["notes"][0]
     assert done["episodes"] == {"count": 5, "shortest": 2, "longest": 6}
     assert convert(line + reader)["splits"] == {"train": 0}
-    assert not daemon or "--reader" in refused(line)
     assert "an id names one episode" in refused(f"{line}{reader} --again")
     with tfstream.open(daemon.reader if daemon else "root", "s") as stream:
         assert lengths(stream) == [2, 4, 6, 3, 5]

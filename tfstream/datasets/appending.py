@@ -25,6 +25,7 @@ from crc32c import crc32c
 from tfstream import limits
 from tfstream.client.producer.annotation_forwarder import send_annotations
 from tfstream.client.producer.size_check import check_sizes
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.transport.ingest_channel import IngestChannel, check_target, link_to
 from tfstream.client.waiting import Wait
 from tfstream.datasets.converting import Conversion, Load, Written
@@ -71,13 +72,13 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
         is_whole = outbox.confirmed > 0 and not had and not again
         known = KnownSteps()
         if checked.lengths and not is_whole and outbox.seen:
-            source = reader if is_address(target) else target
+            source = (reader or _reader_beside(target, outbox, keys)) if is_address(target) else target
             if source is not None:
                 known = KnownSteps.read(source, stream, keys, schema, checked.lengths)
             elif again or outbox.seen != outbox.confirmed:  # or else earlier runs account for all that it has
                 raise RefusedError(
-                    f"{stream} has samples already, and an ingest address cannot tell whether they are of these "
-                    "episodes. Give the daemon's reader address too, with --reader"
+                    f"{stream} has samples already, and could not be read to see whether they are of these episodes. "
+                    "Give the daemon's reader address with --reader, and a key that may read the stream"
                 )
             _refuse_shared_ids(known, checked, stream, again=again, resumes=had > 0)
         sent = 0 if is_whole else _send(channel, schema, checked, known)
@@ -93,6 +94,20 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
             0, f"Skipped episodes that the stream already has: {len(known.whole)} ({checked.count - sent} samples)"
         )
     return f"stream {stream} at {target}", {split: sent}
+
+
+def _reader_beside(target: str, outbox: Outbox, keys: str | None) -> str | None:
+    """The reader address that the daemon names, if this very stream can be read there from here."""
+    assert outbox.welcome is not None
+    address = outbox.welcome.reader
+    if address.startswith("tcp://") and target.startswith("tcp://"):
+        address = f"{target.rpartition(':')[0]}:{address.rpartition(':')[2]}"
+    elif not (is_address(address) and target.startswith("ipc://")):  # it is of use only on the daemon's host
+        return None
+    with contextlib.suppress(Error), contextlib.closing(SourceSet(address, outbox.stream, keys=keys)) as sources:
+        if (state := sources.all[0].refresh()) is not None and state.identity == outbox.identity:
+            return address
+    return None
 
 
 def _refuse_shared_ids(known: KnownSteps, checked: _CheckedInput, stream: str, *, again: bool, resumes: bool) -> None:

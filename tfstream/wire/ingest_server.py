@@ -444,6 +444,7 @@ class Intake:
             takes_keep=True,
             takes_options=True,
             answers_bye=True,
+            reader=self._reader,
         )
 
 

@@ -421,13 +421,14 @@ class Watch(_message.Message):
     def __init__(self, until: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ["answers_bye", "expected", "mark", "message_bytes", "message_samples", "piece_bytes", "sample_bytes", "takes_keep", "takes_options"]
+    __slots__ = ["answers_bye", "expected", "mark", "message_bytes", "message_samples", "piece_bytes", "reader", "sample_bytes", "takes_keep", "takes_options"]
     ANSWERS_BYE_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TAKES_KEEP_FIELD_NUMBER: _ClassVar[int]
     TAKES_OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -437,7 +438,8 @@ class Welcome(_message.Message):
     message_bytes: int
     message_samples: int
     piece_bytes: int
+    reader: str
     sample_bytes: int
     takes_keep: bool
     takes_options: bool
-    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ..., takes_keep: bool = ..., takes_options: bool = ..., answers_bye: bool = ...) -> None: ...
+    def __init__(self, expected: _Optional[int] = ..., sample_bytes: _Optional[int] = ..., message_bytes: _Optional[int] = ..., message_samples: _Optional[int] = ..., mark: _Optional[bytes] = ..., piece_bytes: _Optional[int] = ..., takes_keep: bool = ..., takes_options: bool = ..., answers_bye: bool = ..., reader: _Optional[str] = ...) -> None: ...

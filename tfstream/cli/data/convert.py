@@ -76,7 +76,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.argument("output")
 @click.option("--stream", metavar="NAME", help="Append to this stream. OUTPUT is then an ingest address or a root.")
 @click.option("--again", is_flag=True, help="Append the input even if the stream already has all of it.")
-@click.option("--reader", metavar="ADDRESS", help="The daemon's reader address, to see which episodes it has.")
+@click.option("--reader", metavar="ADDRESS", help="The daemon's reader address, if a tunnel gives it another port.")
 @click.option("--fields", metavar="[NEW=]KEY,...", callback=parsed_by(_renames), help="Choose fields, and rename them.")
 @click.option("--one-hot", metavar="KEY,...", callback=parsed_by(comma_list), help="Turn these fields into labels.")
 @click.option(
@@ -88,7 +88,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 @click.option("--episode-start", metavar="KEY", callback=parsed_by(comma_list), help="It marks each first step.")
 @click.option("--episode-end", metavar="KEY,...", callback=parsed_by(comma_list), help="Any of them marks a last step.")
 @click.option("--sample-per-file", is_flag=True, help="Each file is a time step, and each folder an episode.")
-@click.option("--keep-jpeg", is_flag=True, help="ALOHA: keep its JPEG files, though red and blue are swapped in them.")
+@click.option("--swap-red-blue", is_flag=True, help="ALOHA: encode its JPEG files again, in its loader's colours.")
 @click.option("--header/--no-header", default=None, help="CSV: whether the first row names the columns.")
 @click.option("--resize", metavar="HEIGHTxWIDTH", callback=parsed_by(_size), help="Images: scale each to this size.")
 @click.option(
@@ -154,7 +154,7 @@ def command(inputs: tuple[str, ...], output: str, as_json: bool, **options: Any)
     @functools.cache
     def load() -> Conversion:
         source = open_input(
-            InputRequest(inputs, choice, images, episodes, needs, options["header"], options["keep_jpeg"])
+            InputRequest(inputs, choice, images, episodes, needs, options["header"], options["swap_red_blue"])
         )
         return Conversion(source, choice, options["split"], options["shuffle"])
 

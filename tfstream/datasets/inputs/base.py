@@ -102,7 +102,7 @@ class InputRequest:
         episodes: EpisodeOptions,
         output: OutputNeeds,
         header: bool | None = None,
-        keep_jpeg: bool = False,
+        swap_red_blue: bool = False,
     ) -> None:
         self.paths = [paths.as_text(argument) for argument in arguments]
         self.choice = choice
@@ -110,7 +110,7 @@ class InputRequest:
         self.episodes = episodes
         self.output = output
         self.header = header  # whether a CSV file's first row names its columns, if the user has said
-        self.keep_jpeg = keep_jpeg  # whether ALOHA's images stay as they are, with red and blue swapped
+        self.swap_red_blue = swap_red_blue  # whether ALOHA's images are encoded again, in its loader's colours
         self.dataset = tfds_folder.find(self.paths[0]) if len(self.paths) == 1 else None
         self._ordered = in_natural_order(self.paths) if _comes_from_a_glob(self.paths) else self.paths
 

@@ -169,14 +169,14 @@ class ArrayEpisodes(SurveyedInput):
         is_aloha = "compress_len" in self._lengths or "compress" in self._episode_values.fields
         fields = {key: self._arrays.fields[key] for key in self._steps if key.startswith("observations/images/")}
         keys = [key for key, field in fields.items() if is_aloha and field.encoding == "jpeg" and field.shape[2] == 3]
-        what = "Cameras of ALOHA that keep their files, in which red and blue are swapped"
-        if not self.request.keep_jpeg:
-            what = (
-                "Cameras of ALOHA that were encoded again with red and blue exchanged, to give the colours of its own "
-                "loader. --keep-jpeg keeps their files"
-            )
+        what = (
+            "Cameras that keep their JPEG files. If ALOHA's own recorder wrote them, RED AND BLUE ARE SWAPPED: "
+            "look with `tfstream view`, and give --swap-red-blue"
+        )
+        if self.request.swap_red_blue:
+            what = "Cameras of ALOHA that were encoded again, with red and blue exchanged"
         self.field_notes[what] = {key: key for key in keys}
-        return [] if self.request.keep_jpeg else keys
+        return keys if self.request.swap_red_blue else []
 
     def _choose_splits(self) -> dict[str, Array]:
         """For each split, whether each episode is in it."""
