@@ -53,6 +53,9 @@ def test_after_a_clean_stop_another_host_goes_on_with_every_client(serve, url):
     with pytest.raises(tfstream.RefusedError, match=f"tfstream restore {url} {daemon.root} done"):
         send(daemon.ingest, 0, 1, stream="done")
     assert not list(daemon.root.glob("[a-z]*"))
+    for trainer in (lambda: list(reader), lambda: next(tfstream.Reader(daemon.reader, "s", start=position))):
+        with pytest.raises(tfstream.StorageError, match="tfstream restore"):
+            trainer()
     assert "done: restored offsets 0 to 30, finished" in run("restore", url, daemon.root, "done")
     assert daemon.metric("tfstream_end_offset", stream="done") == 30
     producer.send_batch(samples(range(500, 600)))

@@ -36,7 +36,7 @@ def removed(stream: object) -> StorageError:
     """What a client is told when the stream that it knows is gone, or another has its name."""
     return StorageError(
         f"the stream {stream} that this client knows was removed, or the root was emptied or restored. "
-        "A new stream of that name is another stream"
+        "A new stream of that name is another stream. `tfstream restore` brings a lost one back from its archive"
     )
 
 

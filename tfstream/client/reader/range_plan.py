@@ -218,7 +218,10 @@ class RangePlan:
         """Handles a source that has no such stream. A follower leaves its part unresolved, and asks again later."""
         many = self.sources.many
         if isinstance(part.start, Position) and not many:
-            raise StorageError(f"this position is in a stream that is gone: {self.sources.missing()}")
+            raise StorageError(
+                f"this position is in a stream that is gone: {self.sources.missing()}. "
+                "If its root was lost, `tfstream restore` brings it back from the archive, and the position stays valid"
+            )
         if part.start == "latest":
             part.start = 0
         if many and part.stop == 0:
