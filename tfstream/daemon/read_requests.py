@@ -80,6 +80,7 @@ def answer(
         schema = state.schema
         try:
             found = _samples(source, schema, request, body, max_bytes)
+            found.reply.piece_bytes = max_bytes
         except Oversize as large:
             offset = large.offset
             found = source.at(offset, lambda tier: _large(tier, offset, schema, request, max_bytes, serving))

@@ -448,9 +448,13 @@ class ReaderLoop:
         tiers = TieredSource(source, self._archiver.view(request.stream), patient=patient, readers=readers)
         largest = _BLOCK_BYTES if asked.kind in ("read", "extent") else limits.MIB
         max_bytes = max(32 * limits.KIB, min(largest, _REPLY_BYTES // (3 * readers)))
+        if asked.kind in ("read", "take") and self._budget.has_slack:  # most of those readers have gone, or keep up
+            max_bytes = largest
         serving = Serving(self._budget, work in _SLOW_WORK, asked.opened)
         with pinning() as pins:
             reply, body, opened = answer(tiers, request, asked.kind, asked.body, max_bytes, serving)
+        if body is not None:
+            self._budget.watch(body)
         behind = 0 if body is None else catch_up_bytes(request, reply, len(body))
         return _Reply(reply.SerializeToString(), body, reply.HasField("state"), behind, pins, opened)
 

@@ -1,4 +1,7 @@
-"""Bounds the memory of replies that exceed a reader's share: those that hold one large record, whole."""
+"""Bounds the memory of replies that exceed a reader's share.
+
+Those are replies that hold one large record, whole; and any reply, while little is waiting to be sent.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,13 @@ import time
 import weakref
 from collections.abc import Callable
 
-from tfstream.limits import MIB
+from tfstream.limits import KIB, MIB
+from tfstream.schema.batch import Array
 from tfstream.tfrecord.codec.framing import Records
 
 _MOST_BYTES = 32 * MIB  # or one reply of any size
+_SLACK_BYTES = 16 * MIB
+_WATCHED_BYTES = 32 * KIB  # the smallest share
 _STALLED_SECONDS = 10.0  # ZeroMQ cannot take a reply back, so one that its reader leaves this long stops counting
 
 
@@ -20,6 +26,17 @@ class ReplyBudget:
     def __init__(self) -> None:
         self._freed = threading.Condition()  # guards `_replies`
         self._replies: dict[object, tuple[int, float]] = {}  # with its size, and when it stops counting
+        self._unsent: dict[int, int] = {}  # the sizes of all but small bodies. Each change is one atomic step
+
+    @property
+    def has_slack(self) -> bool:
+        unsent = self._unsent
+        return len(unsent) * _WATCHED_BYTES < _SLACK_BYTES and sum(unsent.copy().values()) < _SLACK_BYTES
+
+    def watch(self, body: Array) -> None:
+        if len(body) > _WATCHED_BYTES and id(body) not in self._unsent:
+            self._unsent[id(body)] = len(body)
+            weakref.finalize(body, self._unsent.pop, id(body), None).atexit = False
 
     def spend(self, size: int, read: Callable[[], Records], *, wait: bool) -> Records | None:
         """Calls `read` once there is room for `size` bytes. Without `wait`, gives None if there is no room now."""

@@ -25,8 +25,9 @@ from tfstream.schema.encoding_table import is_packed
 from tfstream.tfrecord.codec import scratch
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 
-# Small batches are decoded together and copied apart. Above this size, the copy costs more than it saves.
+# Small batches are decoded together and copied apart. For a batch above this size, the copy costs more than it saves.
 DECODE_BYTES = 512 * limits.KIB
+_TOGETHER = 4  # and so many times that are decoded at once
 _UNCOPIED = 16  # so many times more if records are mostly values of varying size: only references to those are copied
 
 
@@ -174,7 +175,8 @@ class SequentialPass:
         head = self._runs[0][1]
         allowed = self._sources.chosen.allowance.count
         size = self._share.batch_size or min(len(head), allowed)
-        fitting = min(self._buffered, allowed, self._decode_bytes() * len(head) // len(head.data))
+        most = self._decode_bytes() * len(head) // len(head.data)
+        fitting = min(self._buffered, allowed, most * _TOGETHER if size <= most else size)
         count = min(self._buffered, max(1, fitting // size) * size)
         while True:
             records, offsets = self._peek(count)

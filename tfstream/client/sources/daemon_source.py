@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import time
@@ -32,9 +33,18 @@ from tfstream.wire import messages_pb2 as pb
 
 _LONGEST_HOLD = 1.0
 _PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
-_BLOCK_BYTES = 2 * limits.MIB
+_BLOCK_BYTES = 4 * limits.MIB
 _IN_FLIGHT = 3
 _IN_FLIGHT_BYTES = 12 * limits.MIB
+
+
+@functools.cache
+def _keep_freed_blocks() -> None:
+    """glibc keeps up to twice the largest block that was ever freed, and gives the rest back to the kernel.
+
+    With several answers in flight, ZeroMQ would then fault in each one's memory anew. This block is never touched.
+    """
+    np.empty(_IN_FLIGHT_BYTES + _BLOCK_BYTES, np.uint8)
 
 
 class DaemonSource(Source):
@@ -45,6 +55,7 @@ class DaemonSource(Source):
         self._state: StreamState | None = None
         self._scalars = ScalarDecoders(stream)
         self._unknown_kinds: set[str | None] = set()
+        self._largest_block = 0  # so far: an older daemon does not say how much it would send
         self._ahead: deque[tuple[int, int]] = deque()  # the ranges that were asked for and not yet taken, in order
 
     @property
@@ -220,7 +231,10 @@ class DaemonSource(Source):
             ahead.appendleft((following, asked_stop))
             self._caller.send_ahead(request(*ahead[0]))
         if self.state is not None and len(body) >= _PREFETCH_BYTES:
-            step = max(1, count * _BLOCK_BYTES // len(body))
+            if len(body) > _BLOCK_BYTES // 2:
+                _keep_freed_blocks()
+            self._largest_block = max(self._largest_block, len(body))
+            step = max(1, count * min(reply.piece_bytes or self._largest_block, _BLOCK_BYTES) // len(body))
             most = max(1, min(_IN_FLIGHT, _IN_FLIGHT_BYTES * count // (step * len(body))))
             end = min(stop, self.state.end)
             while len(ahead) < most and (low := ahead[-1][1] if ahead else following) < end:
