@@ -1,7 +1,7 @@
 """Running counts, ranges and sums for each column of a matrix. Values that are not finite are counted and left out.
 
-The sums are of distances from a pivot, which is one of the column's own values. So a small deviation survives a large
-mean, as in timestamps.
+The sums are of distances from a pivot: one of the column's first values, or 0 if that is near them. So a small
+deviation survives a large mean, as in timestamps.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import numpy as np
 
 from tfstream.schema import dtypes
 from tfstream.schema.batch import Array
-from tfstream.schema.encodings import parallel
 
-_TILE_BYTES = 512 * 1024  # of the floats that are summed at once, so that they stay in the processor's cache
+_TILE_BYTES = 4 << 20  # of the floats that are summed at once, so that they stay in the processor's last cache
 _NARROW = 48  # numpy reduces fewer columns than this faster if each is contiguous
+_NEAR = 16  # times the range of the first values
 _BYTE_ROWS = 256  # the squares of so many bytes have an exact sum in float32
 
 
@@ -44,18 +44,15 @@ class Moments:
         room = _TILE_BYTES // (4 if is_byte else 8)
         height = max(1, min(rows, _BYTE_ROWS if is_byte and width >= _NARROW else max(64, room // max(1, width))))
         span = max(1, room // height)
-
-        def add_stripe(left: int) -> bool:
-            columns = slice(left, left + span)
-            whole = True
-            with np.errstate(all="ignore"):
+        whole = True
+        with np.errstate(all="ignore"):
+            for left in range(0, width, span):
+                columns = slice(left, left + span)
                 for top in range(0, rows, height):
                     place = slice(top, top + height), columns
                     tile = np.asfortranarray(matrix[place]) if width < _NARROW else matrix[place]
                     whole &= self._add_tile(tile, columns, None if missing is None else missing[place])
-            return whole
-
-        return all(parallel.run(add_stripe, range(0, width, span)))
+        return whole
 
     def _add_tile(self, tile: Array, columns: slice, missing: Array | None) -> bool:
         low = tile.min(axis=0)
@@ -70,7 +67,8 @@ class Moments:
             distances: Array = tile.astype(np.float32 if len(tile) <= _BYTE_ROWS else np.float64)
         else:
             if not count.all():
-                np.copyto(self.pivot[columns], low, where=count == 0)
+                is_far = np.abs(low.astype(np.float64)) > _NEAR * (high.astype(np.float64) - low)
+                np.copyto(self.pivot[columns], low * is_far, where=count == 0)
             distances = _distances(tile, self.pivot[columns])
         count += len(tile)
         if missing is not None:
@@ -117,6 +115,8 @@ class Moments:
 def _distances(values: Array, pivot: Array) -> Array:
     """`values - pivot` in float64. Integers of 64 bits are subtracted first, since float64 would round them."""
     rough = values.astype(np.float64)
+    if not pivot.any():
+        return rough
     rough -= pivot.astype(np.float64)
     if values.dtype.kind == "f" or values.itemsize < 8:
         return rough

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from tfstream import limits
 from tfstream.client.arguments import field_names
 from tfstream.client.reader.reader import Reader
-from tfstream.client.sources.source_set import join
 from tfstream.client.stats.field_stats import FieldStats
 from tfstream.errors import BadArgument
 from tfstream.progress import progress_bar
 from tfstream.schema import tree
-from tfstream.schema.arrays import size_of
-from tfstream.schema.batch import Array, Batch, Columns
+from tfstream.schema.batch import Batch, Columns
 from tfstream.schema.field import is_text
 from tfstream.schema.schema import Schema
 from tfstream.store.state import StreamState
 from tfstream.tfrecord.discovery.paths import PathLike
 
-_GROUP_ROWS = 64
-_GROUP_BYTES = 32 * limits.MIB
+_BATCH_ROWS = 64
+_BATCH_BYTES = 32 * limits.MIB
 
 
 def scan(
@@ -44,33 +40,24 @@ def scan(
     wanted = None if len(stats) == len(state.schema) else list(stats)  # a daemon sends whole records faster
     options: dict[str, Any] = {"fields": wanted, "where": where, "on_gap": "skip", "keys": keys, "timeout": timeout}
     with (
-        Reader(source, stream, stop=state.end, **options) as reader,
+        Reader(source, stream, stop=state.end, batch_size=_batch_size(state.schema), **options) as reader,
         progress_bar(stream, state.end - state.first, progress) as bar,
     ):
-        for batches in _in_groups(reader, stats):
-            offsets = np.concatenate([offsets for offsets, _ in batches])
+        for batch in reader:
+            columns = columns_of(batch)
             for key, field_stats in stats.items():
-                field_stats.add(join([{key: columns[key]} for _, columns in batches])[key], offsets)
-            bar.update(int(offsets[-1]) + 1 - state.first - bar.n)
+                field_stats.add(columns[key], batch.offsets)
+            bar.update(int(batch.offsets[-1]) + 1 - state.first - bar.n)
         bar.update(state.end - state.first - bar.n)
     return stats
 
 
-def _in_groups(reader: Reader, keys: Container[str]) -> Iterator[list[tuple[Array, Columns]]]:
+def _batch_size(schema: Schema) -> int | None:
     """Each `add` makes a few passes over one sample's elements, so large samples should come many at a time."""
-    group = []
-    rows = size = 0
-    for batch in reader:
-        columns = {key: column for key, column in columns_of(batch).items() if key in keys}
-        group.append((batch.offsets, columns))
-        rows += len(batch.offsets)
-        size += sum(map(size_of, columns.values()))
-        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
-            yield group
-            group = []
-            rows = size = 0
-    if group:
-        yield group
+    is_unbounded = any(None in field.shape or field.dtype.kind == "S" for field in schema.fields.values())
+    if is_unbounded or schema.sample_bytes * _BATCH_ROWS <= 4 * limits.MIB:
+        return None
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // schema.sample_bytes))
 
 
 def _for_fields(schema: Schema, names: Iterable[str] | None) -> dict[str, FieldStats]:
