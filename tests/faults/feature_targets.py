@@ -191,7 +191,7 @@ class FeatureTargets:
             roster.join(b"peer", "", "s", bytes(16), hello, 1.0)
             page = roster.page(pb.Request(producers=0), 2.0, lambda stream: True, str)
             statuses = messages.parse_reply(page.SerializeToString()).producers
-            lines = ls_producers.producer_lines(list(map(ls_producers._row, statuses)), "root")
+            lines = ls_producers.producer_lines(list(map(ls_producers._row, statuses)), "root", keyed=False)
             assert all(len(line) < 4096 and not set(line) & set("\x1b\n\r\0\x9b") for line in lines), lines
 
         hello = pb.Hello(producer=bytes(16), name="arm é\t7", process="host:12", made=3, sporadic=True)

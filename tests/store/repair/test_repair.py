@@ -330,7 +330,7 @@ def test_repair_leaves_alone_what_is_no_tfrecord_file(tmp_path):
     (tmp_path / "notes.tfrecord").write_text("these are notes, and nothing else")
     result = tfstream_command("repair", "--yes", tmp_path / "notes.tfrecord")
     assert (result.returncode, os.listdir(tmp_path)) == (1, ["notes.tfrecord"])
-    assert "not a TFRecord file" in result.stderr
+    assert "no whole record" in result.stderr
 
 
 def test_a_shells_glob_may_name_the_index_and_the_schema_too(tmp_path):
