@@ -76,7 +76,7 @@ class Moments:
             count -= missing.sum(axis=0)
         np.minimum(self.low[columns], low, out=self.low[columns])
         np.maximum(self.high[columns], high, out=self.high[columns])
-        self.total[columns] += np.ones(len(tile), distances.dtype) @ distances
+        self.total[columns] += np.einsum("ij->j", distances)  # a matrix product would wake BLAS's threads
         self.squares[columns] += np.einsum("ij,ij->j", distances, distances)
         return missing is None or not missing.any()
 
