@@ -156,3 +156,7 @@ def test_rows_split_within_both_bounds():
     assert [part.count for part in parts] == [2, 1, 1, 3, 1]
     joined = packer.layout.join(parts)
     assert (bytes(joined.data), joined.edges.tolist(), rows.largest()) == (rows.data, rows.edges.tolist(), 104)
+
+
+def test_a_schema_with_no_fields_has_a_packer():
+    assert not Packer(Schema(())).row({})

@@ -50,6 +50,8 @@ def compile_row_function(
     It calls `value` for the head and tail of an unusual value, or of a varying one of more than `longest` bytes.
     `join` makes the row of its parts.
     """
+    if not len(layout.schema):
+        return general
     source = _RowFunction(layout, longest)
     source.names.update(value=value, join=join)
     source.finish([source.pack(key) for key in layout.schema.fields])

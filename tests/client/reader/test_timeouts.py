@@ -2,18 +2,22 @@
 
 import inspect
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import tfstream
 from tests.client.reading import counters, numbers, write
-from tests.support import wait_until
+from tests.support import free_port, wait_until
 from tfstream import Reader
 from tfstream.client import waiting
 from tfstream.client.producer.finish import finish
 from tfstream.client.reader import reader
 from tfstream.client.sources import source_set
+from tfstream.client.transport import requests
+from tfstream.wire import messages_pb2 as pb
 
 NEVER = 3600  # a call that waits for this long fails by the test's own time limit
 
@@ -97,3 +101,12 @@ def test_an_assignment_to_a_reader_or_a_stream_is_refused(tmp_path):
     counting = Counting(tmp_path, "s")
     counting.seen = 1
     assert counting.seen == 1
+
+
+def test_a_daemon_that_keeps_dying_is_asked_again_without_ever_longer_pauses(monkeypatch):
+    monkeypatch.setattr(requests, "_FIRST_RETRY", 0.001)
+    monkeypatch.setattr(requests, "_RECONNECT_FROM", 0.008)
+    link = mock.Mock(wait=time.sleep)
+    link.receive = lambda: (pb.Reply(id=1, offset=7).SerializeToString(), b"") if link.send.call_count > 30 else None
+    requester = requests.Requester(lambda: link, 60, None, f"tcp://127.0.0.1:{free_port()}")
+    assert requester.call(pb.Request())[0].offset == 7

@@ -122,6 +122,7 @@ class Requester:
         probe_at = math.inf if limit is None else time.monotonic() + max(limit, held + _FIRST_PROBE)
         interval = _FIRST_RETRY
         retry_at = time.monotonic() + held + interval
+        look_at = 0.0
         why = ""
         while True:
             while (answer := self._receive(link, wanted)) is not None:
@@ -139,6 +140,12 @@ class Requester:
                     self.close()  # or the requests of a caller that polls would pile up in the link
                     raise Timeout(f"gave up after {limit:.1f} s waiting for an answer from {link.name}. {START_HINT}")
                 probe_at = time.monotonic() + _PROBE_INTERVAL
+            elif interval > _RECONNECT_FROM and now >= look_at:
+                # Long pauses spare a daemon that is slow. One that has died has lost the request.
+                look_at = now + _FIRST_RETRY
+                if self._address is not None and refuses(self._address, _PROBE_INTERVAL):
+                    interval = _FIRST_RETRY
+                    retry_at = now + interval
             elif now >= retry_at:
                 if interval >= _RECONNECT_FROM:
                     link.reset()
