@@ -13,7 +13,7 @@ from tests import support
 from tests.faults.processes import CONTEXT, finish, fork, kill
 from tests.faults.simdisk import UnsyncedDisk
 from tests.faults.workload import STREAM, Daemon, Producers, counts_of, quiet, rows_of, sample, stored
-from tests.support import wait_until
+from tests.support import tfstream_command, wait_until
 from tfstream import Field, Producer, Reader
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
@@ -122,8 +122,10 @@ def soak(folder, long):
         for number in itertools.count():
             with Producer(daemon.ingest, "visitors", timeout=240) as producer:
                 producer.send({"number": number})
-            with Reader(daemon.reader, "visitors", start=number, on_gap="skip", timeout=240) as reader:
+            with Reader(daemon.reader, "visitors", start=number % 200, on_gap="skip", timeout=240) as reader:
                 assert next(reader)["number"].tolist() == [number]
+            if number % 200 == 199:  # a stream remembers up to 16,384 producers, which would look like a leak
+                assert tfstream_command("rm", daemon.ingest, "visitors", "--yes").returncode == 0
             visits.value = number + 1
             time.sleep(0.2)
 
