@@ -4,6 +4,7 @@ Each scenario first moves into namespaces of its own. Its mounts, loop devices a
 """
 
 import ctypes
+import errno
 import os
 import random
 import signal
@@ -99,6 +100,14 @@ class Image:
 
     def mend(self):
         (self.backing / "filler").unlink()
+
+    def is_read_only(self):
+        """ext4 takes no more writes until it is mounted again, if one of its own has failed."""
+        try:
+            os.utime(self.path)
+        except OSError as error:
+            return error.errno == errno.EROFS
+        return False
 
 
 def _survivors(daemon, confirmed, witnesses):
@@ -288,14 +297,17 @@ def sync(folder, long):
     daemon = Daemon(folder / "daemon", root=str(image.path / "root"), shard={"max_bytes": "32MiB"}).start()
     producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
     judges = Judges(daemon.reader)
+    read_only = 0
     for _ in range(rounds):
         producers.advance(each=True)
         judges.advance()
         _await_complaint(daemon, image.break_writes, once=True)
         image.mend()
-        producers.advance(each=True)
+        producers.advance(each=True, unless=image.is_read_only)
+        read_only += image.is_read_only()
         _cut_power(image, daemon, producers, witnesses, judges)
-    return {"times failing": rounds, **audit(daemon, producers, witnesses, judges)}
+    assert read_only <= rounds // 2 or not long, "the device hardly ever healed"
+    return {"times failing": rounds, "of which read-only": read_only, **audit(daemon, producers, witnesses, judges)}
 
 
 def seen(folder, long):

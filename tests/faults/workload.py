@@ -142,7 +142,7 @@ class Producers:
                     self._confirmed[index] = producer.stats.confirmed
         self._confirmed[index] = number
 
-    def advance(self, each=False):
+    def advance(self, each=False, unless=lambda: False):
         """Waits until a sample that is not sent yet is confirmed: of any producer, or of `each`."""
         goals = list(self._sent)
 
@@ -150,7 +150,7 @@ class Producers:
             assert all(process.is_alive() for process in self.processes), "a producer died"
             return (all if each else any)(now > goal for now, goal in zip(self._confirmed, goals, strict=True))
 
-        wait_until(reached, 120, "producers to go on")
+        wait_until(lambda: reached() or unless(), 120, "producers to go on")
 
     def stop(self):
         self._stopping.value = True
