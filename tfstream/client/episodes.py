@@ -127,3 +127,8 @@ def episode_ids(exclude: Any) -> Array:
     """The ids in an `exclude` argument, sorted, and signed as the journal has them."""
     ids = [episode_id(item) % 2**64 for item in exclude_list(exclude)]
     return np.unique(np.array(ids, np.uint64).view(np.int64))
+
+
+def signed_id(id: int) -> int:
+    """An episode's id as journals hold it: the same 64 bits, as a signed number."""
+    return (id + 2**63) % 2**64 - 2**63

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from tfstream.attributes import StrictAttributes
 from tfstream.client.annotations import Annotations
 from tfstream.client.arguments import field_names, integer, seconds
-from tfstream.client.episodes import Episode
+from tfstream.client.episodes import Episode, signed_id
 from tfstream.client.episodes import episode_id as checked_id
 from tfstream.client.reader.position import Position
 from tfstream.client.selection.condition import Condition
@@ -273,7 +273,7 @@ class Stream(StrictAttributes):
         """
         given = values.pop("episode_id", None) if episode_id is None else episode_id
         episode = checked_id(given, "the episode's id")
-        if not self._known_ids.has((episode + 2**63) % 2**64 - 2**63, self._state()):
+        if not self._known_ids.has(signed_id(episode), self._state()):
             raise BadArgument(
                 f"{self._feed} has no episode {episode}. If its steps were sent just now, flush the producer first"
             )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tfstream.client.episodes import signed_id
 from tfstream.client.stream import Stream
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.schema.schema import Schema
@@ -27,7 +28,7 @@ class KnownSteps:
         known = cls()
         with Stream(source, name, keys=keys) as stream:
             for episode in stream.episodes():
-                if (id := (episode.id + 2**63) % 2**64 - 2**63) not in lengths:
+                if (id := signed_id(episode.id)) not in lengths:
                     continue
                 if episode.complete:
                     known.whole.add(id)

@@ -10,11 +10,10 @@ from datetime import datetime
 from typing import Any
 
 import click
-from tqdm import tqdm
 
 from tfstream.cli.locations import refuse_stream_folder
 from tfstream.cli.options import keys_option
-from tfstream.cli.printing import echo, table
+from tfstream.cli.printing import byte_size, echo, table
 from tfstream.client.transport.manage import manage
 from tfstream.errors import BadArgument
 from tfstream.store.format.layout import ANNOTATIONS
@@ -70,7 +69,7 @@ def parameters(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def amount(effect: pb.Effect) -> str:
-    size = tqdm.format_sizeof(effect.size, "B") if effect.size else "0B"
+    size = byte_size(effect.size)
     if effect.damage and not effect.stop:
         return size
     return f"{_samples(effect.stop - effect.start)}, {size}"

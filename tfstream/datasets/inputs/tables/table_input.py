@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from tfstream import limits
+from tfstream.client.episodes import signed_id
 from tfstream.datasets import origin
 from tfstream.datasets.inputs import table_files
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
@@ -202,7 +203,7 @@ class TableInput(Input):
         if len(folders) == 1 and request.output.keeps_annotations:
             with contextlib.suppress(RefusedError):  # two of its streams have annotated one id
                 by_id = origin.read_annotations(*folders)
-                self.annotations = {(id + 2**63) % 2**64 - 2**63: values for id, values in by_id.items()}
+                self.annotations = {signed_id(id): values for id, values in by_id.items()}
                 return
         self.skip("the annotations of exports", files)
 
