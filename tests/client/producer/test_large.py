@@ -78,7 +78,7 @@ def test_a_sample_of_1_gib_is_stored_and_the_daemon_holds_it_once(daemon):
         producer.send({"field": field, "t": 7})
     status = Path(f"/proc/{daemon.process.pid}/status").read_text()
     assert int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 < GIB + 300e6
-    [record] = tfstream.open(daemon.root, "s").shards()
+    [record] = wait_until(tfstream.open(daemon.root, "s").shards)  # it is confirmed before its shard is sealed
     stored = np.memmap(record.path, np.float32, "r", record.size - 4 - GIB, field.shape)
     assert np.array_equal(stored[:: 1 << 18], field[:: 1 << 18])
     os.unlink(record.path)
