@@ -4,7 +4,7 @@ The store is SeaweedFS on this machine, in a network namespace with only loopbac
 reader. There are two plain downloads: one throws the bytes away, and one writes them to files, without a sync. Each
 turn tries one connection and four for the first, and uses the better for both. tfstream checks every CRC and
 decodes. The CPU costs are those from which docs/scale.md works. Four hosts are four ranks, one after the other,
-each with an empty cache.
+each with an empty cache. They shuffle with a `shuffle_run` of 1 MiB.
 Needs `weed` on PATH, and the test requirements.
 """
 
@@ -34,6 +34,7 @@ from tfstream.objects.s3_backend import S3Backend
 TARGET = 0.7
 HOSTS = 4
 HOSTS_TARGET = 1.5
+RUN_BYTES = 1 << 20
 RECORD_BYTES = {"step": 188, "signal": 8300, "frame": 151_000}
 BATCH = {"step": 4096, "signal": 256, "frame": 32}
 
@@ -81,6 +82,8 @@ def requests_of(work: Callable[[], object]) -> list[int]:
 def read_on_hosts(url: str, workload: str, count: int, shuffle: int | None, folder: Path) -> None:
     """One pass by ranks that each have a cache of their own."""
     options = {"batch_size": BATCH[workload], "stop": count, "shuffle": shuffle, "world_size": HOSTS}
+    if shuffle is not None:
+        options["shuffle_run"] = RUN_BYTES // RECORD_BYTES[workload]
     for rank in range(HOSTS):
         with tempfile.TemporaryDirectory(dir=folder) as cache:
             os.environ["TFSTREAM_CACHE_DIR"] = cache

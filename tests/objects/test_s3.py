@@ -503,7 +503,7 @@ def manual(folder):
         send(daemon.ingest, 0, 600, stream="runs")
         daemon.stop()
     names = {}
-    exec(here(*blocks_of("docs/archive.md")), names)
+    exec(here("\n".join(blocks_of("docs/archive.md"))), names)
     assert names["columns"]["t"].tolist() == list(range(600))
     with Daemon(folder / "new") as daemon:
         command = here(blocks_of("docs/archive.md", "sh")[-1]).replace("tcp://127.0.0.1:7450", daemon.ingest)

@@ -1,4 +1,4 @@
-"""Ranks on several hosts, each with a cache of its own, download only their own parts of an archive."""
+"""Ranks on several hosts, each with a cache of its own, split one order and download only their parts of it."""
 
 import json
 import os
@@ -11,13 +11,16 @@ from hypothesis import strategies as st
 
 import tfstream
 from tests.store.archive.streams import archive_of, checked, read
+from tests.support import Daemon
 from tfstream.adapters.ranges import Range
+from tfstream.client.reader import shuffling
 from tfstream.client.reader.permutation import WindowedPermutation
 from tfstream.objects import cache
 from tfstream.objects.folder_backend import FolderBackend
 
 COUNT = 12_000
 BATCH = 50  # of 200 kB
+RUN = 125
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,13 @@ def folder(tmp_path_factory):
     archive_of(folder / "root", f"file://{folder}/archive", 5003, COUNT, width=1000)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def daemon(folder):
+    shutil.copytree(folder / "root", folder / "served")
+    with Daemon(folder / "daemon", root=str(folder / "served")) as daemon:
+        yield daemon
 
 
 @pytest.fixture
@@ -67,9 +77,9 @@ def on_hosts(url, tmp_path, workers=1, **options):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize(("shuffle", "most"), [(None, 1.0), (5, 1.5)])
-def test_four_hosts_download_the_data_about_once(url, tmp_path, reads, shuffle, most, workers):
-    ranks = on_hosts(url, tmp_path, workers, shuffle=shuffle)
+@pytest.mark.parametrize(("order", "most"), [({}, 1.0), ({"shuffle": 5, "shuffle_run": RUN}, 1.5)])
+def test_four_hosts_download_the_data_about_once(url, tmp_path, reads, order, most, workers):
+    ranks = on_hosts(url, tmp_path, workers, **order)
     assert sorted(np.array(ranks).ravel()) == list(range(COUNT))
     assert stored(url) <= sum(reads) <= most * stored(url)
     assert sum(reads) / len(reads) > 100_000
@@ -103,11 +113,13 @@ def test_a_failed_download_is_made_again(url, reads, monkeypatch):
 
 def test_a_position_with_lanes_holds_for_other_ranks_and_sources(url, folder, reads):
     options = {"shuffle": 1, "stop": COUNT}
-    readers = [tfstream.Reader(url, "s", batch_size=BATCH, rank=rank, world_size=4, **options) for rank in range(4)]
+    first = {"batch_size": BATCH, "world_size": 4, "shuffle_run": RUN}
+    readers = [tfstream.Reader(url, "s", rank=rank, **first, **options) for rank in range(4)]
     batches = [next(reader) for _ in range(6) for reader in readers]
     position = json.loads(json.dumps(batches[-1].position))
     assert all(batch.position == position for batch in batches[-4:]) and len(position["window"]) == 3
-    for ranks in (1, 3):
+    for ranks, run in ((1, None), (3, 7)):
+        options["shuffle_run"] = run
         rest = [
             read(folder / "root", batch_size=90, rank=rank, world_size=ranks, start=position, **options)
             for rank in range(ranks)
@@ -120,7 +132,61 @@ def test_a_position_without_lanes_keeps_its_order(url, folder, reads):
     position = next(tfstream.Reader(url, "s", **options)).position
     assert position == next(tfstream.Reader(folder / "root", "s", **options)).position
     options.update(start=position, rank=1, world_size=4)
-    assert read(url, **options) == read(folder / "root", **options)
+    assert read(url, shuffle_run=RUN, **options) == read(folder / "root", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle_run": RUN}, {"shuffle_run": RUN, "where": "t % 3 > 0"}])
+@pytest.mark.parametrize("windowed_from", [2**32, 2**20])
+def test_ranks_at_an_archive_a_root_and_a_daemon_split_one_order(
+    url, folder, daemon, reads, monkeypatch, options, windowed_from
+):
+    monkeypatch.setattr(shuffling, "WINDOWED_FROM", windowed_from)
+    options = {"shuffle": 2, "batch_size": BATCH, "world_size": 4, "stop": COUNT, "fields": "t", **options}
+    sources = [url, folder / "root", daemon.reader, url]
+    ranks = [list(tfstream.Reader(source, "s", rank=rank, **options)) for rank, source in enumerate(sources)]
+    wanted = [n for n in range(COUNT) if n % 3 or "where" not in options]
+    assert sorted(n for batches in ranks for batch in batches for n in batch["t"].tolist()) == wanted
+    assert all([batch.position for batch in batches] == [batch.position for batch in ranks[0]] for batches in ranks)
+
+
+def test_ranks_take_their_batches_of_a_single_readers_order(url, folder, reads):
+    options = {"shuffle": 2, "batch_size": BATCH, "stop": COUNT}
+    order = np.reshape(read(folder / "root", **options), (-1, 4, BATCH))
+    assert read(url, rank=1, world_size=4, **options) == order[:, 1].ravel().tolist()
+
+
+def test_ranks_are_refused_a_request_for_each_sample(url, folder, reads, monkeypatch):
+    monkeypatch.setattr(shuffling, "WINDOWED_FROM", 2**20)
+    monkeypatch.setenv("TFSTREAM_CACHE_GIB", "0.01")
+    options = {"shuffle": 2, "batch_size": BATCH, "stop": COUNT, "world_size": 2}
+    with pytest.raises(tfstream.RefusedError, match=r"Give every rank shuffle_run=5\d\d,"):
+        read(url, **options)
+    assert not reads
+    # One position for all, as rank 0 of the torch adapter hands out, settles the order at every source.
+    start = Range.of(url, "s", shuffle=2, stop=COUNT).bounds()["start"]
+    ranks = [
+        tfstream.Reader(source, "s", rank=rank, start=start, **options)
+        for rank, source in enumerate([url, folder / "root"])
+    ]
+    assert next(ranks[0]).position == next(ranks[1]).position and len(start["window"]) == 2
+
+
+def test_the_next_epoch_has_lanes_for_the_present_ranks(folder):
+    options = {"shuffle": 1, "shuffle_run": RUN, "stop": COUNT, "batch_size": BATCH}
+    start = next(tfstream.Reader(folder / "root", "s", world_size=4, **options)).position
+    resumed = Range.of(folder / "root", "s", start=start, world_size=3, **options)
+    assert [next(resumed.reader(epoch=epoch)).position["window"] for epoch in (0, 1)] == [
+        [RUN, 256, 16],
+        [RUN, 252, 12],
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{"shuffle_run": 5}, *({"shuffle": 0, "shuffle_run": n} for n in (0, 1.5, True, 2**31))]
+)
+def test_a_shuffle_run_that_cannot_work_is_refused(url, options):
+    with pytest.raises(tfstream.RefusedError, match="shuffle_run"):
+        tfstream.Reader(url, "s", follow=False, **options)
 
 
 @given(st.integers(0, 400), st.integers(2, 70), st.integers(1, 9), st.integers(1, 40))

@@ -39,6 +39,7 @@ def dataset(
     rank: int = 0,
     world_size: int = 1,
     shuffle: int | None = None,
+    shuffle_run: int | None = None,
     name: str | None = None,
     on_gap: str = "raise",
     timeout: float | None = None,
@@ -53,7 +54,8 @@ def dataset(
     """
     whole = Range.of(source, stream, batch_size=batch_size, fields=fields, shuffle=shuffle, on_gap=on_gap)
     whole = whole.changed(start=start, stop=stop, follow=follow, name=name, timeout=timeout, keys=keys)
-    whole = whole.changed(rank=rank, world_size=world_size, where=where, annotations_at=annotations_at)
+    whole = whole.changed(where=where, annotations_at=annotations_at, shuffle_run=shuffle_run)
+    whole = whole.changed(rank=rank, world_size=world_size)
     if windows := Window.parse(window, pad, by, stride):
         whole = whole.changed(**windows.dump())
     whole = whole.changed(**whole.bounds())

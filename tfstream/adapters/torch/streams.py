@@ -54,6 +54,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
         rank: int | None = None,
         world_size: int | None = None,
         shuffle: int | None = None,
+        shuffle_run: int | None = None,
         name: str | None = None,
         on_gap: str = "raise",
         timeout: float | None = None,
@@ -66,7 +67,7 @@ class StreamDataset(EpochDataset[TensorBatch]):
             raise BadArgument("ranks must agree on their batches: give a batch_size, or world_size=1 to read all")
         whole = Range.of(source, stream, batch_size=batch_size, fields=fields, shuffle=shuffle, on_gap=on_gap)
         whole = whole.changed(start=start, stop=stop, follow=follow, name=name, timeout=timeout, keys=keys)
-        whole = whole.changed(where=where, annotations_at=annotations_at)
+        whole = whole.changed(where=where, annotations_at=annotations_at, shuffle_run=shuffle_run)
         if windows := Window.parse(window, pad, by, stride):
             whole = whole.changed(**windows.dump())
         share = whole.changed(rank=rank, world_size=world_size)

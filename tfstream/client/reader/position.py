@@ -48,7 +48,6 @@ class Position:
     windows: dict[str, list[int]] = field(default_factory=dict)  # in order: `Query.window_key`, the rest of a `Mark`
     firsts: dict[str, int] = field(default_factory=dict)  # only at a loop's start: see `SourceRange.agreed_first`
     ends: dict[str, int] = field(default_factory=dict)  # in order: by which the condition judges episodes, if it does
-    archived_bytes: int = 0  # only before a shuffle whose ranks are not known yet: what `lanes_for` will need
 
     @property
     def lanes(self) -> int:
@@ -87,8 +86,6 @@ class Position:
             value["firsts"] = self.firsts.copy()
         if self.ends:
             value["ends"] = self.ends.copy()
-        if self.archived_bytes:
-            value["archived_bytes"] = self.archived_bytes
         return value
 
     @classmethod
@@ -113,7 +110,6 @@ class Position:
                 {str(key): [integer("mark", n) for n in each] for key, each in value.get("windows", {}).items()},
                 {str(identity): integer("first", first) for identity, first in value.get("firsts", {}).items()},
                 {str(identity): integer("end", end) for identity, end in value.get("ends", {}).items()},
-                integer("archived_bytes", value.get("archived_bytes", 0)),
             )
             if version in (1, VERSION) and position._consistent():
                 return position

@@ -17,7 +17,7 @@ from tfstream.client.reader.commits import announce, resume_point
 from tfstream.client.reader.orders import count_in_order
 from tfstream.client.reader.position import Mark, Position, ReaderShare
 from tfstream.client.reader.query import Query
-from tfstream.client.reader.shuffling import LANES_FROM, Ranges, archived_range, count_shuffled, lanes_for, window_for
+from tfstream.client.reader.shuffling import Ranges, count_shuffled, default_window, window_with_lanes
 from tfstream.client.reader.source_range import (
     NO_END,
     SourceRange,
@@ -59,6 +59,7 @@ class RangePlan:
         *,
         follow: bool,
         seed: int | None,
+        shuffle_run: int | None,
         name: str | None,
         timeout: float | None,
         query: Query,
@@ -79,6 +80,7 @@ class RangePlan:
         self.chosen_epoch: int | None = None  # set by the adapters, before the first batch
         self.own_order = False  # set by the schedule: this reader takes whichever source has samples
         self._follow = follow
+        self._shuffle_run = shuffle_run
         self._name = name
         self.agreed_annotations = agreed_annotations or [None] * len(sources)
         self._shuffle_began = Position(sources.stream)  # kept for `began`, which must not call a source
@@ -329,7 +331,7 @@ class RangePlan:
         """The position at which a shuffled pass starts. All parts must be resolved."""
         self.check_owners()
         self._shuffle_began = self._shuffled_start()
-        return replace(self._shuffle_began, archived_bytes=0)
+        return replace(self._shuffle_began)
 
     def _shuffled_start(self) -> Position:
         parts = self._found()
@@ -345,26 +347,24 @@ class RangePlan:
                 part.annotations = furthest.annotations.get(part.identity, part.annotations)
             done = furthest.done if furthest.epoch == self.epoch else 0
             position = replace(furthest, stream=self.sources.stream, epoch=self.epoch, done=done, firsts={})
-            return self._with_lanes(position)
+        else:
+            position = self._new_shuffle(parts)
+        # Every pass chooses its lanes anew: the adapters fix a range before they know its ranks, which may also change.
+        if self._shuffle_run is not None and not position.done:
+            # Where a query leaves draws out, the others change places, and so do not keep to their ranks' lanes.
+            position.window = window_with_lanes(self._shuffle_run, self.share.world_size if self.query.is_plain else 1)
+        return position
+
+    def _new_shuffle(self, parts: list[SourceRange]) -> Position:
         position = Position(self.sources.stream, self.epoch, shuffle=self.seed, query=str(self.query))
         for part in parts:
             position.starts[part.identity] = min(part.start, part.stop)
             position.move_to(part.state, part.stop)
             if self.query.uses_annotations and part.annotations is not None:
                 position.annotations[part.identity] = part.annotations
-        samples, size = archived_range(self.shuffled_ranges(position))
-        position.window = window_for(samples, size)
-        # Where draws are left out, the others change places, and so would not keep to their ranks' lanes.
-        if size > LANES_FROM and self.query.is_plain and not self.sources.chosen.has_video:
-            position.archived_bytes = size * position.size // samples
-        return self._with_lanes(position)
-
-    def _with_lanes(self, position: Position) -> Position:
-        """The adapters fix a range before they know its ranks, so the first reader that has ranks chooses the lanes."""
-        if not position.archived_bytes or position.done or self.share.world_size == 1:
-            return position
-        window = lanes_for(position.size, position.archived_bytes, self.share.world_size)
-        return replace(position, window=window, archived_bytes=0)
+        if self._shuffle_run is None:
+            position.window = default_window(self.shuffled_ranges(position), self.share.world_size)
+        return position
 
     def shuffled_ranges(self, position: Position) -> Ranges:
         """Each source with its start and stop. They are sorted by identity, so the list of sources may be reordered."""

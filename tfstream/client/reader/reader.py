@@ -65,6 +65,8 @@ class Reader(StrictAttributes):
         rank: which of `world_size` readers this is. Ranks get disjoint samples and equally many batches.
         world_size: how many ranks share the stream.
         shuffle: a seed, for one pass in random order. The range must have an end.
+        shuffle_run: shuffles runs of so many neighbours, and then the samples of 256 runs or more at a time. Each rank
+            keeps to its own runs, so it downloads only its part of an archive. Give every rank the same number.
         name: the name under which `commit` stores positions.
         on_gap: "raise" an `ExpiredError` at samples that are gone, or log them and "skip".
         timeout: the seconds to wait for a batch before `Timeout`. The reader can be used again after it.
@@ -93,6 +95,7 @@ class Reader(StrictAttributes):
         rank: int = 0,
         world_size: int = 1,
         shuffle: int | None = None,
+        shuffle_run: int | None = None,
         name: str | None = None,
         on_gap: str = "raise",
         timeout: float | None = None,
@@ -105,6 +108,10 @@ class Reader(StrictAttributes):
             raise BadArgument("ranks must agree on their batches: with world_size > 1, give a batch_size")
         name = None if name is None else check_name(name, "reader")
         seed = None if shuffle is None or shuffle is False else seed_of(shuffle)
+        if shuffle_run is not None:
+            shuffle_run = integer("shuffle_run", shuffle_run, 1, 2**30)
+            if seed is None:
+                raise BadArgument("shuffle_run says how to shuffle, and needs a seed: add shuffle=0")
         self._window = Window.parse(window, pad, by, stride)
         query = Query(Condition.parse(where), self._window)
         self._where = where
@@ -120,6 +127,7 @@ class Reader(StrictAttributes):
                 *(self._sources, share, start, stop),
                 follow=bool(follow),
                 seed=seed,
+                shuffle_run=shuffle_run,
                 name=name,
                 timeout=self._timeout,
                 query=query,

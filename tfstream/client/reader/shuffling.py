@@ -21,15 +21,15 @@ from tfstream.client.sequences.orphans import as_gaps
 from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.source_set import SourceSet
+from tfstream.errors import BadArgument
+from tfstream.objects.cache import host_cache
 from tfstream.schema.batch import Array
 
-# These decide the order of an archive's shuffle, so they must be the same on all ranks.
+# These decide the order of a new pass, so they must be the same on all ranks.
 WINDOWED_FROM = 4 * limits.GIB
 RUN_BYTES = 8 * limits.MIB
 WINDOW_RUNS = 256
-LANES_FROM = 32 * limits.MIB
-SHORTEST_RUN_BYTES = 512 * limits.KIB
-RUNS_PER_RANK = 64  # in a window
+LEAST_RUNS_PER_LANE = 16  # in a window
 LANES_PER_RANK = 4  # so that a resume with two or four times the ranks still gives each its own lanes
 
 _MOST_PLACES = 1 << 16  # to permute at once
@@ -161,6 +161,7 @@ class FilteredOrder(BufferedOrder):
 
     def __init__(self, permuted: PermutedOrder, selection: RangeSelection, query: Query) -> None:
         super().__init__(Mark(permuted.start))
+        self.interleaved = permuted.interleaved
         self._permuted = permuted
         self._selection = selection
         self._next = permuted.start  # in the permutation
@@ -210,7 +211,27 @@ def count_shuffled(sources: SourceSet, share: ReaderShare, query: Query, ranges:
     return sum(counts(permuted.start, permuted.end))
 
 
-def archived_range(ranges: Ranges) -> tuple[int, int]:
+def default_window(ranges: Ranges, world_size: int) -> list[int] | None:
+    """`Position.window` for a new pass without `shuffle_run`. None is the plain order, which every source has.
+
+    Only a reader without ranks may let its source decide: other ranks may be reading a root or a daemon.
+    """
+    samples, size = _archived(ranges)
+    if size <= WINDOWED_FROM:
+        return None
+    run = max(1, RUN_BYTES * samples // size)
+    if world_size == 1:
+        return [run, WINDOW_RUNS]
+    if size > host_cache().limit:
+        raise BadArgument(
+            f"ranks cannot shuffle {size / limits.GIB:.1f} GiB of an archive sample by sample: that is more than the "
+            f"cache holds, so each sample would cost a request. Give every rank shuffle_run={max(1, run // 4)}, "
+            "whatever its source, or raise TFSTREAM_CACHE_GIB"
+        )
+    return None
+
+
+def _archived(ranges: Ranges) -> tuple[int, int]:
     """The samples of these ranges that lie in archives, and an estimate of their bytes."""
     samples = size = 0
     for part, start, stop in ranges:
@@ -222,19 +243,10 @@ def archived_range(ranges: Ranges) -> tuple[int, int]:
     return samples, size
 
 
-def window_for(samples: int, size: int) -> list[int] | None:
-    """`Position.window` for a new shuffled pass: None unless its archives are too large for the local cache."""
-    return [max(1, RUN_BYTES * samples // size), WINDOW_RUNS] if size > WINDOWED_FROM else None
-
-
-def lanes_for(samples: int, size: int, world_size: int) -> list[int]:
-    """`Position.window` for ranks that are each to download only their own runs of an archive of `size` bytes."""
+def window_with_lanes(run: int, world_size: int) -> list[int]:
+    """`Position.window` for `shuffle_run`. It depends on the arguments alone, so it is the same at every source."""
     lanes = LANES_PER_RANK * world_size
-    window_bytes = RUN_BYTES * WINDOW_RUNS if size > WINDOWED_FROM else size
-    run_bytes = min(max(window_bytes // (RUNS_PER_RANK * world_size), SHORTEST_RUN_BYTES), RUN_BYTES)
-    run = max(1, run_bytes * samples // size)
-    runs = -(-window_bytes * samples // (size * run * lanes)) * lanes  # so that each window begins with lane 0
-    return [run, runs, lanes]
+    return [run, lanes * max(LEAST_RUNS_PER_LANE, WINDOW_RUNS // lanes), lanes]
 
 
 def _set_bits(bits: Array, items: Array) -> None:
