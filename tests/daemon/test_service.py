@@ -81,7 +81,8 @@ def test_reload(serve):
 # The daemon, except that recovery waits for the file `go`, and the reader loop hangs once there is a file `hang`.
 HINDERED = """
 import os, runpy, sys, time
-from tfstream.daemon import reader_loop, server
+from tfstream.daemon import server
+from tfstream.daemon.readers import reader_loop
 from tfstream.store.write import commit_log
 
 def hinder(owner, name, blocked):

@@ -14,8 +14,8 @@ import tfstream
 from tests.faults.simdisk import UnsyncedDisk, restore
 from tests.filming import frame
 from tfstream import Field, tfrecord
-from tfstream.daemon.read_requests import Serving, answer
-from tfstream.daemon.reply_budget import ReplyBudget
+from tfstream.daemon.readers.read_requests import Serving, answer
+from tfstream.daemon.readers.reply_budget import ReplyBudget
 from tfstream.schema import json_form
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema

@@ -11,7 +11,7 @@ from tfstream.daemon.annotator import Annotator, annotated_stream
 from tfstream.daemon.auth import Grants
 from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
-from tfstream.daemon.read_throttle import ReadThrottle
+from tfstream.daemon.readers.read_throttle import ReadThrottle
 from tfstream.errors import Busy
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry

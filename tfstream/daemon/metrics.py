@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tfstream import __version__
-from tfstream.daemon.reader_lag import ReaderLag
-from tfstream.daemon.reader_loop import ReaderLoop
+from tfstream.daemon.readers.reader_lag import ReaderLag
+from tfstream.daemon.readers.reader_loop import ReaderLoop
 from tfstream.store.fs.disk import Disk
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.registry import LogRegistry

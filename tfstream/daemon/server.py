@@ -17,14 +17,14 @@ from prometheus_client import Gauge
 from tfstream import __version__, limits
 from tfstream.daemon import malloc
 from tfstream.daemon.annotator import Annotator
-from tfstream.daemon.archiver import Archiver
+from tfstream.daemon.archiving.archiver import Archiver
 from tfstream.daemon.auth import Grants
 from tfstream.daemon.config.loading import ConfigError, Settings
 from tfstream.daemon.http import HttpEndpoint
 from tfstream.daemon.ingest_loop import IngestLoop
 from tfstream.daemon.logging_setup import configure
 from tfstream.daemon.metrics import Gauges, TimedDisk, Timings
-from tfstream.daemon.reader_loop import ReaderLoop
+from tfstream.daemon.readers.reader_loop import ReaderLoop
 from tfstream.daemon.systemd import Notifier
 from tfstream.errors import StorageError
 from tfstream.store.format.layout import root_lock, stream_names

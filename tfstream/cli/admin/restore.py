@@ -47,7 +47,7 @@ def config_option(command: _Command) -> _Command:
 
 def open_archive(known: Store | None, config: Path | None) -> tuple[Bucket, Store] | None:
     """The `known` archive, or else the one of the daemon's settings, if they have one."""
-    from tfstream.daemon.archiver import access_of
+    from tfstream.daemon.archiving.archiver import access_of
     from tfstream.daemon.config.loading import load
 
     flags = {"archive_url": known.url, "archive_endpoint": known.endpoint} if known else {}

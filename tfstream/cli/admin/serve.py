@@ -56,7 +56,7 @@ def command(config: Path | None, check: bool, as_json: bool, **flags: str | None
 
 def _print_settings(settings: Settings, as_json: bool) -> None:
     if settings.archive.url is not None:
-        from tfstream.daemon.archiver import Archiver
+        from tfstream.daemon.archiving.archiver import Archiver
 
         Archiver(settings.archive, settings.root)  # checks the settings, and does not contact the object store
     document = settings.document()

@@ -1,4 +1,4 @@
-from tfstream.daemon.read_throttle import ReadThrottle
+from tfstream.daemon.readers.read_throttle import ReadThrottle
 from tfstream.limits import MIB
 
 

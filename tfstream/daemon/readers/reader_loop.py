@@ -19,12 +19,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tfstream import limits
-from tfstream.daemon.archiver import Archiver
+from tfstream.daemon.archiving.archiver import Archiver
 from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
-from tfstream.daemon.read_requests import NeedsTime, OpenRecord, Serving, answer
-from tfstream.daemon.read_throttle import ReadThrottle, catch_up_bytes
-from tfstream.daemon.reply_budget import ReplyBudget
+from tfstream.daemon.readers.read_requests import NeedsTime, OpenRecord, Serving, answer
+from tfstream.daemon.readers.read_throttle import ReadThrottle, catch_up_bytes
+from tfstream.daemon.readers.reply_budget import ReplyBudget
 from tfstream.errors import Busy, Error, ExpiredError, StorageError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer

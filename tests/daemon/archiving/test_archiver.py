@@ -208,7 +208,7 @@ def test_an_archive_that_cannot_work_stops_the_start(tmp_path, settings, problem
 
 def test_an_idle_daemon_sends_again_what_the_archive_has_lost(serve, tmp_path):
     hurried = (
-        "import runpy, sys; from tfstream.daemon import uploads; uploads._SURVEY_SECONDS = 0.2\n"
+        "import runpy, sys; from tfstream.daemon.archiving import uploads; uploads._SURVEY_SECONDS = 0.2\n"
         "sys.argv = sys.argv[3:]; runpy.run_module('tfstream', run_name='__main__')"
     )
     url, folder = f"file://{tmp_path}/archive", tmp_path / "archive/s"

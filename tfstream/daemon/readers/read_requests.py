@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfstream import limits
-from tfstream.daemon.reply_budget import ReplyBudget
+from tfstream.daemon.readers.reply_budget import ReplyBudget
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import is_packed
 from tfstream.schema.rows import LENGTH, Buffer, RowLayout

@@ -258,7 +258,7 @@ def test_a_thousand_streams_are_read_and_tailed_with_few_descriptors_and_threads
 # The daemon, except that it forgets readers at once, and has the file `timer` for as long as its loop has a timer.
 FORGETFUL = """
 import math, pathlib, runpy, sys
-from tfstream.daemon import reader_loop
+from tfstream.daemon.readers import reader_loop
 
 def sweep(loop, original=reader_loop.ReaderLoop._sweep, timer=pathlib.Path(sys.argv[1], "timer")):
     due = original(loop)

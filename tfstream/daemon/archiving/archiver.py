@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tfstream.daemon.admission import Admission
+from tfstream.daemon.archiving.admission import Admission
+from tfstream.daemon.archiving.uploads import OUTAGE_SECONDS, AnnotationUploads, StreamUploads, Uploads
 from tfstream.daemon.config.loading import ConfigError
 from tfstream.daemon.config.settings import ArchiveSettings
-from tfstream.daemon.uploads import OUTAGE_SECONDS, AnnotationUploads, StreamUploads, Uploads
 from tfstream.errors import RefusedError
 from tfstream.objects.backend import Access
 from tfstream.objects.bucket import Bucket

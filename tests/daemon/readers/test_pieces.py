@@ -17,7 +17,7 @@ from tests.support import Daemon, wait_until
 from tfstream import Field
 from tfstream.client.sources.opening import open_source
 from tfstream.client.transport.requests import Requester
-from tfstream.daemon import reply_budget
+from tfstream.daemon.readers import reply_budget
 from tfstream.limits import MIB
 from tfstream.schema.schema import Schema
 from tfstream.tfrecord.codec import framing
