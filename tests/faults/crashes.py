@@ -25,8 +25,8 @@ from tfstream.store.format.layout import EXPIRED, INDEX, JOURNAL, OPEN, SEALED, 
 from tfstream.store.fs import named_readers
 from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
-from tfstream.store.write import sealing
-from tfstream.store.write.retention import Retention
+from tfstream.store.write.housekeeping import sealing
+from tfstream.store.write.housekeeping.retention import Retention
 from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing
 

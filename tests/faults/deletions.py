@@ -21,8 +21,9 @@ from tfstream.store.format.layout import OPEN, StreamFolder, annotations_of
 from tfstream.store.fs import named_readers
 from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
-from tfstream.store.write import removal, sealing
+from tfstream.store.write import removal
 from tfstream.store.write.annotation_log import AnnotationLog
+from tfstream.store.write.housekeeping import sealing
 from tfstream.store.write.registry import LogRegistry
 from tfstream.store.write.shard_writer import ShardWriter
 from tfstream.wire import messages

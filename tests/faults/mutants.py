@@ -17,8 +17,9 @@ from tfstream.store.format import trailer
 from tfstream.store.format.producer_table import ProducerTable
 from tfstream.store.fs import disk, named_readers
 from tfstream.store.read import journal_follower
-from tfstream.store.write import recovery, retention, sealing, shard_writer
+from tfstream.store.write import recovery, shard_writer
 from tfstream.store.write.commit_log import Log
+from tfstream.store.write.housekeeping import retention, sealing
 from tfstream.store.write.sequencer import Sequencer
 
 _PROTOCOL = {

@@ -18,7 +18,7 @@ from tfstream import Field, Producer, Reader
 from tfstream.schema.packer import Packer
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import StreamFolder
-from tfstream.store.write import sealing
+from tfstream.store.write.housekeeping import sealing
 from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec.encoder import Encoder
 

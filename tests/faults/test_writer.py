@@ -23,9 +23,10 @@ from tfstream.store.fs import lock
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
-from tfstream.store.write import retention, sequencer
+from tfstream.store.write import sequencer
 from tfstream.store.write.commit_log import Log
 from tfstream.store.write.context import WriteContext
+from tfstream.store.write.housekeeping import retention
 from tfstream.store.write.sequencer import Seat, Sequencer
 from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing

@@ -11,7 +11,7 @@ from tfstream.client.id_hash import unit_hash
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs.disk import Disk
-from tfstream.store.write import retention
+from tfstream.store.write.housekeeping import retention
 
 SAMPLE_TESTS = [
     "version >= 3",

@@ -321,5 +321,5 @@ def test_a_shard_goes_without_a_column_file_that_cannot_be_made(root, url, monke
 
     with tfstream.Producer(root, "s") as producer:
         producer.send({"x": 1})
-    monkeypatch.setattr("tfstream.store.write.sealing.columns_of", fail)
+    monkeypatch.setattr("tfstream.store.write.housekeeping.sealing.columns_of", fail)
     assert tfstream.open(upload(root, url), "s").read()["x"].tolist() == [1]

@@ -15,7 +15,7 @@ from tests.support import wait_until
 from tfstream import ExpiredError, Producer
 from tfstream.store.format.layout import JOURNAL, SEALED, StreamFolder
 from tfstream.store.read import mmaps
-from tfstream.store.write import retention
+from tfstream.store.write.housekeeping import retention
 
 
 def fill(target, width=4096, count=20):

@@ -23,7 +23,7 @@ from tfstream.store.format import column_file, shard_files
 from tfstream.store.format.layout import COLUMNS, OPEN, SEALED, StreamFolder
 from tfstream.store.fs.disk import Disk
 from tfstream.store.repair import verify
-from tfstream.store.write import scalar_copies, sealing
+from tfstream.store.write.housekeeping import scalar_copies, sealing
 from tfstream.tfrecord.codec import framing
 
 SCHEMA = {

@@ -23,7 +23,7 @@ from tfstream.store.format import shard_files
 from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.fs.disk import Disk
 from tfstream.store.read.root_source import RootSource
-from tfstream.store.write import retention
+from tfstream.store.write.housekeeping import retention
 
 FIRSTS, END = (0, 20, 40, 60), 80
 MOST = 1 << 20

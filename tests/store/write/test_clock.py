@@ -13,8 +13,8 @@ from tfstream.store.policy import Policy
 from tfstream.store.read.root_source import RootSource
 from tfstream.store.repair import verify
 from tfstream.store.repair.repair_stream import Repair
-from tfstream.store.write import sealing
-from tfstream.store.write.retention import Retention
+from tfstream.store.write.housekeeping import sealing
+from tfstream.store.write.housekeeping.retention import Retention
 from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec import framing
 

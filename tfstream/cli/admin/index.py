@@ -14,7 +14,7 @@ from tfstream.cli.printing import counted, echo, echo_json
 from tfstream.errors import Error
 from tfstream.store.format.layout import COLUMNS, JOURNAL, SEALED, StreamFolder, parse_file_name, storage_error
 from tfstream.store.fs.disk import Disk
-from tfstream.store.write import sealing
+from tfstream.store.write.housekeeping import sealing
 from tfstream.text import printable
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.index import write_index

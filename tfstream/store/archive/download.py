@@ -13,7 +13,7 @@ from tfstream.store.format import journal, shard_files
 from tfstream.store.format.journal import Journal
 from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder, file_name
 from tfstream.store.fs.disk import Disk
-from tfstream.store.write import sealing
+from tfstream.store.write.housekeeping import sealing
 
 _RANGE_BYTES = 4 * MIB
 

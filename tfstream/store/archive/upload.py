@@ -31,7 +31,7 @@ from tfstream.store.fs import archive_notes
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import holds_weights
 from tfstream.store.state import StreamState
-from tfstream.store.write import sealing
+from tfstream.store.write.housekeeping import sealing
 from tfstream.text import logger
 from tfstream.tfrecord.codec.framing import HEAD
 from tfstream.tfrecord.io import scan

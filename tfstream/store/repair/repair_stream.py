@@ -34,7 +34,8 @@ from tfstream.store.repair import salvage_plan, verify
 from tfstream.store.repair.salvage_plan import BorrowedSchema, SalvagedJournal, SalvagedShard
 from tfstream.store.state import STEP, step_keys
 from tfstream.store.terms import UNKNOWN
-from tfstream.store.write import replacement, sealing
+from tfstream.store.write import replacement
+from tfstream.store.write.housekeeping import sealing
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.io import salvage

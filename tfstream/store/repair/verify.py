@@ -32,7 +32,7 @@ from tfstream.store.format.layout import (
 )
 from tfstream.store.format.record_map import RecordMap
 from tfstream.store.policy import holds_weights
-from tfstream.store.write.sealing import index_of
+from tfstream.store.write.housekeeping.sealing import index_of
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import BadRecord, Records
 from tfstream.tfrecord.discovery import paths

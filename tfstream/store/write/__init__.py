@@ -7,9 +7,10 @@ Start with `commit_log`, then `shard_writer`.
     committer     the commit task's own side: the lock, group commit, rotation by age, and closing idle files
     sequencer     drops resent samples, and encodes the rest; no I/O
     shard_writer  the order of writes and syncs; `recovery` restores it after a crash
-    housekeeping  runs `sealing` and `retention` (which asks `shard_age`) so that no commit waits for them
+    large_record  a record that is written straight from its row
+    housekeeping  seals complete shards and applies retention, so that no commit waits for them
     removal       takes a whole stream out of its root, and deletes its files
-    scalar_copies keeps the scalars of unsealed shards, from which `sealing` makes their column files
+    replacement   puts the files of a repaired shard in place
     scheduler     the worker threads and timers that all streams share
 
 `annotation_log` holds a stream's annotations, which processes write in turns with a `shard_writer` of their own.

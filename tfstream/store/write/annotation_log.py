@@ -22,7 +22,7 @@ from tfstream.store.format.layout import JOURNAL, OPEN, StreamFolder, annotation
 from tfstream.store.format.producer_table import ProducerKey
 from tfstream.store.fs import clock, lock
 from tfstream.store.fs.disk import Disk
-from tfstream.store.write import sealing
+from tfstream.store.write.housekeeping import sealing
 from tfstream.store.write.shard_writer import Piece, ShardWriter
 from tfstream.tfrecord.codec.encoder import Encoder
 

@@ -28,7 +28,7 @@ from tfstream.store.policy import Policy, holds_weights
 from tfstream.store.state import StreamState, removed
 from tfstream.store.write.committer import Committer, Job
 from tfstream.store.write.context import WriteContext
-from tfstream.store.write.housekeeping import Housekeeper
+from tfstream.store.write.housekeeping.housekeeper import Housekeeper
 from tfstream.store.write.log_phases import TRANSITIONS, LogEvent, LogPhase
 from tfstream.store.write.sequencer import Encoded, Seat, Sequencer
 from tfstream.store.write.shard_writer import ShardWriter

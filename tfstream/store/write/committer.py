@@ -17,7 +17,7 @@ from tfstream.store.format.layout import JOURNAL, StreamFolder
 from tfstream.store.fs.lock import Lock
 from tfstream.store.policy import Policy, holds_weights
 from tfstream.store.write.context import WriteContext
-from tfstream.store.write.housekeeping import Housekeeper
+from tfstream.store.write.housekeeping.housekeeper import Housekeeper
 from tfstream.store.write.sequencer import Encoded
 from tfstream.store.write.shard_writer import ShardWriter
 

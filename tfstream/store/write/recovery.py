@@ -25,7 +25,8 @@ from tfstream.store.format.record_map import RecordMap
 from tfstream.store.format.trailer import Trailer
 from tfstream.store.fs import named_readers
 from tfstream.store.fs.disk import Disk
-from tfstream.store.write import replacement, retention
+from tfstream.store.write import replacement
+from tfstream.store.write.housekeeping import retention
 from tfstream.text import logger
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.io import salvage

@@ -31,8 +31,8 @@ from tfstream.store.policy import holds_weights
 from tfstream.store.state import STEP
 from tfstream.store.terms import new_term
 from tfstream.store.write import recovery
+from tfstream.store.write.housekeeping.scalar_copies import ScalarCopies
 from tfstream.store.write.large_record import LargeRecord
-from tfstream.store.write.scalar_copies import ScalarCopies
 from tfstream.tfrecord.codec import framing
 from tfstream.tfrecord.codec.framing import FOOT, Records
 

@@ -18,10 +18,10 @@ from tfstream.store.format.layout import JOURNAL, OPEN, SEALED, StreamFolder
 from tfstream.store.fs import reclaim
 from tfstream.store.fs.lock import Lock
 from tfstream.store.policy import Policy, holds_weights
-from tfstream.store.write import sealing
 from tfstream.store.write.context import WriteContext
-from tfstream.store.write.retention import Retention
-from tfstream.store.write.scalar_copies import ScalarCopies
+from tfstream.store.write.housekeeping import sealing
+from tfstream.store.write.housekeeping.retention import Retention
+from tfstream.store.write.housekeeping.scalar_copies import ScalarCopies
 from tfstream.text import logger
 
 log = logger("tfstream.store")

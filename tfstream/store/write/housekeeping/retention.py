@@ -13,7 +13,7 @@ from tfstream.store.fs import clock, named_readers
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.reclaim import Reclaimer
 from tfstream.store.policy import Policy
-from tfstream.store.write.shard_age import ShardAges
+from tfstream.store.write.housekeeping.shard_age import ShardAges
 from tfstream.text import logger
 
 log = logger("tfstream.store")
