@@ -11,8 +11,8 @@ from typing import Any
 from tfstream.client.arguments import listed
 from tfstream.client.reader.commits import NEEDS_A_NAME, Commits
 from tfstream.client.reader.position import Position, ReaderShare
-from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.reader import WorkerReader, waits_of
+from tfstream.client.reader.worker_plan import WorkerPlan
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Batch
@@ -37,7 +37,7 @@ class Range:
         return Range({**self.arguments, **arguments})
 
     @contextmanager
-    def plan(self, epoch: int | None = None) -> Iterator[RangePlan]:
+    def plan(self, epoch: int | None = None) -> Iterator[WorkerPlan]:
         """Connects to the sources, for questions about the range."""
         with closing(self.reader(epoch=epoch)) as reader:
             yield reader.plan

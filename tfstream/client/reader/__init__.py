@@ -4,6 +4,7 @@ A *draw* is one item of a batch: a sample, a window or an episode. A batch is ma
 
 1. Bound the range. `range_plan` turns `start` and `stop` into offsets at each source.
    `source_range` is one source's part, and refuses a position that does not hold there.
+   `worker_plan` adds what the adapters ask about the range before they read it.
 2. Select. `query` is the condition and the window. `walks` finds and judges a source's draws, around its `gaps`.
 3. Order and split. `orders` numbers the draws in order, and `shuffling` in that of a `permutation`.
    `position.ReaderShare` says which batches belong to this rank and worker.

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import integer, rank_of, seconds, seed_of, skips_gaps
@@ -19,6 +19,7 @@ from tfstream.client.reader.position import Position, ReaderShare
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.range_plan import RangePlan
 from tfstream.client.reader.schedule import InOrderSchedule, ShuffledSchedule
+from tfstream.client.reader.worker_plan import WorkerPlan
 from tfstream.client.selection.condition import Condition
 from tfstream.client.sequences.window import EPISODES, Window, WindowArgument
 from tfstream.client.sources.opening import PATIENCE
@@ -75,6 +76,7 @@ class Reader(StrictAttributes):
     """
 
     _agreed_annotations: Sequence[int | None] | None = None  # set by `WorkerReader`, for the plan
+    _plan_class: ClassVar[type[RangePlan]] = RangePlan
 
     def __init__(
         self,
@@ -123,7 +125,7 @@ class Reader(StrictAttributes):
             commit_sources = SourceSet(source, stream, None, keys, self._timeout, patience)
             self._commits = Commits(commit_sources, name, secrets.token_hex(8))
         try:
-            self._plan = RangePlan(
+            self._plan = self._plan_class(
                 *(self._sources, share, start, stop),
                 follow=bool(follow),
                 seed=seed,
@@ -209,6 +211,9 @@ class Reader(StrictAttributes):
 class WorkerReader(Reader):
     """The adapters' reader: it reads one loader worker's rounds of one epoch, and shows its `plan`."""
 
+    _plan_class = WorkerPlan
+    _plan: WorkerPlan
+
     def __init__(
         self,
         source: Any,
@@ -228,7 +233,7 @@ class WorkerReader(Reader):
         self._plan.share.worker, self._plan.share.workers = rank_of(worker, workers)
 
     @property
-    def plan(self) -> RangePlan:
+    def plan(self) -> WorkerPlan:
         self._delivery.prefetcher.stop()
         return self._plan
 
