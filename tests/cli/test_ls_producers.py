@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import tfstream
 from tests.support import COMMAND, Daemon, wait_until
 from tfstream import Producer
 from tfstream.cli import main
+from tfstream.client.sources.source_set import SourceSet
 from tfstream.wire import sockets
 
 HOST = os.uname().nodename
@@ -166,6 +168,9 @@ def test_a_client_sees_the_keys_and_the_producers_of_the_streams_that_it_may_rea
         assert "no producers lately of streams that this key may read" in said
     said = CliRunner().invoke(main, ["ls", daemon.reader, "--keys", str(tmp_path / "simulator.key")]).stdout
     assert "no streams that this key may read" in said
+    for name, hint in {"simulator": "no streams that this key may read", "trainer": "This key may read open$"}.items():
+        sources = SourceSet(daemon.reader, "other", keys=tmp_path / f"{name}.key")
+        assert re.search(hint, str(sources.missing()))
     assert "--keys" in ls(daemon.reader).stderr
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfstream.client.reader.gaps import Gap, Gaps, in_gaps, merged, report_gap
+from tfstream.client.reader.gaps import Gap, Gaps, in_gaps, report_gap
 from tfstream.client.reader.orders import BufferedOrder, OffsetOrder, Order, SelectedOrder
 from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.source_range import SourceRange
@@ -20,6 +20,7 @@ from tfstream.client.sequences.window import Window
 from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.chosen_fields import Widened
 from tfstream.client.sources.source_set import SourceSet
+from tfstream.client.sources.spans import merged
 from tfstream.client.waiting import log
 from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array, Columns

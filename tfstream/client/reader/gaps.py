@@ -14,6 +14,7 @@ import numpy as np
 from tfstream.client.reader.position import ReaderShare
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.spans import merged
 from tfstream.client.waiting import log
 from tfstream.errors import ExpiredError
 from tfstream.schema.batch import Array
@@ -90,17 +91,6 @@ class Gaps:
         elif not (self.at_oldest and stop <= self._first):
             cause = "retention has deleted them" if start < self._first else "they were lost to damage"
             raise ExpiredError(f"{feed}: offsets {start} up to {stop} are gone: {cause}", start, stop)
-
-
-def merged(gaps: Iterable[Gap]) -> list[Gap]:
-    """The same offsets, in sorted gaps that are not empty and do not touch."""
-    result: list[Gap] = []
-    for low, high in sorted(gap for gap in gaps if gap[0] < gap[1]):
-        if result and low <= result[-1][1]:
-            result[-1] = result[-1][0], max(high, result[-1][1])
-        else:
-            result.append((low, high))
-    return result
 
 
 def between(runs: Iterable[tuple[int, Array]], start: int, stop: int) -> list[Gap]:

@@ -10,12 +10,13 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from tfstream.client.reader.gaps import Gap, Gaps, merged
+from tfstream.client.reader.gaps import Gap, Gaps
 from tfstream.client.reader.position import Mark, ReaderShare
 from tfstream.client.reader.query import Query
 from tfstream.client.reader.source_range import SourceRange
 from tfstream.client.reader.walks import Walk, walk_of
 from tfstream.client.sequences.orphans import as_gaps
+from tfstream.client.sources.spans import merged
 from tfstream.schema.batch import Array
 
 COUNTING = ReaderShare(None, skips_gaps=True)  # a count leaves it to the pass itself to raise at a gap

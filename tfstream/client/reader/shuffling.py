@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfstream import limits
-from tfstream.client.reader.gaps import Gap, Gaps, in_gaps, merged, report_gap
+from tfstream.client.reader.gaps import Gap, Gaps, in_gaps, report_gap
 from tfstream.client.reader.orders import COUNTING, BufferedOrder, Order
 from tfstream.client.reader.permutation import Permutation, WindowedPermutation
 from tfstream.client.reader.position import Mark, Position, ReaderShare
@@ -21,6 +21,7 @@ from tfstream.client.sequences.orphans import as_gaps
 from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.source_set import SourceSet
+from tfstream.client.sources.spans import merged
 from tfstream.errors import BadArgument
 from tfstream.objects.cache import host_cache
 from tfstream.schema.batch import Array

@@ -13,9 +13,9 @@ from tfstream.client.selection.inputs import EpisodeInputs, Inputs, has_unsigned
 from tfstream.client.selection.selector import Selector
 from tfstream.client.sequences.sliding import SlidingArray
 from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.spans import merged
 from tfstream.schema.batch import Array
 from tfstream.schema.field import is_text
-from tfstream.store.source import add_gap
 
 _NEAR = 2048  # judging so many samples between two runs costs less than a run of its own
 
@@ -110,10 +110,7 @@ class LiveSelection:
 
     def _note_gap(self, start: int, stop: int) -> None:
         if max(start, self._start) < stop:
-            gaps = sorted([*self._gaps, (start, stop)])
-            self._gaps = []
-            for low, high in gaps:
-                add_gap(self._gaps, low, max(high, self._gaps[-1][1] if self._gaps else 0))
+            self._gaps = merged([*self._gaps, (start, stop)])
             self._stale.append((start, stop))
 
     def _read_columns(self, plan: Plan) -> None:
@@ -174,14 +171,7 @@ class LiveSelection:
             self._stale += zip(table["first"][rows].tolist(), (table["last"][rows] + 1).tolist(), strict=True)
 
     def _stale_runs(self) -> list[tuple[int, int]]:
-        runs: list[tuple[int, int]] = []
-        for low, high in sorted(self._stale):
-            low, high = max(low, self._start), min(high, self._stop)
-            if low < high and runs and low <= runs[-1][1] + _NEAR:
-                runs[-1] = runs[-1][0], max(high, runs[-1][1])
-            elif low < high:
-                runs.append((low, high))
-        return runs
+        return merged(((max(low, self._start), min(high, self._stop)) for low, high in self._stale), _NEAR)
 
     def _judge_once(self, condition: Condition, start: int, stop: int) -> Array:
         mask = np.zeros(stop - start, bool)

@@ -9,6 +9,7 @@
     step_pages         its cache of the journal's steps
     annotation_source  counts and decodes the annotations of a stream
     probe              `Probe`: calls a source that is down until it answers
+    spans              merges ranges of offsets, such as a source's gaps
 
 Everything runs on the caller's thread, except that each source that is down has a probe thread.
 """

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfstream import limits
+from tfstream.client.sources.chosen_fields import WHOLE_RECORD_BYTES
 from tfstream.client.sources.step_pages import GONE, MOST_AT_ONCE, PAGE, StepPages
 from tfstream.errors import CorruptionError, ExpiredError
 from tfstream.schema.batch import Array, Columns
@@ -25,7 +25,6 @@ from tfstream.tfrecord.codec.framing import BadRecord
 
 _LONGEST_LOOK = 1 << 16  # offsets that a search looks at in one turn, and past the first sign of a break
 _MOST_RIVALS = 1024  # other chains with the same id and counters, before a search gives up
-_PIECE_BYTES = 16 * limits.MIB
 
 
 class FramesGone(ExpiredError):
@@ -84,7 +83,7 @@ class ChainFinder:
         self._source = source
         self._name = name
         self._spacing = 1.0  # of an episode's steps, in offsets, as the last searches found it
-        self._record_bytes = _PIECE_BYTES // 16  # of the last fetch
+        self._record_bytes = WHOLE_RECORD_BYTES // 16  # of the last fetch
         self._decoders: dict[tuple[str, ...], Decoder] = {}
 
     def fetch(self, offsets: Array, chains: list[Chain]) -> None:
@@ -117,7 +116,7 @@ class ChainFinder:
         if keys not in self._decoders:
             self._decoders[keys] = Decoder(schema, packed=keys)
         while len(offsets):
-            piece = offsets[: max(1, _PIECE_BYTES // self._record_bytes)]  # a root gives whole records
+            piece = offsets[: max(1, WHOLE_RECORD_BYTES // self._record_bytes)]
             try:
                 records = self._source.take(piece, keys)
                 columns = self._decoders[keys].decode(records)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tfstream.client.sources.feed import Feed
 
 FETCH_BYTES = limits.MIB
+WHOLE_RECORD_BYTES = 16 * limits.MIB  # fetched at once for a few of their fields, since a root gives whole records
 
 
 class Widened(Exception):

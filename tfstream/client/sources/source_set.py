@@ -14,8 +14,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tfstream import limits
-from tfstream.client.sources.chosen_fields import ChosenFields, naming_down
+from tfstream.client.sources.chosen_fields import WHOLE_RECORD_BYTES, ChosenFields, naming_down
 from tfstream.client.sources.feed import OFFSET_BITS, Feed
 from tfstream.client.sources.opening import PATIENCE, addresses_of, list_streams, open_source
 from tfstream.errors import BadArgument, Error, SchemaError, StorageError, Timeout
@@ -26,10 +25,10 @@ from tfstream.store.source import Source
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.codec.scattered import Scattered
 from tfstream.tfrecord.discovery.paths import PathLike
+from tfstream.wire.sockets import is_address
 
 DOWN_AFTER = 3.0  # seconds without an answer, after which one of many sources counts as down
 LEAST_TIMEOUT = 1.0  # however short the caller's wait for samples, a healthy source needs a moment to answer
-_PIECE_BYTES = 32 * limits.MIB
 
 
 class SourceSet:
@@ -146,7 +145,11 @@ class SourceSet:
             names = list_streams(address, keys=self._keys)
         except Error as error:
             return StorageError(f"there is no {self}: {error}")
-        others = f"Its streams are {', '.join(names):.400}" if names else "It has no streams yet"
+        listed = f"{', '.join(names):.400}"
+        if self._keys is not None and is_address(address):  # a daemon lists only what the key may read
+            others = f"This key may read {listed}" if names else "It has no streams that this key may read"
+        else:
+            others = f"Its streams are {listed}" if names else "It has no streams yet"
         return StorageError(f"there is no {self}. {others}")
 
     def gather(
@@ -162,7 +165,7 @@ class SourceSet:
         # A root gives whole records, which may be far larger than these fields. So they are fetched in pieces.
         parts = []
         while len(offsets):
-            count = max(1, _PIECE_BYTES // self._record_bytes.get(keys, _PIECE_BYTES))
+            count = max(1, WHOLE_RECORD_BYTES // self._record_bytes.get(keys, WHOLE_RECORD_BYTES))
             parts.append(self._gather(offsets[:count], in_order, planned, keys))
             offsets = offsets[count:]
         return join(parts)
