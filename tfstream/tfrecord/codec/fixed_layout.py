@@ -8,6 +8,7 @@ A record is accepted only if its CRCs hold and the reference would read the same
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ _SMALLEST_GROUP = 6  # in a block of mixed sizes, the reference is faster for a 
 _MANY_SIZES = 8  # small records of more sizes, as compressed values give, need the reference anyway
 _SMALLEST_AMONG_MANY = 48  # and then it is faster for a size that has fewer records than this
 _MOST_INTEGER_BYTES = 64 << 20  # in one record; the reference decodes more in pieces, with no large temporary arrays
+_GATHERED_RECORD = 24 << 10  # a smaller scattered record is copied twice, which costs less than a Python call for it
+_GATHERED_BYTES = 4 << 20  # at a time, so that the second copy finds them in the last cache
 _SPARSE = 8  # if under an eighth of a large record is compared, only those bytes are fetched
 
 
@@ -90,6 +93,9 @@ class FixedLayoutReader:
                         framing.check(Records(block, sizes[chosen]))
                 except BadRecord:
                     continue
+            elif LARGE_RECORD <= size < _GATHERED_RECORD and isinstance(records, Scattered):
+                yield from _gathered(records, size, numbers)
+                continue
             elif size < LARGE_RECORD:
                 block = framing.at_each_byte(data, opaque(size))[records.starts[chosen]].view(np.uint8)
                 if not framing.intact_copy(block, size):
@@ -135,10 +141,11 @@ class _Group(NamedTuple):
     size: int
     starts: Array | None
     rows: slice | Array  # in the columns
+    checked: bool = False  # the CRCs of large records, which are otherwise checked as they are copied
 
     def fetch(self, position: int, dtype: DType) -> Array:
         """The item at this byte of each record."""
-        data, size, starts, _ = self
+        data, size, starts = self[:3]
         if starts is None:
             return np.ndarray(len(data) // size, dtype, data, position, (size,))
         items: Array = np.ndarray(len(data) - size + 1, dtype, data, position, (1,))[starts]
@@ -152,7 +159,7 @@ class _Group(NamedTuple):
 
     def where(self, chosen: Array) -> _Group | None:
         starts, rows = self.numbered()
-        return _Group(self.data, self.size, starts[chosen], rows[chosen]) if chosen.any() else None
+        return _Group(self.data, self.size, starts[chosen], rows[chosen], self.checked) if chosen.any() else None
 
 
 class FixedLayout:
@@ -246,13 +253,25 @@ class FixedLayout:
                 if example_bytes.first_misfit(numbers, slot.dtype) is not None:
                     return False
                 column.reshape(-1, numbers.shape[1])[group.rows] = numbers
-            elif slot.size < LARGE_RECORD or group.starts is None:
+            elif slot.size < LARGE_RECORD or group.starts is None or group.checked:
                 np.ndarray(len(column), stored, column)[group.rows] = group.fetch(position, stored)
             else:  # with an index array, numpy would copy it twice
                 large.append((position, slot.size, np.ndarray(column.nbytes, np.uint8, column).data))
         for key, default in self._defaults.items():
             columns[key][group.rows] = default
-        return self.size < LARGE_RECORD or _copy_and_check(group, large)
+        return self.size < LARGE_RECORD or group.checked or _copy_and_check(group, large)
+
+
+def _gathered(records: Scattered, size: int, numbers: range | Array) -> Iterator[_Group]:
+    """Copies of these records, a block at a time. A block is left out if a CRC fails."""
+    items = framing.at_each_byte(records.data, opaque(size))
+    step = math.ceil(len(numbers) / math.ceil(len(numbers) * size / _GATHERED_BYTES))
+    for first in range(0, len(numbers), step):
+        part = numbers[first : first + step]
+        rows: Any = slice(int(part[0]), int(part[-1]) + 1) if part[-1] - part[0] == len(part) - 1 else part
+        block = items[records.starts[rows]].view(np.uint8)
+        if framing.intact_copy(block, size):
+            yield _Group(block, size, None, rows, checked=True)
 
 
 def _copy_and_check(group: _Group, large: list[tuple[int, int, memoryview]]) -> bool:
