@@ -14,6 +14,7 @@ from tests.client.reading import counters, damage, interleaved, numbers, steps, 
 from tests.support import wait_until
 from tfstream.client import prefetch
 from tfstream.client.reader import sequential
+from tfstream.client.replay import sampler
 from tfstream.client.sources import chosen_fields, daemon_source
 from tfstream.client.sources.feed import Feed
 from tfstream.client.transport.requests import Requester
@@ -218,6 +219,47 @@ def test_an_annotation_holds_from_the_next_draw(place, prefetching):
         rest()
         place.open().annotate(episode, bad=True)
         assert episode not in replay.sample()["episode_id"]
+
+
+@pytest.fixture
+def together(monkeypatch, prefetching):
+    """Has small batches fetched several at a time, from the third on."""
+    prefetching(False)
+    monkeypatch.setattr(chosen_fields, "FETCH_BYTES", 1 << 20)
+    monkeypatch.setattr(sampler, "_CALM_PER_GUESS", 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": {"n": [-1, 1]}, "pad": True}, {"where": "episode.bad is None"}])
+def test_batches_that_are_fetched_together_are_the_same(place, together, fetchers, options):
+    episodes(place)
+    plain, ahead = (place.replay(batch_size=16, **options) for _ in range(2))
+    plain._sampler._together = lambda: 1
+    changes = {
+        10: lambda: place.write({**steps([(100, step, False) for step in range(40)]), "n": np.arange(40)}),
+        20: lambda: place.open().annotate(4, bad=True),
+        30: lambda: [setattr(replay, "capacity", 300) for replay in (plain, ahead)],
+        40: lambda: ahead.load_state_dict(plain.state_dict()),
+    }
+    fetched = 0
+    for number in range(50):
+        changes.get(number, list)()
+        expected = plain.sample()
+        fetchers.clear()
+        batch = ahead.sample()
+        fetched += bool(fetchers)
+        np.testing.assert_equal((dict(batch), vars(batch)), (dict(expected), vars(expected)))
+    assert fetched < 35
+
+
+def test_damage_in_a_later_batch_is_raised_in_its_place(tmp_path, together):
+    write(tmp_path, "s", counters(0, 10_000))
+    with tfstream.Replay(tmp_path, "s", batch_size=2, seed=0) as replay:
+        drawn = [replay.sample().offsets.tolist() for _ in range(13)]
+    damage(tmp_path, "s", drawn[12][0])
+    with tfstream.Replay(tmp_path, "s", batch_size=2, seed=0) as replay:
+        assert [replay.sample()["n"].tolist() for _ in range(12)] == drawn[:12]
+        with pytest.raises(tfstream.CorruptionError, match=f"offset {drawn[12][0]} "):
+            replay.sample()
 
 
 @pytest.mark.parametrize("window", [None, 3])

@@ -11,6 +11,6 @@ A batch is made in stages:
 `mix` joins the batches of several replays. `saved_state` is the JSON form of `state_dict()`. Samples are drawn in
 proportion to their *mass*, which is `priority ** alpha`.
 
-A replay starts no thread. One thread may draw while another updates priorities, so `Replay` holds its lock around
-every use of the sampler and the pools.
+One thread may draw while another updates priorities, and a `Prefetcher`'s thread fetches ahead. So `Replay` holds its
+lock around every use of the sampler and the pools.
 """

@@ -80,6 +80,8 @@ class UniformPool:
         self._orphans = Orphans(feed, [])  # video frames whose keyframe retention has deleted
         self._orphans_of = -1  # the oldest stored offset that they are for
         self._surveyed = 0  # they are dropped up to here
+        self.revision = 0  # rises whenever `follow` may have changed what a draw gives
+        self._followed: tuple[StreamState, Capacity] | None = None
 
     @property
     def count(self) -> int:
@@ -128,6 +130,14 @@ class UniformPool:
         self._gaps = gaps
 
     def follow(self, state: StreamState) -> None:
+        """Catches up with this state, and with the rules."""
+        if (state, self._rules.capacity) != self._followed:
+            self.revision += 1
+            self._followed = None  # if the move fails halfway, the next call completes it
+            self._move(state)
+            self._followed = state, self._rules.capacity
+
+    def _move(self, state: StreamState) -> None:
         """Evicts the samples that have left the capacity or the stream, and adds the new ones."""
         self._evicted = _oldest(state, self._rules.capacity.current)
         self.drop(0, self._evicted)
@@ -230,25 +240,31 @@ class PriorityPool(UniformPool):
             self.links.cut(offsets)
 
     def follow(self, state: StreamState) -> None:
+        super().follow(state)
+        self._follow_condition()
+
+    def _move(self, state: StreamState) -> None:
         if self._rules.alpha:  # keep the masses that are about to be evicted, as far as the largest capacity reaches
             self.retained_from = max(self.retained_from, _oldest(state, self._rules.capacity.largest))
             start = max(self.retained_from, self.start)
             stop = min(_oldest(state, self._rules.capacity.current), self.stop)
             if start < stop:
                 self._retained_until(stop)[start - self.retained_from :] = self.tree.leaves.between(start, stop)
-        super().follow(state)
-        self._follow_condition()
+        super()._move(state)
 
     def _follow_condition(self) -> None:
         if self._rules.condition is None:
             if self.selection is not None:
+                self.revision += 1
                 self.tree.switch_all_on()
                 self.selection = None
         elif self.start < self.stop:
             if self.selection is None:
+                self.revision += 1
                 self.tree.switch(self.start, np.empty(0, bool))
                 self.selection = LiveSelection(self.feed)
             for first, selected in self.selection.follow(self._rules.condition, self.start, self.stop):
+                self.revision += 1
                 self.tree.switch(first, selected)
 
     def _retained_until(self, stop: int) -> Array:

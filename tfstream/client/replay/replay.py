@@ -255,7 +255,7 @@ class Replay(StrictAttributes):
                 pause = min(2 * pause, 0.025)
 
     def _leave(self) -> None:
-        if self._prefetcher.pays and self._sampler.guesses_well and not self._sampler.worker:
+        if self._prefetcher.pays and self._sampler.wants_guess and not self._sampler.worker:
             self._prefetcher.start(self._guess)
         self._prefetcher.leaves()
 

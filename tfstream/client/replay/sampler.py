@@ -3,14 +3,15 @@
 A batch's draws follow from the seed, the rank, the worker, the batch's number and what the pools hold. They do not
 depend on earlier draws, so the two counters here are all that a saved state needs of the random generator.
 
-A batch may be fetched early, as a *guess*: while the trainer computes, or to save a round trip. With a seed it is used
-only if the real draw then gives the same offsets.
+A batch may be fetched early, as a *guess*: while the trainer computes, to save a round trip, or to share the fixed cost
+of a fetch among several small batches. With a seed it is used only if the real draw would give the same offsets.
 """
 
 from __future__ import annotations
 
 import os
 import secrets
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -25,21 +26,30 @@ from tfstream.client.sources.chains import FramesGone
 from tfstream.client.sources.feed import OFFSET_BITS
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.waiting import log
-from tfstream.errors import CorruptionError, ExpiredError, RefusedError, Timeout
+from tfstream.errors import CorruptionError, ExpiredError, RefusedError, SchemaError, Timeout
+from tfstream.limits import KIB
 from tfstream.schema.arrays import size_of
 from tfstream.schema.batch import Array, Batch, Columns, batch_of
 
 _STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # how far apart two batches start in the generator's cycle
 _OVERLOOKED = 1 / 64  # the share of a pool that may be newer than a guess
+_MOST_TOGETHER = 8  # batches in one fetch
+_TOGETHER_BYTES = 256 * KIB
+_CALM_PER_GUESS = 16  # batches; this bounds the share of the work that discarded guesses waste
+_OF_SOME_SAMPLES = ExpiredError, CorruptionError, SchemaError  # the real draw meets these again, if they matter
+
+_Revisions = list[tuple[UniformPool, int]]
 
 
 class _Guess(NamedTuple):
     """A batch that was drawn and fetched before the pools were brought up to date."""
 
+    number: int
     offsets: Array
     ratios: Array
     columns: Columns
     premises: tuple[object, ...]
+    revisions: _Revisions
     extents: dict[UniformPool, tuple[int, int]]  # each pool's `stop` and `count` at the draw
 
 
@@ -60,8 +70,10 @@ class Sampler:
         self._rules = rules
         self._seed_given = seed is not None
         self._reported_absent: set[int] = set()
-        self._guess: _Guess | None = None
+        self._guesses: deque[_Guess] = deque()  # for the next batches, in order
         self._last_draw: tuple[list[UniformPool], tuple[object, ...]] = [], ()  # its pools, and the premises after it
+        self._last_revisions: _Revisions = []
+        self._calm = 0  # batches since a guess was last discarded, or would have been
         self._batch_bytes = 0
         self._misses = 0  # guesses in a row that did not hold, as on a growing stream with a seed
         self._no_guess_before = 0  # this batch
@@ -96,7 +108,7 @@ class Sampler:
                 self._report_absent()
             self.batches += 1
             self.draws += self._rules.batch_size
-            self._last_draw = pools, self._premises()
+            self._last_draw = pools, (self.batches, self._premises())
         return batch
 
     def take_back(self) -> None:
@@ -179,12 +191,12 @@ class Sampler:
 
     # Drawing offsets, and widening them to windows.
 
-    def _draw(self, pools: list[UniformPool]) -> tuple[Array, Array]:
-        """The drawn offsets (with windows, a row of them for each draw), and their importance weights for `beta=1`."""
+    def _draw(self, pools: list[UniformPool], number: int) -> tuple[Array, Array]:
+        """A batch's offsets (with windows, a row of them for each draw), and their importance weights for `beta=1`."""
         if self.pid != os.getpid():
             self.reseed(forked=True)
         self._bits.state = self._first_state
-        self._bits.advance(self.batches * _STRIDE % 2**128)
+        self._bits.advance(number * _STRIDE % 2**128)
         rules = self._rules
         least = 0.0
         if rules.alpha:
@@ -218,39 +230,58 @@ class Sampler:
 
     def guess(self) -> None:
         """Draws and fetches the next batch from the pools as they were last seen. `sample` decides whether it holds."""
-        pools, premises = self._last_draw
-        if self._guess is not None or premises != self._premises() or self._batch_bytes > LARGEST_BATCH:
+        pools, after = self._last_draw
+        if self._guesses or after != (self.batches, self._premises()) or self._batch_bytes > LARGEST_BATCH:
             return
-        if not all(pool.count for pool in pools):  # an update of priorities may have refreshed them
-            return
-        self._last_draw = [], ()  # so that a guess which fails is not tried again
-        offsets, ratios = self._draw(pools)
-        extents = {pool: (pool.stop, pool.count) for pool in pools}
-        self._guess = _Guess(offsets, ratios, self._gather(offsets), premises, extents)
+        if all(pool.count for pool in pools):  # an update of priorities may have refreshed them
+            self._last_draw = [], ()  # so that a guess which fails is not tried again
+            self._fetch_guesses(pools, self._together())
+
+    def _together(self) -> int:
+        """How many batches to fetch at once. It is more than one only for small ones, after a calm stretch."""
+        rules = self._rules
+        if rules.alpha or self._calm < 2 * _CALM_PER_GUESS:
+            return 1
+        records = rules.batch_size * (rules.window.span if rules.window else 1)
+        fitting = min(_TOGETHER_BYTES // (self._batch_bytes + 1), self._sources.chosen.affordable() // records)
+        return max(1, min(fitting, self._calm // _CALM_PER_GUESS, _MOST_TOGETHER))
+
+    def _fetch_guesses(self, pools: list[UniformPool], count: int) -> None:
+        """The next `count` batches, in one fetch."""
+        basis = self._premises(), _revisions(pools), {pool: (pool.stop, pool.count) for pool in pools}
+        draws = [self._draw(pools, self.batches + place) for place in range(count)]
+        calm = self._calm
+        self._calm = 0  # if the fetch fails
+        columns = self._gather(np.concatenate([offsets for offsets, _ in draws]))
+        self._calm = calm
+        size = self._rules.batch_size
+        for place, (offsets, ratios) in enumerate(draws):
+            rows = slice(place * size, (place + 1) * size)
+            own = columns if count == 1 else {key: column[rows].copy() for key, column in columns.items()}
+            self._guesses.append(_Guess(self.batches + place, offsets, ratios, own, *basis))
 
     def update_priorities(self, offsets: Array, masses: Array) -> None:
-        self._guess = None
+        self._guesses.clear()
         self.pools.update(offsets, masses)
 
     @property
-    def guesses_well(self) -> bool:
-        return self.batches >= self._no_guess_before
+    def wants_guess(self) -> bool:
+        return not self._guesses and self.batches >= self._no_guess_before
 
     def _guess_instead_of_asking(self) -> bool:
         """A daemon's answer to a fetch also tells the stream's state, which saves the round trip that asks for it."""
         sources = self._sources
-        if sources.many or not sources.asked.source.answers_with_state or self._guess or not self.guesses_well:
+        if sources.many or not sources.asked.source.answers_with_state or not self.wants_guess:
             return False
         sources.contact()
-        with suppress(ExpiredError, CorruptionError):  # the real draw meets it again, if it matters
+        with suppress(*_OF_SOME_SAMPLES):
             self.guess()
-        return self._guess is not None
+        return bool(self._guesses)
 
     def _premises(self) -> tuple[object, ...]:
         """What must not change between a guess and its use. A new generator stands for a new seed."""
         rules = self._rules
-        schema = self._sources.chosen.schema
-        return os.getpid(), self._random, self.batches, self.pools, rules.condition, rules.capacity, schema
+        return os.getpid(), self._random, self.pools, rules.condition, rules.capacity, self._sources.chosen.schema
 
     def _still_fair(self, guess: _Guess, pools: list[UniformPool]) -> bool:
         """Without a seed, a guess may overlook the few samples that have come since, if it has none that have gone."""
@@ -270,21 +301,32 @@ class Sampler:
         return fetch_windows(self._sources, window, offsets) if window else self._sources.gather(offsets)
 
     def _drawn_and_fetched(self, pools: list[UniformPool]) -> tuple[Array, Array, Columns]:
-        guess = self._guess
-        self._guess = None
-        if guess is not None and guess.premises != self._premises():
+        revisions = _revisions(pools)
+        self._calm = 0 if self._seed_given and revisions != self._last_revisions else self._calm + 1
+        self._last_revisions = revisions
+        if not self._guesses and (count := self._together()) > 1:
+            with suppress(*_OF_SOME_SAMPLES):
+                self._fetch_guesses(pools, count)
+        guess = self._guesses.popleft() if self._guesses else None
+        if guess is not None and (guess.number, guess.premises) != (self.batches, self._premises()):
             guess = None
-        if guess is not None and self._still_fair(guess, pools):
+            self._discard_guesses()
+        if guess is not None and (guess.revisions == revisions or self._still_fair(guess, pools)):
             self._misses = 0
             return guess.offsets, guess.ratios, guess.columns
-        offsets, ratios = self._draw(pools)
+        offsets, ratios = self._draw(pools, self.batches)
         if guess is not None:
             if np.array_equal(guess.offsets, offsets):
                 self._misses = 0
                 return offsets, ratios, guess.columns
+            self._discard_guesses()
             self._misses = min(self._misses + 1, 10)
             self._no_guess_before = self.batches + 2**self._misses
         return offsets, ratios, self._gather(offsets)
+
+    def _discard_guesses(self) -> None:
+        self._guesses.clear()
+        self._calm = 0
 
     def _batch(self, pools: list[UniformPool]) -> Batch | None:
         """Returns None if some of the samples are gone, after taking those out of their pool."""
@@ -312,3 +354,8 @@ class Sampler:
         if not (self.batches % 64 and self._batch_bytes):
             self._batch_bytes = sum(map(size_of, columns.values()))
         return batch
+
+
+def _revisions(pools: list[UniformPool]) -> _Revisions:
+    """While these are the same, and no priority is set or sample dropped, so are the draws."""
+    return [(pool, pool.revision) for pool in pools]
