@@ -22,7 +22,7 @@ from tfstream.store.fs import lock
 from tfstream.store.write import commit_log, committer
 from tfstream.store.write.log_phases import LogPhase
 from tfstream.store.write.sequencer import Sequencer
-from tfstream.wire import ingest_server, messages
+from tfstream.wire import flow_control, messages
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_server import PeerPhase
 
@@ -74,7 +74,7 @@ def test_streams_whose_syncs_hang_or_fail_hold_up_no_commit_and_no_seal(bench, t
 
 
 def test_a_hung_stream_that_fills_the_buffer_leaves_room_for_the_others(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(ingest_server, "_BUFFER_BYTES", 2000)
+    monkeypatch.setattr(flow_control, "_BUFFER_BYTES", 2000)
     disk = Troubled()
     running = bench(disk=disk)
     bad = running.producer("bad")
@@ -82,12 +82,12 @@ def test_a_hung_stream_that_fills_the_buffer_leaves_room_for_the_others(bench, t
     for number in range(200):
         add(bad, number)
     running.until(bad, lambda: running.intake.refusals["overloaded"])
-    full = running.intake.buffered_bytes
+    full = running.intake.flow.buffered_bytes
     running.send(running.producer(), *range(20))
-    assert running.intake.buffered_bytes == full < 2100
+    assert running.intake.flow.buffered_bytes == full < 2100
     disk.healthy.set()
     running.send(bad, 200)
-    assert running.intake.buffered_bytes == 0
+    assert running.intake.flow.buffered_bytes == 0
 
 
 def test_a_hung_stream_is_no_backlog_for_which_readers_are_throttled(bench, monkeypatch):
@@ -98,10 +98,10 @@ def test_a_hung_stream_is_no_backlog_for_which_readers_are_throttled(bench, monk
     add(bad, 1, 2)
     running.until(bad, lambda: disk.hit)
     running.intake.tick()
-    assert running.intake.backlog_bytes == running.intake.buffered_bytes > 0
-    monkeypatch.setattr(ingest_server, "_HUNG_SECONDS", 0)
+    assert running.intake.flow.backlog_bytes == running.intake.flow.buffered_bytes > 0
+    monkeypatch.setattr(flow_control, "_HUNG_SECONDS", 0)
     running.intake.tick()
-    assert running.intake.backlog_bytes == 0 < running.intake.buffered_bytes
+    assert running.intake.flow.backlog_bytes == 0 < running.intake.flow.buffered_bytes
     disk.healthy.set()
 
 

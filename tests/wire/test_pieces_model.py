@@ -8,7 +8,7 @@ from hypothesis.stateful import invariant, rule
 
 from tests.faults import model
 from tfstream.store.write import large_record, sequencer
-from tfstream.wire import ingest_client, ingest_server, messages, turns
+from tfstream.wire import flow_control, ingest_client, ingest_server, messages, turns
 
 PIECE = 4
 clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
@@ -56,9 +56,10 @@ def test_samples_in_pieces_are_stored_once_each_and_in_order_through_any_faults(
         (model, "Intake", functools.partial(ingest_server.Intake, piece_bytes=PIECE)),
         (messages, "PIECE_BYTES", PIECE),
         (ingest_client, "FIRST_WINDOW", 1),
-        (ingest_server, "_SMALLEST_WINDOW", 1),
-        (ingest_server, "_LARGEST_WINDOW", 1),
+        (flow_control, "_SMALLEST_WINDOW", 1),
+        (flow_control, "_LARGEST_WINDOW", 1),
         (ingest_server, "time", clock),
+        (flow_control, "time", clock),
         (turns, "_LINE_BYTES", 0),
         (turns, "_PATIENCE", 2),
         (turns, "_PATIENCE_ALONE", 3),

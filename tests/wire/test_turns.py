@@ -9,7 +9,7 @@ from tests.faults.simdisk import UnsyncedDisk
 from tfstream.errors import Busy
 from tfstream.limits import MIB
 from tfstream.schema.schema import Schema
-from tfstream.wire import ingest_server
+from tfstream.wire import flow_control
 from tfstream.wire.turns import Turns
 
 
@@ -105,8 +105,8 @@ def test_a_sample_waits_for_room_on_the_disk_and_small_ones_go_on(tmp_path):
 
 
 def test_a_large_sample_that_waits_for_the_disk_leaves_the_buffer_to_small_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(ingest_server, "_BUFFER_BYTES", MIB)
-    monkeypatch.setattr(ingest_server, "_HUNG_SECONDS", 1000)
+    monkeypatch.setattr(flow_control, "_BUFFER_BYTES", MIB)
+    monkeypatch.setattr(flow_control, "_HUNG_SECONDS", 1000)
     disk = UnsyncedDisk()
     bench = Bench(tmp_path, disk)
     small = bench.producer()

@@ -76,7 +76,7 @@ class IngestLoop:
                 self.intake.refuse(peer, 0, error)
         self.intake.submit()
         now = time.monotonic()
-        self.throttle.worked(began, now, size, self.intake.backlog_bytes)
+        self.throttle.worked(began, now, size, self.intake.flow.backlog_bytes)
         if now - self._ticked >= 1:
             self._ticked = now
             self.intake.tick()

@@ -23,20 +23,14 @@ from tfstream.store.write.sequencer import Seat
 from tfstream.text import logger
 from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
+from tfstream.wire.flow_control import FlowControl, has_left_memory, is_hung
 from tfstream.wire.ingest_client import FIRST_WINDOW
 from tfstream.wire.messages import Message, Refused
 from tfstream.wire.peers import TRANSITIONS, PeerEvent, PeerPhase, Question, Session
 from tfstream.wire.roster import Roster
-from tfstream.wire.turns import Turns
 
 log = logger("tfstream.ingest")
 
-CREDIT_BYTES = 48 * limits.MIB  # shared among the producers that are sending
-_LARGEST_WINDOW = 32 * limits.MIB
-_SMALLEST_WINDOW = 16 * limits.KIB
-_BUFFER_BYTES = 96 * limits.MIB  # for producers that do not keep to their windows, and disks that hang
-_HUNG_SECONDS = 10.0  # a commit that takes longer counts as hung
-_HUNG_BYTES = 160 * limits.MIB  # a larger commit gets more time, in proportion
 _SESSION_SECONDS = 60.0
 _PROBE_SECONDS = 2.0  # after so long a silence, the daemon tries whether the connection is still there
 _MARK_BYTES = 16
@@ -85,23 +79,14 @@ class Intake:
         self._questions_by_log: dict[Log, dict[bytes, Question]] = {}
         self.roster = Roster()
 
-        # Flow control.
         self._unsubmitted: set[Log] = set()
-        self._buffered: dict[Log, int] = {}  # the logs that have bytes which are not durable yet
-        self._sending: tuple[set[Session], set[Session]] = (set(), set())  # in this second, and in the last
-        self._turns: Turns[Session] = Turns(lambda session: session.log)
-        self.buffered_bytes = 0
-        self._hung_bytes = 0  # the part of those that belongs to hung streams, as of the last `tick`
+        self.flow = FlowControl()
+        self._turns = self.flow.turns
 
         # Counters: by stream, by stream, and by reason.
         self.producers: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
-
-    @property
-    def backlog_bytes(self) -> int:
-        """The bytes that wait for a working disk. Throttling readers would not help a hung stream."""
-        return self.buffered_bytes - self._hung_bytes
 
     def phase(self, peer: bytes) -> PeerPhase:
         return self._phases.get(peer, PeerPhase.UNKNOWN)
@@ -131,14 +116,14 @@ class Intake:
         while self._unsubmitted:
             stream = self._unsubmitted.pop()
             stream.submit()
-            self._count_buffered(stream)
+            self.flow.count(stream)
         for session, number in self._turns.give(time.monotonic()):
             if (state := session.log.state) is not None:
                 self._acknowledge(session, self._ack(session.log, state.end), number + 1)
 
     def changed(self, stream: Log) -> None:
         """Call when a log has news."""
-        self._count_buffered(stream)
+        self.flow.count(stream)
         # The end is read before the numbers. So it never covers a sample that the same Ack leaves unconfirmed.
         state = stream.state
         seats = stream.advanced()
@@ -152,8 +137,7 @@ class Intake:
 
     def tick(self) -> None:
         """Call about once a second."""
-        self._sending = (set(), self._sending[0])
-        self._hung_bytes = sum(size for stream, size in self._buffered.items() if _is_hung(stream))
+        self.flow.tick()
         now = time.monotonic()
         for session in [session for session in self._sessions.values() if now - session.heard > _PROBE_SECONDS]:
             if now - session.heard > _SESSION_SECONDS:
@@ -176,8 +160,7 @@ class Intake:
         for peer, request_id in request_ids.items():
             self.refuse(peer, request_id, removed(stream.name))
         self._unsubmitted.discard(stream)
-        self.buffered_bytes -= self._buffered.pop(stream, 0)
-        self._hung_bytes = min(self._hung_bytes, self.buffered_bytes)
+        self.flow.forget(stream)
         self.producers.pop(stream.name, None)
         self.dropped.pop(stream.name, None)
         self.roster.forget(stream.name)
@@ -206,9 +189,7 @@ class Intake:
         if event in (PeerEvent.WELCOME, PeerEvent.END) and (session := self._sessions.pop(peer, None)) is not None:
             self.producers[session.log.name] -= 1
             self.roster.leave(session.member)
-            self._turns.cancel(session)
-            for sending in self._sending:
-                sending.discard(session)
+            self.flow.leave(session)
             self._sessions_by_seat[session.seat].remove(session)
             if not self._sessions_by_seat[session.seat]:
                 del self._sessions_by_seat[session.seat]
@@ -339,7 +320,7 @@ class Intake:
         if ping.wants:
             ack.pause = self._ask_for_turn(session, ping) or ack.pause
         turn = ping.sent + 1 if ping.wants and self._turns.has(session, ping.wants) else 0
-        ack.in_line = self._turns.in_line(session) and not ack.pause and not _is_hung(stream)
+        ack.in_line = self._turns.in_line(session) and not ack.pause and not is_hung(stream)
         self._acknowledge(session, ack, turn)
 
     def _ask_for_turn(self, session: Session, ping: pb.Ping) -> str:
@@ -348,11 +329,11 @@ class Intake:
             raise Refused(f"a message of {ping.wants} bytes is over the limit of {limits.SAMPLE_BYTES}", "limit")
         stream = session.log
         # A stream whose commit hangs gets no more turns, which the other streams would have to wait out.
-        pause = f"a commit of {stream.name} that hangs" if _is_hung(stream) else stream.pause(ping.wants)
+        pause = f"a commit of {stream.name} that hangs" if is_hung(stream) else stream.pause(ping.wants)
         if pause:
             self._turns.cancel(session)
         else:
-            self._sending[0].add(session)
+            self.flow.sending.add(session)
             self._turns.ask(session, ping.sent, ping.wants, session.heard)
         return messages.as_text(pause)
 
@@ -372,22 +353,22 @@ class Intake:
         has_turn = self._turns.has(session, len(body))
         if not has_turn:
             self._turns.cancel(session)  # the window has grown meanwhile
-            if not self._has_room(stream, len(body)):
+            if not self.flow.has_room(stream, len(body)):
                 raise Busy("the daemon's disk to catch up", "overloaded")
         expected = session.seat.expected
         try:
             stream.offer(session.seat, append.number, append.count, request.fields, body, append.skipped, append.mark)
         finally:  # a message that is refused may have been taken in part
             self._unsubmitted.add(stream)
-            self._count_buffered(stream)
+            self.flow.count(stream)
             session.member.took(max(0, session.seat.expected - max(expected, append.number)), session.seat.expected)
             if has_turn:
-                self._turns.arrived(session, functools.partial(_has_left_memory, session, session.seat.expected))
+                self._turns.arrived(session, functools.partial(has_left_memory, session, session.seat.expected))
             if append.mark and session.seat.expected > expected:
                 # Any other session of this id may be a copy with other samples. It has to see the new mark first.
                 for other in [other for other in self._sessions_by_seat[session.seat] if other is not session]:
                     self._move(other.peer, PeerEvent.END)
-        self._sending[0].add(session)
+        self.flow.sending.add(session)
 
     def _join(self, session: Session, append: pb.Append, piece: Buffer) -> Buffer | None:
         """Takes a piece. Returns the rows if it was their last."""
@@ -403,28 +384,10 @@ class Intake:
             self._acknowledge(session, ack)
         return rows
 
-    def _has_room(self, stream: Log, size: int) -> bool:
-        """When the buffer is full, each stream may still fill an equal share: a hung stream must not stop the rest."""
-        if not self.buffered_bytes or self.buffered_bytes + size <= _BUFFER_BYTES:
-            return True
-        self._count_buffered(stream)
-        buffered = Counter(self._buffered)
-        for session, size_of_turn in self._turns.awaiting_disk():  # turns have a bound of their own
-            buffered[session.log] = max(0, buffered[session.log] - size_of_turn)
-        share = _BUFFER_BYTES // (len(self._buffered) + (stream not in self._buffered))
-        return buffered.total() + size <= _BUFFER_BYTES or buffered[stream] + size <= share
-
-    def _count_buffered(self, stream: Log) -> None:
-        size = stream.buffered_bytes
-        self.buffered_bytes += size - self._buffered.pop(stream, 0)
-        if size:
-            self._buffered[stream] = size
-
     def _ack(self, stream: Log, end: int) -> pb.Ack:
         if pause := stream.pause():
             return pb.Ack(end=end, pause=messages.as_text(pause))
-        share = CREDIT_BYTES // max(1, *map(len, self._sending))
-        return pb.Ack(end=end, window=max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, share)))
+        return pb.Ack(end=end, window=self.flow.window())
 
     def _acknowledge(self, session: Session, ack: pb.Ack, turn: int = 0) -> None:
         ack.durable = session.member.durable = session.seat.durable
@@ -452,13 +415,3 @@ def state_message(state: StreamState, known_fields: int) -> pb.State:
     """The schema is left out if the client knows all its fields."""
     schema = json_form.dumps(state.schema) if len(state.schema) > known_fields else ""
     return pb.State(identity=state.identity, schema=schema, first=state.first, end=state.end, finished=state.finished)
-
-
-def _is_hung(stream: Log) -> bool:
-    since = stream.busy_since
-    return since is not None and time.monotonic() - since > _HUNG_SECONDS * max(1, stream.buffered_bytes / _HUNG_BYTES)
-
-
-def _has_left_memory(session: Session, end: int) -> bool:
-    """Whether the samples below `end` are durable or dropped. Those of a hung stream count as buffered instead."""
-    return session.seat.durable >= end or not session.log.holds(session.seat) or _is_hung(session.log)
