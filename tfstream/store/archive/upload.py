@@ -10,45 +10,33 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import errno
 import itertools
-import os
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import BinaryIO
 
-from tfstream.errors import CorruptionError, Error, ExpiredError, StorageError, Timeout
+from tfstream.errors import CorruptionError, ExpiredError, StorageError, Timeout
 from tfstream.limits import MIB
 from tfstream.objects.backend import Content
 from tfstream.objects.bucket import Bucket, Bytes
-from tfstream.store.archive import claims, positions
+from tfstream.store.archive import claims, outgoing, positions
 from tfstream.store.archive.archive_source import ArchiveSource
+from tfstream.store.archive.outgoing import FileContent, SealedShard, size_of
 from tfstream.store.format import shard_files
-from tfstream.store.format.journal import ShardSummary
 from tfstream.store.format.layout import COLUMNS, INDEX, JOURNAL, SEALED, StreamFolder, file_name
 from tfstream.store.fs import archive_notes
 from tfstream.store.fs.disk import Disk
 from tfstream.store.policy import holds_weights
 from tfstream.store.state import StreamState
-from tfstream.store.write.housekeeping import sealing
 from tfstream.text import logger
-from tfstream.tfrecord.codec.framing import HEAD
-from tfstream.tfrecord.io import scan
 from tfstream.tfrecord.io.storage import LocalFile
 
 log = logger("tfstream.archive")
 
 
 class Conflict(StorageError):
-    """The archive has something else where this stream belongs."""
-
-
-@dataclass(frozen=True)
-class _SealedShard:
-    first: int
-    end: int
-    size: int  # with its index and journal
+    """The archive has something else where this stream belongs. The daemon logs each class of error once."""
 
 
 class Upload:
@@ -57,7 +45,7 @@ class Upload:
     def __init__(self, folder: StreamFolder, objects: Bucket) -> None:
         self._folder = folder
         self._objects = objects
-        self._waiting: deque[_SealedShard] = deque()
+        self._waiting: deque[SealedShard] = deque()
         self._surveyed = self._finished = False
         self._identity = b""
         self._clearing: Iterator[int] | None = None  # while a removed stream of this name is being moved aside
@@ -91,7 +79,7 @@ class Upload:
         except (OSError, CorruptionError):
             is_next = False
         firsts = [self.noticed] if is_next else self._folder.scan()[JOURNAL]
-        shards = self._measured(firsts, self.noticed, sealed_end)
+        shards = outgoing.measured(self._folder, firsts, self.noticed, sealed_end)
         if newest_only and shards:
             self._waiting = deque(shards[-1:])  # a step that is under way keeps the old queue
         else:
@@ -123,7 +111,7 @@ class Upload:
                 if not self._is_hole(waiting[0]) and not self._is_there(waiting[0]):
                     self._send(waiting[0])
             except (CorruptionError, FileNotFoundError):
-                if not holds_weights(state.schema) or self._size(waiting[0].first, JOURNAL):
+                if not holds_weights(state.schema) or size_of(self._folder, waiting[0].first, JOURNAL):
                     raise
             self.end = waiting.popleft().end
             self.positions_due = True
@@ -134,7 +122,7 @@ class Upload:
                 raise self._diverged(state.end)
             with self._opened(state.end, JOURNAL) as file:
                 self._refuse_successor(state.end)
-                self._create(state.end, JOURNAL, _Content(file))
+                self._create(state.end, JOURNAL, FileContent(file))
             self._finished = True
         elif self.positions_due:
             self._send_positions()
@@ -183,19 +171,6 @@ class Upload:
     def _may_finish(self, state: StreamState) -> bool:
         return state.finished and not self._finished and self.noticed >= state.end and not self._waiting
 
-    def _measured(self, firsts: list[int], start: int, stop: int) -> list[_SealedShard]:
-        edges = [*(first for first in firsts if start <= first < stop), stop]
-        return [
-            _SealedShard(first, end, sum(self._size(first, suffix) for suffix in (SEALED, INDEX, JOURNAL)))
-            for first, end in itertools.pairwise(edges)
-        ]
-
-    def _size(self, first: int, suffix: str) -> int:
-        try:
-            return self._folder.file(first, suffix).stat().st_size
-        except FileNotFoundError:
-            return 0
-
     def _survey(self, ours: StreamState) -> None:
         """Claims the stream's folder in the archive, and brings the backlog into line with what is there."""
         self._refuse_own_folder()
@@ -223,7 +198,7 @@ class Upload:
         archived = state.end if state else 0
         if holds_weights(ours.schema):
             if not (waiting := self._waiting) and archived < self.end:
-                waiting.extend(self._measured(self._folder.scan()[JOURNAL], 0, self.end)[-1:])
+                waiting.extend(outgoing.measured(self._folder, self._folder.scan()[JOURNAL], 0, self.end)[-1:])
             return
         self._requeue_lost(archived)
         # A copied or restored root diverges from some offset on. So if the last listed shard is ours, all are.
@@ -244,22 +219,22 @@ class Upload:
         listing = self.archive.listing
         firsts = self._folder.scan()[JOURNAL]
         missing = (first for first in firsts if not listing.has(first, JOURNAL, SEALED))
-        lost = min(archived, next((first for first in missing if self._size(first, SEALED)), archived))
+        lost = min(archived, next((first for first in missing if size_of(self._folder, first, SEALED)), archived))
         if lost < self.end:
             log.warning("%s has lost offsets from %d on. Those still here go again", listing.url, lost)
-            self._waiting.extendleft(reversed(self._measured(firsts, 0, self.end)))
+            self._waiting.extendleft(reversed(outgoing.measured(self._folder, firsts, 0, self.end)))
             self.end = 0
             self._finished = False
         # Retention may have deleted some of them before it learnt of the loss.
         while self._waiting and self._waiting[0].first < min(firsts, default=0):
             self._waiting.popleft()
 
-    def _is_listed(self, shard: _SealedShard) -> bool:
+    def _is_listed(self, shard: SealedShard) -> bool:
         listing = self.archive.listing
-        size = self._size(shard.first, SEALED)
+        size = size_of(self._folder, shard.first, SEALED)
         return listing.has(shard.first, JOURNAL, SEALED) and listing.entry(shard.first, SEALED).size == size
 
-    def _has_our_commits(self, shard: _SealedShard) -> bool:
+    def _has_our_commits(self, shard: SealedShard) -> bool:
         """Whether a listed shard was made by the same commits as ours."""
         ours = shard_files.read_summary(self._folder, shard.first)
         return any(
@@ -268,22 +243,22 @@ class Upload:
             for found in self.archive.shards(shard.first, 1)
         )
 
-    def _is_hole(self, shard: _SealedShard) -> bool:
+    def _is_hole(self, shard: SealedShard) -> bool:
         """Whether the shard has no record, and the archive shows that as a gap as it is."""
         listing = self.archive.listing
         is_passed = listing.has(shard.first, JOURNAL) or listing.following(shard.first) is not None
-        if not is_passed or self._size(shard.first, SEALED):
+        if not is_passed or size_of(self._folder, shard.first, SEALED):
             return False
         return not shard_files.read_summary(self._folder, shard.first).size
 
-    def _is_there(self, shard: _SealedShard) -> bool:
+    def _is_there(self, shard: SealedShard) -> bool:
         if not self.archive.listing.has(shard.first, JOURNAL, SEALED):
             return False
         if not (self._is_listed(shard) and self._has_our_commits(shard)) and not self._has_our_records(shard):
             raise self._diverged(shard.first)
         return True
 
-    def _has_our_records(self, shard: _SealedShard) -> bool:
+    def _has_our_records(self, shard: SealedShard) -> bool:
         """Compares the bytes, since a repair leaves fewer records than the archive has, or other commit times."""
         ours = shard_files.read_summary(self._folder, shard.first)
         start = shard.first
@@ -304,9 +279,9 @@ class Upload:
             start += len(theirs)
         return True
 
-    def _send(self, shard: _SealedShard) -> None:
-        shard_map = self._checked(shard.first)
-        columns = self._columns(shard_map)
+    def _send(self, shard: SealedShard) -> None:
+        shard_map = outgoing.checked(self._folder, shard.first)
+        columns = outgoing.columns(self._folder, shard_map)
         self._refuse_overlap(shard.first, shard_map.end)
         suffixes = (INDEX, SEALED, JOURNAL) if shard_map.size else (JOURNAL,)
         listing = self.archive.listing
@@ -325,37 +300,11 @@ class Upload:
                 self._objects.replace(listing.file(shard.first, COLUMNS), columns)
             for suffix, file in files.items():
                 if not listing.has(shard.first, suffix):
-                    self._create(shard.first, suffix, _last(files) if suffix == JOURNAL else _Content(file))
+                    content = outgoing.journal_content(files) if suffix == JOURNAL else FileContent(file)
+                    self._create(shard.first, suffix, content)
         self.archive.relist(whole=listing.following(shard.first) is not None)
         if not listing.has(shard.first, *suffixes):
             raise StorageError(f"the store took {listing.file(shard.first, JOURNAL)}, but does not list it")
-
-    def _columns(self, summary: ShardSummary) -> bytes | None:
-        """The shard's column file. Readers can do without, so it must not hold up the upload, and with it retention."""
-        try:
-            return shard_files.sound_columns(self._folder, summary) or sealing.columns_of(self._folder, summary)
-        except (OSError, Error) as error:
-            log.warning("%s: shard %d is archived with no column file: %s", self._folder.name, summary.first, error)
-            return None
-
-    def _checked(self, first: int) -> ShardSummary:
-        """Damage must not reach the archive, where nothing is replaced."""
-        folder = self._folder
-        try:
-            shard_map = shard_files.read_summary(folder, first)
-            deque(scan.checked_blocks(str(folder.file(first, JOURNAL))), maxlen=0)
-            if shard_map.size:
-                shard_files.check_records(folder, shard_map)
-                if folder.file(first, SEALED).stat().st_size != shard_map.size:
-                    raise CorruptionError(f"{folder.file(first, SEALED)} goes on past its last record")
-                with open(folder.file(first, INDEX), "rb") as index:
-                    if any(index.read(len(text)) != text for text in sealing.index_of(shard_map)) or index.read(1):
-                        raise CorruptionError(f"{index.name} does not match its journal")
-        except (CorruptionError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
-                raise
-            raise CorruptionError(f"{error}. Run: tfstream repair {folder.path}") from None
-        return shard_map
 
     def _refuse_successor(self, first: int) -> None:
         """Call after opening files: the stream may have been removed meanwhile, and another begun in its folder."""
@@ -379,7 +328,7 @@ class Upload:
         entry = listing.entry(first, suffix)
         # The index was compared first. Beside our index and no journal, the start of our records is our own upload.
         unfinished = suffix == SEALED and listing.has(first, INDEX) and not listing.has(first, JOURNAL)
-        content = _Content(file)
+        content = FileContent(file)
         abandoned = entry.name in self._stuck and not listing.has(first, JOURNAL)
         if abandoned or (unfinished and entry.size < content.size and self._objects.holds_start(entry, content)):
             self._objects.replace(entry.url, content)
@@ -401,25 +350,3 @@ class Upload:
             f"{self.archive.listing.url} holds {what}{'' if what.endswith('?') else '.'} It is left as it is. "
             "Give each host an archive.url of its own, or move those objects away"
         )
-
-
-def _last(files: dict[str, BinaryIO]) -> Content:
-    """A shard's journal, which makes the shard visible. Raises if a file was deleted and then zeroed: see `reclaim`."""
-    journal = files[JOURNAL]
-    content = _Content(journal)
-    # Only weights are deleted before their upload, and their journals are small.
-    kept = Bytes(content.read_at(0, content.size)) if content.size <= MIB else None
-    if not all(any(os.pread(file.fileno(), HEAD.size, 0)) for file in files.values()):
-        raise FileNotFoundError(errno.ENOENT, "its shard was deleted during the upload", journal.name)
-    return kept or content
-
-
-class _Content(LocalFile):
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file)
-        status = os.fstat(file.fileno())
-        self.path = str(file.name) if status.st_nlink else f"/proc/self/fd/{file.fileno()}"
-        self.size = status.st_size
-
-    def __del__(self) -> None:
-        """Leaves the file to the one who opened it."""
