@@ -8,7 +8,6 @@ durable is dropped and the stream is recovered. Producers still hold those sampl
 from __future__ import annotations
 
 import errno
-import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -18,9 +17,8 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from tfstream.errors import Busy, Error, RefusedError, SchemaError, StorageError
-from tfstream.limits import DEFAULT_BYTES
 from tfstream.schema import json_form
-from tfstream.schema.rows import Buffer, RowLayout
+from tfstream.schema.rows import Buffer
 from tfstream.schema.schema import Schema
 from tfstream.store.format.layout import NO_DESCRIPTOR, StreamFolder
 from tfstream.store.format.producer_table import ProducerKey, behind
@@ -30,7 +28,7 @@ from tfstream.store.write.committer import Committer, Job
 from tfstream.store.write.context import WriteContext
 from tfstream.store.write.housekeeping.housekeeper import Housekeeper
 from tfstream.store.write.log_phases import TRANSITIONS, LogEvent, LogPhase
-from tfstream.store.write.sequencer import Encoded, Seat, Sequencer
+from tfstream.store.write.sequencer import Encoded, Seat, Sequencer, check_defaults
 from tfstream.store.write.shard_writer import ShardWriter
 from tfstream.text import logger
 
@@ -371,7 +369,7 @@ class Log:
         if sequencer is None:
             self._sequencer = Sequencer(schema)
         else:
-            _check_defaults(self.name, sequencer.schema, schema)
+            check_defaults(self.name, sequencer.schema, schema)
             self.submit()
             sequencer.set_schema(schema)
         self._enqueue(schema)
@@ -497,21 +495,3 @@ class Log:
             self._move(LogEvent.RELEASED)
         self._changed(self)
         self._released.set()
-
-
-def _check_defaults(stream: str, old: Schema, grown: Schema) -> None:
-    """Refuses new fields that would turn an older producer's small rows into huge ones. It builds no default."""
-    before, size = _optional_bytes(old), _optional_bytes(grown)
-    if before > DEFAULT_BYTES:  # the stream was created with those, so no producer lacks them
-        size -= before
-    if size > DEFAULT_BYTES:
-        raise SchemaError(
-            f"the defaults of the fields added to {stream} would take {size} bytes in a sample, over the limit of "
-            f"{DEFAULT_BYTES}. Give a large field a varying shape and an empty default, or use a new stream"
-        )
-
-
-def _optional_bytes(schema: Schema) -> int:
-    """The fixed size of the fields that a row may lack: the last ones, as far as they have defaults."""
-    keys = set(itertools.takewhile(lambda key: schema.fields[key].default is not ..., list(schema.fields)[:0:-1]))
-    return sum(slot.size for slot in RowLayout(schema).slots if slot.key in keys)

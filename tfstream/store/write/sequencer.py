@@ -174,3 +174,21 @@ def _steps(columns: dict[Slot, Array], count: int) -> bytes:
     for slot, column in columns.items():
         steps[slot.key] = column.view(np.uint8 if slot.dtype.kind == "b" else slot.dtype)[:, 0]
     return steps.tobytes()
+
+
+def check_defaults(stream: str, old: Schema, grown: Schema) -> None:
+    """Refuses new fields that would turn an older producer's small rows into huge ones. It builds no default."""
+    before, size = _optional_bytes(old), _optional_bytes(grown)
+    if before > limits.DEFAULT_BYTES:  # the stream was created with those, so no producer lacks them
+        size -= before
+    if size > limits.DEFAULT_BYTES:
+        raise SchemaError(
+            f"the defaults of the fields added to {stream} would take {size} bytes in a sample, over the limit of "
+            f"{limits.DEFAULT_BYTES}. Give a large field a varying shape and an empty default, or use a new stream"
+        )
+
+
+def _optional_bytes(schema: Schema) -> int:
+    """The fixed size of the fields that a row may lack: the last ones, as far as they have defaults."""
+    keys = set(itertools.takewhile(lambda key: schema.fields[key].default is not ..., list(schema.fields)[:0:-1]))
+    return sum(slot.size for slot in RowLayout(schema).slots if slot.key in keys)
