@@ -83,6 +83,8 @@ def test_all_are_told_the_cure_while_producers_wait_for_a_restore(serve, url, ca
     daemon = serve(archive={"url": url})
     send(daemon.ingest, 0, 10, stream="removed")
     with tfstream.Producer(daemon.ingest, "s", name="arm") as producer:
+        # A signal handler that sends could deadlock with a line that is logged under the lock. Such a line is dropped.
+        monkeypatch.setattr(ingest_channel.log, "filters", [lambda record: not producer._sender.lock._is_owned()])
         producer.send_batch(samples(range(10)))
         producer.flush()
         assert daemon.stop() == 0

@@ -100,6 +100,7 @@ class Forwarder:
             self._decoder = None
             outbox.propose(state.schema)
         self.channel.pump()
+        self.channel.log_warnings()
         if outbox.error is not None:
             raise outbox.error
         if self._decoder is None and outbox.ready:

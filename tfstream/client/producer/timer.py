@@ -62,7 +62,7 @@ class SenderTimer:
 
     def _run(self) -> None:
         sender = self._sender
-        while sender.channel is not None and not self.orphaned:
+        while (channel := sender.channel) is not None and not self.orphaned:
             delay = sender.buffer.due - monotonic()
             if delay <= 0 and sender.lock.acquire(blocking=False):
                 try:
@@ -71,6 +71,7 @@ class SenderTimer:
                     delay = 1.0  # the caller's next call raises it
                 finally:
                     sender.lock.release()
+            channel.log_warnings()
             signals.renew()
             self.wakeup.wait(max(delay, _LINGER))
             self.wakeup.clear()

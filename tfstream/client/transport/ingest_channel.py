@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -58,13 +59,14 @@ def link_to(target: PathLike, stream: str, keys: PathLike | None, policy: Policy
 
 
 class IngestChannel:
-    """Call its methods under `lock`, except for `until` and `greet`, which take it themselves."""
+    """Call its methods under `lock`, except for `log_warnings`, and for `until` and `greet`, which take it."""
 
     def __init__(self, link: Link, outbox: Outbox, lock: AbstractContextManager[object] | None = None) -> None:
         self.link = link
         self.outbox = outbox
         self._lock = lock or nullcontext()
         self.waiters: set[int] = set()  # the threads in `until`, which add and remove themselves with no lock
+        self._warnings: deque[str] = deque(maxlen=1)  # `pump` appends, and `log_warnings` pops with no lock
 
         # Guarded by the lock.
         self.pumping = False
@@ -98,7 +100,7 @@ class IngestChannel:
                     outbox.regreet()
                 due = outbox.due(now)
                 if not due:
-                    self._warn_if_turned_away(now)
+                    self._note_if_turned_away(now)
                     return
                 self._unanswered_since = self._unanswered_since or now
                 for message in due:
@@ -110,7 +112,7 @@ class IngestChannel:
         finally:
             self.pumping = False
 
-    def _warn_if_turned_away(self, now: float) -> None:
+    def _note_if_turned_away(self, now: float) -> None:
         """Once for each wait. `send` goes on until the buffer is full, so nothing else would say it for long."""
         if not self.outbox.pause or self.outbox.ready:
             self._warn_at = None
@@ -118,7 +120,12 @@ class IngestChannel:
             self._warn_at = now + _WARN_AFTER
         elif now >= self._warn_at and not self.waiters:  # those say it themselves
             self._warn_at = math.inf
-            log.warning("tfstream: holding the samples of %s for %s", self.outbox.stream, self.explain())
+            self._warnings.append(f"holding the samples of {self.outbox.stream} for {self.explain()}")
+
+    def log_warnings(self) -> None:
+        """For one thread, without the lock: a signal handler may wait for that while its thread holds the logger's."""
+        if self._warnings:
+            log.warning("tfstream: %s", self._warnings.popleft())
 
     def until(self, done: Callable[[], bool], wait: Wait, what: Callable[[], str]) -> None:
         """Pumps until `done`, which is called under the lock. In messages, `what` precedes the link's name."""
