@@ -12,7 +12,10 @@ from tfstream.wire.sockets import is_address
 
 
 def finish(target: PathLike, stream: str, *, keys: PathLike | None = None, timeout: float | None = 10.0) -> int:
-    """Returns the stream's end. A root that a daemon is serving is finished through that daemon."""
+    """Returns the stream's end. A root that a daemon is serving is finished at that daemon's address.
+
+    The root's mailbox, which `manage` uses, would need the right to write the root, and older daemons have none.
+    """
     if not is_address(target):
         target = ingest_address_of(target) or target
     requester = Requester(
