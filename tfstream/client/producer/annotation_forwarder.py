@@ -60,12 +60,10 @@ class AnnotationForwarder:
         self._poll_at = 0.0
         self._problem = ""
 
-    def follow(
-        self, channel: IngestChannel, samples_delivered: int, survived: type[Error], *, last: bool = False
-    ) -> None:
+    def follow(self, channel: IngestChannel, samples_delivered: int, *, last: bool = False) -> None:
         """Sends a batch if one is due. It is cheap to call often, and only the `last` call waits for the target.
 
-        An error of the class `survived` is logged, and the work is tried again later.
+        An `Error` is logged, and the work is tried again later.
         """
         if time.monotonic() < self._poll_at and self._answer_by is None and not last:
             return
@@ -79,7 +77,7 @@ class AnnotationForwarder:
                     self._goal = (count, state.end)
             if self._goal[0] > (self._delivered or 0) and samples_delivered >= self._goal[1]:
                 (self.deliver if last else self._post)(channel, self._goal[0])
-        except survived as error:
+        except Error as error:
             self._poll_at = time.monotonic() + (_POLL_SECONDS if isinstance(error, Busy) else _RETRY_SECONDS)
             if (problem := f"waiting for {error}" if isinstance(error, Busy) else str(error)) != self._problem:
                 self._problem = problem

@@ -231,7 +231,7 @@ def forward(
             if stop is not None and forwarder.delivered >= stop and forwarder.outbox.ready:
                 break
             if annotations and follow and forwarder.outbox.ready:
-                annotations.follow(forwarder.channel, forwarder.delivered, survived=Error)
+                annotations.follow(forwarder.channel, forwarder.delivered)
             progress = (forwarder.delivered, forwarder.outbox.progress)
             if progress != reached or (forwarder.outbox.ready and not forwarder.outbox.bytes):
                 wait = Wait(timeout)

@@ -165,9 +165,9 @@ class Spool:
                 if log.pause() and forwarder.outbox.confirmed >= housekeeper.sealed_end > housekeeper.released:
                     forwarder.save()  # the producer is waiting for this room
                 if forwarder.outbox.ready:
-                    annotations.follow(forwarder.channel, forwarder.delivered, survived=Error)
+                    annotations.follow(forwarder.channel, forwarder.delivered)
             if forwarder.outbox.ready:
-                annotations.follow(forwarder.channel, forwarder.delivered, survived=Error, last=True)
+                annotations.follow(forwarder.channel, forwarder.delivered, last=True)
             forwarder.save()
             self._pass_on(forwarder.outbox)
             forwarder.channel.say_bye()
