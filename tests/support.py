@@ -46,6 +46,12 @@ def wait_until(condition, timeout=60, what="the condition"):
     return result
 
 
+def wait_until_sealed(folder):
+    """A daemon confirms samples before it seals their shards. This waits for all but the one that it is writing."""
+    newest = max(folder.glob("*.journal")).stem
+    wait_until(lambda: all(path.stem >= newest for path in folder.glob("*.open")), what="complete shards to be sealed")
+
+
 def tfstream_command(*arguments, **options):
     """Runs the command line to its end."""
     options.setdefault("timeout", 120)

@@ -308,7 +308,7 @@ def test_a_daemon_forgets_a_removed_stream(serve):
     assert '"first"' not in daemon.get("/metrics")[1]
     assert sorted(os.listdir(daemon.root)) == [".lock", "second"]
     send(daemon.ingest, 0, 5, stream="first")
-    assert not daemon.metric("tfstream_read_bytes_total", stream="first")
+    wait_until(lambda: not daemon.metric("tfstream_read_bytes_total", stream="first"))
     assert not daemon.metric("tfstream_reader_lag_samples")
 
 

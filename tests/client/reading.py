@@ -106,7 +106,10 @@ class Place:
             except FileNotFoundError:
                 return False
             unsealed = [path for path in paths if path.suffix == ".open"]
-            return size <= 16384 and len(unsealed) <= 1 and paths == sorted(folder.glob("0*"))
+            if size > 16384 or len(unsealed) > 1 or paths != sorted(folder.glob("0*")):
+                return False
+            # The daemon tells of a deletion only once it is durable.
+            return self.open().first == min(int(path.stem) for path in paths if path.suffix == ".journal")
 
         wait_until(settled)
         return self.open().first

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import tfstream
-from tests.support import blocks_of, run_page, tfstream_command, wait_until
+from tests.support import blocks_of, run_page, tfstream_command, wait_until, wait_until_sealed
 from tfstream import limits
 from tfstream.store.fs.disk import Disk
 
@@ -36,9 +36,11 @@ def test_max_bytes_bounds_the_disk_and_an_overtaken_reader_is_told(serve, throug
     strict, lenient = (tfstream.Reader(source, "s", on_gap=how, stop=2000, timeout=60) for how in ("raise", "skip"))
     assert next(strict)["n"].tolist() == next(lenient)["n"].tolist() == list(range(10))
     produce(daemon, 10, 2000)
+    wait_until_sealed(daemon.root / "s")
     wait_until(lambda: daemon.metric("tfstream_shards_sealed_total") >= 28 and on_disk(daemon) <= 50 * 1024)
     assert on_disk(daemon) > 35 * 1024
-    first = tfstream.open(source, "s").first
+    first = tfstream.open(daemon.root, "s").first
+    wait_until(lambda: tfstream.open(source, "s").first == first)  # the daemon tells of a deletion once it is durable
     with pytest.raises(tfstream.ExpiredError) as raised:
         next(strict)
     assert (raised.value.start, raised.value.stop) == (10, first)

@@ -65,7 +65,7 @@ def test_reload(serve):
         wait_until(lambda: daemon.metric("tfstream_shards_sealed_total") == 8)
 
         assert ":2: shrad: unknown key" in reload(daemon, "retention: {max_bytes: 1}\nshrad: {}")
-        assert daemon.metric("tfstream_config_last_reload_successful") == 0
+        wait_until(lambda: daemon.metric("tfstream_config_last_reload_successful") == 0)
         daemon.settings |= {"retention": {"max_bytes": "4kB"}, "archive": {"url": "s3://bucket"}}
         assert "archive, shard, retention" in reload(daemon)
         fill(producer)

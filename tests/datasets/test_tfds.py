@@ -15,7 +15,7 @@ from PIL import Image
 import tfstream
 from tests.datasets.judge import assert_same, builder, every_kind, loaded, run, tfds
 from tests.filmed import ALL, Filmed
-from tests.support import CORPUS, REPOSITORY, blocks_of, run_page
+from tests.support import CORPUS, REPOSITORY, blocks_of, run_page, wait_until_sealed
 from tfstream import Field, datasets, tfrecord
 
 
@@ -120,6 +120,7 @@ def test_linked_shards_of_a_live_stream(serve, tmp_path):
     with tfstream.Producer(daemon.ingest, "Cart-Pole") as producer:
         producer.send_batch(columns)
         producer.flush()
+        wait_until_sealed(daemon.root / "Cart-Pole")
         result = datasets.export(daemon.reader, "Cart-Pole", tmp_path / "out", start=5)
     assert result.linked >= 3 and result.name == "cart_pole"
     assert_same(loaded(tmp_path / "out"), [{key: c[n] for key, c in columns.items()} for n in range(5, 300)])

@@ -36,6 +36,7 @@ def busy(tmp_path_factory):
         with tfstream.Producer(daemon.ingest, "s", name="simulator") as producer:
             producer.send({"x": 2})
             producer.flush()
+            wait_until(lambda: daemon.metric("tfstream_reader_lag_samples"))  # a scrape waits only briefly for it
             yield daemon
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -48,6 +49,15 @@ def send(target, stream, start, stop, **options):
         producer.send({key: column[0] for key, column in samples(stop - 1, stop).items()})
 
 
+def sealed(stream, count):
+    """The sealed shards, once there are so many. A daemon confirms samples before it seals their shards."""
+    deadline = time.monotonic() + 60
+    while len(shards := stream.shards()) < count:
+        assert time.monotonic() < deadline, f"only {len(shards)} shards are sealed"
+        time.sleep(0.02)
+    return shards
+
+
 def store(folder, ingest, reader):
     """Leaves a stream with an open shard, a spool with a backlog, positions, a replay's state, files and pickles."""
     folder = Path(folder)
@@ -85,7 +95,7 @@ def store(folder, ingest, reader):
         "batch": stream.read(0, 5),
         "schema": stream.schema,
         "episode": stream.episodes()[1],
-        "shard": stream.shards()[0],
+        "shard": sealed(stream, 1)[0],
         "producer": Producer(folder / "unpickled", "steps", schema=SCHEMA),
         "file": tfstream.tfrecord.File(folder / "file.tfrecord"),
     }
@@ -132,7 +142,7 @@ def use_daemon(folder, ingest, reader, root):
         assert checked([stream.read()]) == everything
         assert checked([stream.take([7, 3])]) == [7, 3]
         assert [len(episode) for episode in stream.episodes()] == [EPISODE] * (STORED // EPISODE)
-        assert len(stream.shards()) > 2
+        sealed(stream, 3)
         assert checked(Reader(source, "steps", start=moment, follow=False)) == everything[100:]
         assert sorted(checked(Reader(source, "steps", batch_size=64, shuffle=1, follow=False))) == everything
         windows = Replay(source, "steps", **REPLAY).sample()["n"]

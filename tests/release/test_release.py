@@ -12,7 +12,7 @@ import pytest
 import tfstream
 from tests.release import programs
 from tests.release.programs import STORED, checked
-from tests.support import REPOSITORY, Daemon, tfstream_command, wait_until
+from tests.support import REPOSITORY, Daemon, tfstream_command, wait_until, wait_until_sealed
 from tfstream import Producer, Reader, Replay
 
 RELEASES = ["de8922c"]
@@ -47,6 +47,7 @@ def original(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     with release.daemon(folder, archive={"url": f"file://{folder}/archive"}) as daemon:
         release.run(programs.__file__, "store", folder, daemon.ingest, daemon.reader)
+        wait_until_sealed(daemon.root / "steps")
         sealed = len(tfstream.open(daemon.root, "steps").shards())
         wait_until(lambda: len(list(folder.glob("archive/steps/*.journal"))) == sealed)
     return folder

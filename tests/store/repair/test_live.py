@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import tfstream
 from tests import bad_disk
 from tests.store.archive.streams import checked, read, samples, send, upload
-from tests.support import Daemon, wait_until
+from tests.support import Daemon, wait_until, wait_until_sealed
 from tfstream.cli import main
 from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs.disk import Disk
@@ -54,7 +54,7 @@ def without(end, *lost):
 def test_producers_and_readers_go_on_through_the_repair_of_sealed_and_open_shards(serve):
     daemon = serve(shard={"max_bytes": "20kB"})
     send(daemon.ingest, 0, 1000)
-    wait_until(lambda: daemon.metric("tfstream_shards_sealed_total") >= 4)
+    wait_until_sealed(daemon.root / "s")
     sources = (daemon.root, daemon.reader)
     streams = [tfstream.open(source, "s") for source in sources]
     replays = [tfstream.Replay(source, "s", batch_size=4000, seed=0) for source in sources]
@@ -198,7 +198,7 @@ def test_a_bad_sector_is_named_kills_no_daemon_and_costs_only_its_own_records(di
     root = disk.path / "live"
     with Daemon(tmp_path, root=str(root), shard={"max_bytes": "100kB"}) as daemon:
         send(daemon.ingest, 0, 7000)
-        wait_until(lambda: daemon.metric("tfstream_shards_sealed_total") >= 4)
+        wait_until_sealed(daemon.root / "s")
         shards = tfstream.open(root, "s").shards()
         size = shards[0].size // shards[0].count
         disk.fail(shards[0].path, 51_200)
