@@ -220,3 +220,10 @@ def test_the_stores_library_is_imported_only_for_its_urls(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "RefusedError: s3:// needs the package botocore" in done.stderr and ".[s3]" in done.stderr
+
+
+@pytest.mark.parametrize(("scheme", "extra"), [("gs", "gcs"), ("abfs", "azure")])
+def test_a_missing_library_is_named_with_the_extra_of_its_store(scheme, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tfstream.objects.fsspec_backend", None)
+    with pytest.raises(tfstream.RefusedError, match=rf"pip install '\.\[{extra}\]'"):
+        tfstream.streams(f"{scheme}://bucket")

@@ -24,6 +24,8 @@ log = logger()
 
 T = TypeVar("T")
 
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "abfs": "azure", "abfss": "azure", "az": "azure"}
+
 _NO_STORES = ("tcp", "ipc", "http", "https")
 _SECRET_IN_QUERY = re.compile(r"(?i)[?&][\w-]*(sig|secret|token|key|credential|password)[\w-]*=")
 _USER_AND_PORT = re.compile(r"[^:@/]+@[^:@/]+:[0-9]+(/[^@]*)?")
@@ -189,5 +191,6 @@ def _backend(scheme: str, access: Access, silence: float) -> Backend:
         from tfstream.objects.fsspec_backend import FsspecBackend
     except ImportError as error:
         package = str(error.name).partition(".")[0]
-        raise RefusedError(f"{scheme}:// needs the package {package}. In a clone: pip install '.[s3]'") from None
+        extra = _EXTRAS.get(scheme, "s3")  # which has fsspec, for any other driver
+        raise RefusedError(f"{scheme}:// needs the package {package}. In a clone: pip install '.[{extra}]'") from None
     return FsspecBackend(scheme)
