@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tfstream
-from tests.client.reading import damage
+from tests.client.reading import damage, write
 from tests.store.archive.streams import upload
 from tests.support import Daemon, wait_until
 from tfstream import Field
@@ -201,3 +201,16 @@ def test_readers_that_have_gone_keep_few_descriptors(serve, tmp_path):
             call(daemon, extent=pb.Extent(offset=offset, size=1))
         call(daemon, watch=pb.Watch())
         wait_until(lambda most=most: open_shards() <= most, 5)  # before they expire
+
+
+@pytest.mark.parametrize(("key", "dropped"), [("t", True), ("x", False)])
+def test_a_take_drops_other_fields_only_if_they_are_large(serve, replies, key, dropped):
+    daemon = serve()
+    columns = {"t": np.arange(3), "x": np.ones((3, 2000), np.uint8)}
+    write(daemon.ingest, "s", columns)
+    sizes = {}
+    for fields in (None, key):
+        batch = tfstream.open(daemon.reader, "s").take([2, 0], fields=fields)
+        np.testing.assert_array_equal(batch[key], columns[key][[2, 0]])
+        sizes[fields] = replies[-1]
+    assert (sizes[key] < sizes[None]) == dropped

@@ -35,6 +35,7 @@ from tfstream.wire.messages import Refused
 
 _SHARDS = 2000  # in one reply
 _LAST_OFFSET = 1 << 62
+_SPARE_BYTES = limits.KIB  # a gigabit link sends so many in the time that it takes to rebuild a record
 _WHOLE_BYTES = 8 * limits.MIB  # up to this size a record is faster whole, since the reader can prefetch the next
 _OLD_CLIENT_BYTES = 164 * limits.MIB  # the record of a sample of 64 MiB, if that is all negative int32
 
@@ -139,10 +140,21 @@ def _samples(source: TieredSource, schema: Schema, request: pb.Request, body: Bu
     else:
         offsets = _offsets(body)
         records = source.take(offsets, max_bytes=4 * max_bytes)
+        if keys and _drops_little(records, schema, keys):
+            return _block(records)
     try:
         return _block(projection.project(records, schema.select(keys)) if keys and len(records) else records)
     except BadRecord as error:
         raise damaged(request.stream, offsets[error.index], error) from None
+
+
+def _drops_little(records: Records, schema: Schema, keys: list[str]) -> bool:
+    """Whether the fields other than `keys` are sent faster than they are removed."""
+    chosen = schema.select(keys).fields
+    if len(records.data) <= _SPARE_BYTES * len(records):
+        return True
+    others = [slot for slot in RowLayout(schema).slots if slot.key not in chosen]
+    return all(slot.count is not None for slot in others) and sum(slot.size for slot in others) <= _SPARE_BYTES
 
 
 def _columns(source: TieredSource, schema: Schema, read: pb.Read, keys: list[str], max_bytes: int) -> Answer | None:
