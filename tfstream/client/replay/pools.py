@@ -21,10 +21,10 @@ from tfstream.client.sequences.sliding import SlidingArray
 from tfstream.client.sequences.step_links import StepLinks
 from tfstream.client.sequences.window import Window, step_runs
 from tfstream.client.sources.feed import Feed
+from tfstream.client.sources.spans import merged
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Array
 from tfstream.store.read.keyframes import HORIZON
-from tfstream.store.source import add_gap
 from tfstream.store.state import StreamState
 
 STEPS_AT_ONCE = 1 << 15  # bounds the temporary arrays
@@ -124,10 +124,7 @@ class UniformPool:
 
     def drop_each(self, offsets: Array) -> None:
         """Stops drawing these sorted offsets, which lie within the bounds but may be far apart."""
-        gaps: list[tuple[int, int]] = []
-        for start, stop in sorted([*self._gaps, *as_gaps(offsets)]):
-            add_gap(gaps, start, max(stop, gaps[-1][1] if gaps else 0))
-        self._gaps = gaps
+        self._gaps = merged([*self._gaps, *as_gaps(offsets)])
 
     def follow(self, state: StreamState) -> None:
         """Catches up with this state, and with the rules."""
