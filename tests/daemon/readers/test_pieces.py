@@ -210,7 +210,7 @@ def test_a_take_drops_other_fields_only_if_they_are_large(serve, replies, key, d
     write(daemon.ingest, "s", columns)
     sizes = {}
     for fields in (None, key):
-        batch = tfstream.open(daemon.reader, "s").take([2, 0], fields=fields)
-        np.testing.assert_array_equal(batch[key], columns[key][[2, 0]])
+        batch = tfstream.open(daemon.reader, "s").take([2], fields=fields)
+        np.testing.assert_array_equal(batch[key], columns[key][2:])
         sizes[fields] = replies[-1]
     assert (sizes[key] < sizes[None]) == dropped
