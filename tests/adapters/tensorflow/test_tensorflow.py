@@ -68,6 +68,12 @@ def test_a_position_resumes_and_the_next_pass_is_whole(adapter, tmp_path):
     assert [len(numbers(at_its_end)) for _ in range(2)] == [0, 50]
 
 
+def test_a_rank_shuffles_in_runs_as_a_reader_does(adapter, tmp_path):
+    arguments = {"batch_size": 5, "stop": 60, "shuffle": 1, "shuffle_run": 3, "rank": 1, "world_size": 2}
+    expected = [t for batch in tfstream.Reader(fill(tmp_path, 0, 60), "s", **arguments) for t in batch["t"].tolist()]
+    assert numbers(adapter.dataset(tmp_path, "s", **arguments)) == expected
+
+
 def test_resumed_ranks_go_through_the_epochs_and_positions_of_uninterrupted_ones(adapter, tmp_path):
     arguments = {"source": fill(tmp_path, 0, 24), "stream": "s", "stop": 24, "shuffle": 1, "positions": True}
 

@@ -52,6 +52,9 @@ def test_video_passes_through_forked_workers(tmp_path):
     filmed.trim()
     shuffled = StreamDataset(tmp_path, "s", batch_size=4, follow=False, shuffle=0)
     assert sorted(filmed.offsets(loaded(shuffled, 2))) == filmed.decodable()
+    in_runs = StreamDataset(tmp_path, "s", batch_size=4, follow=False, shuffle=0, shuffle_run=3)
+    batches = list(loaded(in_runs, 2))
+    assert sorted(filmed.offsets(batches)) == filmed.decodable() and batches[0].position["window"][0] == 3
 
 
 @apart
