@@ -23,6 +23,7 @@ from tfstream.client.producer.backpressure import admit
 from tfstream.client.producer.flushing import flush
 from tfstream.client.producer.sender import Sender, SenderSettings, SenderState
 from tfstream.client.transport.ingest_channel import check_target
+from tfstream.client.transport.local_link import LOCAL_POLICY
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument
 from tfstream.schema.rows import Rows
@@ -33,7 +34,6 @@ from tfstream.wire.messages import NAME_CHARACTERS, as_text
 from tfstream.wire.sockets import is_address
 
 _STALL_TIMEOUT = 30.0
-_LOCAL_MIN_FREE = 64 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Producer(StrictAttributes):
             target=target,
             stream=stream,
             keys=keys,
-            policy=Policy(shard_bytes=int(shard_bytes), min_free=_LOCAL_MIN_FREE),
+            policy=replace(LOCAL_POLICY, shard_bytes=int(shard_bytes)),
             buffer_bytes=int(buffer_bytes),
             drops=when_full == "drop",
             spool=spool,

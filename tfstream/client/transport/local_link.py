@@ -31,6 +31,9 @@ from tfstream.wire.messages import Message
 
 log = logger()
 
+LOCAL_POLICY = Policy(min_free=64 * limits.MIB)
+"""For a producer or a publisher that writes a root itself."""
+
 _STARVED_SECONDS = 0.005
 _HANDOVER_SECONDS = 1.0
 _CLOSE_SECONDS = 60.0

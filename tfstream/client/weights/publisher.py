@@ -12,21 +12,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from tfstream import limits
 from tfstream.attributes import StrictAttributes
 from tfstream.client.arguments import absolute, integer, seconds
 from tfstream.client.transport.ingest_channel import IngestChannel, check_target, link_to
+from tfstream.client.transport.local_link import LOCAL_POLICY
 from tfstream.client.waiting import Wait
 from tfstream.client.weights.layout import Layout, Nodes, flatten, schema_for
 from tfstream.errors import RefusedError, SchemaError
 from tfstream.schema.schema import Schema
-from tfstream.store.policy import Policy
 from tfstream.tfrecord.discovery.paths import PathLike
 from tfstream.wire import messages_pb2 as pb
 from tfstream.wire.ingest_client import Outbox
 
 _FIRST_CONTACT_SECONDS = 30.0
-_LOCAL_POLICY = Policy(min_free=64 * limits.MIB)
 
 
 class Publisher(StrictAttributes):
@@ -109,7 +107,7 @@ class Publisher(StrictAttributes):
         proposal = schema_for(nodes)
         own.close()
         outbox = Outbox(self._name, os.urandom(16), vet=_refuse_old_daemon)
-        channel = own.channel = IngestChannel(link_to(self._target, self._name, self._keys, _LOCAL_POLICY), outbox)
+        channel = own.channel = IngestChannel(link_to(self._target, self._name, self._keys, LOCAL_POLICY), outbox)
 
         def greet(proposal: Schema | None) -> Schema | None:
             outbox.propose(proposal)
