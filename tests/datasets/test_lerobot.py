@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import av
@@ -461,6 +463,20 @@ def test_lerobot_finds_frames_late_in_a_file_and_in_a_long_episode(judged):
     real = ~items[f"{TOP}_is_pad"]
     assert_frames(as_bytes(items[TOP][real]), numbers[real], (16, 16, 3))
     assert set(items["task"]) == {"Wait a while"}
+
+
+def test_without_pyarrow_the_error_names_the_extra_that_is_enough(tmp_path):
+    with tfstream.Producer(tmp_path / "root", "s") as producer:
+        producer.send({"action": [0.5, 0.5], "episode_id": 0, "step": 0, "is_last": True})
+    script = """
+import sys
+sys.modules["pyarrow"] = None
+import tfstream
+tfstream.datasets.export(sys.argv[1], "s", sys.argv[2], format="lerobot", fps=30)
+"""
+    command = [sys.executable, "-c", script, tmp_path / "root", tmp_path / "out"]
+    error = subprocess.run(command, capture_output=True, text=True).stderr
+    assert error.endswith("'tfstream[lerobot]'\n") and not (tmp_path / "out").exists()
 
 
 def test_lerobot_trains_as_the_page_says(judged):

@@ -11,4 +11,7 @@ from tfstream.errors import RefusedError
 try:
     import pyarrow  # noqa: F401
 except ImportError:
-    raise RefusedError("Arrow, Parquet and CSV need the pyarrow package: pip install 'tfstream[arrow]'") from None
+    raise RefusedError(
+        "Arrow, Parquet and CSV need the pyarrow package: pip install 'tfstream[arrow]', "
+        "or for LeRobot's datasets 'tfstream[lerobot]'"
+    ) from None
