@@ -37,7 +37,7 @@ def library(request, monkeypatch):
 def test_any_bits_of_any_shape_come_back_from_the_documented_form(tmp_path, monkeypatch, library, dtype):
     monkeypatch.setattr(shuffle, "_BLOCK_BYTES", 256)
     monkeypatch.setattr(shuffle, "_PART_BYTES", 300)
-    monkeypatch.setattr(deflate, "PIECE_BYTES", 333)
+    monkeypatch.setattr(deflate, "INFLATE_BYTES", 333)
     monkeypatch.setattr(deflate, "_STEP_BYTES", 101)
     rng = np.random.default_rng(0)
     schema = {str(n): Field(dtype, shape, encoding="shuffle") for n, shape in enumerate(SHAPES)}

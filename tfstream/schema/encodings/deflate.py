@@ -13,7 +13,7 @@ from tfstream.errors import CorruptionError
 from tfstream.schema.batch import Array
 from tfstream.schema.rows import Buffer
 
-PIECE_BYTES = limits.MIB  # inflated at a time, so that a large value is not in memory twice
+INFLATE_BYTES = limits.MIB  # inflated at a time, so that a large value is not in memory twice
 _STEP_BYTES = 256 * limits.KIB  # of zlib data at a time, since the library copies what it has not yet used
 _RUN_BYTES = 512
 _HEADER = b"\x78\x01"
@@ -38,7 +38,7 @@ def inflate(data: Buffer, limit: int) -> Iterator[bytes]:
         rest = data[start : start + _STEP_BYTES]
         while True:
             try:
-                piece = inflater.decompress(rest, min(PIECE_BYTES, limit + 1))
+                piece = inflater.decompress(rest, min(INFLATE_BYTES, limit + 1))
             except library().error as error:
                 raise CorruptionError(f"not zlib data: {error}") from None
             size += len(piece)
@@ -48,7 +48,7 @@ def inflate(data: Buffer, limit: int) -> Iterator[bytes]:
             if inflater.eof:
                 return
             rest = inflater.unconsumed_tail
-            if not rest and len(piece) < PIECE_BYTES:
+            if not rest and len(piece) < INFLATE_BYTES:
                 break
     raise CorruptionError("its zlib data is cut short")
 

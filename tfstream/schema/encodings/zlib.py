@@ -54,7 +54,7 @@ class Zlib(Raw):
                 return fill(row, data)
             return None if inflater.eof else fill(row, data)
 
-        return fill_small if size < deflate.PIECE_BYTES else fill
+        return fill_small if size < deflate.INFLATE_BYTES else fill
 
 
 ENCODING = Zlib()
