@@ -36,13 +36,6 @@ def ago(moment: float | None) -> str:
     return f"{seconds:.0f}s ago"
 
 
-def byte_size(size: int) -> str:
-    """As in "1.25MB"."""
-    from tqdm import tqdm  # slow to import, and every command imports this module
-
-    return tqdm.format_sizeof(size, "B") if size else "0B"
-
-
 def table(rows: Sequence[Sequence[object]], right: Container[int] = ()) -> Iterator[str]:
     """The rows as lines with aligned columns. The columns whose numbers are in `right` are aligned to the right."""
     cells = [list(map(printable, row)) for row in rows]

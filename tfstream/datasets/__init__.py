@@ -8,8 +8,8 @@ Three entry points produce blocks of records, and all write datasets through `fo
                  or by `appending` to a stream
 
 They share `shuffle_split` (seeded shuffles and splits), `episode_keys` (the ids that keep an episode in one split),
-`metadata` (names, versions and `info`), `origin` (what an export adds to that), `frames` (video as images) and
-`reporting`. `inspect` describes data, and writes no dataset.
+`metadata` (names, versions and `info`), `origin` (what an export adds to that) and `frames` (video as images).
+`inspect` describes data, and writes no dataset.
 
 Samples pass through in blocks, so the data may be larger than memory. Everything runs on the caller's thread, except
 that `write` may fork workers, and images are decoded and encoded by a thread pool.

@@ -16,7 +16,6 @@ from tfstream.datasets.field_choice import FieldChoice, FieldMapper
 from tfstream.datasets.formats.shard_output import DatasetWriter, distribute
 from tfstream.datasets.inputs.base import TRAIN, Input
 from tfstream.datasets.inputs.image_headers import is_image
-from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import Keyed, SplitFractions, shuffled, shuffled_with_splits
 from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.progress import progress_bar
@@ -24,6 +23,7 @@ from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field
 from tfstream.schema.packer import Packer
+from tfstream.text import first_few
 from tfstream.tfrecord.codec.encoder import Encoder
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import paths

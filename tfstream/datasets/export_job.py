@@ -14,7 +14,6 @@ from tfstream.datasets.episode_keys import EPISODE, has_episodes
 from tfstream.datasets.formats import rlds
 from tfstream.datasets.formats.export import SampleBlock, SelectedEpisode
 from tfstream.datasets.formats.shard_output import SplitWriter, distribute
-from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import SplitFractions
 from tfstream.datasets.stream_range import StreamRange
 from tfstream.errors import BadArgument
@@ -23,6 +22,7 @@ from tfstream.schema.rows import RowLayout, Rows
 from tfstream.schema.schema import Schema
 from tfstream.store.format.annotation import Value
 from tfstream.store.state import Shard
+from tfstream.text import first_few
 from tfstream.tfrecord.codec.decoder import DecodeBudget, Decoder
 from tfstream.tfrecord.codec.framing import Records
 
@@ -63,7 +63,7 @@ class ExportJob:
         """An id that was not found is a mistake, unless its episode may lie outside the ranges."""
         if self.not_found and all(stream_range.is_whole_stream() for stream_range in self._ranges):
             raise BadArgument(
-                f"exclude names episodes that are not in {first_few(list(map(str, self._ranges)))}: "
+                f"exclude names episodes that are not in {first_few(self._ranges)}: "
                 f"{ids_text(self.not_found)}. Correct those ids, or take them off the list"
             )
 

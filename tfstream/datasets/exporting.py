@@ -21,7 +21,6 @@ from tfstream.datasets.formats import FORMATS, rlds, staging
 from tfstream.datasets.formats.export import Export, ShardOptions
 from tfstream.datasets.formats.shard_output import DatasetWriter
 from tfstream.datasets.frames import with_images
-from tfstream.datasets.reporting import first_few
 from tfstream.datasets.shuffle_split import SplitFractions
 from tfstream.datasets.stream_range import Bound, StreamRange
 from tfstream.errors import BadArgument, RefusedError, SchemaError
@@ -30,6 +29,7 @@ from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.rows import RowLayout
 from tfstream.schema.schema import Schema
 from tfstream.store.state import step_keys
+from tfstream.text import first_few
 from tfstream.tfrecord.discovery.paths import PathLike
 
 
@@ -160,7 +160,7 @@ def export(
         encoder = rlds.EpisodeEncoder(schema, metadata_keys) if format == "rlds" else None
         reasons = [each.select(condition, count, ranges) for each, count in zip(ranges, counts, strict=True)]
         if all(reasons):
-            raise RefusedError(f"there is nothing to export: {first_few(list(map(str, reasons)), 2)}")
+            raise RefusedError(f"there is nothing to export: {first_few(reasons, 2)}")
         if by_episode:
             job.plan_episodes(encoder)
         facts = _origin(ranges, where, excluded_ids, seed)

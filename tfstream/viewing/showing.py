@@ -19,6 +19,7 @@ from tfstream.client.waiting import Wait
 from tfstream.errors import ExpiredError, RefusedError, Timeout
 from tfstream.schema.batch import Array, Columns
 from tfstream.store.state import StreamState, has_steps
+from tfstream.text import first_few
 from tfstream.viewing.choosing import Choice, Chooser, Follower
 from tfstream.viewing.outputs import Output
 from tfstream.viewing.scene import LIVE_STEPS, Scene, Timeline
@@ -188,13 +189,14 @@ class View:
         line = f"Showing {sum(map(len, runs)):,} of the {state.end - state.first:,} samples of {self._feed.stream}: "
         if has_steps(state.schema):
             ids = [scene.episode_name(int(run["episode_id"][0])) for run in runs]
-            line += f"episode {ids[0]}" if len(ids) == 1 else f"{len(ids):,} episodes, end to end ({_some(ids)})"
+            named = first_few(ids, _NAMED)
+            line += f"episode {named}" if len(ids) == 1 else f"{len(ids):,} episodes, end to end ({named})"
             line += f", from step {runs[0]['step'][0]}" if len(ids) == 1 and runs[0]["step"][0] else ""
         else:
             line += f"offsets {runs[0]['offset'][0]} to {runs[0]['offset'][-1]}"
         self._say(f"{line}.")
         if choice.missing:
-            self._say(f"Not found: episode {_some(list(map(scene.episode_name, choice.missing)))}.")
+            self._say(f"Not found: episode {first_few(list(map(scene.episode_name, choice.missing)), _NAMED)}.")
         if not choice.whole:
             others = "other selected" if self._chooser.narrows else "other"
             self._say(f"Left out: the {others} samples. Choose with --episodes or --where, or raise --steps.")
@@ -202,19 +204,15 @@ class View:
     def _remark(self, scene: Scene) -> None:
         """Says what the user has not been told about the fields."""
         by_kind = itertools.groupby(sorted(scene.panels, key=lambda panel: panel.kind), lambda panel: panel.kind)
-        lines = [f"  {kind}: {_some([panel.key for panel in panels])}" for kind, panels in by_kind]
+        lines = [f"  {kind}: {first_few([panel.key for panel in panels], _NAMED)}" for kind, panels in by_kind]
         if scene.left_out:
-            lines.append(f"Left out: the fields {_some(scene.left_out)}. Choose with --fields.")
+            lines.append(f"Left out: the fields {first_few(scene.left_out, _NAMED)}. Choose with --fields.")
         lines += [f"{panel.key} is drawn at a lower resolution." for panel in scene.panels if panel.thinned]
         lines += [f"{key} has a NaN or an infinity at offset {offset}." for key, offset in scene.first_nans.items()]
         for line in lines:
             if line not in self._said:
                 self._said.add(line)
                 self._say(line)
-
-
-def _some(names: Sequence[object]) -> str:
-    return ", ".join(map(str, names[:_NAMED])) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
 
 
 def _bytes_of_last(column: Array) -> int:

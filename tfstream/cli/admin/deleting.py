@@ -13,10 +13,11 @@ import click
 
 from tfstream.cli.locations import refuse_stream_folder
 from tfstream.cli.options import keys_option
-from tfstream.cli.printing import byte_size, echo, table
+from tfstream.cli.printing import echo, table
 from tfstream.client.transport.manage import manage
 from tfstream.errors import BadArgument
 from tfstream.store.format.layout import ANNOTATIONS
+from tfstream.text import size_text
 from tfstream.wire import effects
 from tfstream.wire import messages_pb2 as pb
 
@@ -69,7 +70,7 @@ def parameters(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def amount(effect: pb.Effect) -> str:
-    size = byte_size(effect.size)
+    size = size_text(effect.size)
     if effect.damage and not effect.stop:
         return size
     return f"{_samples(effect.stop - effect.start)}, {size}"

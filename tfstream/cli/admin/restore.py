@@ -30,6 +30,7 @@ from tfstream.store.fs.archive_notes import Store
 from tfstream.store.fs.disk import Disk
 from tfstream.store.fs.lock import Lock
 from tfstream.store.read.root_source import RootSource
+from tfstream.text import size_text
 from tfstream.wire import messages_pb2 as pb
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
@@ -200,12 +201,9 @@ def _refuse_unless_room(root: Path, restores: Sequence[StreamRestore]) -> None:
     free = Disk().free(next(path for path in (root.absolute(), *root.absolute().parents) if path.exists()))
     spare = min(GIB, free // 10)
     if (needed := sum(restore.room for restore in restores)) > free - spare:
-        share = (free - spare) // 2 // len(restores)
+        share = size_text((free - spare) // 2 // len(restores)).replace(" ", "")
         raise RefusedError(
-            f"the restore needs {_size(needed)}, and {root} has {_size(free)} free, of which {_size(spare)} must stay "
-            f"so. Name fewer streams, or add --newest {_size(share)}: the daemon serves the rest from the archive"
+            f"the restore needs {size_text(needed)}, and {root} has {size_text(free)} free, of which "
+            f"{size_text(spare)} must stay so. Name fewer streams, or add --newest {share}: the daemon serves the "
+            "rest from the archive"
         )
-
-
-def _size(size: int) -> str:
-    return tqdm.format_sizeof(size, "B")

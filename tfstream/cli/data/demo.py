@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from tfstream.client.stream import Stream
+from tfstream.text import size_text
 
 
 @click.command("demo")
@@ -45,7 +46,7 @@ def command(root: Path, episodes: int) -> None:
             errors.append(step.error)
     with Stream(root, STREAM) as stream:
         shards = stream.shards()
-        held = f"{len(stream):,} samples in {len(shards)} TFRecord shards ({sum(s.size for s in shards) / 1e6:.1f} MB)"
+        held = f"{len(stream):,} samples in {len(shards)} TFRecord shards ({size_text(sum(s.size for s in shards))})"
     click.echo(f"\nThe held-out error fell {errors[0] / errors[-1]:,.0f} times.")
     click.echo(f"{root.absolute() / STREAM} holds {held}.\n\nTry next:")
     program = _program()

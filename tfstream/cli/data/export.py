@@ -15,8 +15,8 @@ from tfstream.datasets.episode_keys import WHOLE_NUMBER
 from tfstream.datasets.exporting import export
 from tfstream.datasets.formats import FORMATS
 from tfstream.datasets.inputs import table_files
-from tfstream.datasets.reporting import first_few
 from tfstream.schema.encoding_table import IMAGES
+from tfstream.text import first_few
 
 _NOTES = {
     "linked": "Shards that are hard links, and take no space of their own",

@@ -19,8 +19,8 @@ from tfstream.datasets.inspect import preview
 from tfstream.datasets.inspect import summary as summaries
 from tfstream.datasets.inspect.html import page
 from tfstream.datasets.inspect.summary import Summary
-from tfstream.datasets.reporting import size_text
 from tfstream.schema.field import Field
+from tfstream.text import size_text
 
 _MOST_ROWS = 12  # of shards or files; --json lists all of them
 _MESSAGES = {

@@ -14,7 +14,7 @@ import click
 from tfstream.cli.data.ls_producers import daemon_of, producer_lines, producer_rows
 from tfstream.cli.locations import refuse_file, stream_in_folder
 from tfstream.cli.options import json_option, keys_option
-from tfstream.cli.printing import ago, byte_size, echo, echo_json, table
+from tfstream.cli.printing import ago, echo, echo_json, table
 from tfstream.client.sources.annotation_source import AnnotationSource
 from tfstream.client.sources.opening import PATIENCE, list_streams, open_source
 from tfstream.daemon.config.units import parse_duration
@@ -24,6 +24,7 @@ from tfstream.store.format.layout import annotations_of
 from tfstream.store.fs.rank_entries import named_readers
 from tfstream.store.source import Source
 from tfstream.store.state import Shard
+from tfstream.text import size_text
 from tfstream.wire.keys import client_keys
 from tfstream.wire.sockets import is_address
 
@@ -159,7 +160,7 @@ def _lines(rows: list[dict[str, Any]], source: str, keyed: bool, watch: bool) ->
     for row in rows:
         if "error" not in row:
             counts = [f"{row[key]:,}" for key in ("samples", "first", "end", "shards")]
-            size = byte_size(row["bytes"])
+            size = size_text(row["bytes"])
             rate = "-" if row["rate"] is None else f"{row['rate']:,.0f}"
             readers = ", ".join(f"{name} (lag {reader['lag']:,})" for name, reader in row["readers"].items())
             last = "finished" if row["finished"] else ago(row["last_write"])

@@ -13,10 +13,10 @@ from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.inputs import table_files
 from tfstream.datasets.inputs.array_io import array_formats
 from tfstream.datasets.inputs.image_headers import is_image
-from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument
 from tfstream.schema.batch import Columns
 from tfstream.schema.schema import Schema
+from tfstream.text import first_few
 from tfstream.tfrecord.codec.framing import Records
 from tfstream.tfrecord.discovery import paths, sidecars, stream_folder
 from tfstream.tfrecord.discovery.natural_order import in_natural_order, without_numbers

@@ -15,7 +15,6 @@ from tqdm import tqdm
 from tfstream import limits
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
 from tfstream.datasets.inputs.image_headers import ImageHeader, header_of, is_image, orientation
-from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.arrays import objects
 from tfstream.schema.batch import Array, Columns
@@ -23,6 +22,7 @@ from tfstream.schema.encoding_table import encoding_of
 from tfstream.schema.encodings import images
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
+from tfstream.text import first_few
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
 
 _SPLIT_FOLDERS = {*SPLIT_NAMES, "training", "testing", "eval"}

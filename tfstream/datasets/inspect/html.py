@@ -15,10 +15,10 @@ from tfstream.datasets.inspect import charts
 from tfstream.datasets.inspect.charts import number, text
 from tfstream.datasets.inspect.preview import Preview
 from tfstream.datasets.inspect.summary import Summary
-from tfstream.datasets.reporting import size_text
 from tfstream.schema.batch import Array
 from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.field import Field, is_text
+from tfstream.text import size_text
 
 _DRAWN_FIELDS = 200  # the others are only listed
 _DRAWN_VALUES = 200_000

@@ -17,13 +17,13 @@ import numpy as np
 from tfstream.client.waiting import log
 from tfstream.datasets.formats.lerobot import layout
 from tfstream.datasets.formats.rlds import METADATA
-from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, SchemaError
 from tfstream.schema.arrow.to_arrow import numbers
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.encoding_table import IMAGES
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema
+from tfstream.text import first_few
 
 STATE = "observation.state"
 ENVIRONMENT = "observation.environment_state"

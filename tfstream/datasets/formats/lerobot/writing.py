@@ -19,9 +19,9 @@ from tfstream.datasets.formats.lerobot import features, layout, rows
 from tfstream.datasets.formats.lerobot.dataset import Dataset, Plan
 from tfstream.datasets.formats.rlds import METADATA
 from tfstream.datasets.formats.rlds_annotations import AnnotationFields
-from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, RefusedError
 from tfstream.schema.field import Field, is_text
+from tfstream.text import first_few
 
 _FASTEST = 5000  # frames a second. LeRobot tells frames apart by 0.0001 s
 _MOST_CLASSES = 1 << 16
@@ -102,7 +102,7 @@ def write_splits(
 def _notes(chosen: list[features.Feature], finals: int, kept: list[str], lost: list[str]) -> list[str]:
     shown = (features.STATE, features.ACTION, features.SUCCESS)
     made = [each for each in chosen if each.name in shown and each.keys != (each.name.replace(".", "/"),)]
-    notes = [f"{each.name} is made of {first_few(list(each.keys), 50)}" for each in made]
+    notes = [f"{each.name} is made of {first_few(each.keys, 50)}" for each in made]
     if finals:
         note = f"Final rows left out, since they have no action: {finals}"
         note += f". meta/episodes keeps their {first_few(kept, 20)} as final/KEY" * bool(kept)

@@ -11,11 +11,11 @@ from tfstream.datasets.field_choice import FieldChoice
 from tfstream.datasets.inputs.array_io.array_formats import format_of
 from tfstream.datasets.inputs.array_io.disk_array import Table, blocks_of, reading
 from tfstream.datasets.inputs.base import SPLIT_NAMES, TRAIN, Input, InputRequest
-from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, RefusedError, SchemaError
 from tfstream.schema.batch import Columns
 from tfstream.schema.packer import batch_length
 from tfstream.schema.schema import Schema
+from tfstream.text import first_few
 
 _EPISODES_HINT = "For episodes, give --episodes, --episode-start or --episode-end; for time steps, --sample-per-file"
 _SPLIT = "|".join(SPLIT_NAMES)

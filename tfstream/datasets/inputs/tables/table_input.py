@@ -22,7 +22,6 @@ from tfstream.datasets.inputs.tables.csv_file import CsvFile
 from tfstream.datasets.inputs.tables.image_values import ImageValues
 from tfstream.datasets.inputs.tables.parquet_file import ParquetFile
 from tfstream.datasets.inputs.tables.text_values import Habits, TextValues
-from tfstream.datasets.reporting import first_few
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
 from tfstream.schema.arrow.from_arrow import from_lists, from_scalars, levels_of
 from tfstream.schema.arrow.to_arrow import is_picture
@@ -31,6 +30,7 @@ from tfstream.schema.dtypes import BYTES
 from tfstream.schema.field import Field
 from tfstream.schema.schema import Schema
 from tfstream.schema.tree import Path
+from tfstream.text import first_few
 from tfstream.tfrecord.writer_input import BLOCK_SAMPLES
 
 
