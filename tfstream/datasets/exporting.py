@@ -108,18 +108,9 @@ def export(
         raise BadArgument(f"frames is one of {', '.join(IMAGES)}, got {frames!r:.80}")
     by_episode = FORMATS[format].by_episode
     metadata_keys = [episode_metadata] if isinstance(episode_metadata, str) else list(episode_metadata)
-    options = _options(
-        format,
-        episode_metadata=metadata_keys or None,
-        frames=None if frames == "png" else frames,
-        fps=fps,
-        rename=rename,
-        task=task,
-        action_classes=action_classes,
-        shard_bytes=shard_bytes,
-        shard_samples=shard_samples,
-        compression=compression,
-    )
+    shards = _given(format, shard_bytes=shard_bytes, shard_samples=shard_samples, compression=compression)
+    options = _given(format, fps=fps, rename=rename, task=task, action_classes=action_classes)  # for `module.write`
+    _given(format, episode_metadata=metadata_keys or None, frames=None if frames == "png" else frames)
     is_tfrecord = FORMATS[format].shard_template is not None
     module = None if is_tfrecord else importlib.import_module(f"tfstream.datasets.formats.{format}")
     pairs = list(itertools.product(listed(source), listed(stream)))
@@ -134,11 +125,9 @@ def export(
         format=format,
         name=name,
         info=info,
-        shard_bytes=shard_bytes,
-        shard_samples=shard_samples,
-        compression=compression,
         overwrite=overwrite,
         fallback_name=str(pairs[0][1]),
+        **shards,
     )
     starts = _for_each_stream("start", start, len(pairs))
     stops = _for_each_stream("stop", stop, len(pairs))
@@ -224,7 +213,7 @@ def export(
     )
 
 
-def _options(format: str, **options: Any) -> dict[str, Any]:
+def _given(format: str, **options: Any) -> dict[str, Any]:
     """The options that were given. One that the format does not take is refused."""
     given = {name: value for name, value in options.items() if value is not None}
     for name in given:

@@ -29,8 +29,7 @@ _GROUP_BYTES = 16 * limits.MIB  # of a row group, which is written and read as a
 _LEAST_GROUP_BYTES = limits.MIB
 
 
-def write(export: Export, **_: Any) -> dict[str, int]:
-    """Its options are in `export.shards`."""
+def write(export: Export) -> dict[str, int]:
     fields = export.schema.fields
     images = [key for key, field in fields.items() if is_picture(field)]
     added = [free_name(name, fields) for name in (OFFSET, "stream")[: 1 + (export.streams > 1)]]

@@ -45,10 +45,10 @@ class DatasetWriter:
         format: str,
         name: str | None,
         info: Mapping[str, Any] | None,
-        shard_bytes: int | None,
-        shard_samples: int | None,
-        compression: str | None,
         overwrite: bool,
+        shard_bytes: int | None = None,
+        shard_samples: int | None = None,
+        compression: str | None = None,
         fallback_name: str | None = None,
     ) -> None:
         given = paths.as_text(folder)
