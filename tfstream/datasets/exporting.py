@@ -188,13 +188,15 @@ def export(
     if orphans:
         log.warning(
             "tfstream: the video frames of %d samples depend on samples that are gone, so they are not in %s",
-            *(orphans, output.folder),
+            orphans,
+            output.folder,
         )
     if job.partly_selected and format == "rlds":
         log.warning(
             "tfstream: where selects only some steps of %d episodes. This format keeps episodes whole, so %s has all "
             "their steps. For the selected steps alone, use format='tfds'",
-            *(job.partly_selected, output.folder),
+            job.partly_selected,
+            output.folder,
         )
     if job.not_found:
         missing = ids_text(job.not_found)

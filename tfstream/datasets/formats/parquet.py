@@ -22,8 +22,7 @@ import pyarrow.parquet as pq
 from tfstream import limits
 from tfstream.datasets.formats.export import Export
 from tfstream.schema import json_form
-from tfstream.schema.arrow.to_arrow import IMAGE, OFFSET, free_name, is_picture, to_array
-from tfstream.schema.batch import Array
+from tfstream.schema.arrow.to_arrow import IMAGE, OFFSET, free_name, image_array, is_picture, to_array
 
 _GROUP_BYTES = 16 * limits.MIB  # of a row group, which is written and read as a whole
 _LEAST_GROUP_BYTES = limits.MIB
@@ -48,17 +47,13 @@ def write(export: Export) -> dict[str, int]:
             splits.append(stack.enter_context(contextlib.closing(_Split(export, name, schema.with_metadata(metadata)))))
         for block in export.samples(images):
             columns = block.columns
-            arrays = [_images(columns[k]) if k in images else to_array(f, columns[k]) for k, f in fields.items()]
+            arrays = [image_array(columns[k]) if k in images else to_array(f, columns[k]) for k, f in fields.items()]
             arrays += [block.offsets, np.full(len(block.offsets), block.stream)][: len(added)]
             table = pa.Table.from_arrays(arrays, schema=schema)
             for index in np.unique(block.splits).tolist():
                 members = block.splits == index
                 splits[index].add(table if members.all() else table.filter(members))
         return {split.name: split.finish() for split in splits}
-
-
-def _images(files: Array) -> Any:
-    return pa.StructArray.from_arrays([pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())], fields=IMAGE)
 
 
 class _Split:

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from tfstream.datasets.field_choice import FieldChoice
+from tfstream.datasets.formats.rlds import METADATA
 from tfstream.datasets.inputs.base import Input
 from tfstream.errors import SchemaError
 from tfstream.schema.arrays import objects
@@ -31,7 +32,6 @@ from tfstream.schema.schema import Schema
 from tfstream.tfrecord.io.storage import storage_of
 from tfstream.tfrecord.writer_input import BLOCK_BYTES, BLOCK_SAMPLES
 
-METADATA = "episode_metadata"
 REPEATED_BYTES = 1024  # a larger value of an episode is stored on its first step only
 
 _MARKS = {"episode_id": "int64", "step": "int64", "is_first": "bool", "is_last": "bool", "source_episode": "str"}

@@ -24,9 +24,7 @@ class ImageHeader(NamedTuple):
     turned: bool  # whether its EXIF data asks for a rotation or a flip
     animated: bool  # whether it has more than one frame
     narrowed: bool  # whether it holds float64, which Pillow reads as float32
-    maximum: (
-        int | None
-    )  # the largest value that a PPM or PGM file states, if Pillow stretches its values to the full range
+    maximum: int | None  # that a PPM or PGM file states, if Pillow stretches its values to the full range
 
 
 def is_image(name: str) -> bool:

@@ -6,12 +6,12 @@ import glob
 import os
 import re
 
+from tfstream.datasets.inputs.array_io import array_formats
 from tfstream.errors import BadArgument
 from tfstream.tfrecord.discovery import sidecars
 from tfstream.tfrecord.discovery.natural_order import in_natural_order
 
 SUFFIX = re.compile(r"\.(parquet|pq|[ct]sv(\.gz)?)$", re.IGNORECASE)
-_ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5")
 
 
 def is_parquet(path: str) -> bool:
@@ -53,4 +53,4 @@ def _in_folder(folder: str) -> list[str]:
 
 def _holds_samples(path: str) -> bool:
     name = os.path.basename(path).lower()
-    return name.endswith(_ARRAY_SUFFIXES) or ".tfrec" in name or sidecars.starts_with_record(path)
+    return name.endswith(tuple(array_formats.BY_SUFFIX)) or ".tfrec" in name or sidecars.starts_with_record(path)

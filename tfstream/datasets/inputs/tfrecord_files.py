@@ -144,7 +144,7 @@ def _holds_examples(path: str) -> bool:
 
 
 def _inferred_schema(files: list[str]) -> Schema:
-    """Reads all_files record, so that a feature which first appears late is not lost."""
+    """Reads every record, so that a feature which first appears late is not lost."""
     decode = untyped.Untyped().decode
     fields = None
     filled: set[str] = set()  # keys that have had a value, so that their dtype is known

@@ -70,6 +70,11 @@ def numbers(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
 
 
+def image_array(files: Array) -> Any:
+    """Image files as a column of the type `IMAGE`."""
+    return pa.StructArray.from_arrays([pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())], fields=IMAGE)
+
+
 def is_picture(field: Field) -> bool:
     """Whether Parquet holds it as `IMAGE`. A float32 PNG has a number's bytes in each pixel, which no viewer knows."""
     return field.encoding in IMAGES and field.dtype != np.float32

@@ -20,11 +20,11 @@ from tfstream.client.waiting import log
 from tfstream.datasets.formats.export import SelectedEpisode
 from tfstream.datasets.formats.lerobot import layout
 from tfstream.datasets.formats.lerobot.features import ACTION, DONE, STATE, SUCCESS, Feature
-from tfstream.datasets.formats.lerobot.images import ImageColumn, image_array
+from tfstream.datasets.formats.lerobot.images import ImageColumn
 from tfstream.datasets.formats.lerobot.rows import Tasks
 from tfstream.datasets.formats.lerobot.statistics import of_columns
 from tfstream.datasets.formats.lerobot.videos import VideoWriter
-from tfstream.schema.arrow.to_arrow import to_array
+from tfstream.schema.arrow.to_arrow import image_array, to_array
 from tfstream.schema.batch import Array, Columns
 from tfstream.schema.field import Field, is_text
 from tfstream.schema.schema import Schema

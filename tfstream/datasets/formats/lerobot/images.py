@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tfstream.datasets.formats.lerobot.features import Feature
 from tfstream.datasets.formats.lerobot.statistics import CameraStatistics
@@ -41,9 +40,3 @@ class ImageColumn:
         """The feature's entry in info.json."""
         depth = {"info": {"is_depth_map": True, "depth_unit": "mm"}} if self._field.dtype == np.uint16 else {}
         return {"dtype": "image", "shape": self._shape, "names": self.feature.names, **depth}
-
-
-def image_array(files: Array) -> Any:
-    """The column that Hugging Face `datasets` reads as images."""
-    parts = [pa.array(files, pa.binary()), pa.nulls(len(files), pa.string())]
-    return pa.StructArray.from_arrays(parts, ["bytes", "path"])

@@ -99,9 +99,7 @@ def blocks_of(table: Table) -> Iterator[Columns]:
         row_size = sum(
             BLOCK_BYTES if c.dtype == object else math.prod(c.shape[1:]) * c.dtype.itemsize for c in table.values()
         )
-        step = min(
-            BLOCK_BYTES // (row_size + 1) + 1, BLOCK_SAMPLES
-        )  # rows in a block, which grows while objects are small
+        step = min(BLOCK_BYTES // (row_size + 1) + 1, BLOCK_SAMPLES)  # rows. It grows while objects are small
         while start < count:
             stop = count if start + step >= count - 1 else start + step  # so that no column of a block is empty
             block = {}

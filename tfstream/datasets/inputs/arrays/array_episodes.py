@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tfstream import limits
+from tfstream.datasets.formats.rlds import METADATA
 from tfstream.datasets.inputs.array_io.disk_array import Table, blocks_of, ignore, reading
 from tfstream.datasets.inputs.arrays import layouts
 from tfstream.datasets.inputs.arrays.hdf5_groups import TIME_STEP
@@ -23,7 +24,7 @@ from tfstream.datasets.inputs.arrays.layouts import Found
 from tfstream.datasets.inputs.arrays.surveyed import SurveyedInput
 from tfstream.datasets.inputs.arrays.values import CommonFields, conformed, feed, plain, with_red_and_blue_exchanged
 from tfstream.datasets.inputs.base import SPLIT_NAMES, InputRequest
-from tfstream.datasets.inputs.episodes import METADATA, SourceEpisode
+from tfstream.datasets.inputs.episodes import SourceEpisode
 from tfstream.errors import CorruptionError, RefusedError, SchemaError
 from tfstream.progress import progress_bar
 from tfstream.schema.arrays import objects

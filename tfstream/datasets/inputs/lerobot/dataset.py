@@ -14,8 +14,9 @@ import numpy as np
 from tfstream.datasets import origin
 from tfstream.datasets.episode_keys import EPISODE
 from tfstream.datasets.formats.lerobot import layout
+from tfstream.datasets.formats.rlds import METADATA
 from tfstream.datasets.inputs.base import InputRequest
-from tfstream.datasets.inputs.episodes import METADATA, EpisodeInput, SourceEpisode, fingerprint
+from tfstream.datasets.inputs.episodes import EpisodeInput, SourceEpisode, fingerprint
 from tfstream.datasets.inputs.lerobot import rows, videos
 from tfstream.datasets.inputs.lerobot.folder import Episode, Folder, reading
 from tfstream.errors import BadArgument, CorruptionError, RefusedError, SchemaError
