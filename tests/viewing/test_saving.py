@@ -257,7 +257,7 @@ def test_a_failed_write_leaves_the_old_file():
             *["view", "root", "s", "--save", "out.rrd", "--overwrite"],
             preexec_fn=lambda limit=limit: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
         )
-        assert result.returncode == 1 and "cannot write out.rrd" in result.stderr, result.stderr
+        assert result.returncode == 1 and "cannot write out.rrd: File too large" in result.stderr, result.stderr
         assert os.stat("out.rrd") == before and sorted(os.listdir()) == ["out.rrd", "root"]
 
 

@@ -126,7 +126,8 @@ def follow_into_a_file(folder):
     wait_until(lambda: "curves: x, y" in said())
     assert not (folder / "out.rrd").exists()
     interrupt(view, said)
-    recording = read_back(folder / "out.rrd")
+    with pytest.warns(Warning, match="no footer"):  # whose index would have grown in memory
+        recording = read_back(folder / "out.rrd")
     return curve(recording, "/x"), curve(recording, "/y")
 
 

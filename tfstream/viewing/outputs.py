@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 import rerun as rr
 
-from tfstream import atomic
+from tfstream import atomic, limits
 from tfstream.client.waiting import Wait
 from tfstream.errors import BadArgument, StorageError
 
@@ -70,37 +70,64 @@ class Output:
 
 
 class File(Output):
-    """An .rrd file, which gets its name when it is whole."""
+    """An .rrd file, which gets its name when it is whole.
 
-    def __init__(self, stream: str, path: Path) -> None:
+    The SDK writes to a pipe, which a thread copies to the file. After a failed write of its own, it may hang for good.
+    A `live` view gets no index, since the SDK would keep that in memory until the end.
+    """
+
+    def __init__(self, stream: str, path: Path, live: bool) -> None:
         super().__init__(stream)
-        self._temporary = atomic.temporary_beside(path)
         try:
-            self._file = atomic.PendingFile(path, temporary=self._temporary)
+            self._file = atomic.PendingFile(path)
         except OSError as error:
             raise StorageError(f"cannot write {path}: {error.strerror}") from None
-        self.recording.save(self._temporary)
+        self._failure: OSError | None = None  # only the copier sets it
+        reading, writing = os.pipe()
+        self._copier = threading.Thread(target=self._copy, args=(reading,), daemon=True)
+        self._copier.start()
+        try:
+            self.recording.save(f"/dev/fd/{writing}", write_footer=not live)
+        finally:
+            os.close(writing)
+
+    def _copy(self, pipe: int) -> None:
+        """Until the SDK closes the pipe. It goes on reading after a failure, so that the SDK never sees one."""
+        while data := os.read(pipe, limits.MIB):
+            try:
+                if self._failure is None:
+                    self._file.write(data)
+            except OSError as error:
+                self._failure = error
+        os.close(pipe)
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise StorageError(f"cannot write {self._file.path}: {self._failure.strerror}")
+
+    def _disconnect(self) -> None:
+        self.recording.disconnect()
+        self._copier.join()
 
     def send(self, live_until: int | None = None) -> None:
-        try:
-            self.recording.flush()
-        except RuntimeError as error:
-            raise StorageError(f"cannot write {self._file.path}: {error}") from None
+        self.recording.flush()
+        self._check()
 
     def finish(self) -> None:
-        self.send()
-        self.recording.disconnect()
-        with open(self._temporary, "rb") as file:  # the SDK only logs a failure to write the footer
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 12))
-            if not file.read().startswith(b"RRF2FOOT"):
-                raise StorageError(f"cannot write {self._file.path}: Rerun did not complete it. Is the disk full?")
-        self._file.finish()
+        self._disconnect()
+        self._check()
+        try:
+            self._file.finish()
+        except OSError as error:
+            raise StorageError(f"cannot write {self._file.path}: {error.strerror}") from None
         self._file.publish()
         atomic.sync_folder(self._file.path.parent)
 
     def close(self) -> None:
-        self._file.discard()
-        super().close()
+        try:
+            self._disconnect()
+        finally:
+            self._file.discard()
 
 
 class Window(Output):

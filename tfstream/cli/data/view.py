@@ -134,7 +134,7 @@ def _open(
     from tfstream.viewing import outputs, web
 
     if save is not None:
-        return outputs.File(stream, Path(save).expanduser())
+        return outputs.File(stream, Path(save).expanduser(), follow)
     if connect is not None:
         return outputs.Connection(stream, connect, follow)
     if listen is None:
