@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -38,7 +39,7 @@ class Closed(Exception):
     """The user has closed the window."""
 
 
-class Output:
+class Output(ABC):
     """Draw into `recording`, and `send` each piece. Call `finish` after the last, and `close` in any case."""
 
     def __init__(self, stream: str) -> None:
@@ -52,17 +53,17 @@ class Output:
         self.is_blank = True  # the viewer has no layout yet
         self.is_stuck = False  # after `close`: the SDK waits for a viewer, and would keep the process from ending
 
+    @abstractmethod
     def send(self, live_until: int | None = None) -> None:
         """Hands over what was drawn. A live piece, which a viewer may skip, says the time of its newest step."""
-        raise NotImplementedError
 
-    def wait(self) -> None:
+    def wait(self) -> None:  # noqa: B027
         """Blocks until a live viewer is ready for more, if `send` has not."""
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027
         """Completes the recording."""
 
-    def linger(self) -> None:
+    def linger(self) -> None:  # noqa: B027
         """Blocks for as long as the viewer needs this process."""
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -38,12 +39,12 @@ _SIGNATURES = {b"\xff\xd8\xff": "image/jpeg", b"\x89PNG\r\n\x1a\n": "image/png"}
 _COLOURS = [0x4E9BE6FF, 0xF28E2BFF, 0x59C15FFF, 0xE15759FF, 0xB583E0FF, 0x4DD0C8FF, 0xEDC948FF, 0xFF9DA7FF]
 
 
-class Panel:
-    """One field, and how to draw it. A subclass overrides either `draw` or `archetype`."""
+class Panel(ABC):
+    """One field, and how to draw it."""
 
     kind: ClassVar[str]  # as users are told
     view_class: ClassVar[Callable[..., rrb.View]] = rrb.Spatial2DView
-    is_frame: ClassVar[bool] = True  # it is drawn value by value, so a live view draws fewer of its steps
+    is_frame: ClassVar[bool] = False
 
     def __init__(self, key: str, path: str, field: Field, example: Any) -> None:
         self.key = key
@@ -55,21 +56,33 @@ class Panel:
     def view(self, **options: Any) -> rrb.View:
         return type(self).view_class(origin=self.path, contents="$origin", name=printable(self.key), **options)
 
-    def describe(self, recording: rr.RecordingStream) -> None:
+    def describe(self, recording: rr.RecordingStream) -> None:  # noqa: B027
         """Logs what holds for all steps."""
+
+    @abstractmethod
+    def draw(self, recording: rr.RecordingStream, times: Array, values: Array) -> None:
+        """Logs each value at its time."""
+
+    @abstractmethod
+    def cost(self) -> int:
+        """About how many bytes a step adds to the recording."""
+
+
+class FramePanel(Panel):
+    """It is drawn value by value, so a live view draws fewer of its steps."""
+
+    is_frame = True
 
     def draw(self, recording: rr.RecordingStream, times: Array, values: Array) -> None:
         for moment, value in zip(times.tolist(), values, strict=True):
             recording.set_time(TIMELINE, sequence=moment)
             recording.log(self.path, self.archetype(value) if len(value) and np.size(value) else _CLEAR)
 
+    @abstractmethod
     def archetype(self, value: Any) -> rr.AsComponents:
-        raise NotImplementedError
+        """One value, in Rerun's form."""
 
     def cost(self) -> int:
-        """About how many bytes a step adds to the recording."""
-        if not self.is_frame:
-            return 32 + 8 * int(np.size(self.example))
         batches = self.archetype(self.example).as_component_batches() if np.size(self.example) else []
         return 256 + sum(batch.as_arrow_array().nbytes for batch in batches)
 
@@ -91,11 +104,13 @@ _CLEAR = rr.Clear(recursive=False)
 class Curves(Panel):
     kind = "curves"
     view_class = rrb.TimeSeriesView
-    is_frame = False
 
     def view(self, **options: Any) -> rrb.View:
         legend = rrb.PlotLegend(corner="LeftTop", visible=1 < math.prod(self._shape) <= len(_COLOURS))
         return super().view(plot_legend=legend, **options)
+
+    def cost(self) -> int:
+        return 32 + 8 * int(np.size(self.example))
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -116,7 +131,6 @@ class Curves(Panel):
 class Text(Panel):
     kind = "text"
     view_class = rrb.TextDocumentView
-    is_frame = False
 
     def draw(self, recording: rr.RecordingStream, times: Array, values: Array) -> None:
         """Logs the first value, and each that differs from the one before."""
@@ -152,7 +166,7 @@ class States(Text):
         return rr.StateChange.columns(state=texts)
 
 
-class ImageFile(Panel):
+class ImageFile(FramePanel):
     kind = "camera"
 
     def archetype(self, value: bytes) -> rr.AsComponents:
@@ -160,7 +174,7 @@ class ImageFile(Panel):
         return rr.EncodedImage(contents=value, media_type=media_type) if media_type else _CLEAR
 
 
-class Camera(Panel):
+class Camera(FramePanel):
     """A stack of frames or of cameras is laid side by side."""
 
     kind = "camera"
@@ -184,7 +198,7 @@ class Camera(Panel):
         return rr.EncodedImage(contents=file.getvalue(), media_type="image/jpeg")
 
 
-class Depth(Panel):
+class Depth(FramePanel):
     kind = "depth"
 
     def archetype(self, value: Array) -> rr.AsComponents:
@@ -195,7 +209,7 @@ class Depth(Panel):
         return rr.DepthImage(depth, colormap="turbo", depth_range=[low, high if high > low else low + 1])
 
 
-class Mask(Panel):
+class Mask(FramePanel):
     kind = "mask"
 
     def describe(self, recording: rr.RecordingStream) -> None:
@@ -207,7 +221,7 @@ class Mask(Panel):
         return rr.SegmentationImage(self._thin(_plane(value), _CELLS).astype(np.uint16), opacity=1.0)
 
 
-class Grid(Panel):
+class Grid(FramePanel):
     """A heat map of two axes, with a slider for each other one."""
 
     kind = "heat map"
@@ -229,7 +243,7 @@ class Grid(Panel):
         return rr.Tensor(_real(self._thin(value.squeeze(self._flat_axes), _CELLS)))
 
 
-class Bars(Panel):
+class Bars(FramePanel):
     kind = "bars"
     view_class = rrb.BarChartView
 
@@ -239,7 +253,7 @@ class Bars(Panel):
         return rr.BarChart(heights, color=_COLOURS[0], abscissa=places)
 
 
-class Points(Panel):
+class Points(FramePanel):
     """Rows of x and y, of x, y and z, or of those and a colour."""
 
     kind = "points"
