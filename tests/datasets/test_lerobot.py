@@ -298,6 +298,14 @@ def test_tasks_and_annotations(tmp_path):
         export(tmp_path, "refused", task="score")
 
 
+def test_a_step_with_no_label_does_not_get_the_last_task(tmp_path):
+    schema = {"skill": Field("int8", labels=["push", "pull"])}
+    record(tmp_path, [2, 2], lambda n: {**numbered(n), "skill": -(n // 100)}, schema)
+    with pytest.raises(RefusedError, match="episode 1 has a step with no label in skill"):
+        export(tmp_path, "refused", task="skill")
+    assert list(exported(tmp_path, task="skill", where="skill >= 0").tasks) == ["push"]
+
+
 def test_each_split_is_a_dataset_with_its_own_statistics(tmp_path):
     record(tmp_path, [6] * 8, lambda n: {**numbered(n), "top": picture(n)}, {"top": video()})
     arguments = ["--format", "lerobot", "--fps", "29.97", "--splits", "train=0.5,test=0.5", "--json"]

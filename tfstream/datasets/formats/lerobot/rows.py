@@ -95,7 +95,13 @@ class Tasks:
 
     def of(self, episode: SelectedEpisode, block: Columns, count: int) -> list[str]:
         if self._labels:
-            return [self._labels[number] for number in block[str(self.key)].tolist()]
+            numbers = block[str(self.key)].tolist()
+            if min(numbers) < 0:
+                raise RefusedError(
+                    f"episode {episode.id} has a step with no label in {self.key}, which is the task. "
+                    f"Select with where='{self.key} >= 0', or give task a fixed text"
+                )
+            return [self._labels[number] for number in numbers]
         if self.key:
             return [text if isinstance(text, str) else text.decode(errors="replace") for text in block[self.key]]
         if self._annotation is None:
