@@ -486,6 +486,12 @@ def test_the_terminal_of_an_episode_goes_on_its_last_row():
         stream.episodes(where="success")
 
 
+@pytest.mark.parametrize("flags", [[0, 0, 1], [0, 0, 0, 1]])
+def test_a_terminal_flag_of_an_action_or_of_an_observation_ends_on_the_final_row(flags):
+    np.savez("a.npz", obs=np.arange(4), actions=np.ones(3), terminated=np.array(flags, bool))
+    assert imported("a.npz --episodes")[1]["is_terminal"].tolist() == [False, False, False, True]
+
+
 def test_array_files_in_subfolders_get_a_hint():
     os.makedirs("runs/a")
     np.save("runs/a/u_0.npy", np.ones(3))

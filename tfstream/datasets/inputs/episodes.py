@@ -164,8 +164,9 @@ class EpisodeInput(Input):
                     columns[new] = np.asarray(block[old], self.schema.fields[new].dtype).reshape(count)
             if episode.final_row and "is_terminal" in self.copies.keys() & columns.keys():
                 # The input marks the last action, and `is_terminal` the observation that it led to.
+                # A flag that the input has on the final row itself stays there.
                 shifted = np.append(terminal, columns["is_terminal"])
-                columns["is_terminal"] = shifted[:-1]
+                columns["is_terminal"] = shifted[:-1] | (shifted[1:] & is_last)
                 terminal = shifted[-1]
             if self._terminal:
                 columns["is_terminal"] = is_last & (episode.values.get(self._terminal) == 1)
