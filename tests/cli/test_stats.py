@@ -3,14 +3,16 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import tfstream
 from tests.client.reading import interleaved, lose, place, shared_daemon, steps, write  # noqa: F401
-from tests.support import run_page, tfstream_command
+from tests.support import run_page, tfstream_command, wait_until
 from tfstream.client.producer.finish import finish
+from tfstream.client.stats.live import LiveStats
 
 
 def arm(count):
@@ -93,6 +95,15 @@ def test_following_marks_nans_and_stalls(tmp_path, flags):
     else:
         assert "1,500 samples at offsets 500 to 1999, finished" in shown
         assert f"STOPPED changing at offset {frozen[0]} in [1], in episode 2; FIRST NaN" in shown
+
+
+def test_a_stall_is_found_across_batches_beside_an_empty_group(tmp_path):
+    write(tmp_path, "s", {"x": np.arange(20.0), "info": {}})
+    with closing(LiveStats(tmp_path, "s", None, None, None)) as live:
+        wait_until(lambda: live.read_for(0) or live.count == 20)
+        write(tmp_path, "s", {"x": np.full(40, 19.0), "info": {}})
+        wait_until(lambda: live.read_for(0) or live.count == 60)
+        assert live.stalls()["x"].since == 19
 
 
 def test_the_page(tmp_path, monkeypatch):

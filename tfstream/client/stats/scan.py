@@ -72,4 +72,5 @@ def _for_fields(schema: Schema, names: Iterable[str] | None) -> dict[str, FieldS
 
 
 def columns_of(batch: Batch) -> Columns:
-    return {tree.key_of(path): column for path, column in tree.leaves(batch)}
+    """Empty groups are no columns."""
+    return {tree.key_of(path): column for path, column in tree.leaves(batch) if not tree.is_branch(column)}
