@@ -4,6 +4,8 @@ import io
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -16,6 +18,7 @@ from tests.cli.test_convert import convert, noise, picture, refused
 from tests.datasets.judge import run
 from tests.support import blocks_of, run_page
 from tfstream import Field, datasets, tfrecord
+from tfstream.datasets import appending
 from tfstream.datasets.inputs import episodes as episode_inputs
 from tfstream.datasets.inputs.array_io import disk_array
 
@@ -432,6 +435,32 @@ def test_a_folder_that_has_grown_adds_only_its_new_episodes(serve, through_daemo
     assert "an id names one episode" in refused(f"{line}{reader} --again")
     with tfstream.open(daemon.reader if daemon else "root", "s") as stream:
         assert lengths(stream) == [2, 4, 6, 3, 5]
+
+
+def test_a_conversion_waits_for_another_that_has_some_of_its_episodes(serve, monkeypatch):
+    daemon = serve()
+    files = [f"in/episode_{number}.hdf5" for number in range(3)]
+    for number in range(3):
+        aloha(number, 2 + number)
+    target = [daemon.ingest, "--stream", "s", "--episodes"]
+    program = (  # it says at once what it waits for
+        "from tfstream.client import waiting; waiting.FIRST_NOTICE = 0; from tfstream.cli import main; main()"
+    )
+    send = appending._send
+
+    def send_once_another_has_come(*arguments):
+        command = [sys.executable, "-c", program, "convert", *files[1:], *target]
+        others.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True))
+        assert any("another conversion of episodes into s" in line for line in others[0].stderr)
+        return send(*arguments)
+
+    others = []
+    monkeypatch.setattr(appending, "_send", send_once_another_has_come)
+    convert(shlex.join([*files[:2], *target]))
+    _, said = others[0].communicate(timeout=120)
+    assert others[0].returncode == 0, said
+    with tfstream.open(daemon.reader, "s") as stream:
+        assert lengths(stream) == [2, 3, 4]
 
 
 def test_an_episode_that_a_stream_has_in_part_is_completed():

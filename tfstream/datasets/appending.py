@@ -6,15 +6,20 @@ anywhere else. Any other input or option that changes a sample gives another id,
 
 A deliberate repeat numbers on: of an input with N samples, copy K has the numbers from K * N on.
 
-Steps of episodes that the stream has from another conversion keep their numbers, and are sent as a gap.
+Steps of episodes that the stream has from another conversion keep their numbers, and are sent as a gap. Two
+conversions of episodes would both find that the stream lacks one, so those of one host take turns.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import hashlib
+import socket
+import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
@@ -63,6 +68,8 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
         # Video is small, and slow to encode again. So the first pass keeps it for the second.
         spool = stack.enter_context(tempfile.TemporaryFile()) if video_keys(conversion.schema.fields) else None
         checked = _CheckedInput(conversion, split, spool)
+        if checked.lengths and is_address(target):  # a root has its writer's lock
+            stack.enter_context(_turn(target, stream))
         outbox = Outbox(stream, checked.id, forwarder=True)
         outbox.name = "convert"
         outbox.sent = int(not again)  # an earlier run may have sent some: a stream that cannot tell has to refuse
@@ -94,6 +101,24 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
             0, f"Skipped episodes that the stream already has: {len(known.whole)} ({checked.count - sent} samples)"
         )
     return f"stream {stream} at {target}", {split: sent}
+
+
+@contextlib.contextmanager
+def _turn(target: str, stream: str) -> Iterator[None]:
+    """A lock among the processes of this host: an abstract socket's name, which leaves no file and ends with them."""
+    name = "\0tfstream-convert-" + hashlib.sha256(ascii((target, stream)).encode()).hexdigest()
+    wait = Wait(None)
+    with socket.socket(socket.AF_UNIX) as lock:
+        while sys.platform == "linux":
+            try:
+                lock.bind(name)
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            wait.check(f"another conversion of episodes into {stream} to end")
+            time.sleep(0.05)
+        yield
 
 
 def _reader_beside(target: str, outbox: Outbox, keys: str | None) -> str | None:
