@@ -41,7 +41,7 @@ def test_ls_and_tail_show_a_stream(daemon, through):
     shown = json.loads(tfstream_command("tail", source, "s", "-n", 1, "--json", "--fields", "arm/q, raw").stdout)
     assert shown == {"offset": 24, "sample": {"arm": {"q": ["nan"] * 20}, "raw": {"base64": "AP8="}}}
     missing = tfstream_command("tail", source, "other")
-    assert (missing.returncode, "has no stream other. It has: s" in missing.stderr) == (1, True)
+    assert (missing.returncode, f"no stream other at {source}. Its streams are s" in missing.stderr) == (1, True)
 
 
 def test_ls_counts_what_is_on_the_disk_and_says_what_is_only_archived(serve, tmp_path):

@@ -17,6 +17,7 @@ from tfstream.store.format.layout import StreamFolder, is_name, stream_names
 from tfstream.tfrecord.discovery import paths
 from tfstream.tfrecord.io import other_formats
 from tfstream.tfrecord.tfds import tfds_folder
+from tfstream.wire.keys import client_keys
 from tfstream.wire.sockets import is_address
 
 
@@ -39,7 +40,7 @@ def locate(
     if len(arguments) > 1:
         return _tfrecord_files(arguments)
     if is_address(first):
-        return _only_stream(first, list_streams(first, keys=keys, timeout=timeout))
+        return _only_stream(first, list_streams(first, keys=keys, timeout=timeout), client_keys(keys) is not None)
     if _is_remote(first):
         return _locate_url(first)
     if found := stream_in_folder(first) or tfds_folder.find(first):
@@ -54,9 +55,11 @@ def _tfrecord_files(arguments: Sequence[str]) -> list[str]:
     return files
 
 
-def _only_stream(source: str, names: list[str]) -> StreamLocation:
+def _only_stream(source: str, names: list[str], keyed: bool = False) -> StreamLocation:
+    """A daemon lists to a `keyed` client only what its key may read."""
     if len(names) != 1:
-        hint = f"Name one of its streams: {', '.join(names):.1000}" if names else "It has no streams yet"
+        none = f"It has no streams {'that this key may read' if keyed else 'yet'}"
+        hint = f"Name one of its streams: {', '.join(names):.1000}" if names else none
         raise click.UsageError(f"{source} is a source. {hint}")
     return StreamLocation(source, names[0])
 

@@ -21,9 +21,9 @@ from tfstream.client.reader.reader import Reader
 from tfstream.client.selection.condition import Condition
 from tfstream.client.selection.selector import Selector
 from tfstream.client.sources.feed import Feed
-from tfstream.client.sources.opening import PATIENCE, list_streams
+from tfstream.client.sources.opening import PATIENCE
 from tfstream.client.sources.source_set import SourceSet
-from tfstream.errors import Error, RefusedError, SchemaError
+from tfstream.errors import Error, SchemaError
 from tfstream.schema import tree
 from tfstream.store.state import StreamState
 from tfstream.tfrecord import untyped
@@ -83,10 +83,9 @@ def _of_stream(
     condition = Condition.parse(where)
     with contextlib.closing(SourceSet(stream.source, stream.name, None, keys, None, _TIMEOUT)) as sources:
         state = sources.all[0].refresh()
+        if state is None and not follow:
+            raise sources.missing()
         start = 0 if state is None else _start_of_last(sources.all[0], state, condition, count)
-    if state is None and not follow:
-        names = ", ".join(list_streams(stream.source, keys=keys)) or "none yet"
-        raise RefusedError(f"{stream.source} has no stream {stream.name}. It has: {names}")
     stop = None if follow or state is None else state.end
     options: dict[str, Any] = {"fields": fields, "keys": keys, "timeout": None if follow else PATIENCE}
     with Reader(stream.source, stream.name, start=start, stop=stop, where=where, on_gap="skip", **options) as reader:
