@@ -32,6 +32,7 @@ from tfstream.client.producer.annotation_forwarder import send_annotations
 from tfstream.client.producer.size_check import check_sizes
 from tfstream.client.sources.source_set import SourceSet
 from tfstream.client.transport.ingest_channel import IngestChannel, check_target, link_to
+from tfstream.client.transport.local_link import LOCAL_POLICY
 from tfstream.client.waiting import Wait
 from tfstream.datasets.converting import Conversion, Load, Written
 from tfstream.datasets.episode_keys import EPISODE
@@ -42,7 +43,7 @@ from tfstream.schema import json_form
 from tfstream.schema.encoding_table import video_keys
 from tfstream.schema.schema import Schema
 from tfstream.store.format import annotation
-from tfstream.store.policy import TREE_FIELD, Policy, holds_weights
+from tfstream.store.policy import TREE_FIELD, holds_weights
 from tfstream.store.state import has_steps
 from tfstream.tfrecord.codec.decoder import Decoder
 from tfstream.tfrecord.codec.framing import Records
@@ -51,7 +52,6 @@ from tfstream.wire.sockets import is_address
 
 _BUFFER_BYTES = 32 * limits.MIB
 _PATIENCE = 30.0  # seconds without progress, at the first contact and at the end. In between there is no limit
-_POLICY = Policy(min_free=64 * limits.MIB)  # of a root, as a `Producer` writes it
 _FORGOTTEN = "cannot tell which"  # in the refusal of `ProducerTable.number`
 
 
@@ -63,7 +63,7 @@ def to_stream(target: str, load: Load, stream: str, keys: str | None, again: boo
     conversion = load()
     split = conversion.only_split("a stream")
     conversion.require_fields("a stream")
-    connect = functools.partial(link_to, target, stream, keys, _POLICY)
+    connect = functools.partial(link_to, target, stream, keys, LOCAL_POLICY)
     with contextlib.ExitStack() as stack:
         # Video is small, and slow to encode again. So the first pass keeps it for the second.
         spool = stack.enter_context(tempfile.TemporaryFile()) if video_keys(conversion.schema.fields) else None
