@@ -10,6 +10,7 @@ from PIL import Image
 
 import tfstream
 from tests.datasets.judge import assert_same, every_kind, run
+from tests.support import wait_until
 from tests.tfrecord import wire
 from tfstream import Field, datasets, tfrecord
 from tfstream.datasets.inspect import preview
@@ -162,3 +163,12 @@ def test_html_never_overwrites_data(tmp_path):
     files = [wire.save(tmp_path / name, [b"x"]) for name in ("a.tfrecord", "b.tfrecord")]
     assert run("inspect", "--html", *files).exit_code == 2
     assert list(tfrecord.records(files[0])) == [b"x"]
+
+
+def test_it_says_when_no_shard_is_sealed_for_tensorflow(serve):
+    daemon = serve()
+    with tfstream.Producer(daemon.ingest, "s") as producer:
+        producer.send({"x": 1})
+    assert "# No shard is sealed yet" in run("inspect", daemon.reader, "s").output
+    assert run("seal", daemon.ingest, "s").exit_code == 0
+    wait_until(lambda: "No shard is sealed" not in run("inspect", daemon.reader, "s").output)

@@ -75,6 +75,8 @@ def _lines(summary: Summary) -> Iterator[str]:
     if facts["tensorflow"]:
         yield ""
         yield "In TensorFlow, from the sealed shards:" if facts["kind"] == "stream" else "In TensorFlow:"
+        if facts["kind"] == "stream" and not any(shard["sealed"] for shard in facts["shards"]):
+            yield "# No shard is sealed yet, so this finds no file. `tfstream seal` seals the open one."
         yield from facts["tensorflow"].rstrip("\n").split("\n")
 
 
