@@ -5,8 +5,6 @@ The first and the last tenth of the loop are timed apart, so that any growth wit
 
 from __future__ import annotations
 
-import argparse
-import json
 import os
 import tempfile
 import time
@@ -15,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 
 
 def sync_seconds(folder: Path, count: int = 500) -> float:
@@ -51,14 +50,12 @@ def measure(folder: Path, count: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, folder=True)
     parser.add_argument("--count", type=int, default=20_000)
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         result = measure(Path(folder), arguments.count)
-    print(json.dumps(result, indent=2) if arguments.json else "\n".join(f"{k:18}{v:>10}" for k, v in result.items()))
+    show(arguments, result, (f"{k:18}{v:>10}" for k, v in result.items()))
 
 
 if __name__ == "__main__":

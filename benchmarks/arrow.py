@@ -6,13 +6,12 @@ nothing else.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
 import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ import pyarrow.csv
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import against_peer, parser_for, show
 from benchmarks.datasets import in_new_process
 from benchmarks.files import Result, compare
 
@@ -99,20 +99,18 @@ def measure(rounds: int) -> dict[str, list[Result]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    results = measure(options.rounds)
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
-    for r in results["speed"]:
-        rates = f"{r['samples_per_second']:>11,}/s  {r['peer']}{r['peer_samples_per_second']:>11,}/s"
-        print(f"{r['name']:<17}{rates}{r['ratio']:>7.2f}x" + " MISSED" * (r["ratio"] < r["target"]))
+    arguments = parser.parse_args()
+    results = measure(arguments.rounds)
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    yield from map(against_peer, results["speed"])
     for r in results["memory"]:
         peaks = f"{r['peak_mib']:>4} MiB for {r['samples']:,} rows, {r['peak_mib_at_10x']} MiB for 10x"
-        print(f"{r['name']:<17}{peaks}, at {r['samples_per_second']:,}/s")
+        yield f"{r['name']:<17}{peaks}, at {r['samples_per_second']:,}/s"
 
 
 if __name__ == "__main__":

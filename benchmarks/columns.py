@@ -7,7 +7,6 @@ The cost is the CPU time of `send_batch` into a root with column files over that
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import logging
@@ -24,6 +23,7 @@ from unittest import mock
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import parser_for, show
 from tfstream.limits import MIB
 from tfstream.objects.bucket import Bucket
 from tfstream.store.archive.upload import Upload
@@ -115,22 +115,20 @@ def shares(folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser_for(__doc__, folder=True).parse_args()
     os.environ["TFSTREAM_CACHE_GIB"] = "0"
     logging.getLogger("tfstream").setLevel(logging.ERROR)  # it says that the condition selects nothing
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         costs = {workload: cost(Path(folder, workload), workload) for workload in BATCHES}
         read = shares(Path(folder))
-    if arguments.json:
-        print(json.dumps({"read_share": read, "cost": costs}, indent=2))
-        return
-    for source, part in read.items():
-        print(f"selecting reads {part:8.3%} of frame shards: {source}")
-    for workload, row in costs.items():
-        print(f"{workload:7} ingest takes {row['cpu_ratio']:.2f}x the CPU, and {row['disk_share']:.3%} more disk")
+
+    def lines() -> Iterator[str]:
+        for source, part in read.items():
+            yield f"selecting reads {part:8.3%} of frame shards: {source}"
+        for workload, row in costs.items():
+            yield f"{workload:7} ingest takes {row['cpu_ratio']:.2f}x the CPU, and {row['disk_share']:.3%} more disk"
+
+    show(arguments, {"read_share": read, "cost": costs}, lines())
 
 
 if __name__ == "__main__":

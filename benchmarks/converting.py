@@ -5,15 +5,13 @@ Memory is the peak resident size of a process that does nothing else, for an inp
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import io
-import json
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ import h5py
 import numpy as np
 from PIL import Image
 
+from benchmarks.command_line import parser_for, show
 from benchmarks.datasets import in_new_process
 from tfstream.cli import main as tfstream_main
 
@@ -98,17 +97,17 @@ def measure(scale: float = 1.0) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser = parser_for(__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of episodes or files")
-    options = parser.parse_args()
-    results = measure(options.scale)
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
+    arguments = parser.parse_args()
+    results = measure(arguments.scale)
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: list[dict[str, Any]]) -> Iterator[str]:
     for r in results:
         large = f"{r['peak_mib_at_10x']} MiB for 10x ({r['mb_at_10x']} MB, at {r['mb_per_cpu_second']} MB/s)"
-        print(f"{r['name']:<27}{r['peak_mib']:>4} MiB, {large}")
+        yield f"{r['name']:<27}{r['peak_mib']:>4} MiB, {large}"
 
 
 if __name__ == "__main__":

@@ -6,18 +6,16 @@ Memory is the peak resident size of a process that does nothing else.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import itertools
-import json
 import multiprocessing
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -26,6 +24,7 @@ import numpy as np
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import against_peer, parser_for, show
 from benchmarks.files import Result, compare
 from tfstream import datasets
 
@@ -138,20 +137,18 @@ def measure(scale: float = 1.0, rounds: int = 3) -> dict[str, list[Result]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser = parser_for(__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of samples")
     parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-    results = measure(options.scale, options.rounds)
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
-    for r in results["speed"]:
-        rates = f"{r['samples_per_second']:>9,}/s  {r['peer']:<24}{r['peer_samples_per_second']:>7,}/s"
-        print(f"{r['name']:<34}{rates}{r['ratio']:>7.1f}x" + " MISSED" * (r["ratio"] < (r["target"] or 0)))
+    arguments = parser.parse_args()
+    results = measure(arguments.scale, arguments.rounds)
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    yield from map(against_peer, results["speed"])
     for r in results["memory"]:
-        print(f"{r['name']:<17}{r['peak_mib']:>4} MiB for {r['samples']:,} signals, {r['peak_mib_at_10x']} MiB for 10x")
+        yield f"{r['name']:<17}{r['peak_mib']:>4} MiB for {r['samples']:,} signals, {r['peak_mib_at_10x']} MiB for 10x"
 
 
 if __name__ == "__main__":

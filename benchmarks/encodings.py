@@ -7,8 +7,6 @@ The rows `blosc2` are the bare library, with zstd at its default level and shuff
 
 from __future__ import annotations
 
-import argparse
-import json
 import math
 import os
 import time
@@ -20,6 +18,7 @@ import blosc2
 import numpy as np
 
 from benchmarks import camera, workloads
+from benchmarks.command_line import parser_for, show
 from tfstream import Field
 from tfstream.schema.encodings import parallel
 from tfstream.schema.packer import Packer
@@ -84,9 +83,8 @@ def peer(values: Any) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--part", action="append", choices=WORKLOADS, help="run only this workload; may be repeated")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     results = {}
     for name in arguments.part or WORKLOADS:
@@ -95,7 +93,7 @@ def main() -> None:
         for encoding in encodings:
             results[f"{name}, {encoding}"] = peer(values) if encoding == "blosc2" else ours(values, encoding)
     lines = (f"{name:26}" + "".join(f"{k} {v:<10,}" for k, v in row.items()) for name, row in results.items())
-    print(json.dumps(results, indent=2) if arguments.json else "\n".join(lines))
+    show(arguments, results, lines)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ CPU is that of the client and the daemon together.
 
 from __future__ import annotations
 
-import argparse
-import json
 import os
 import statistics
 import tempfile
@@ -18,6 +16,7 @@ from pathlib import Path
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import parser_for, show, table
 from tests.support import Daemon
 from tfstream.wire.keys import Keys, write_keys
 
@@ -74,18 +73,12 @@ def compare(workload: str, folder: Path) -> Iterator[dict[str, object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
+    arguments = parser_for(__doc__).parse_args()
     rows = []
     for workload in CASES:
         with tempfile.TemporaryDirectory() as folder:
             rows += compare(workload, Path(folder))
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-    for cells in (rows[0], *(row.values() for row in rows)):
-        print(*(f"{cell:>12}" for cell in cells))
+    show(arguments, rows, table(rows))
 
 
 if __name__ == "__main__":

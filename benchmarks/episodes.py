@@ -6,18 +6,18 @@ which is the worst case for memory. Each stream is listed in a new process. Memo
 
 from __future__ import annotations
 
-import argparse
-import json
 import multiprocessing
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 
 EPISODES = 10_240
 LANES = 64
@@ -57,10 +57,8 @@ def measure(root: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, folder=True)
     parser.add_argument("--length", type=int, default=1000, help="of the larger stream's episodes")
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     rows = []
     for length in (arguments.length // 10, arguments.length):
@@ -69,13 +67,14 @@ def main() -> None:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 rows.append(pool.apply(measure, (Path(folder),)))
     ratio = round(rows[1]["MB"] / rows[0]["MB"], 2)
-    if arguments.json:
-        print(json.dumps({"small": rows[0], "large": rows[1], "memory_ratio": ratio}, indent=2))
-        return
-    print(f"{'steps':>12}{'listed':>8}{'MB':>8}{'CPU s':>8}")
-    for row in rows:
-        print(f"{row['steps']:12,}{row['listed']:8,}{row['MB']:8.1f}{row['seconds']:8.2f}")
-    print(f"ten times the steps take {ratio} times the memory")
+
+    def lines() -> Iterator[str]:
+        yield f"{'steps':>12}{'listed':>8}{'MB':>8}{'CPU s':>8}"
+        for row in rows:
+            yield f"{row['steps']:12,}{row['listed']:8,}{row['MB']:8.1f}{row['seconds']:8.2f}"
+        yield f"ten times the steps take {ratio} times the memory"
+
+    show(arguments, {"small": rows[0], "large": rows[1], "memory_ratio": ratio}, lines())
 
 
 if __name__ == "__main__":

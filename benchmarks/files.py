@@ -6,9 +6,7 @@ also writes an index and syncs to disk; TensorFlow's does neither. Our readers c
 
 from __future__ import annotations
 
-import argparse
 import collections
-import json
 import multiprocessing
 import os
 import tempfile
@@ -21,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import workloads
+from benchmarks.command_line import against_peer, parser_for, show
 from tfstream import compat, tfrecord
 
 Result = dict[str, Any]
@@ -169,19 +168,12 @@ def measure(scale: float = 1.0, rounds: int = 3) -> list[Result]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser = parser_for(__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of samples")
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    results = measure(options.scale, options.rounds)
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
-    for r in results:
-        target = "" if r["target"] is None else f" (target {r['target']}x{', MISSED' * (r['ratio'] < r['target'])})"
-        rates = f"{r['samples_per_second']:>11,}/s  {r['peer']:<21}{r['peer_samples_per_second']:>10,}/s"
-        print(f"{r['name']:<54}{rates}{r['ratio']:>8.1f}x{target}")
+    arguments = parser.parse_args()
+    results = measure(arguments.scale, arguments.rounds)
+    show(arguments, results, map(against_peer, results))
 
 
 if __name__ == "__main__":

@@ -6,19 +6,19 @@ that does nothing else. The inputs are tfstream's exports; for "AV1", their vide
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
 import re
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 from benchmarks.datasets import in_new_process
 from tfstream import Field, datasets
 
@@ -89,17 +89,17 @@ def measure(episodes: int = 4) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser = parser_for(__doc__)
     parser.add_argument("--episodes", type=int, default=4, help="of the smaller input")
-    options = parser.parse_args()
-    results = measure(options.episodes)
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
+    arguments = parser.parse_args()
+    results = measure(arguments.episodes)
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: list[dict[str, Any]]) -> Iterator[str]:
     for r in results:
         memory = f"{r['peak_mib']:>4} MiB for {r['steps']:,} steps, {r['peak_mib_at_10x']} MiB for 10x"
-        print(f"{r['name']:<28}{memory}; {r['steps_per_cpu_second']:,} steps a CPU second, {r['size_ratio']}x the size")
+        yield f"{r['name']:<28}{memory}; {r['steps_per_cpu_second']:,} steps a CPU second, {r['size_ratio']}x the size"
 
 
 if __name__ == "__main__":

@@ -7,9 +7,7 @@ peak memory. Meanwhile a small producer in another process times `send` and `flu
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
 import multiprocessing
 import os
 import re
@@ -25,6 +23,7 @@ from typing import Any
 import numpy as np
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 from tests.support import Daemon
 from tfstream.limits import GIB, MIB
 
@@ -129,21 +128,20 @@ def summary(name: str, times: list[float]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, folder=True)
     parser.add_argument("--case", action="append", choices=CASES, help="run only this case; may be repeated")
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     results = {}
     for name in arguments.case or CASES:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             results[name] = measure(CASES[name], Path(folder))
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
-    print(f"{'':32}" + "".join(f"{name:>10}" for name in results))
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    yield f"{'':32}" + "".join(f"{name:>10}" for name in results)
     for figure in next(iter(results.values())):
-        print(f"{figure:32}" + "".join(f"{row[figure]:10,}" for row in results.values()))
+        yield f"{figure:32}" + "".join(f"{row[figure]:10,}" for row in results.values())
 
 
 if __name__ == "__main__":

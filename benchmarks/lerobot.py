@@ -7,11 +7,10 @@ that too. Memory is the peak resident size of a process that does nothing else. 
 
 from __future__ import annotations
 
-import argparse
-import json
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ import numpy as np
 
 import tfstream
 from benchmarks import camera
+from benchmarks.command_line import against_peer, parser_for, show
 from benchmarks.datasets import in_new_process
 from tests import lerobot_judge
 
@@ -101,19 +101,16 @@ def measure(folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    options = parser.parse_args()
+    arguments = parser_for(__doc__).parse_args()
     with tempfile.TemporaryDirectory(prefix="tfstream-benchmark-") as folder:
         results = measure(Path(folder))
-    if options.json:
-        print(json.dumps(results, indent=2))
-        return
-    for r in results["speed"]:
-        rates = f"{r['samples_per_second']:>7,}/s  {r['peer']:<28}{r['peer_samples_per_second']:>6}/s"
-        print(f"{r['name']:<26}{rates}{r['ratio']:>7.1f}x" + " MISSED" * (r["ratio"] < (r["target"] or 0)))
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    yield from map(against_peer, results["speed"])
     for r in results["memory"]:
-        print(f"{r['name']}: {r['peak_mib']} MiB for {r['samples']:,} steps, {r['peak_mib_at_10x']} MiB for 10x")
+        yield f"{r['name']}: {r['peak_mib']} MiB for {r['samples']:,} steps, {r['peak_mib_at_10x']} MiB for 10x"
 
 
 if __name__ == "__main__":

@@ -7,16 +7,16 @@ samples. Then most of tfstream's time is Ray's start of a job, and the ratio gro
 
 from __future__ import annotations
 
-import argparse
-import json
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import parser_for, show
 from tests import ray_cluster
 
 TURNS = 3
@@ -49,17 +49,17 @@ def measure(folder: Path, samples: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--samples", type=int, default=8000)
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ray_cluster.namespace() as namespace:
         row = namespace.run(measure, Path(folder), arguments.samples, timeout=3600)
-    if arguments.json:
-        print(json.dumps({"step": row}, indent=2))
-        return
-    print(f"{'samples/s':10}{'tfstream':>12}{'Ray':>12}{'ratio':>8}{'target':>8}")
-    print(f"{'step':10}{row['tfstream']:12,}{row['ray']:12,}{row['ratio']:8.1f}{row['target']:8.1f}")
+
+    def lines() -> Iterator[str]:
+        yield f"{'samples/s':10}{'tfstream':>12}{'Ray':>12}{'ratio':>8}{'target':>8}"
+        yield f"{'step':10}{row['tfstream']:12,}{row['ray']:12,}{row['ratio']:8.1f}{row['target']:8.1f}"
+
+    show(arguments, {"step": row}, lines())
 
 
 if __name__ == "__main__":

@@ -6,15 +6,15 @@ it delivers for each second of CPU time, in the best of a few turns. `ratio` is 
 
 from __future__ import annotations
 
-import argparse
-import json
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 
 SAMPLES = 1 << 20
 ENVS = 64
@@ -67,9 +67,7 @@ def steps_per_second(root: str, name: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser_for(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as root:
         record(root)
         turns = [{name: steps_per_second(root, name) for name in CASES} for _ in range(TURNS)]
@@ -78,11 +76,12 @@ def main() -> None:
         name: {"steps_per_second": round(rate), "ratio": round(rate / rates[_baseline(name)], 2)}
         for name, rate in rates.items()
     }
-    if arguments.json:
-        print(json.dumps(results))
-        return
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
     for name, result in results.items():
-        print(f"{name:30}{result['steps_per_second']:12,} steps/s {result['ratio']:6.2f}x")
+        yield f"{name:30}{result['steps_per_second']:12,} steps/s {result['ratio']:6.2f}x"
 
 
 def _baseline(name: str) -> str:

@@ -5,17 +5,17 @@ The bare loop and the recorded one take turns. A recorded turn ends when a daemo
 
 from __future__ import annotations
 
-import argparse
-import json
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 from tests.support import Daemon
 from tfstream.adapters.gymnasium import Record, RecordVector
 
@@ -66,18 +66,18 @@ def measure(name: str, daemon: Daemon, steps: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--steps", type=int, default=32_000, help="the length of one turn")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Daemon(folder) as daemon:
         results = {name: measure(name, daemon, arguments.steps) for name in CASES}
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
-    print(f"{'steps/s':14}{'bare':>10}{'recorded':>10}{'ratio':>8}{'target':>8}")
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    yield f"{'steps/s':14}{'bare':>10}{'recorded':>10}{'ratio':>8}{'target':>8}"
     for name, row in results.items():
-        print(f"{name:14}{row['bare']:10,}{row['recorded']:10,}{row['ratio']:8.2f}{row['target']:8.2f}")
+        yield f"{name:14}{row['bare']:10,}{row['recorded']:10,}{row['ratio']:8.2f}{row['target']:8.2f}"
 
 
 if __name__ == "__main__":

@@ -7,15 +7,15 @@ getting every step onto the disk. Needs `pip install stable-baselines3`.
 
 from __future__ import annotations
 
-import argparse
-import json
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from stable_baselines3 import DQN
 
+from benchmarks.command_line import parser_for, show
 from tfstream.adapters.sb3 import ReplayBuffer
 
 TARGET = 0.8
@@ -52,18 +52,17 @@ def measure(folder: str, steps: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, folder=True)
     parser.add_argument("--steps", type=int, default=20_000, help="of each run")
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         row = measure(folder, arguments.steps)
-    if arguments.json:
-        print(json.dumps(row, indent=2))
-        return
-    print(f"{'steps/s':10}{'tfstream':>10}{'SB3':>10}{'ratio':>8}{'by CPU':>8}{'target':>8}")
-    print(f"{'DQN':10}{row['tfstream']:10,}{row['sb3']:10,}{row['ratio']:8.2f}{row['cpu_ratio']:8.2f}{TARGET:8.1f}")
+    show(arguments, row, _lines(row))
+
+
+def _lines(row: dict[str, Any]) -> Iterator[str]:
+    yield f"{'steps/s':10}{'tfstream':>10}{'SB3':>10}{'ratio':>8}{'by CPU':>8}{'target':>8}"
+    yield f"{'DQN':10}{row['tfstream']:10,}{row['sb3']:10,}{row['ratio']:8.2f}{row['cpu_ratio']:8.2f}{TARGET:8.1f}"
 
 
 if __name__ == "__main__":

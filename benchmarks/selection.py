@@ -6,9 +6,7 @@ The `atari` part needs `pip install ale-py`.
 
 from __future__ import annotations
 
-import argparse
 import itertools
-import json
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -19,6 +17,7 @@ import numpy as np
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import parser_for, show
 from benchmarks.turns import calls_per_second
 from tfstream import Field
 
@@ -78,16 +77,15 @@ def atari(root: Path, seconds: float) -> dict[str, Any]:
 
 def main() -> None:
     parts = {"conditions": conditions, "atari": atari}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--part", action="append", choices=parts, help="run only this part; may be repeated")
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of one turn")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     results = {}
     for name in arguments.part or parts:
         with tempfile.TemporaryDirectory() as folder:
             results.update(parts[name](Path(folder), arguments.seconds))
-    print(json.dumps(results, indent=2) if arguments.json else "\n".join(f"{k:32}{v:,}" for k, v in results.items()))
+    show(arguments, results, (f"{k:32}{v:,}" for k, v in results.items()))
 
 
 if __name__ == "__main__":

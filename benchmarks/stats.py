@@ -5,8 +5,6 @@ Both read a root in the page cache, in turns, and the best turn of each counts.
 
 from __future__ import annotations
 
-import argparse
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from functools import partial
 
 import tfstream
 from benchmarks import workloads
+from benchmarks.command_line import parser_for, show, table
 
 SAMPLES = {"step": 1_000_000, "signal": 40_000, "frame": 2_500}
 TURNS = 5
@@ -43,10 +42,9 @@ def measure(name: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
-    print(json.dumps({name: measure(name) for name in SAMPLES}, indent=None if arguments.json else 2))
+    arguments = parser_for(__doc__).parse_args()
+    results = {name: measure(name) for name in SAMPLES}
+    show(arguments, results, table([{"workload": name, **row} for name, row in results.items()]))
 
 
 if __name__ == "__main__":

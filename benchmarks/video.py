@@ -7,9 +7,7 @@ Bare PyAV has the encoder's own settings, converts colours, and stores nothing. 
 
 from __future__ import annotations
 
-import argparse
 import io
-import json
 import math
 import os
 import resource
@@ -18,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +27,7 @@ from PIL import Image
 
 import tfstream
 from benchmarks import camera, columns
+from benchmarks.command_line import parser_for, show
 from tfstream.limits import MIB
 from tfstream.schema.encoding_table import options_of
 from tfstream.schema.video.codec import ChainEncoder
@@ -149,23 +148,21 @@ def producer_growth(root: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser_for(__doc__, folder=True).parse_args()
     os.environ["TFSTREAM_DECODE_THREADS"] = "1"
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, columns.daemon(Path(folder)):
         ingest = f"ipc://{folder}/ingest"
         cameras = {name: of_camera(Path(folder, name), ingest, frames) for name, frames in camera.frames().items()}
         program = "import sys; from benchmarks import video; print(video.producer_growth(sys.argv[1]))"
         growth = float(subprocess.check_output([sys.executable, "-c", program, f"{folder}/many"]))
-    if arguments.json:
-        print(json.dumps({**cameras, "producer_MiB": growth}, indent=2))
-        return
-    print(f"{'':16}", *(f"{name:>8}" for name in cameras))
-    for figure in cameras["front"]:
-        print(f"{figure:16}", *(f"{row[figure]:8.3g}" for row in cameras.values()))
-    print(f"a producer with {ENVIRONMENTS} environments of {len(cameras)} cameras grows by {growth:.0f} MiB")
+
+    def lines() -> Iterator[str]:
+        yield " ".join([f"{'':16}", *(f"{name:>8}" for name in cameras)])
+        for figure in cameras["front"]:
+            yield " ".join([f"{figure:16}", *(f"{row[figure]:8.3g}" for row in cameras.values())])
+        yield f"a producer with {ENVIRONMENTS} environments of {len(cameras)} cameras grows by {growth:.0f} MiB"
+
+    show(arguments, {**cameras, "producer_MiB": growth}, lines())
 
 
 if __name__ == "__main__":

@@ -6,9 +6,7 @@ other turn. A client takes each update at once, as a fast browser on another mac
 
 from __future__ import annotations
 
-import argparse
 import itertools
-import json
 import signal
 import statistics
 import subprocess
@@ -23,6 +21,7 @@ import psutil
 
 import tfstream
 from benchmarks import camera, workloads
+from benchmarks.command_line import parser_for, show, table
 from benchmarks.turns import calls_per_second
 from tests.support import COMMAND, Daemon
 
@@ -99,18 +98,12 @@ def compare(workload: str, folder: Path) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
+    arguments = parser_for(__doc__).parse_args()
     rows = []
     for workload in ("step", "camera raw", "camera h264"):
         with tempfile.TemporaryDirectory() as folder:
             rows.append(compare(workload, Path(folder)))
-    if as_json:
-        print(json.dumps(rows, indent=2))
-        return
-    for cells in (rows[0], *(row.values() for row in rows)):
-        print(*(f"{cell:>14}" for cell in cells))
+    show(arguments, rows, table(rows))
 
 
 if __name__ == "__main__":

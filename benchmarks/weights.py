@@ -7,13 +7,12 @@ learner's pace. An idle `poll` is compared with a step of Gymnasium's CartPole.
 
 from __future__ import annotations
 
-import argparse
-import json
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ import numpy as np
 import zmq
 
 import tfstream
+from benchmarks.command_line import parser_for, show
 from tests.support import Daemon
 
 CASES = {"1 MB": (10**6, 21), "100 MB": (10**8, 7)}  # bytes and turns
@@ -130,19 +130,18 @@ def idle_poll(daemon: Daemon) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, folder=True)
     parser.add_argument("--case", action="append", choices=CASES, help="run only this size; may be repeated")
-    parser.add_argument("--folder", help="where the files go, by default the temporary folder")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, Daemon(folder) as daemon:
         results = {case: latency(daemon, *CASES[case]) for case in arguments.case or CASES}
         results["idle poll"] = idle_poll(daemon)
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
+    show(arguments, results, _lines(results))
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
     for case, row in results.items():
-        print(f"{case:10}", *(f"{key} {value:<8}" for key, value in row.items()))
+        yield " ".join([f"{case:10}", *(f"{key} {value:<8}" for key, value in row.items())])
 
 
 if __name__ == "__main__":
