@@ -7,6 +7,7 @@
     time_search        finds the shard of a time, even if the writer's clock was set back
     keyframes          finds how far back video frames have their keyframes
     shard_cache        keeps record maps and commit indexes in bounded memory
+    open_shards        keeps a shard open between a reader's blocks, so that the kernel reads ahead
     mmaps              maps shards into memory for random draws
     committed_extents  tells `tfrecord` how much of an open shard is committed
 

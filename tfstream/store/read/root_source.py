@@ -34,6 +34,7 @@ from tfstream.store.read.base_source import BaseSource, FileReplaced, ShardPart,
 from tfstream.store.read.commit_index import JournalBytes
 from tfstream.store.read.journal_follower import JournalFollower
 from tfstream.store.read.mmaps import MappedShard, ShardSpace
+from tfstream.store.read.open_shards import OpenShards
 from tfstream.store.state import Shard, StreamState
 from tfstream.tfrecord.codec import scratch
 from tfstream.tfrecord.codec.framing import HEAD, Records, common_size
@@ -49,8 +50,9 @@ class RootSource(BaseSource):
     """Random reads go through memory maps unless `mapped` is off, or the root is on a network's file system.
 
     The daemon turns `mapped` off, because a read error in a mapped page kills the process. It turns `keep_open` off
-    too, and then the source holds no descriptor between calls. For `trusted`, see `JournalFollower`. `copied` gives
-    the scalars that the writer in this process keeps of the shard with that first offset, if there is such a writer.
+    too, and then the source holds no descriptor between calls, unless a reader has pinned it. For `trusted`, see
+    `JournalFollower`. `copied` gives the scalars that the writer in this process keeps of the shard with that first
+    offset, if there is such a writer.
     """
 
     is_local = True
@@ -72,6 +74,7 @@ class RootSource(BaseSource):
         self._trusted = trusted
         self._copied = copied
         self._may_map = mapped
+        self._open_shards = OpenShards(holds_last=keep_open)
         self._mappings: dict[int, MappedShard] = {}
         self._space: ShardSpace | None = None  # None when it has to be built anew from the mappings
 
@@ -121,6 +124,7 @@ class RootSource(BaseSource):
     def close(self) -> None:
         with self._lock:
             self._journals.close()
+            self._open_shards.forget()
             self._mappings.clear()
             self._space = None
 
@@ -132,6 +136,7 @@ class RootSource(BaseSource):
                 state = self._journals.refresh()
             finally:
                 if self._journals.repairs != repairs:  # a mapping would go on showing the damaged original
+                    self._open_shards.forget()
                     self._mappings = {}
                     self._space = None
             if state is not None and min(self._mappings, default=state.first) < state.first:
@@ -200,6 +205,18 @@ class RootSource(BaseSource):
                 self._check_journal(shard_map)
             yield fd
 
+    @contextmanager
+    def _scanning(self, shard_map: RecordMap, until: int) -> Iterator[int]:
+        """As `_opened`, for a read in order up to the byte `until`. The caller checks the journal after its read."""
+        goes_on = until < shard_map.size
+        if (shard := self._open_shards.find(shard_map)) is not None:
+            yield shard.fd
+        else:
+            with self._opened(shard_map) as fd:
+                yield fd
+                shard = self._open_shards.add(shard_map, fd) if goes_on else None
+        self._open_shards.keep(shard if goes_on else None)
+
     def _map_with(self, offset: int) -> RecordMap:
         if not self._journals.is_following:
             self._catch_up()
@@ -214,7 +231,7 @@ class RootSource(BaseSource):
 
     def _read(self, shard_map: RecordMap, position: int, sizes: Array, wanted: range) -> Records:
         data = scratch.empty(int(sizes.sum()))
-        with self._opened(shard_map) as fd:
+        with self._scanning(shard_map, position + len(data)) as fd:
             shard_files.read_into(data, fd, position, f"shard {shard_map.first} of {self.name}")
         self._check_journal(shard_map)
         return Records(data, sizes)
@@ -263,18 +280,20 @@ class RootSource(BaseSource):
 
     def _gather(self, data: Array, parts: list[ShardPart]) -> None:
         for part in parts:
-            self._copy(data, part)
+            self._copy(data, part, alone=len(parts) == 1)
         self._check_journal(parts[0].map)  # the oldest, which would be deleted first
 
-    def _copy(self, data: Array, part: ShardPart) -> None:
+    def _copy(self, data: Array, part: ShardPart, *, alone: bool) -> None:
         runs = part.runs()
         target = data.data
-        if self._may_map and part.sizes.sum() < _LONG_RUN * len(runs) and (mapping := self._mapping(part.map)):
+        is_long = part.sizes.sum() >= _LONG_RUN * len(runs)
+        if self._may_map and not is_long and (mapping := self._mapping(part.map)):
             source = mapping.data.data
             for position, size, start in runs:
                 target[start : start + size] = source[position : position + size]
             return
-        with self._opened(part.map) as fd:
+        until = runs[-1][0] + runs[-1][1]  # long runs in a single shard are likely a rank's, which reads on from there
+        with self._scanning(part.map, until) if alone and is_long else self._opened(part.map) as fd:
             for position, size, start in runs:
                 if os.preadv(fd, (target[start : start + size],), position) < size:
                     name = f"shard {part.map.first} of {self.name}"

@@ -30,7 +30,7 @@ class _Cacheable(Protocol):
 
 
 _Entry = TypeVar("_Entry", bound=_Cacheable)
-_used: ContextVar[dict[_Cacheable, int] | None] = ContextVar("used", default=None)
+_used: ContextVar[dict[object, int] | None] = ContextVar("used", default=None)
 
 
 class ShardCache(Generic[_Entry]):
@@ -55,8 +55,7 @@ class ShardCache(Generic[_Entry]):
 
     def _use(self, first: int, entry: _Entry) -> _Entry:
         size = entry.nbytes + _ENTRY_BYTES
-        if (used := _used.get()) is not None:
-            used[entry] = size
+        pin(entry, size)
         with _lock:
             self._bytes += size - self._recent.pop(first, (None, 0))[1]
             self._recent[first] = entry, size
@@ -70,11 +69,17 @@ class ShardCache(Generic[_Entry]):
             self._bytes -= self._recent.pop(first, (None, 0))[1]
 
 
+def pin(entry: object, size: int = 0) -> None:
+    """Adds `entry` to the pins of this thread's `pinning` block, if it is in one."""
+    if (used := _used.get()) is not None:
+        used[entry] = size
+
+
 @contextmanager
 def pinning() -> Iterator[list[object]]:
     """Gives a list that is filled, when the block ends, with the cache entries that this thread used inside it."""
     pins: list[object] = []
-    used: dict[_Cacheable, int] = {}
+    used: dict[object, int] = {}
     token = _used.set(used)
     try:
         yield pins
@@ -82,6 +87,6 @@ def pinning() -> Iterator[list[object]]:
         _used.reset(token)
     pinned_bytes = 0
     for entry, size in used.items():
-        if len(pins) < 2 or pinned_bytes + size <= _MOST_BYTES:  # one shard's map and index always fit
+        if len(pins) < 2 or not size or pinned_bytes + size <= _MOST_BYTES:  # one shard's map and index always fit
             pins.append(entry)
             pinned_bytes += size
