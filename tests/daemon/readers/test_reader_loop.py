@@ -258,7 +258,7 @@ def test_a_thousand_streams_are_read_and_tailed_with_few_descriptors_and_threads
 # The daemon, except that it forgets readers at once, and has the file `timer` for as long as its loop has a timer.
 FORGETFUL = """
 import math, pathlib, runpy, sys
-from tfstream.daemon.readers import reader_loop
+from tfstream.daemon.readers import reader_loop, recent_readers
 
 def sweep(loop, original=reader_loop.ReaderLoop._sweep, timer=pathlib.Path(sys.argv[1], "timer")):
     due = original(loop)
@@ -266,7 +266,7 @@ def sweep(loop, original=reader_loop.ReaderLoop._sweep, timer=pathlib.Path(sys.a
     return due
 
 reader_loop.ReaderLoop._sweep = sweep
-reader_loop._READER_SECONDS = 0
+recent_readers._READER_SECONDS = 0
 sys.argv = sys.argv[4:]
 runpy.run_module("tfstream", run_name="__main__")
 """

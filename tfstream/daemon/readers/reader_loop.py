@@ -2,8 +2,8 @@
 
 The loop never touches the disk and takes no source's lock. Each kind of work has workers of its own, so a slow search,
 fsync or archive delays no other kind. Nothing is done for a stream that nobody reads, and between requests no stream
-has a descriptor, but for a record that a reader is fetching in pieces. A slow or dead reader costs the replies that it
-has not taken, and for a few seconds its cache pins and that descriptor.
+has a descriptor, but for a shard or a large record that a reader is in the middle of. A slow or dead reader costs the
+replies that it has not taken, and for a few seconds its cache pins and that descriptor.
 """
 
 from __future__ import annotations
@@ -11,23 +11,22 @@ from __future__ import annotations
 import math
 import threading
 import time
-import weakref
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
 
 from tfstream import limits
 from tfstream.daemon.archiving.archiver import Archiver
 from tfstream.daemon.fair_workers import FairWorkers
 from tfstream.daemon.poller import Poller
+from tfstream.daemon.readers.open_requests import LEAST_COST, OpenRequest, OpenRequests
 from tfstream.daemon.readers.read_requests import NeedsTime, OpenRecord, Serving, answer
 from tfstream.daemon.readers.read_throttle import ReadThrottle, catch_up_bytes
+from tfstream.daemon.readers.recent_readers import RecentlyUsed, RecentReaders
 from tfstream.daemon.readers.reply_budget import ReplyBudget
 from tfstream.errors import Busy, Error, ExpiredError, StorageError
 from tfstream.schema.batch import Array
-from tfstream.schema.rows import Buffer
 from tfstream.store.archive.tiered_source import NeedsArchive, TieredSource
 from tfstream.store.format.layout import OutOfDescriptors, annotations_of, check_log_name, owner_of, stream_names
 from tfstream.store.format.scalar_copy import ScalarCopy
@@ -65,50 +64,8 @@ _TAIL_SAMPLES = 64  # a read this near the end finds its records in the page cac
 _LONGEST_WAIT = 5.0
 _TICK = 0.05  # timers are rounded up to this, so that many share a wake-up
 _POLLS_A_TICK = 50  # of streams that another process writes, or that do not exist yet
-_READER_SECONDS = 15.0
-_KEPT_RECORDS = 32  # each has a descriptor. Any other record is opened again for each piece
 _BLOCK_BYTES = 4 * limits.MIB  # a reply costs as much of the interpreter as it takes to send a megabyte
 _REPLY_BYTES = 48 * limits.MIB  # shared among the readers
-_REQUEST_BYTES = 32 * limits.MIB  # of all requests that are not answered yet; each counts as at least 2 KiB
-
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
-
-
-@dataclass(frozen=True, eq=False)
-class _OpenRequest:
-    peer: bytes
-    user: str
-    request: pb.Request
-    kind: str
-    body: Buffer
-    cost: int  # towards _REQUEST_BYTES
-    until: int  # the end that it waits for
-    deadline: float
-    opened: OpenRecord | None  # from the reader's last reply
-
-    def is_early(self, state: StreamState | None, *, if_unknown: bool) -> bool:
-        """Whether the request should still wait, for a stream in this state."""
-        if time.monotonic() >= self.deadline:
-            return False
-        if state is None:
-            return if_unknown
-        return not state.reaches(self.until) and self.request.identity in (b"", state.identity)
-
-    def sharing_key(self) -> tuple[Any, ...]:
-        """Held requests with the same key get the same reply."""
-        asked = self.request
-        known = asked.identity, asked.fields, asked.terms
-        return (
-            self.user,
-            self.kind,
-            self.until,
-            known,
-            asked.takes_outline,
-            asked.read.columns,
-            asked.read.stop,
-            *asked.read.keys,
-        )
 
 
 @dataclass(frozen=True)
@@ -121,45 +78,8 @@ class _Reply:
     opened: OpenRecord | None = None
 
 
-@dataclass
-class _KeptRecord:
-    """Shared by the readers that are fetching one record. It is emptied when newer ones need the descriptor."""
-
-    opened: OpenRecord | None
-
-
-@dataclass
-class _Reader:
-    """What is kept for one peer and stream."""
-
-    pins: dict[str, list[object]] = field(default_factory=dict)  # of its last request of each kind
-    kept: _KeptRecord | None = None
-
-
 _Result = _Reply | Error | NeedsArchive | NeedsTime | None  # None: the request should wait
-_Done = tuple[list[_OpenRequest], _Result]
-
-
-class _RecentlyUsed(Generic[_Key, _Value]):
-    """Values that are dropped once they have not been used for `_READER_SECONDS`."""
-
-    def __init__(self, make: Callable[[_Key], _Value]) -> None:
-        self._make = make
-        self.entries: OrderedDict[_Key, tuple[_Value, float]] = OrderedDict()  # with their expiry, soonest first
-
-    def use(self, key: _Key) -> _Value:
-        value = self.entries[key][0] if key in self.entries else self._make(key)
-        self.entries[key] = value, math.ceil(time.monotonic() + _READER_SECONDS)
-        self.entries.move_to_end(key)
-        return value
-
-    def expire(self, now: float) -> float:
-        """Returns the time of the next expiry."""
-        while self.entries:
-            if (expiry := next(iter(self.entries.values()))[1]) > now:
-                return expiry
-            self.entries.popitem(last=False)
-        return math.inf
+_Done = tuple[list[OpenRequest], _Result]
 
 
 class ReaderLoop:
@@ -191,16 +111,12 @@ class ReaderLoop:
         self._listener = listener
         self._throttle = throttle
         self._workers = {work: FairWorkers(f"tfstream-read-{work}", count) for work, count in _THREADS.items()}
-        self._open: dict[tuple[bytes, int], _OpenRequest] = {}
-        self._open_bytes = 0
-        self._open_bytes_of: Counter[str] = Counter()  # by stream
-        self._held: dict[str, list[_OpenRequest]] = {}
+        self._open = OpenRequests()
+        self._held: dict[str, list[OpenRequest]] = {}
         self._timers: dict[int, set[str]] = {}  # for each tick, the streams whose held requests are looked at again
-        self._throttled: deque[tuple[float, _OpenRequest, _Reply]] = deque()  # with the time when each is due
-        self._sources = _RecentlyUsed(self._new_source)
-        self._readers: _RecentlyUsed[tuple[bytes, str], _Reader] = _RecentlyUsed(lambda _: _Reader())
-        # By stream and offset, the least recently used first. An entry goes with its last reader.
-        self._kept: weakref.WeakValueDictionary[tuple[str, int], _KeptRecord] = weakref.WeakValueDictionary()
+        self._throttled: deque[tuple[float, OpenRequest, _Reply]] = deque()  # with the time when each is due
+        self._sources = RecentlyUsed(self._new_source)
+        self._readers = RecentReaders()
         self.refusals: Counter[str] = Counter()
         self.sent_bytes: Counter[str] = Counter()
 
@@ -274,7 +190,7 @@ class ReaderLoop:
 
     def _receive(self, peer: bytes, message: messages.Message, user: str) -> None:
         request_id = 0
-        cost = max(len(message), 2048)
+        cost = max(len(message), LEAST_COST)
         try:
             request, kind, body = messages.parse_request(message)
             request_id = request.id
@@ -282,43 +198,29 @@ class ReaderLoop:
                 raise Refused(f"this is the daemon's reader socket. Write to {self._ingest}", "wrong_socket")
             if kind not in _OF_NO_STREAM:
                 self._permit(user, check_log_name(request.stream))
-            if not self._has_room(request.stream, cost):
+            if not self._open.has_room(request.stream, cost):
                 raise Busy("the daemon to answer other readers", "overloaded")
         except Error as error:
             self._refuse(peer, request_id, error)
             return
-        if (peer, request_id) in self._open:
+        if self._open.has(peer, request_id):
             return  # the client has repeated it
         until = request.read.start + 1 if kind == "read" else request.watch.until
         deadline = time.monotonic() + min((request.read.wait_ms or request.watch.wait_ms) / 1000, _LONGEST_WAIT)
-        known = self._readers.entries.get((peer, request.stream)) if kind == "extent" else None
-        opened = known[0].kept.opened if known and known[0].kept else None
-        asked = _OpenRequest(peer, user, request, kind, body, cost, until, deadline, opened)
-        self._open[peer, request_id] = asked
-        self._count_open(request.stream, cost)
+        opened = self._readers.open_record(peer, request.stream) if kind == "extent" else None
+        asked = OpenRequest(peer, user, request, kind, body, cost, until, deadline, opened)
+        self._open.add(asked)
         if asked.is_early(self._durable(request.stream), if_unknown=False):
             self._hold(asked)
         else:
             self._submit([asked])
-
-    def _has_room(self, stream: str, cost: int) -> bool:
-        """Past the bound, a stream with few open requests is still served: a hung stream must not lock out the rest."""
-        total = self._open_bytes + cost
-        share = _REQUEST_BYTES // (len(self._open_bytes_of) + 1)
-        return total <= _REQUEST_BYTES or (total <= 2 * _REQUEST_BYTES and self._open_bytes_of[stream] + cost <= share)
-
-    def _count_open(self, stream: str, cost: int) -> None:
-        self._open_bytes += cost
-        self._open_bytes_of[stream] += cost
-        if not self._open_bytes_of[stream]:
-            del self._open_bytes_of[stream]
 
     def _durable(self, stream: str) -> StreamState | None:
         """The stream's state, if this daemon writes it."""
         writing = self._logs.get(stream)
         return None if writing is None else writing.state
 
-    def _hold(self, asked: _OpenRequest) -> None:
+    def _hold(self, asked: OpenRequest) -> None:
         stream = asked.request.stream
         self._held.setdefault(stream, []).append(asked)
         state = self._durable(stream)  # a commit may have come before `changed` could find the stream in `_held`
@@ -332,7 +234,7 @@ class ReaderLoop:
     def _release(self, stream: str) -> None:
         """Looks at a stream's held requests again. Readers that tail it together share one answer."""
         state = self._durable(stream)
-        groups: dict[object, list[_OpenRequest]] = {}
+        groups: dict[object, list[OpenRequest]] = {}
         for asked in self._held.pop(stream, []):
             if asked.is_early(state, if_unknown=False):
                 self._hold(asked)
@@ -341,7 +243,7 @@ class ReaderLoop:
         for group in groups.values():
             self._submit(group)
 
-    def _submit(self, group: list[_OpenRequest], work: str = "") -> None:
+    def _submit(self, group: list[OpenRequest], work: str = "") -> None:
         asked = group[0]
         stream = asked.request.stream
         source = None if asked.kind in _OF_NO_STREAM else self._sources.use(stream)
@@ -359,7 +261,7 @@ class ReaderLoop:
         trusted = partial(self._durable, stream)
         return RootSource(self._logs.root, stream, trusted=trusted, copied=copied, mapped=False, keep_open=False)
 
-    def _finish(self, group: list[_OpenRequest], result: _Result) -> None:
+    def _finish(self, group: list[OpenRequest], result: _Result) -> None:
         if isinstance(result, NeedsArchive):
             self._submit(group, "archive")
             return
@@ -383,31 +285,17 @@ class ReaderLoop:
             else:
                 self._send(asked, result)
 
-    def _send(self, asked: _OpenRequest, result: _Reply | Error) -> None:
+    def _send(self, asked: OpenRequest, result: _Reply | Error) -> None:
         request = asked.request
-        del self._open[asked.peer, request.id]
-        self._count_open(request.stream, -asked.cost)
+        self._open.remove(asked)
         if isinstance(result, Error):
             self._refuse(asked.peer, request.id, result)
             return
         if result.stream_exists:
-            reader = self._readers.use((asked.peer, request.stream))
-            reader.kept = None if result.opened is None else self._keep(asked, result.opened)
-            if asked.kind in ("read", "take", "steps"):
-                reader.pins[asked.kind] = result.pins
+            self._readers.answered(asked, result.pins, result.opened)
             self.sent_bytes[request.stream] += 0 if result.body is None else len(result.body)
         # Protobuf parses two messages in a row as one.
         self._listener.send(asked.peer, pb.Reply(id=request.id).SerializeToString() + result.head, result.body)
-
-    def _keep(self, asked: _OpenRequest, opened: OpenRecord) -> _KeptRecord:
-        key = asked.request.stream, opened.offset
-        kept = self._kept.pop(key, None) or _KeptRecord(opened)
-        if asked.kind != "extent":  # it was opened just now, and the stream may have been replaced
-            kept.opened = opened
-        self._kept[key] = kept
-        if len(self._kept) > _KEPT_RECORDS:
-            self._kept.pop(next(iter(self._kept))).opened = None
-        return kept
 
     def _refuse(self, peer: bytes, request_id: int, error: Error) -> None:
         self.refusals[messages.reason_of(error)] += 1
@@ -417,10 +305,10 @@ class ReaderLoop:
 
     # The methods below run on workers.
 
-    def _serve(self, group: list[_OpenRequest], source: RootSource | None, work: str) -> None:
+    def _serve(self, group: list[OpenRequest], source: RootSource | None, work: str) -> None:
         self.loop.post((group, self._result(group[0], source, work)))
 
-    def _result(self, asked: _OpenRequest, source: RootSource | None, work: str) -> _Result:
+    def _result(self, asked: OpenRequest, source: RootSource | None, work: str) -> _Result:
         try:
             return self._answer(asked, source, work)
         except OutOfDescriptors as error:
@@ -431,7 +319,7 @@ class ReaderLoop:
             log.exception("failed to answer a reader")
             return StorageError(f"the daemon failed to answer: {error!r}")
 
-    def _answer(self, asked: _OpenRequest, source: RootSource | None, work: str) -> _Reply | None:
+    def _answer(self, asked: OpenRequest, source: RootSource | None, work: str) -> _Reply | None:
         request = asked.request
         self._permit(asked.user, request.stream if source else None)  # it may have been revoked meanwhile
         if asked.kind == "producers":
