@@ -23,6 +23,7 @@ AHEAD_BYTES = 32 * MIB
 LARGEST_BATCH = 256 * MIB  # a larger one is never prefetched
 
 _LEAST_ABSENCE = 50e-6  # seconds. A caller that comes back sooner has nothing to overlap with
+_LEAST_SHARE = 0.1  # of the time that it waited for its batch. Freeing a batch of strings takes a few percent
 _ABSENCES = 3  # in a row, so that a look at a few batches starts no thread
 _IDLE_SECONDS = 2.0
 
@@ -35,7 +36,8 @@ class Prefetcher:
     def __init__(self) -> None:
         self.pays = False  # whether the caller tends to stay away between batches
         self._absences = 0
-        self._left = math.inf
+        self._arrived = 0.0
+        self._absent_from = math.inf  # a caller that comes back after this time has stayed away
         self._forget_thread()
 
     def _forget_thread(self) -> None:
@@ -47,12 +49,14 @@ class Prefetcher:
         self._step: Callable[[], bool] | None = None  # None lets go of the reader, which may then be collected
 
     def arrives(self) -> None:
-        self._absences = self._absences + 1 if time.perf_counter() - self._left >= _LEAST_ABSENCE else 0
-        self._left = math.inf
+        self._arrived = time.perf_counter()
+        self._absences = self._absences + 1 if self._arrived >= self._absent_from else 0
+        self._absent_from = math.inf
         self.pays = self._absences >= _ABSENCES
 
     def leaves(self) -> None:
-        self._left = time.perf_counter()
+        now = time.perf_counter()
+        self._absent_from = now + max(_LEAST_ABSENCE, _LEAST_SHARE * (now - self._arrived))
 
     def starts_over(self) -> None:
         self._absences = 0
