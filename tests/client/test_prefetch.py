@@ -15,7 +15,7 @@ from tests.support import wait_until
 from tfstream.client import prefetch
 from tfstream.client.reader import sequential
 from tfstream.client.replay import sampler
-from tfstream.client.sources import chosen_fields, daemon_source
+from tfstream.client.sources import chosen_fields, read_ahead
 from tfstream.client.sources.feed import Feed
 from tfstream.client.transport.requests import Requester
 
@@ -288,8 +288,8 @@ def test_large_batches_are_decoded_in_place_with_the_same_result(place, extra):
 
 
 def test_an_answer_that_was_overtaken_does_not_turn_the_state_back(daemon, monkeypatch):
-    monkeypatch.setattr(daemon_source, "_BLOCK_BYTES", 100_000)
-    monkeypatch.setattr(daemon_source, "_IN_FLIGHT", 2)
+    monkeypatch.setattr(read_ahead, "_BLOCK_BYTES", 100_000)
+    monkeypatch.setattr(read_ahead, "_IN_FLIGHT", 2)
     rows = {"n": np.arange(600), "x": np.zeros((600, 10_000), np.uint8)}
     write(daemon.ingest, "s", rows)
     reader = tfstream.Reader(daemon.reader, "s", stop=600)

@@ -2,6 +2,7 @@
 
     opening            turns an address, a folder or a URL into a `Source` (the interface is in `store.source`)
     daemon_source      the `Source` behind a daemon's reader socket; `pieces` fetches a large record for it
+    read_ahead         chooses the ranges that it asks for early
     source_set         `SourceSet`: all sources of one reader. Start here
     feed               `Feed`: one source of that set, whose records it fetches and decodes
     chosen_fields      `ChosenFields`: the schema that a set's feeds share, and how many samples to fetch at once

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import time
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ import numpy as np
 
 from tfstream import limits
 from tfstream.client.sources.pieces import fetch_record
+from tfstream.client.sources.read_ahead import ReadAhead
 from tfstream.client.transport.requests import Requester
 from tfstream.errors import CorruptionError, ExpiredError, RefusedError, StorageError
 from tfstream.objects.backend import is_url
@@ -32,19 +31,6 @@ from tfstream.wire import messages
 from tfstream.wire import messages_pb2 as pb
 
 _LONGEST_HOLD = 1.0
-_PREFETCH_BYTES = 32 * limits.KIB  # after a smaller answer, the reader has caught up
-_BLOCK_BYTES = 4 * limits.MIB
-_IN_FLIGHT = 3
-_IN_FLIGHT_BYTES = 12 * limits.MIB
-
-
-@functools.cache
-def _keep_freed_blocks() -> None:
-    """glibc keeps up to twice the largest block that was ever freed, and gives the rest back to the kernel.
-
-    With several answers in flight, ZeroMQ would then fault in each one's memory anew. This block is never touched.
-    """
-    np.empty(_IN_FLIGHT_BYTES + _BLOCK_BYTES, np.uint8)
 
 
 class DaemonSource(Source):
@@ -55,8 +41,7 @@ class DaemonSource(Source):
         self._state: StreamState | None = None
         self._scalars = ScalarDecoders(stream)
         self._unknown_kinds: set[str | None] = set()
-        self._largest_block = 0  # so far: an older daemon does not say how much it would send
-        self._ahead: deque[tuple[int, int]] = deque()  # the ranges that were asked for and not yet taken, in order
+        self._ahead = ReadAhead()
 
     @property
     def state(self) -> StreamState | None:
@@ -214,32 +199,14 @@ class DaemonSource(Source):
             read = pb.Read(start=start, stop=min(stop, 1 << 63), keys=keys, wait_ms=round(held * 1000), columns=columns)
             return self._request(read=read, takes_outline=True)
 
-        ahead = self._ahead
-        if (
-            ahead
-            and ahead[0][0] == start
-            and ahead[0][1] <= stop
-            and self._caller.is_ahead(asked := request(*ahead[0]))
-        ):
+        if (early := self._ahead.at(start, stop)) and self._caller.is_ahead(asked := request(*early)):
             reply, body = self._call(asked, may_be_overtaken=True)
         else:
-            ahead.clear()
+            self._ahead.clear()
             reply, body = self._call(request(start, stop, held), held=held)
-        count = reply.columns or reply.block.count or reply.HasField("outline")
-        following = start + count
-        if ahead and following < (asked_stop := ahead.popleft()[1]):  # the daemon stopped short, as at a shard's end
-            ahead.appendleft((following, asked_stop))
-            self._caller.send_ahead(request(*ahead[0]))
-        if self.state is not None and len(body) >= _PREFETCH_BYTES:
-            if len(body) > _BLOCK_BYTES // 2:
-                _keep_freed_blocks()
-            self._largest_block = max(self._largest_block, len(body))
-            step = max(1, count * min(reply.piece_bytes or self._largest_block, _BLOCK_BYTES) // len(body))
-            most = max(1, min(_IN_FLIGHT, _IN_FLIGHT_BYTES * count // (step * len(body))))
-            end = min(stop, self.state.end)
-            while len(ahead) < most and (low := ahead[-1][1] if ahead else following) < end:
-                ahead.append((low, min(low + step, end)))
-                self._caller.send_ahead(request(*ahead[-1]))
+        end = 0 if self.state is None else min(stop, self.state.end)
+        for low, high in self._ahead.after(start, reply, len(body), end):
+            self._caller.send_ahead(request(low, high))
         return reply, body
 
     def _records(self, reply: pb.Reply, body: Buffer) -> Records:
