@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from tfstream.client.weights.subscriber import Subscriber
     from tfstream.store.state import Shard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
