@@ -36,7 +36,7 @@ def stored(root, values):
     return view, Decoder(view.refresh().schema)
 
 
-@pytest.fixture(scope="module", params=[3, 600, 1100, 6200], ids=["small", "medium", "large", "larger"])
+@pytest.fixture(scope="module", params=[3, 600, 1100, 4200], ids=["small", "medium", "large", "larger"])
 def stream(request, tmp_path_factory):
     return stored(tmp_path_factory.mktemp("root"), request.param)
 

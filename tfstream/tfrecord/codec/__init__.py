@@ -13,7 +13,7 @@ leaves the records to the reference. tests/tfrecord/codec/test_fast_paths.py com
                                               `feature_table`            over 24 records or 4 MiB are left to decode
     check CRCs   the loop in `framing.check`  `framing._intact`          there are over 12 records
                                               `framing.intact_copy`      `fixed_layout` gathers small records
-                                              `fixed_layout`, in place   records have 4 KiB or more; in a draw, 24
+                                              `fixed_layout`, in place   records have 4 KiB or more; in a draw, 16
     encode       `Encoder._encode_pieces`     `Encoder._encode_fixed`    every field has a fixed size, and is padded
     project      protobuf                     decode, and then encode    over 48 records, of fields of fixed size
 

@@ -31,7 +31,7 @@ _SMALLEST_GROUP = 6  # in a block of mixed sizes, the reference is faster for a 
 _MANY_SIZES = 8  # small records of more sizes, as compressed values give, need the reference anyway
 _SMALLEST_AMONG_MANY = 48  # and then it is faster for a size that has fewer records than this
 _MOST_INTEGER_BYTES = 64 << 20  # in one record; the reference decodes more in pieces, with no large temporary arrays
-_GATHERED_RECORD = 24 << 10  # a smaller scattered record is copied twice, which costs less than a Python call for it
+_GATHERED_RECORD = 16 << 10  # a smaller scattered record is copied twice, which costs less than a Python call for it
 _GATHERED_BYTES = 4 << 20  # at a time, so that the second copy finds them in the last cache
 _SPARSE = 8  # if under an eighth of a large record is compared, only those bytes are fetched
 
