@@ -35,7 +35,9 @@ from tests.faults.workload import (
 )
 from tests.support import free_port, wait_until
 from tfstream.cli import main
+from tfstream.store.format.layout import StreamFolder
 from tfstream.store.fs.disk import Disk
+from tfstream.store.write.recovery import recover
 
 _NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
 _NEAR, _FAR = "192.0.2.1", "192.0.2.2"  # reserved for examples, and here only inside the two namespaces
@@ -110,19 +112,25 @@ class Image:
         return False
 
 
-def _survivors(daemon, confirmed, witnesses):
-    """Looks at the root before any producer can send its samples again."""
+def _survivors(daemon, confirmed, witnesses, sync_failed=False):
+    """Looks at the root before any producer can send its samples again.
+
+    A commit whose journal's sync has failed may have been seen at the root, and only recovery brings it back.
+    """
     rows = stored(daemon.root)
     counts = counts_of(rows)
     assert all(counts.get(index, 0) >= count for index, count in confirmed.items()), "confirmed samples were lost"
+    if sync_failed:
+        recover(StreamFolder(daemon.root, STREAM), Disk())
+        rows = stored(daemon.root)
     for witness in witnesses:
         witness.agrees_with(rows)
 
 
-def _cut_power(image, daemon, producers, witnesses, judges, loads=None):
+def _cut_power(image, daemon, producers, witnesses, judges, loads=None, *, sync_failed=False):
     """The host also has the second reader, and any second judge."""
     image.cut_power(witnesses[1].process, *judges.processes[1:], daemon.process)
-    _survivors(daemon, producers.confirmed, witnesses)
+    _survivors(daemon, producers.confirmed, witnesses, sync_failed)
     counts = counts_of(annotated(daemon.root))
     assert all(counts.get(index, 0) >= count for index, count in judges.confirmed.items()), "annotations were lost"
     if loads is not None:
@@ -304,8 +312,8 @@ def sync(folder, long):
         _await_complaint(daemon, image.break_writes, once=True)
         image.mend()
         producers.advance(each=True, unless=image.is_read_only)
-        read_only += image.is_read_only()
-        _cut_power(image, daemon, producers, witnesses, judges)
+        read_only += (stuck := image.is_read_only())
+        _cut_power(image, daemon, producers, witnesses, judges, sync_failed=stuck)
     assert read_only <= rounds // 2 or not long, "the device hardly ever healed"
     return {"times failing": rounds, "of which read-only": read_only, **audit(daemon, producers, witnesses, judges)}
 
