@@ -1,4 +1,4 @@
-"""Threads that wait for the network. Unlike an executor's, they hold up no exit, and start anew after a fork."""
+"""Threads that wait for a network or a disk. Unlike an executor's, they hold up no exit, and restart in a fork."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@
     read_ahead         chooses the ranges that it asks for early
     source_set         `SourceSet`: all sources of one reader. Start here
     feed               `Feed`: one source of that set, whose records it fetches and decodes
+    next_block         reads a root's next block for it, on another core
     chosen_fields      `ChosenFields`: the schema that a set's feeds share, and how many samples to fetch at once
     chains             `ChainFinder`: fetches the earlier packets that a feed's video frames depend on
     step_pages         its cache of the journal's steps
@@ -12,5 +13,5 @@
     probe              `Probe`: calls a source that is down until it answers
     spans              merges ranges of offsets, such as a source's gaps
 
-Everything runs on the caller's thread, except that each source that is down has a probe thread.
+Everything else runs on the caller's thread, except that each source that is down has a probe thread.
 """

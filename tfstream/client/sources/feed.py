@@ -8,6 +8,7 @@ from functools import partial
 
 from tfstream.client.sources.chains import ChainFinder
 from tfstream.client.sources.chosen_fields import ChosenFields
+from tfstream.client.sources.next_block import NextBlock
 from tfstream.client.sources.probe import Probe
 from tfstream.errors import CorruptionError, ExpiredError, Timeout
 from tfstream.schema.batch import Array, Columns
@@ -41,6 +42,7 @@ class Feed:
         self._keys: list[str] | None = None  # the fields to ask for; None for all
         self._decoders: dict[tuple[str, ...] | None, Decoder] = {}  # by the keys that they decode; None for all chosen
         self._decoded_schema: Schema | None = None  # the chosen fields that `_decoders` were made for
+        self._next_block = NextBlock(source)
         self.chains = ChainFinder(source, str(self))
         self.probe = Probe(source, str(self))
         self.up = self.probe.up
@@ -69,6 +71,7 @@ class Feed:
         return self._others[stream]
 
     def close(self) -> None:
+        self._next_block.close()
         self.probe.close()
         self._chosen.frames.clear()
         for source in self._others.values():
@@ -95,8 +98,10 @@ class Feed:
 
     def read(self, start: int, stop: int, wait: float = 0.0) -> Records:
         while True:
-            records = self.source.read(start, stop, self._keys, wait)
+            records = self._next_block.take(start, stop) or self.source.read(start, stop, self._keys, wait)
             if not self._adopt():
+                if self.source.is_local:
+                    self._next_block.begin(records, start + len(records), stop)
                 return records
 
     def take(self, offsets: Array, in_order: bool, keys: tuple[str, ...] | None = None) -> Records | Scattered:
