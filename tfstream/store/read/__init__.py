@@ -9,6 +9,7 @@
     shard_cache        keeps record maps and commit indexes in bounded memory
     open_shards        keeps a shard open between a reader's blocks, so that the kernel reads ahead
     mmaps              maps shards into memory for random draws
+    cold_reads         tells when those draws miss the page cache, so that their records are fetched together
     committed_extents  tells `tfrecord` how much of an open shard is committed
 
 Nothing here starts a thread. The daemon's workers share one source for each stream, and so keep to two rules:

@@ -79,6 +79,13 @@ class MappedRecords(Scattered):
     def __init__(self, **fields: Any) -> None:
         self.__dict__.update(fields)  # a frozen dataclass's __init__ is slow enough to show in a replay's draw
 
+    def will_need(self) -> None:
+        """Has the kernel begin to fetch them all."""
+        ends = self.data.ctypes.data + self.starts + self.sizes
+        pages = (ends - self.sizes) & -mmap.PAGESIZE
+        for page, size in zip(pages.tolist(), (ends - pages).tolist(), strict=True):
+            _libc.madvise(page, size, mmap.MADV_WILLNEED)
+
     def confirm(self) -> None:
         if 0 in self.data[self.witnesses].tobytes():
             self.emptied(int(self.offsets.min()))

@@ -31,6 +31,7 @@ from tfstream.store.format.scalar_copy import ScalarCopy
 from tfstream.store.fs import named_readers, reclaim
 from tfstream.store.fs.disk import Disk
 from tfstream.store.read.base_source import BaseSource, FileReplaced, ShardPart, retried
+from tfstream.store.read.cold_reads import ColdReads
 from tfstream.store.read.commit_index import JournalBytes
 from tfstream.store.read.journal_follower import JournalFollower
 from tfstream.store.read.mmaps import MappedShard, ShardSpace
@@ -75,6 +76,7 @@ class RootSource(BaseSource):
         self._copied = copied
         self._may_map = mapped
         self._open_shards = OpenShards(holds_last=keep_open)
+        self._cold_reads = ColdReads()
         self._mappings: dict[int, MappedShard] = {}
         self._space: ShardSpace | None = None  # None when it has to be built anew from the mappings
 
@@ -98,15 +100,18 @@ class RootSource(BaseSource):
         if space.partial:
             return None
         found = space.locate(offsets, self._check_kept)
-        if np.count_nonzero(found.sizes) == len(offsets):
-            return found
-        missing = offsets[found.sizes == 0]
-        low, high = self._extent(missing)
-        with self._errors(low):
-            for shard_map, _ in self._locate(missing, low, high)[0]:
-                self._mapping(shard_map)
-        found = self._mapped_space().locate(offsets, self._check_kept)
-        return found if np.count_nonzero(found.sizes) == len(offsets) else None
+        if np.count_nonzero(found.sizes) < len(offsets):
+            missing = offsets[found.sizes == 0]
+            low, high = self._extent(missing)
+            with self._errors(low):
+                for shard_map, _ in self._locate(missing, low, high)[0]:
+                    self._mapping(shard_map)
+            found = self._mapped_space().locate(offsets, self._check_kept)
+            if np.count_nonzero(found.sizes) < len(offsets):
+                return None
+        if self._cold_reads.expected(len(offsets)):
+            found.will_need()
+        return found
 
     def commit(self, name: str, offset: int, position: Any) -> None:
         if self.refresh() is None:
@@ -279,9 +284,19 @@ class RootSource(BaseSource):
             return ColumnFile(read, shard_map).columns(start, stop, fields)
 
     def _gather(self, data: Array, parts: list[ShardPart]) -> None:
+        if self._cold_reads.expected(sum(len(part.sizes) for part in parts)) and hasattr(os, "posix_fadvise"):
+            for part in parts:
+                self._will_need(part)
         for part in parts:
             self._copy(data, part, alone=len(parts) == 1)
         self._check_journal(parts[0].map)  # the oldest, which would be deleted first
+
+    def _will_need(self, part: ShardPart) -> None:
+        """Not for runs of adjacent records, as a rank reads them: the kernel's own readahead serves those better."""
+        if 2 * len(runs := part.runs()) > len(part.sizes):
+            with self._opened(part.map) as fd, suppress(OSError):
+                for position, size, _ in runs:
+                    os.posix_fadvise(fd, position, size, os.POSIX_FADV_WILLNEED)
 
     def _copy(self, data: Array, part: ShardPart, *, alone: bool) -> None:
         runs = part.runs()
