@@ -1,15 +1,17 @@
 """A shard stays open while a reader is in the middle of it, and no longer."""
 
 import os
+import shutil
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.store.archive.streams import send
-from tfstream import ExpiredError
+from tests.store.archive.streams import samples, send
+from tfstream import ExpiredError, Producer
 from tfstream.store.format import shard_files
+from tfstream.store.format.layout import JOURNAL, OPEN
 from tfstream.store.fs.disk import Disk
 from tfstream.store.read import open_shards
 from tfstream.store.read.root_source import RootSource
@@ -30,13 +32,18 @@ def open_in(root):
     return sum(name.startswith(f"{root}/") and ".tfrecord" in name for name in names)
 
 
-def test_a_pass_opens_each_shard_once_and_closes_it_at_its_end(root, monkeypatch):
+def test_a_pass_reads_each_shard_through_one_open_file_and_closes_it_at_its_end(root, monkeypatch):
     source = RootSource(root, "s")
     whole = np.concatenate([source.read(0, 20).data, source.read(20, 40).data])
-    opens, opened = [], shard_files.opened
-    monkeypatch.setattr(shard_files, "opened", lambda folder, first: opens.append(first) or opened(folder, first))
+    earlier_reads, read_into = [], shard_files.read_into
+
+    def counted(buffer, fd, *rest):
+        earlier_reads.append(os.lseek(fd, 1, os.SEEK_CUR) - 1)  # the position belongs to the open file
+        read_into(buffer, fd, *rest)
+
+    monkeypatch.setattr(shard_files, "read_into", counted)
     blocks = [(source.read(start, start + 5).data, open_in(root)) for start in range(0, 40, 5)]
-    assert opens == [0, 20]
+    assert earlier_reads == [0, 1, 2, 3] * 2
     assert [count for _, count in blocks] == [1, 1, 1, 0] * 2
     assert np.array_equal(np.concatenate([data for data, _ in blocks]), whole)
 
@@ -58,6 +65,22 @@ def test_a_shard_that_is_deleted_meanwhile_is_a_gap(root):
         source.read(5, 10)
     assert len(source.read(20, 40)) == 20
     assert open_in(root) == 0
+
+
+def test_a_shard_that_recovery_has_rewritten_is_opened_anew(tmp_path):
+    """Each recovery replaces the journal too, but on ext4 the second gives it its first inode number again."""
+    with Producer(tmp_path / "live", "s") as producer:
+        for name, offsets in {"before": range(20), "after": range(20, 40)}.items():
+            producer.send_batch(samples(offsets))
+            producer.flush()
+            shutil.copytree(tmp_path / "live", tmp_path / name)
+    source, after = RootSource(tmp_path / "before", "s", keep_open=False), RootSource(tmp_path / "after", "s")
+    wanted = after.read(20, 40).data
+    with pinning() as pins:
+        source.read(0, 5)
+    after.folder.file(0, OPEN).replace(source.folder.file(0, OPEN))
+    source.folder.file(0, JOURNAL).write_bytes(after.folder.file(0, JOURNAL).read_bytes())
+    assert pins and np.array_equal(source.read(20, 40).data, wanted)
 
 
 def test_only_so_many_stay_open(root, monkeypatch):

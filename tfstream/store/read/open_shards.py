@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import weakref
 
-from tfstream.store.format.record_map import RecordMap
 from tfstream.store.read.shard_cache import pin
 
 _MOST_KEPT = 32  # in this process. Past that, shards are opened for each read
@@ -35,15 +34,16 @@ class OpenShards:
         self._last: OpenShard | None = None
         self._open: weakref.WeakValueDictionary[tuple[int, int], OpenShard] = weakref.WeakValueDictionary()
 
-    def find(self, shard_map: RecordMap) -> OpenShard | None:
-        return self._open.get((shard_map.first, shard_map.inode))
+    def find(self, fd: int) -> OpenShard | None:
+        """The one that has the same file as `fd`."""
+        return self._open.get(_identity(fd))
 
-    def add(self, shard_map: RecordMap, fd: int) -> OpenShard | None:
+    def add(self, fd: int) -> OpenShard | None:
         """None if no descriptor can be spared."""
         if len(_kept) >= _MOST_KEPT:
             return None
         try:
-            shard = self._open[shard_map.first, shard_map.inode] = OpenShard(fd)
+            shard = self._open[_identity(fd)] = OpenShard(fd)
         except OSError:
             return None
         _kept.add(shard)
@@ -59,3 +59,9 @@ class OpenShards:
     def forget(self) -> None:
         self._last = None
         self._open = weakref.WeakValueDictionary()
+
+
+def _identity(fd: int) -> tuple[int, int]:
+    """No other file can get these numbers while this one is open."""
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino

@@ -212,15 +212,15 @@ class RootSource(BaseSource):
 
     @contextmanager
     def _scanning(self, shard_map: RecordMap, until: int) -> Iterator[int]:
-        """As `_opened`, for a read in order up to the byte `until`. The caller checks the journal after its read."""
-        goes_on = until < shard_map.size
-        if (shard := self._open_shards.find(shard_map)) is not None:
-            yield shard.fd
-        else:
-            with self._opened(shard_map) as fd:
-                yield fd
-                shard = self._open_shards.add(shard_map, fd) if goes_on else None
-        self._open_shards.keep(shard if goes_on else None)
+        """As `_opened`, for a read in order up to the byte `until`. The caller checks the journal after its read.
+
+        It opens the shard even if a descriptor was kept: recovery may have replaced the file, and only an open makes
+        an NFS client see what another host has appended.
+        """
+        with self._opened(shard_map) as fd:
+            shard = self._open_shards.find(fd)
+            yield fd if shard is None else shard.fd
+            self._open_shards.keep((shard or self._open_shards.add(fd)) if until < shard_map.size else None)
 
     def _map_with(self, offset: int) -> RecordMap:
         if not self._journals.is_following:
