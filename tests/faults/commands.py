@@ -31,10 +31,11 @@ class _Killer:
     def run(self, command, check, is_done=lambda: False):
         """Kills it once or twice, with `check` after each kill, and then lets it end. The first run is only timed."""
         name = command[0]
-        for _ in range(self._rng.randint(1, 2) if name in self._seconds else 0):
+        for killed in range(self._rng.randint(1, 2) if name in self._seconds else 0):
             process = self._start(command)
             process.join(self._rng.uniform(0.2, 1) * self._seconds[name])
-            assert process.exitcode in (None, 0), self._log.read_text()[-3000:]
+            # A daemon completes the request of a command that was killed, and its repeat then finds nothing to do.
+            assert process.exitcode in (None, 0) or (killed and is_done()), self._log.read_text()[-3000:]
             self._kills[name] += (is_in_time := process.is_alive())
             self._seconds[name] *= 1.15 if is_in_time else 0.6  # so kills reach its end, however busy the machine is
             kill(process)
