@@ -302,7 +302,8 @@ def _why_waiting(producer):
 def sync(folder, long):
     """The device fails writes, so syncs fail while their pages stay in the cache. It heals; then the power is cut."""
     rounds, image = 20 if long else 1, Image(folder, 48)
-    daemon = Daemon(folder / "daemon", root=str(image.path / "root"), shard={"max_bytes": "32MiB"}).start()
+    # Writes fail only past the blocks that ext4 has reserved for a file, and it reserves more for a larger one.
+    daemon = Daemon(folder / "daemon", root=str(image.path / "root"), shard={"max_bytes": "512KiB"}).start()
     producers, witnesses = Producers(daemon.ingest, pace=0.02), watched(daemon)
     judges = Judges(daemon.reader)
     read_only = 0
