@@ -50,15 +50,11 @@ class OpenShards:
         return shard
 
     def keep(self, shard: OpenShard | None) -> None:
-        """None says that the reader has come to the end of its shard."""
+        """None lets go of the last one, as when the reader has come to the end of its shard."""
         if self._holds_last:
             self._last = shard
         elif shard is not None:
             pin(shard)
-
-    def forget(self) -> None:
-        self._last = None
-        self._open = weakref.WeakValueDictionary()
 
 
 def _identity(fd: int) -> tuple[int, int]:

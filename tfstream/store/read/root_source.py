@@ -129,7 +129,7 @@ class RootSource(BaseSource):
     def close(self) -> None:
         with self._lock:
             self._journals.close()
-            self._open_shards.forget()
+            self._open_shards.keep(None)
             self._mappings.clear()
             self._space = None
 
@@ -141,7 +141,7 @@ class RootSource(BaseSource):
                 state = self._journals.refresh()
             finally:
                 if self._journals.repairs != repairs:  # a mapping would go on showing the damaged original
-                    self._open_shards.forget()
+                    self._open_shards.keep(None)
                     self._mappings = {}
                     self._space = None
             if state is not None and min(self._mappings, default=state.first) < state.first:
